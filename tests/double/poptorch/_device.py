@@ -1,0 +1,182 @@
+"""A compiled program: each replica's copy of the model, its weights and its optimizer."""
+
+import copy
+import math
+from collections import Counter
+from types import SimpleNamespace
+
+import torch
+
+from ._replicas import Grouping, Link
+from ._trace import (
+    Error,
+    Trace,
+    Traced,
+    function_backward_ignored,
+    map_tensors,
+    mark,
+    narrow,
+    tensors,
+    traced,
+)
+from .enums import MeanReductionStrategy, OutputMode, ReductionType, VariableRetrievalMode
+
+GRADIENT = "Gradient___"
+
+
+class Device:
+    def __init__(self, model, options, per_replica_params, training, grad_enabled):
+        self.options, self.training, self.total = options, training, options.replication_factor
+        self.grad_enabled = grad_enabled  # the tracer inherits the caller's, and PopART pays it no heed
+        self.ops, self.optimizers = None, []
+        self.host = {**dict(model.named_parameters()), **dict(model.named_buffers())}
+        for weight in self.host.values():
+            weight.data_ptr()  # touching a weight fetches it from any executor that is training it
+        self.stacked = {
+            name: self._stacking(name, weight, *per_replica_params[name])
+            for name, weight in model.named_parameters()
+            if name in per_replica_params
+        }
+        self.weights = [{name: self._load(name, r) for name in self.host} for r in range(self.total)]
+        self.models = [
+            copy.deepcopy(model, {id(self.host[name]): weight for name, weight in weights.items()})
+            for weights in self.weights
+        ]
+        for module in (module for replica in self.models for module in replica.modules()):
+            module._backward_hooks.clear()
+            module._backward_pre_hooks.clear()
+
+    def _stacking(self, name, weight, kind, shards, retrieval):
+        grouping = Grouping.of_type(self.total, kind, shards)
+        if retrieval != VariableRetrievalMode.OnePerGroup:
+            raise NotImplementedError("the double models only VariableRetrievalMode.OnePerGroup")
+        if grouping.count == 1:
+            raise Error(f"{name} has one group, so PopTorch and PopART disagree on its shape")
+        if weight.shape[:1] != (grouping.count,) or not weight.is_contiguous():
+            raise Error(f"{name} must be a contiguous stack of {grouping.count}; it is {tuple(weight.shape)}")
+        return grouping
+
+    def _host_slice(self, name, replica):
+        with torch._C.DisableTorchFunction():  # raw memory: this does not fetch another executor's weights
+            whole = torch.Tensor.detach(self.host[name])
+        if name not in self.stacked:
+            return whole
+        return whole[self.stacked[name].group(replica) if whole.is_floating_point() else 0]
+
+    def _load(self, name, replica):
+        host, value = self.host[name], narrow(self._host_slice(name, replica)).clone()
+        if isinstance(host, torch.nn.Parameter):
+            value = torch.nn.Parameter(value, host.requires_grad)
+        return mark(value, Traced(value.is_floating_point(), value.requires_grad, value.requires_grad))
+
+    def copy_weights(self, to_host):
+        for replica in reversed(range(self.total)):  # the host ends up with each group's first replica
+            for name, weight in self.weights[replica].items():
+                if weight.is_floating_point():  # the others were compiled in as constants
+                    pair = self._host_slice(name, replica), weight.data
+                    torch.Tensor.copy_(*(pair if to_host else reversed(pair)))
+
+    def set_optimizer(self, optimizer, keep_state):
+        kinds = [
+            k for k in (torch.optim.SGD, torch.optim.AdamW, torch.optim.Adam) if isinstance(optimizer, k)
+        ]
+        assert kinds, f"unsupported optimizer {type(optimizer).__name__}"
+        names = {id(weight): name for name, weight in self.host.items()}
+        self.max_grad_norm = getattr(optimizer, "max_grad_norm", math.inf)
+        previous, self.optimizers = self.optimizers, []
+        for replica, weights in enumerate(self.weights):
+            groups = [
+                {**g, "params": [weights[names[id(p)]] for p in g["params"]]} for g in optimizer.param_groups
+            ]
+            self.optimizers.append(kinds[0](groups, lr=0.0))
+            if keep_state:
+                self.optimizers[-1].state = previous[replica].state
+
+    def run(self, args, kwargs):
+        """One call of the model: its outputs, its anchored tensors and its traffic."""
+        options, accumulation = self.options, self.options.Training.gradient_accumulation
+        grouping = Grouping.of_type(self.total, options.input_cgt, options.input_group_size)
+        parts = options.device_iterations * accumulation * grouping.count
+        for x in tensors((args, kwargs)):
+            assert (len(x) if x.dim() else 1) % parts == 0, f"cannot split input {tuple(x.shape)} in {parts}"
+
+        def inputs(step, replica):
+            def part(x):
+                x = (
+                    x.detach().tensor_split(parts)[step * grouping.count + grouping.group(replica)]
+                    if x.dim()
+                    else x
+                )
+                return mark(
+                    narrow(x.detach()).clone(memory_format=torch.contiguous_format), Traced(live=True)
+                )
+
+            return map_tensors(part, (args, kwargs))
+
+        steps = []
+        for step in range(options.device_iterations * accumulation):
+            link, batches = Link(self.total), [inputs(step, r) for r in range(self.total)]
+            with function_backward_ignored():
+                steps.append(link.run(lambda r, link=link, batches=batches: self._step(r, link, *batches[r])))
+            self._check_one_program(steps[-1])
+            if self.training and (step + 1) % accumulation == 0:
+                self._update(steps[-accumulation:])
+
+        anchors = {}
+        for short, (name, default_mode, mode, _) in options.anchored_tensors.items():
+            if not name.startswith(GRADIENT) or name[len(GRADIENT) :] not in steps[0][0].grads:
+                raise Error(f"cannot anchor {name}: it is not the gradient of a weight")
+            runs = _returned(steps, options.output_mode if default_mode else mode)
+            anchors[short] = _concatenate([run.grads[name[len(GRADIENT) :]] for run in runs])
+        runs = _returned(steps, options.output_mode)
+        columns = map(_concatenate, zip(*(tensors(run.output) for run in runs)))
+        traffic = sum((Counter(step[0].trace.received) for step in steps), Counter())
+        traffic = SimpleNamespace(forward=traffic["forward"], backward=traffic["backward"])
+        return map_tensors(lambda _: next(columns), runs[0].output), anchors, traffic
+
+    def _step(self, replica, link, args, kwargs):
+        trace, weights = Trace(replica, link), self.weights[replica]
+        with torch.set_grad_enabled(self.grad_enabled):
+            output = trace.run(self.models[replica], args, kwargs)
+        link.exchange(replica, "the end of forward")
+        if self.training:
+            # A loss that no output depends on is dead code, and is removed before losses are counted.
+            losses = list(frozenset().union(*(traced(t).losses for t in tensors(output) if traced(t))))
+            if len(losses) != 1:
+                raise Error(f"the outputs must depend on exactly one final loss, not {len(losses)}")
+            for weight in weights.values():
+                weight.grad = None
+            if losses[0].requires_grad:
+                losses[0].sum().backward()
+            link.exchange(replica, "the end of backward")
+        grads = {name: weight.grad for name, weight in weights.items() if weight.grad is not None}
+        return SimpleNamespace(trace=trace, output=output, grads=grads)
+
+    def _check_one_program(self, runs):
+        self.ops = self.ops or [*runs[0].trace.ops, "the end"]
+        for run in runs:
+            for expected, found in zip(self.ops, [*run.trace.ops, "the end"]):
+                if expected != found:
+                    raise Error(f"replicas or steps traced different programs: {expected} against {found}")
+
+    def _update(self, steps):
+        training = self.options.Training
+        mean = training.accumulation_and_replication_reduction_type == ReductionType.Mean
+        running = training.meanAccumulationAndReplicationReductionStrategy == MeanReductionStrategy.Running
+        for replica, weights in enumerate(self.weights):
+            for name in steps[0][replica].grads:
+                members = self.stacked[name].members(replica) if name in self.stacked else range(self.total)
+                divisor = len(steps) * (len(members) if running else self.total) if mean else 1
+                weights[name].grad = sum(step[r].grads[name] for step in steps for r in members) / divisor
+            if self.max_grad_norm != math.inf:  # each replica's own norm: PopART does not sum it over shards
+                torch.nn.utils.clip_grad_norm_(weights.values(), self.max_grad_norm)
+            self.optimizers[replica].step()
+
+
+def _returned(steps, mode):
+    return [run for step in (steps if mode == OutputMode.All else steps[-1:]) for run in step]
+
+
+def _concatenate(parts):
+    parts = [part.detach() for part in parts]
+    return parts[0].clone() if len(parts) == 1 else torch.cat([torch.atleast_1d(part) for part in parts])

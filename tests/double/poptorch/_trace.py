@@ -1,0 +1,198 @@
+"""What `forward` may do, and what it sees, while PopTorch traces it."""
+
+import threading
+from contextlib import contextmanager
+from typing import NamedTuple
+from unittest import mock
+
+import torch
+from torch.autograd.function import FunctionCtx, _SingleLevelFunction
+from torch.overrides import TorchFunctionMode
+
+CONVERSIONS = {"item", "tolist", "numpy", "cpu", "__bool__", "__int__", "__float__", "__index__", "__array__"}
+NEEDS_VALUES = CONVERSIONS | {"equal", "allclose", "__contains__", "nonzero", "masked_select", "unique"}
+FILLS = ("zeros", "ones", "full", "empty")
+SHAPE_ONLY = {f"{fill}_like" for fill in FILLS} | {f"new_{fill}" for fill in FILLS}
+FIRST_ONLY = {"to", "type_as", "view_as", "reshape_as", "expand_as"}  # a second tensor is just a template
+RANDOM = {"rand", "randn", "randint", "randperm", "rand_like", "randn_like", "bernoulli"}
+LOSSES = {"cross_entropy", "nll_loss", "mse_loss", "l1_loss", "kl_div", "binary_cross_entropy_with_logits"}
+# Arguments that are int32 on the IPU but must be int64 for the CPU's kernels.
+INDEX_POSITION = {"one_hot": 0, "cross_entropy": 1, "nll_loss": 1, "take_along_dim": 1}
+INDEX_POSITION.update(dict.fromkeys(["gather", "scatter", "scatter_", "scatter_add", "scatter_add_"], 2))
+PLAIN = (int, float, str, slice, torch.dtype)
+
+_thread = threading.local()
+
+
+class Error(Exception):
+    """PopTorch's own error type, which is no RuntimeError."""
+
+
+class Traced(NamedTuple):
+    """What the tracer knows about a tensor on the IPU. Host tensors have none."""
+
+    live: bool = False  # depends on an input or a float weight, so it is not folded at compile time
+    trainable: bool = False  # the graph's flag: downstream of a trained weight, even through `detach`
+    requires_grad: bool = False  # the flag that Python sees
+    losses: frozenset = frozenset()  # the last losses upstream
+
+
+class _TracedTensor(torch.Tensor):
+    """Torch 2.0 shows indexing to a function mode only for subclasses of Tensor."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl
+
+
+def current():
+    return getattr(_thread, "trace", None)
+
+
+def isRunningOnIpu():
+    return current() is not None
+
+
+def traced(tensor):
+    return getattr(tensor, "_traced", None)
+
+
+def mark(tensor, info):
+    if type(tensor) is torch.Tensor:
+        tensor.__class__ = _TracedTensor
+    tensor._traced = info
+    return tensor
+
+
+def derive(output, sources, differentiable=True):
+    """What is known about `output`, given the tensors that it was computed from."""
+    known = [traced(source) for source in sources if traced(source)]
+    floating = output.is_floating_point()
+    return Traced(
+        any(k.live for k in known),
+        floating and any(k.trainable for k in known),
+        floating and differentiable and torch.is_grad_enabled() and any(k.requires_grad for k in known),
+        frozenset().union(*(k.losses for k in known)),
+    )
+
+
+def narrow(tensor):
+    return tensor.to({torch.int64: torch.int32, torch.float64: torch.float32}.get(tensor.dtype, tensor.dtype))
+
+
+def leaves(tree):
+    if isinstance(tree, (dict, list, tuple)):
+        return [leaf for item in (tree.values() if isinstance(tree, dict) else tree) for leaf in leaves(item)]
+    return [tree]
+
+
+def tensors(tree):
+    return [leaf for leaf in leaves(tree) if isinstance(leaf, torch.Tensor)]
+
+
+def map_tensors(function, tree):
+    """Rebuild dicts, lists and tuples the way PopTorch does. Tensors inside anything else are not found."""
+    if isinstance(tree, dict):
+        return type(tree)({key: map_tensors(function, tree[key]) for key in tree})
+    if isinstance(tree, (list, tuple)):
+        items = [map_tensors(function, item) for item in tree]
+        return type(tree)(*items) if hasattr(tree, "_fields") else type(tree)(items)
+    return function(tree) if isinstance(tree, torch.Tensor) else tree
+
+
+def signature(tree):
+    """The part of some arguments that is compiled in: shapes, dtypes and plain values."""
+    kept = [leaf for leaf in leaves(tree) if isinstance(leaf, (torch.Tensor, *PLAIN))]
+    return repr([leaf if isinstance(leaf, PLAIN) else (tuple(leaf.shape), leaf.dtype) for leaf in kept])
+
+
+class Trace(TorchFunctionMode):
+    """One replica's run of `forward`. Autograd records underneath it, whatever Python is told."""
+
+    def __init__(self, replica, link):
+        super().__init__()
+        self.replica, self.link = replica, link
+        self.ops = []
+        self.received = {"forward": 0, "backward": 0}
+
+    def run(self, model, args, kwargs):
+        _thread.trace = self
+        try:
+            with self:
+                return model(*args, **kwargs)
+        finally:
+            _thread.trace = None
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        kwargs = kwargs or {}
+        name = func.__self__.__name__ if func.__name__ == "__get__" else func.__name__
+        inputs = tensors((args, kwargs))
+        if inputs and not any(map(traced, inputs)):
+            return func(*args, **kwargs)
+        if name == "requires_grad":
+            return traced(args[0]).requires_grad
+        if name == "register_hook":
+            return mock.Mock(spec=["remove"])
+        if name == "_set_grad_enabled":
+            return func(*args, **kwargs)
+        _refuse_untraceable(name, args, kwargs, inputs)
+
+        first = inputs[0] if inputs and traced(inputs[0]) else None
+        version = None if first is None else first._version
+        with torch.enable_grad():
+            result = _call_with_wide_indices(func, name, args, kwargs)
+            if not tensors(result):
+                return result
+            result = map_tensors(narrow, result)
+        written = first is not None and first._version != version
+        if written and first._base is not None and first.numel() != first._base.numel():
+            raise Error(f"{name} writes into a slice, whose gradient PopART gets wrong; use torch.cat")
+
+        self.ops.append(name + signature((args, kwargs)))
+        sources = [] if name in SHAPE_ONLY else inputs[:1] if name in FIRST_ONLY else inputs
+        for output in tensors(result):
+            if written or all(output is not source for source in inputs):
+                info = derive(output, sources, differentiable=name not in ("detach", "data"))
+                info = info._replace(losses=frozenset([output])) if name in LOSSES else info
+                mark(output, info._replace(live=info.live or name in RANDOM))
+        return result
+
+
+def _refuse_untraceable(name, args, kwargs, inputs):
+    to_host = name == "to" and any(isinstance(a, str) and a == "cpu" for a in leaves((args, kwargs)))
+    masked = name == "__getitem__" and any(t.dtype == torch.bool for t in tensors(args[1]))
+    if name in NEEDS_VALUES or to_host or masked:
+        raise Error(f"{name} needs a tensor's values on the host, and a traced tensor has none")
+    if name == "__setitem__":
+        raise Error("assignment writes into a slice, whose gradient PopART gets wrong; use torch.cat")
+    if any(t.requires_grad and not traced(t) for t in inputs):
+        raise Error(f"{name} was given a host tensor that requires grad; reach weights through the model")
+
+
+def _call_with_wide_indices(func, name, args, kwargs):
+    def widen(tensor):
+        return tensor.long() if tensor.dtype == torch.int32 else tensor
+
+    if name in INDEX_POSITION:
+        args = [widen(a) if i == INDEX_POSITION[name] else a for i, a in enumerate(args)]
+        kwargs = {k: widen(v) if k in ("index", "indices", "target") else v for k, v in kwargs.items()}
+    return func(*args, **kwargs)
+
+
+@contextmanager
+def function_backward_ignored():
+    """Make an autograd Function in a trace just its `forward`, differentiated op by op."""
+
+    def apply(cls, *args, **kwargs):
+        if current() is None or cls.__module__.startswith(__package__ + "."):
+            return super(_SingleLevelFunction, cls).apply(*args, **kwargs)
+        ctx = FunctionCtx()
+        ctx.needs_input_grad = tuple(isinstance(a, torch.Tensor) and a.requires_grad for a in args)
+        takes_ctx = cls.setup_context is _SingleLevelFunction.setup_context
+        with torch.no_grad():
+            result = cls.forward(*((ctx, *args) if takes_ctx else args), **kwargs)
+        for output in filter(traced, tensors(result)):
+            mark(output, traced(output)._replace(requires_grad=derive(output, tensors(args)).requires_grad))
+        return result
+
+    # Patched one class above `Function`, so that an alias such as `f = MyFunction.apply` is caught too.
+    with mock.patch.object(_SingleLevelFunction, "apply", classmethod(apply)):
+        yield
