@@ -1,0 +1,47 @@
+PYTHON ?= python3
+BIN := .venv/bin
+FLOOR := $(CURDIR)/.venv-floor
+
+.PHONY: run test test-floor test-models test-hosts test-packaging test-ipu lint bench
+
+run: .venv/ready
+	$(BIN)/python examples/train_mlp.py $(ARGS)
+
+test: .venv/ready
+	$(BIN)/python -m pytest $(ARGS)
+
+# The oldest Python and torch that the package supports. Needs micromamba.
+test-floor: .venv-floor/ready
+	$(FLOOR)/bin/python -m pytest $(ARGS)
+
+test-models test-hosts test-packaging: test-%: .venv/ready
+	$(BIN)/python -m pytest -m $* $(ARGS)
+
+# In the Poplar SDK's own environment, which has its own torch.
+test-ipu:
+	$(PYTHON) -c "import poptorch"
+	$(PYTHON) -m pip install -q -e ".[test]"
+	$(PYTHON) -m pytest -m ipu $(ARGS)
+
+lint: .venv/ready
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+
+bench: .venv/bench-ready
+	$(BIN)/python benchmarks/run.py $(ARGS)
+
+.venv/ready: setup.cfg requirements-dev.txt
+	test -d .venv || $(PYTHON) -m venv .venv
+	$(BIN)/pip install -q -r requirements-dev.txt -e ".[test,models]"
+	touch $@
+
+.venv/bench-ready: .venv/ready
+	$(BIN)/pip install -q -r requirements-dev.txt -e ".[bench]"
+	touch $@
+
+.venv-floor/ready: setup.cfg
+	test -d $(FLOOR) || micromamba create -q -y -p $(FLOOR) -c conda-forge python=3.8 'pytorch=2.0.0=cpu_generic*' pip numpy
+	$(FLOOR)/bin/pip install -q -e ".[test]"
+	touch $@

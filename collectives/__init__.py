@@ -1,0 +1,31 @@
+"""Groups of replicas and the differentiable collectives between them."""
+
+from .functions import (
+    all_gather_cross_replica,
+    all_gather_cross_replica_identical_grads_in,
+    all_reduce_cross_replica_max,
+    all_reduce_cross_replica_sum,
+    all_to_all_single_cross_replica,
+    broadcast_cross_replica,
+    reduce_scatter_cross_replica_sum,
+    replica_index,
+    slice_cross_replica,
+)
+from .group import Group, new_group, world
+from .recording import record
+
+__all__ = [
+    "Group",
+    "all_gather_cross_replica",
+    "all_gather_cross_replica_identical_grads_in",
+    "all_reduce_cross_replica_max",
+    "all_reduce_cross_replica_sum",
+    "all_to_all_single_cross_replica",
+    "broadcast_cross_replica",
+    "new_group",
+    "record",
+    "reduce_scatter_cross_replica_sum",
+    "replica_index",
+    "slice_cross_replica",
+    "world",
+]

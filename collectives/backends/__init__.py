@@ -1,0 +1,1 @@
+"""Back ends move data. Argument checks and gradients live above them."""

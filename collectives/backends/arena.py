@@ -1,0 +1,162 @@
+"""The nameless shared memory of one group: its layout, and how members come to map it. Linux only.
+
+    | token, reason for breaking | n x n semaphores | 2 x n headers | n x 2 slots |
+
+A member holds a lock on its own byte of the file, which the kernel drops when it dies. That shows death
+where a process id (zombies, other namespaces) or a socket (forked children) would not.
+"""
+
+from __future__ import annotations
+
+import array
+import ctypes
+import fcntl
+import mmap
+import os
+import socket
+import struct
+import weakref
+from typing import Any, Callable, List
+
+import torch
+
+from .channel import HEADER_BYTES
+
+SLOT_BYTES = 512 << 10
+REASON = slice(64, 1024)
+_TOKEN = slice(0, 16)
+_SEMAPHORE_BYTES = 64  # a cache line each
+_HANDSHAKE_SECONDS = 60.0
+
+libc = ctypes.CDLL(None, use_errno=True)
+
+Exchange = Callable[[Any], List[Any]]  # gives every member each member's JSON value
+
+
+class Arena:
+    """Maps the file `fd`, which it owns from here on, as member `rank` of `size`."""
+
+    def __init__(self, fd: int, size: int, rank: int) -> None:
+        # Closing any descriptor of the file drops the lock, so none is closed while the arena is in use.
+        weakref.finalize(self, os.close, fd).atexit = False
+        self._fd, self._size = fd, size
+        self._headers = REASON.stop + size * size * _SEMAPHORE_BYTES
+        end = self._headers + 2 * size * HEADER_BYTES
+        self._slots = end + -end % mmap.PAGESIZE
+        total = self._slots + 2 * size * SLOT_BYTES
+        # Claim the pages now: on a full system a later first write would die of SIGBUS.
+        os.posix_fallocate(fd, 0, total)
+        self.memory = mmap.mmap(fd, total)
+        fcntl.lockf(fd, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, rank)
+        with torch.inference_mode(False):
+            self._data = torch.frombuffer(self.memory, dtype=torch.uint8)
+
+    def semaphore(self, sender: int, receiver: int) -> ctypes.c_void_p:
+        """What `sender` posts to when it has written a round."""
+        offset = REASON.stop + (receiver * self._size + sender) * _SEMAPHORE_BYTES
+        return ctypes.c_void_p(self._data.data_ptr() + offset)
+
+    def header(self, buffer: int, member: int) -> slice:
+        """Where in `memory` a member's header lies."""
+        start = self._headers + (buffer * self._size + member) * HEADER_BYTES
+        return slice(start, start + HEADER_BYTES)
+
+    def slot(self, buffer: int, member: int, dtype: torch.dtype) -> torch.Tensor:
+        """The flat memory that a member writes its data to."""
+        start = self._slots + (2 * member + buffer) * SLOT_BYTES
+        return self._data[start : start + SLOT_BYTES].view(dtype)
+
+    def is_alive(self, member: int) -> bool:
+        """Whether a peer still holds its lock."""
+        try:
+            fcntl.lockf(self._fd, fcntl.LOCK_SH | fcntl.LOCK_NB, 1, member)
+        except (BlockingIOError, PermissionError):
+            return True
+        fcntl.lockf(self._fd, fcntl.LOCK_UN, 1, member)
+        return False
+
+
+def _checked(result: int) -> int:
+    if result < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return result
+
+
+def _is_own_user(link: socket.socket) -> bool:
+    _pid, uid, _gid = struct.unpack("iII", link.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+    return bool(uid == os.geteuid())
+
+
+class _Handshake:
+    """The first member passes the file to the others over an abstract socket, which crosses namespaces."""
+
+    def __init__(self, size: int, rank: int) -> None:
+        self.size, self.rank = size, rank
+        self.arena: Arena | None = None
+        self.link: socket.socket | None = None
+
+    def close(self) -> None:
+        if self.link is not None:
+            self.link.close()
+
+    def offer(self, _: None) -> list[str] | None:
+        self.link = socket.socket(socket.AF_UNIX)
+        self.link.settimeout(_HANDSHAKE_SECONDS)
+        if self.rank:
+            return None
+        fd = _checked(libc.memfd_create(b"poptorch_shard", 1))  # MFD_CLOEXEC
+        self.arena = Arena(fd, self.size, 0)
+        os.fchmod(fd, 0o600)
+        for sender in range(self.size):
+            for receiver in range(self.size):
+                _checked(libc.sem_init(self.arena.semaphore(sender, receiver), 1, 0))
+        self.arena.memory[_TOKEN] = token = os.urandom(16)
+        name = f"\0poptorch_shard-{os.urandom(16).hex()}"
+        self.link.bind(name)
+        self.link.listen(self.size + 16)
+        return [name, token.hex()]
+
+    def connect(self, offer: list[str]) -> str:
+        assert self.link is not None
+        if self.rank:
+            self.link.connect(offer[0])
+        return offer[1]
+
+    def hand_over(self, token: str) -> None:
+        assert self.link is not None
+        if self.arena is None:
+            _, ancillary, _, _ = self.link.recvmsg(1, socket.CMSG_LEN(4), socket.MSG_CMSG_CLOEXEC)
+            if not ancillary:
+                raise OSError("the first member did not pass the arena")
+            self.arena = Arena(array.array("i", ancillary[0][2])[0], self.size, self.rank)
+            if self.arena.memory[_TOKEN].hex() != token:
+                raise OSError("the memory received is not the first member's arena")
+            return
+        served, rights = 1, [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", [self.arena._fd]))]
+        while served < self.size:
+            with self.link.accept()[0] as peer:
+                if _is_own_user(peer):  # abstract sockets have no file permissions
+                    peer.sendmsg([b"a"], rights)
+                    served += 1
+
+
+def attach(size: int, rank: int, exchange: Exchange) -> Arena | tuple[int, str]:
+    """Map one arena on all members; or return, on all of them, the first member that failed and why."""
+    handshake, first = _Handshake(size, rank), None
+    steps: list[Callable[[Any], Any]] = [handshake.offer, handshake.connect, handshake.hand_over]
+    try:
+        for step in steps:
+            try:
+                vote = [step(first), None]
+            except (OSError, AttributeError) as error:  # AttributeError: a libc without memfd_create
+                vote = [None, str(error)]
+                handshake.close()  # frees peers that wait for the file
+            votes = exchange(vote)
+            for member, (_, problem) in enumerate(votes):
+                if problem is not None:
+                    return member, problem
+            first = votes[0][0]
+    finally:
+        handshake.close()
+    assert handshake.arena is not None
+    return handshake.arena

@@ -1,0 +1,102 @@
+"""The barrier between the rounds of a shared-memory group, which notices peers that will never come."""
+
+from __future__ import annotations
+
+import ctypes
+import time
+from typing import Callable
+
+from ..errors import ReplicaLostError, ReplicaTimeoutError, ShardError
+from .arena import REASON, Arena, libc
+from .channel import POLL_SECONDS, lost, timed_out
+
+# These never block, so they keep the GIL, which makes them cheaper to call.
+_post, _try_wait = ctypes.PyDLL(None).sem_post, ctypes.PyDLL(None).sem_trywait
+
+_SPINS = 2000
+_LONGEST_REST = 64
+
+
+class _Timespec(ctypes.Structure):
+    _fields_ = (("seconds", ctypes.c_long), ("nanoseconds", ctypes.c_long))
+
+
+class Barrier:
+    """One semaphore per ordered pair of members: it orders memory on any CPU, and shows who is missing.
+
+    `check_peers(ranks, header)` may raise if one of them is known to have left.
+    """
+
+    def __init__(
+        self,
+        arena: Arena,
+        ranks: tuple[int, ...],
+        rank: int,
+        timeout: float,
+        spin: bool,
+        check_peers: Callable[[list[int], str], None],
+    ) -> None:
+        self._arena, self._ranks, self._timeout, self._check_peers = arena, ranks, timeout, check_peers
+        peers = [peer for peer in range(len(ranks)) if peer != rank]
+        self._outbox = [arena.semaphore(rank, peer) for peer in peers]
+        self._inbox = [(peer, arena.semaphore(peer, rank)) for peer in peers]
+        self._spins = range(_SPINS if spin else 0)
+        self._rest, self._next_rest = 0, 0
+
+    def wait(self, header: str) -> None:
+        """Return once every member has called this as often as we have."""
+        for semaphore in self._outbox:
+            _post(semaphore)
+        for peer, semaphore in self._inbox:
+            if _try_wait(semaphore) and not self._spin(semaphore):
+                self._sleep(peer, semaphore, header)
+
+    def publish(self, error: ShardError) -> None:
+        """Make waiting peers raise `error` too."""
+        memory = self._arena.memory
+        if not memory[REASON.start]:
+            text = str(error).encode()[: REASON.stop - REASON.start - 1]
+            memory[REASON.start + 1 : REASON.start + 1 + len(text)] = text
+            memory[REASON.start] = 1 + isinstance(error, ReplicaTimeoutError)
+
+    def _spin(self, semaphore: ctypes.c_void_p) -> bool:
+        # Spinning saves a wake-up, but on a busy host it takes the core that the peer needs.
+        # So each failure in a row doubles the number of waits that go straight to sleep.
+        if self._rest:
+            self._rest -= 1
+            return False
+        for _ in self._spins:
+            if not _try_wait(semaphore):
+                self._next_rest = 0
+                return True
+        self._rest, self._next_rest = self._next_rest, min(2 * self._next_rest + 1, _LONGEST_REST)
+        return False
+
+    def _sleep(self, peer: int, semaphore: ctypes.c_void_p, header: str) -> None:
+        deadline = time.monotonic() + self._timeout
+        while True:
+            until = _Timespec(*divmod(time.time_ns() + int(POLL_SECONDS * 1e9), 10**9))
+            if not libc.sem_timedwait(semaphore, ctypes.byref(until)):
+                return
+            # Look for the dead first: a peer that posted and then exited is not missing.
+            awaited = [(member, inbox) for member, inbox in self._inbox if member >= peer]
+            dead = [member for member, _ in awaited if not self._arena.is_alive(member)]
+            missing = [member for member, inbox in awaited if not _is_posted(inbox)]
+            if not missing:
+                continue
+            reason = self._arena.memory[REASON]
+            if reason[0]:
+                kind = ReplicaTimeoutError if reason[0] == 2 else ReplicaLostError
+                raise kind(reason[1:].rstrip(b"\0").decode(errors="replace"))
+            self._check_peers([self._ranks[member] for member in missing], header)
+            for member in missing:
+                if member in dead:
+                    raise lost(self._ranks[member], "exited or was killed", header)
+            if time.monotonic() > deadline:
+                raise timed_out([self._ranks[member] for member in missing], self._timeout, header)
+
+
+def _is_posted(semaphore: ctypes.c_void_p) -> bool:
+    count = ctypes.c_int()
+    libc.sem_getvalue(semaphore, ctypes.byref(count))
+    return count.value > 0

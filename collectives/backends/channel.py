@@ -1,0 +1,163 @@
+"""The interface of a back end: a channel carries one group's collectives."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+import threading
+import weakref
+from functools import partial
+from typing import Any, Callable, Iterable, NoReturn, TypeVar
+
+import torch
+from torch import Tensor
+
+from ..errors import ReplicaLostError, ReplicaMismatchError, ReplicaTimeoutError, ShardError, name_replicas
+from .transfer import Cut, Transfer, plan_transfer
+
+T = TypeVar("T")
+Pending = Callable[[], Tensor]  # call it once, to wait for the result
+
+HEADER_BYTES = 256
+POLL_SECONDS = 0.1  # how often a waiting replica checks that its peers are alive
+
+
+class Channel:
+    """Carries collectives between `ranks`, of which this replica is number `rank`.
+
+    A back end implements `_run`. The base class is the channel of a group of one.
+    """
+
+    name = "local"
+    compares_headers = True
+
+    def __init__(self, ranks: tuple[int, ...], rank: int) -> None:
+        self.ranks, self.rank, self.size = ranks, rank, len(ranks)
+        self.calls = 0
+        self.broken: ShardError | None = None
+        self._failed_steps = 0
+        self._idle = threading.Lock()
+        if self.size > 1:
+            _shared_channels.add(self)
+
+    @property
+    def key(self) -> str:
+        """Names this channel alike on all members."""
+        return f"{self.name}{self.ranks}"
+
+    def _run(self, transfer: Transfer, x: Tensor) -> Tensor:
+        """The collective's result, in new contiguous memory. Autograd is not recording."""
+        return transfer.combine(transfer.outgoing(x, 0), x.new_empty(transfer.shape))
+
+    def run(self, transfer: Transfer, x: Tensor) -> Tensor:
+        """Run a collective and wait for its result."""
+        return self._call(self._run, transfer, x)
+
+    def _call(self, action: Callable[[Transfer, Tensor], T], transfer: Transfer, x: Tensor) -> T:
+        if self.broken is not None or not self._idle.acquire(False):
+            self._refuse()
+        try:
+            self.calls += 1
+            return action(transfer, x)
+        except BaseException as error:
+            self._interrupted(error)
+            raise
+        finally:
+            self._idle.release()
+
+    def start(self, transfer: Transfer, x: Tensor) -> Pending:
+        """Begin a collective. A back end that cannot overlap it with work defers it, which saves memory."""
+        return partial(self.run, transfer, x)
+
+    def compare(self, header: str) -> None:
+        """Take a collective's turn without data, so that members learn whether they all say `header`."""
+        if self.compares_headers:
+            transfer = Transfer("all_reduce", (0,), torch.uint8, self.size, self.rank, reduce="sum")
+            transfer.header = header
+            self.run(transfer, torch.empty(0, dtype=torch.uint8, device="cpu"))
+
+    def step_failed(self) -> None:
+        """Note that this replica dropped out of a training step, so its next call may meet the wrong one."""
+        self._failed_steps += 1
+        if not self.compares_headers and self.size > 1:
+            self.abandon(ReplicaLostError(f"a training step raised on replica {self.ranks[self.rank]}"))
+
+    def abandon(self, error: ShardError) -> None:
+        """Fail all later calls with `error`."""
+        self.broken = self.broken or error
+
+    def _header(self, transfer: Transfer) -> str:
+        failed = self._failed_steps
+        return f"{transfer.header}, after {failed} failed training step(s)" if failed else transfer.header
+
+    def _interrupted(self, error: BaseException) -> None:
+        if isinstance(error, ReplicaLostError):
+            self.abandon(type(error)(*error.args))
+        elif not isinstance(error, ReplicaMismatchError) and self.size > 1:  # all members see a mismatch
+            who = self.ranks[self.rank]
+            self.abandon(ReplicaLostError(f"replica {who} left a collective unfinished, with {error!r}"))
+
+    def _refuse(self) -> NoReturn:
+        if self.broken is not None:
+            raise type(self.broken)(f"the group of {name_replicas(self.ranks)} is unusable: {self.broken}")
+        raise ShardError(
+            f"another thread is in a collective on the group of {name_replicas(self.ranks)}; "
+            "call a group's collectives from one thread at a time"
+        )
+
+
+def exchange_values(channel: Channel, value: Any) -> list[Any]:
+    """Every member's small JSON `value`. Their lengths may differ."""
+    data = json.dumps(value).encode()
+
+    def gather(payload: bytes, length: int) -> list[bytes]:
+        mine = torch.frombuffer(bytearray(payload[:length].ljust(length)), dtype=torch.uint8)
+        transfer = plan_transfer("all_gather", (length,), torch.uint8, channel.size, channel.rank, (Cut(),))
+        return [bytes(row) for row in channel.run(transfer, mine).tolist()]
+
+    rows = gather(len(data).to_bytes(4, "little") + data, 64)
+    longest = max(int.from_bytes(row[:4], "little") for row in rows)
+    return [json.loads(row) for row in (gather(data, longest) if longest > 60 else [r[4:] for r in rows])]
+
+
+def lost(rank: int, how: str, header: str) -> ReplicaLostError:
+    """The error for a peer that will never arrive."""
+    return ReplicaLostError(
+        f"replica {rank} {how} while others wait for it in {header}. Every member must make the same "
+        "collective calls, those of the backward pass included."
+    )
+
+
+def timed_out(missing: Iterable[int], seconds: float, header: str) -> ReplicaTimeoutError:
+    """The error for peers that have not arrived yet."""
+    return ReplicaTimeoutError(
+        f"timed out after {seconds:g} s waiting for {name_replicas(missing)} in {header}. If that is only "
+        "slowness, raise the timeout; otherwise check that all replicas make the same calls in one order."
+    )
+
+
+def encode_header(header: str) -> bytes:
+    """A header of fixed length. The digest tells apart those that are cut short."""
+    data = header.encode()
+    return data[: HEADER_BYTES - 16].ljust(HEADER_BYTES - 16) + hashlib.blake2b(data, digest_size=16).digest()
+
+
+def decode_header(data: bytes) -> str:
+    """The readable part of an encoded header."""
+    text = data[:-16].decode(errors="replace")
+    return text.rstrip() if text.endswith(" ") else f"{text}... (digest {data[-4:].hex()})"
+
+
+FORKED = "this process is a fork of a replica (a DataLoader worker?); call collectives in the replica itself"
+_shared_channels: weakref.WeakSet[Channel] = weakref.WeakSet()
+
+
+def _disown_channels() -> None:
+    # A child's call would pass as its parent's. Not `abandon`, which would tell the parent's peers.
+    for channel in _shared_channels:
+        channel.broken = ShardError(FORKED)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_disown_channels)

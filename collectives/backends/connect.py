@@ -1,0 +1,120 @@
+"""Joins torch.distributed, and picks the channels for each of its groups."""
+
+from __future__ import annotations
+
+import atexit
+import os
+import socket
+import sys
+import warnings
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from ..errors import ShardValueError
+from .channel import Channel, exchange_values
+from .departures import Departures
+from .distributed import DistributedChannel
+from .nccl import NcclChannel
+
+DEFAULT_TIMEOUT = 600.0
+
+
+def init_process_group(nccl: bool, timeout: float, **options: Any) -> None:
+    """Start torch.distributed with gloo for CPU tensors and, if asked, NCCL for CUDA ones."""
+    both = None if torch.__version__.startswith("2.0.") else "cpu:gloo,cuda:nccl"
+    dist.init_process_group(both if nccl else "gloo", timeout=timedelta(seconds=timeout), **options)
+
+
+def under_torchrun() -> bool:
+    """Whether the environment says how to join other replicas."""
+    return all(name in os.environ for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"))
+
+
+def join_torchrun() -> None:
+    """Start torch.distributed from torchrun's variables, with NCCL if each local replica can have a GPU."""
+    local_size = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    nccl = not _gloo_only() and dist.is_nccl_available() and torch.cuda.device_count() >= local_size
+    if nccl:
+        torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)))
+    init_process_group(nccl, DEFAULT_TIMEOUT)
+    atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+
+
+def _gloo_only() -> bool:
+    value = os.environ.get("POPTORCH_SHARD_BACKEND", "")
+    if value not in ("", "shm", "nccl", "gloo"):
+        raise ShardValueError(f"POPTORCH_SHARD_BACKEND={value} is unknown; set it to gloo, or unset it")
+    return value == "gloo"
+
+
+def usable_cores() -> list[int]:
+    """The cores that this process may run on."""
+    return sorted(os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1))
+
+
+class Connector:
+    """Makes channels over the default process group. Arguments left out follow it and the environment."""
+
+    def __init__(
+        self, shm: bool | None = None, timeout: float | None = None, departures: Departures | None = None
+    ) -> None:
+        self.world: Any = dist.group.WORLD
+        self._shm = not _gloo_only() if shm is None else shm
+        self._timeout = _timeout_of(self.world) if timeout is None else timeout
+        self._departures = departures
+        self._warned = False
+
+    def __call__(self, ranks: tuple[int, ...]) -> tuple[Channel, Channel] | None:
+        """A member's channels for CPU tensors and for others. Every replica calls this, member or not."""
+        if len(ranks) == dist.get_world_size() and ranks == tuple(sorted(ranks)):
+            return self.over(self.world, ranks)
+        member = dist.get_rank() in ranks
+        if len(ranks) == 1:
+            return (Channel(ranks, 0),) * 2 if member else None
+        # Our own waits end sooner; this one also covers connecting.
+        process_group = dist.new_group(sorted(ranks), timeout=timedelta(seconds=self._timeout + 30))
+        return self.over(process_group, ranks) if member else None
+
+    def over(self, process_group: Any, ranks: tuple[int, ...]) -> tuple[Channel, Channel]:
+        """The channels over an existing process group. Its members call this."""
+        name = str(dist.get_backend(process_group))
+        options = (process_group, ranks, self._timeout, self._departures)
+        if name == "nccl":
+            return (NcclChannel(*options),) * 2
+        gloo = DistributedChannel(*options)
+        nccl = torch.cuda.is_available() and ("nccl" in name or name == "undefined")
+        return self._shared_memory(gloo) or gloo, NcclChannel(*options) if nccl else gloo
+
+    def _shared_memory(self, gloo: DistributedChannel) -> Channel | None:
+        # Members vote even when they do not want it, since their environments may differ.
+        host = [socket.gethostname(), os.environ.get("GROUP_RANK")]
+        wishes = exchange_values(gloo, [self._shm and sys.platform == "linux", host, usable_cores()])
+        if not all(wish for wish, _, _ in wishes):
+            return None
+        from .arena import attach  # these load libc's semaphores, which only Linux has
+        from .shm import ShmChannel
+
+        arena = attach(gloo.size, gloo.rank, lambda value: exchange_values(gloo, value))
+        if isinstance(arena, tuple):
+            if gloo.rank == 0 and not self._warned and all(other == host for _, other, _ in wishes):
+                self._warned = True
+                warnings.warn(
+                    f"replica {gloo.ranks[arena[0]]} cannot use shared memory ({arena[1]}), so its group "
+                    "falls back to the slower gloo. Set POPTORCH_SHARD_BACKEND=gloo to choose that outright.",
+                    RuntimeWarning,
+                    stacklevel=1,
+                )
+            return None
+        cores = {core for _, _, usable in wishes for core in usable}
+        spin = int(os.environ.get("LOCAL_WORLD_SIZE", dist.get_world_size())) <= len(cores)
+        return ShmChannel(arena, gloo.ranks, gloo.rank, self._timeout, spin, self._departures)
+
+
+def _timeout_of(process_group: Any) -> float:
+    try:
+        return float(process_group._get_backend(torch.device("cpu")).options._timeout.total_seconds())
+    except (AttributeError, RuntimeError):  # torch has no public way to ask
+        return DEFAULT_TIMEOUT

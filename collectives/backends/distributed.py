@@ -1,0 +1,182 @@
+"""Collectives over a torch.distributed process group.
+
+gloo lacks or gets wrong many dtypes, layouts and sizes, differently in each torch version. Its all-to-all of
+flat bytes is right in all of them, so that carries the parts, and each member combines its own.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+import time
+from datetime import timedelta
+from typing import Any, Callable, Sequence, Tuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from ..errors import ReplicaLostError, mismatch, name_replicas
+from .channel import HEADER_BYTES, POLL_SECONDS, Channel, Pending, decode_header, encode_header, timed_out
+from .departures import Departures
+from .transfer import Cut, Shape, Transfer
+
+Started = Tuple[Any, Callable[[], Tensor]]  # torch's Work, and what makes the result once that is done
+
+_POLL = timedelta(seconds=POLL_SECONDS)
+# From this size, gloo's ring all-reduce beats sending the whole tensor to each of several peers.
+_RING_BYTES = 1 << 18
+_RING_DTYPES = (torch.float32, torch.float64, torch.int32, torch.int64)
+
+
+def flat_buffer(
+    transfer: Transfer, shapes: Sequence[Shape], device: torch.device
+) -> tuple[Tensor, list[int], Callable[[Tensor], list[Tensor]]]:
+    """Bytes for tensors of `shapes`, the length of each, and a function that views such bytes as them."""
+    counts = [math.prod(shape) for shape in shapes]
+
+    def views(data: Tensor) -> list[Tensor]:
+        flat = data.view(transfer.dtype).split_with_sizes(counts)
+        return [piece.view(shape) for piece, shape in zip(flat, shapes)]
+
+    lengths = [count * transfer.itemsize for count in counts]
+    return torch.empty(sum(lengths), dtype=torch.uint8, device=device), lengths, views
+
+
+class DistributedChannel(Channel):
+    """A gloo group, and the parts that NCCL shares with it. Members may be in any order."""
+
+    name = "gloo"
+
+    def __init__(
+        self,
+        process_group: dist.ProcessGroup,
+        ranks: tuple[int, ...],
+        timeout: float,
+        departures: Departures | None,
+    ) -> None:
+        super().__init__(ranks, ranks.index(dist.get_rank()))
+        self.process_group = process_group
+        self.compares_headers = os.environ.get("POPTORCH_SHARD_CHECK", "0") not in ("", "0")
+        # For each rank of the process group, its position here.
+        self._order = [ranks.index(dist.get_global_rank(process_group, i)) for i in range(self.size)]
+        self._timeout, self._departures = timeout, departures
+        self._reported_call = 0
+
+    def _run(self, transfer: Transfer, x: Tensor) -> Tensor:
+        return self._checked_start(transfer, x)()
+
+    def start(self, transfer: Transfer, x: Tensor) -> Pending:
+        return self._call(self._checked_start, transfer, x)
+
+    def _checked_start(self, transfer: Transfer, x: Tensor) -> Pending:
+        if self.compares_headers:
+            self._compare_headers(self._header(transfer))
+        work, result = self._start(transfer, x)
+        call, on_gpu = self.calls, self._device(x).type != "cpu"
+
+        def wait() -> Tensor:
+            try:
+                self._wait(work, on_gpu, call, transfer.header)
+                return result()
+            except BaseException as error:
+                self._interrupted(error)
+                raise
+
+        return wait
+
+    def _compare_headers(self, header: str) -> None:
+        mine = torch.frombuffer(bytearray(encode_header(header)), dtype=torch.uint8)
+        gather = Transfer("all_gather", (HEADER_BYTES,), torch.uint8, self.size, self.rank, join=Cut())
+        work, result = self._exchange(gather, mine)
+        self._wait(work, self._device(mine).type != "cpu", self.calls, header)
+        headers = result()
+        if not bool((headers == mine).all()):
+            raise mismatch(self.ranks, [decode_header(bytes(row)) for row in headers.tolist()])
+
+    def _device(self, x: Tensor) -> torch.device:
+        """Where `x`'s data must be for the process group to move it."""
+        return torch.device("cpu")
+
+    def _start(self, transfer: Transfer, x: Tensor) -> Started:
+        large = self.size > 2 and x.numel() * transfer.itemsize >= _RING_BYTES
+        if large and (transfer.op, transfer.reduce) == ("all_reduce", "sum") and x.dtype in _RING_DTYPES:
+            return self._all_reduce(x)
+        return self._exchange(transfer, x)
+
+    def _all_reduce(self, x: Tensor) -> Started:
+        total, device = x.new_empty(x.shape, device=self._device(x)).copy_(x), x.device
+        return dist.all_reduce(total, group=self.process_group, async_op=True), lambda: total.to(device)
+
+    def _exchange(self, transfer: Transfer, x: Tensor) -> Started:
+        me, order, device = self.rank, self._order, self._device(x)
+        sending = [(0,) if peer == me else transfer.part(me, peer) for peer in order]
+        sent, sent_lengths, sent_views = flat_buffer(transfer, sending, device)
+        receiving = [(0,) if peer == me else transfer.part(peer, me) for peer in order]
+        received, received_lengths, received_views = flat_buffer(transfer, receiving, device)
+        outgoing = transfer.outgoing(x, me)
+        for peer, view in zip(order, sent_views(sent)):
+            if view.numel():
+                view.copy_(outgoing[peer])
+        work = dist.all_to_all_single(
+            received, sent, received_lengths, sent_lengths, group=self.process_group, async_op=True
+        )
+
+        def result() -> Tensor:
+            parts = {**dict(zip(order, received_views(received.to(x.device)))), me: outgoing[me]}
+            return transfer.combine([parts[peer] for peer in transfer.senders], x.new_empty(transfer.shape))
+
+        return work, result
+
+    def _wait(self, work: Any, on_gpu: bool, call: int, header: str) -> None:
+        if on_gpu:  # orders the current stream after the transfer; the host goes on
+            work.wait()
+            return
+        # Short waits, because gloo's own ignores Ctrl-C and cannot tell that a peer has returned.
+        start = time.monotonic()
+        while True:
+            try:
+                work.wait(_POLL)
+                return
+            except RuntimeError:
+                if work.is_completed():
+                    break
+            self._report_arrival(call)
+            self._check_departures(call, header)
+            if time.monotonic() - start > self._timeout:
+                raise timed_out(self._missing(call), self._timeout, header)
+        try:
+            work.wait()
+        except RuntimeError as error:
+            expired = time.monotonic() - start >= self._timeout - POLL_SECONDS
+            self._report_arrival(call)
+            time.sleep(3 * POLL_SECONDS)  # for the other survivors to report too
+            self._check_departures(call, header)
+            missing = self._missing(call)
+            if expired:
+                raise timed_out(missing, self._timeout, header) from error
+            raise ReplicaLostError(
+                f"lost the connection to {name_replicas(missing)} in {header}; see its own output for why"
+            ) from error
+
+    def _check_departures(self, call: int, header: str) -> None:
+        if self._departures is not None:
+            self._departures.check(self.ranks, self.key, call, header)
+
+    def _arrivals(self, rank: int, added: int) -> int:
+        """Add to the store's count of how far `rank` has come. 0 if the store's host is gone."""
+        with contextlib.suppress(RuntimeError):
+            store = dist.distributed_c10d._get_default_store()
+            return int(store.add(f"poptorch_shard/{self.key}/{rank}", added))
+        return 0
+
+    def _report_arrival(self, call: int) -> None:
+        if call > self._reported_call:
+            self._arrivals(self.ranks[self.rank], call - self._reported_call)
+            self._reported_call = call
+
+    def _missing(self, call: int) -> list[int]:
+        """The peers that have not reported waiting in `call`; all peers if that singles out none."""
+        peers = [rank for rank in self.ranks if rank != self.ranks[self.rank]]
+        return [rank for rank in peers if self._arrivals(rank, 0) < call] or peers

@@ -1,0 +1,234 @@
+"""Collectives inside a PopTorch trace, from stock PopART ops.
+
+PopART differentiates the traced ops itself, so each recipe is a composition that has the wanted gradient.
+The pieces, on flat tensors:
+
+    gather   all-gather        backward: own slice
+    own      own slice         backward: all-gather
+    tile     n local copies    backward: local sum
+    graft    one value, with its gradient sent to another tensor
+
+Shapes are static, no tensor is written to, and nothing depends on the replica's rank.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+from functools import lru_cache
+from typing import Callable, Iterator, NamedTuple
+
+import torch
+from einops import rearrange, repeat
+from torch import Tensor
+
+from ..errors import ShardTypeError, ShardValueError
+from .transfer import Cut, Shape, join_shape, split_shape
+
+_ADD, _MAX, _LOCAL = 0, 4, 8  # PopART's CollectiveOperator
+# PopTorch narrows the 64-bit types itself.
+_DTYPES = ("float32", "float16", "int32", "uint32", "float64", "int64")
+
+
+class Grouping(NamedTuple):
+    """PopART's replica grouping: of `replicas`, groups of `size` whose members are `stride` apart."""
+
+    replicas: int
+    stride: int
+    size: int
+
+
+@lru_cache(maxsize=None)
+def grouping_of(partition: tuple[tuple[int, ...], ...]) -> Grouping:
+    """The grouping whose groups are `partition`."""
+    first, replicas = partition[0], sum(map(len, partition))
+    size, stride = len(first), first[1] - first[0] if len(first) > 1 else 1
+    if stride > 0 and replicas % (stride * size) == 0:
+        starts = [r for r in range(replicas) if r // stride % size == 0]
+        if sorted(partition) == [tuple(range(s, s + stride * size, stride)) for s in starts]:
+            return Grouping(replicas, stride, size)
+    raise ShardValueError(
+        f"the groups {[list(g) for g in partition]} are no [N, stride, n] grouping, which the IPU needs: "
+        "equal groups that cover all N replicas, with members ascending and one stride apart. "
+        "Use an axis of Mesh.from_shape(...)."
+    )
+
+
+def stages(size: int) -> list[int]:
+    """The group sizes over which a backward sum is staged: the prime factors, unless that is turned off."""
+    if os.environ.get("POPTORCH_SHARD_IPU_STAGING") == "0":
+        return [size] if size > 1 else []
+    factors, factor = [], 2
+    while size > 1:
+        if size % factor:
+            factor += 1
+        else:
+            factors.append(factor)
+            size //= factor
+    return factors
+
+
+def traffic(name: str, whole: int, size: int) -> tuple[int, int]:
+    """The elements that a replica receives forward and backward, where the unsplit tensor has `whole`."""
+    others = (size - 1) * whole // size  # all parts but one's own
+    gathered, staged = whole // size, 0
+    for factor in stages(size):
+        gathered *= factor
+        staged += (factor - 1) * gathered
+    return {
+        "all_gather": (others, staged),
+        "reduce_scatter": (others, others),
+        "unshard": (others, 0),
+        "slice": (0, others),
+        "all_reduce": (2 * (size - 1) * whole // size, 0),
+        "fan_out": (0, sum(factor - 1 for factor in stages(size)) * whole),
+        "all_to_all": (others, others),
+    }[name]
+
+
+def _graft(value: Tensor, proxy: Tensor) -> Tensor:
+    # The bracket is exactly zero for finite numbers, so this does not round.
+    return value.detach() + (proxy - proxy.detach())
+
+
+def _is_differentiable(x: Tensor) -> bool:
+    # A trace is not told whether it is for training, so no_grad is the sign of inference.
+    # `requires_grad` is none: PopTorch works that out again after tracing.
+    return x.is_floating_point() and torch.is_grad_enabled()
+
+
+class Recipes:
+    """The collectives of one grouping. `log(op, bytes)` hears of each op that moves data forward."""
+
+    def __init__(self, grouping: Grouping, log: Callable[[str, int], None]) -> None:
+        self._grouping, self._n, self._log = grouping, grouping.size, log
+
+    def run(self, name: str, x: Tensor, args: object) -> Tensor:
+        """Trace the recipe `name`."""
+        if str(x.dtype)[6:] not in _DTYPES:
+            raise ShardTypeError(
+                f"PopART's collectives have no {x.dtype}; cast the tensor to float32, float16 or int32"
+            )
+        out: Tensor = getattr(self, name)(x, args)
+        return out if _is_differentiable(x) else out.detach()
+
+    # The stock ops.
+
+    def _op(self, name: str, flat: Tensor, count: int, operator: int | None = None) -> Tensor:
+        if self._n == 1 or not len(flat):
+            return flat
+        attributes: dict[str, object] = {} if operator is None else {"__collectiveOperator": operator}
+        # Left out, it means all replicas; so a wrong replication_factor cannot select just some of them.
+        if self._n != self._grouping.replicas:
+            attributes["__collectiveReplicaGrouping"] = list(self._grouping)
+        example = torch.zeros(count, dtype=flat.dtype, device=flat.device)
+        outputs = sys.modules["poptorch"].custom_op(
+            [flat], name, "ai.graphcore", 1, example_outputs=[example], attributes=attributes
+        )
+        out: Tensor = outputs[0]
+        return out
+
+    def _gather(self, flat: Tensor) -> Tensor:
+        self._log("all_gather", (self._n - 1) * len(flat) * flat.element_size())
+        return self._op("ReplicatedAllGather", flat, self._n * len(flat))
+
+    def _own(self, flat: Tensor) -> Tensor:
+        return self._op("ReplicatedReduceScatter", flat, len(flat) // self._n, _LOCAL)
+
+    def _reduce(self, x: Tensor, operator: int) -> Tensor:
+        self._log("all_reduce", 2 * (self._n - 1) * x.numel() // self._n * x.element_size())
+        return self._op("ReplicatedAllReduce", x.flatten(), x.numel(), operator).reshape(x.shape)
+
+    def _sum_gradient(self, flat: Tensor) -> Tensor:
+        return self._own(repeat(flat, "m -> (n m)", n=self._n)) if len(flat) else flat
+
+    def _stages(self) -> Iterator[Recipes]:
+        replicas, stride, size = self._grouping
+        for factor in stages(size):
+            yield Recipes(Grouping(replicas, stride, factor), self._log)
+            stride *= factor
+
+    # Between a tensor and its equal parts, flat and in member order.
+
+    def _split(self, x: Tensor, cut: Cut) -> tuple[Tensor, Shape]:
+        cut, shapes = split_shape(tuple(x.shape), _equal(cut), self._n)
+        if cut.dim:
+            x = x.reshape(x.shape[: cut.dim] + (self._n,) + shapes[0][cut.dim :]).movedim(cut.dim, 0)
+        return x.flatten(), shapes[0]
+
+    def _join(self, flat: Tensor, part: Shape, cut: Cut) -> Tensor:
+        cut, _, whole = join_shape(tuple(part), _equal(cut), self._n, 0)
+        return (flat.reshape(self._n, *part).movedim(0, cut.dim) if cut.dim else flat).reshape(whole)
+
+    # One recipe for each row of the table of pairs.
+
+    def all_gather(self, x: Tensor, cuts: tuple[Cut]) -> Tensor:
+        if not _is_differentiable(x):
+            return self.unshard(x, cuts)
+        flat = x.flatten()
+        for stage in self._stages():
+            flat = stage._sum_gradient(stage._gather(flat))
+        return self._join(flat, x.shape, cuts[0])
+
+    def reduce_scatter(self, x: Tensor, cuts: tuple[Cut]) -> Tensor:
+        flat, part = self._split(x, cuts[0])
+        count = len(flat) // self._n
+        self._log("reduce_scatter", (self._n - 1) * count * x.element_size())
+        # PopART refuses a gradient at this op's output, so that is always detached.
+        total = self._op("ReplicatedReduceScatter", flat, count, _ADD).detach()
+        return (_graft(total, self._own(flat)) if _is_differentiable(x) else total).reshape(part)
+
+    def unshard(self, x: Tensor, cuts: tuple[Cut]) -> Tensor:
+        return self._join(self._gather(x.flatten()), x.shape, cuts[0])
+
+    def slice(self, x: Tensor, cuts: tuple[Cut]) -> Tensor:
+        flat, part = self._split(x, cuts[0])
+        return self._own(flat).reshape(part)
+
+    def all_reduce(self, x: Tensor, _: object) -> Tensor:
+        total = self._reduce(x, _ADD)
+        return _graft(total, x) if _is_differentiable(x) else total
+
+    def fan_out(self, x: Tensor, _: object) -> Tensor:
+        if not _is_differentiable(x):
+            return x
+        flat = x.flatten()
+        for stage in self._stages():
+            flat = stage._sum_gradient(flat)
+        return flat.reshape(x.shape)
+
+    def all_to_all(self, x: Tensor, cuts: tuple[Cut, Cut]) -> Tensor:
+        flat, part = self._split(x, cuts[0])
+        if len(flat):
+            pattern = "(sender receiver m) -> (receiver sender m)"
+            flat = self._own(rearrange(self._gather(flat), pattern, sender=self._n, receiver=self._n))
+        return self._join(flat, part, cuts[1])
+
+    def broadcast(self, x: Tensor, src: int) -> Tensor:
+        # The gather's backward gives each replica its own row of the gradient: zeros, except on `src`.
+        return self.unshard(x, (Cut(),))[src]
+
+    def to_partial(self, x: Tensor, src: int) -> Tensor:
+        kept = torch.where(self.index(x, None) == src, x, torch.zeros_like(x))
+        return _graft(kept, x) if _is_differentiable(x) else kept
+
+    def maximum(self, x: Tensor, _: object) -> Tensor:
+        return self._reduce(x.detach(), _MAX).detach()
+
+    def index(self, x: Tensor, _: object) -> Tensor:
+        if not x.numel():
+            raise ShardValueError("on the IPU, replica_index needs a tensor with an element; pass a weight")
+        # A collective of constants is folded to zeros, so tie the numbers to `x`. Unlike adding 0 * x,
+        # appending an element and cutting it off again lets no NaN through.
+        numbers = torch.arange(self._n, dtype=torch.float32, device=x.device)
+        live = torch.cat([numbers, x.detach().flatten()[:1].to(torch.float32)])[: self._n]
+        return self._own(live).to(torch.int32).reshape(())
+
+
+def _equal(cut: Cut) -> Cut:
+    if cut.sizes is not None and len(set(cut.sizes)) > 1:
+        raise ShardValueError(
+            f"sizes={cut.sizes} are uneven, but all IPU replicas run one program with one set of shapes; "
+            f"pad every shard to {max(cut.sizes)} and mask the padding, as the ps.nn layers do"
+        )
+    return cut

@@ -1,0 +1,202 @@
+"""Collectives through shared memory, for CPU tensors on one host.
+
+In each round a member writes its slot, passes the barrier and reads its peers' slots. Rounds alternate
+between two buffers. That is enough: whoever writes round k + 2 has passed barrier k + 1, which nobody
+reaches before reading round k.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import math
+import mmap
+from typing import NamedTuple, Sequence
+
+import torch
+from torch import Tensor
+
+from ..errors import ShardError, mismatch
+from .arena import SLOT_BYTES, Arena, libc
+from .barrier import Barrier
+from .channel import Channel, decode_header, encode_header
+from .departures import Departures
+from .transfer import Cut, Shape, Transfer, plan_transfer
+
+# Up to this size, copying a whole input once is cheaper than picking out the parts that peers need.
+_SMALL_BYTES = 128 << 10
+_HUGE_PAGE_BYTES = 4 << 20
+_CACHED_ROUTES = 512
+
+
+class _Route(NamedTuple):
+    """What repeats between equal calls. `mine` and `parts` are views by buffer, for one-round transfers."""
+
+    header: bytes
+    mine: list[Tensor]
+    parts: list[list[Tensor]]
+
+
+class ShmChannel(Channel):
+    """Streams tensors of any size and strides through a fixed arena."""
+
+    name = "shm"
+
+    def __init__(
+        self,
+        arena: Arena,
+        ranks: tuple[int, ...],
+        rank: int,
+        timeout: float,
+        spin: bool,
+        departures: Departures | None,
+    ) -> None:
+        super().__init__(ranks, rank)
+        self._arena, self._memory, self._departures = arena, arena.memory, departures
+        self._barrier = Barrier(arena, ranks, rank, timeout, spin, self._check_peers)
+        self._buffer = 0
+        self._headers = [[arena.header(buffer, member) for member in range(self.size)] for buffer in (0, 1)]
+        self._routes: dict[Transfer, _Route] = {}
+        self._slots: dict[tuple[int, int, torch.dtype, int, Shape], Tensor] = {}
+
+    def abandon(self, error: ShardError) -> None:
+        super().abandon(error)
+        self._barrier.publish(error)
+
+    def step_failed(self) -> None:
+        super().step_failed()
+        self._routes.clear()  # their headers are out of date
+
+    def _check_peers(self, ranks: list[int], header: str) -> None:
+        if self._departures is not None:
+            self._departures.check(ranks, self.key, self.calls, header)
+
+    def _run(self, transfer: Transfer, x: Tensor) -> Tensor:
+        header, mine, parts = self._routes.get(transfer) or self._route(transfer)
+        if not parts:
+            return self._run_large(transfer, x, header)
+        buffer = self._buffer
+        if mine:
+            mine[buffer].copy_(x)
+        out = x.new_empty(transfer.shape)
+        self._meet(transfer, header)
+        return transfer.combine(parts[buffer], out)
+
+    def _route(self, transfer: Transfer) -> _Route:
+        if len(self._routes) >= _CACHED_ROUTES:
+            self._routes.clear()
+        route = self._routes[transfer] = _Route(encode_header(self._header(transfer)), [], [])
+        whole_is_needed = transfer.split is None and (transfer.reduce is None or self.size == 2)
+        limit = SLOT_BYTES if whole_is_needed else _SMALL_BYTES
+        if max(map(math.prod, transfer.inputs)) * transfer.itemsize > limit:
+            return route
+        with torch.inference_mode(False):
+            for buffer in (0, 1):
+                inputs = {i: self._slot(buffer, i, transfer.dtype, 0, transfer.inputs[i]) for i in transfer.senders}
+                route.parts.append([transfer.outgoing(x, i)[self.rank] for i, x in inputs.items()])
+                if self.rank in inputs:
+                    route.mine.append(inputs[self.rank])
+        return route
+
+    def _slot(self, buffer: int, member: int, dtype: torch.dtype, start: int, shape: Shape) -> Tensor:
+        key = (buffer, member, dtype, start, shape)
+        view = self._slots.get(key)
+        if view is None:
+            if len(self._slots) >= 8 * _CACHED_ROUTES:
+                self._slots.clear()
+            with torch.inference_mode(False):  # else the view could not be written outside that mode
+                flat = self._arena.slot(buffer, member, dtype)
+                view = self._slots[key] = flat[start : start + math.prod(shape)].view(shape)
+        return view
+
+    def _meet(self, transfer: Transfer, header: bytes | None) -> None:
+        """End the writing of a round. In a collective's first round, also compare `header`."""
+        memory, places = self._memory, self._headers[self._buffer]
+        self._buffer ^= 1
+        if header is None:
+            self._barrier.wait(transfer.header)
+            return
+        memory[places[self.rank]] = header
+        self._barrier.wait(transfer.header)
+        for place in places:
+            if memory[place] != header:
+                raise mismatch(self.ranks, [decode_header(memory[place]) for place in places])
+
+    def _run_large(self, transfer: Transfer, x: Tensor, header: bytes) -> Tensor:
+        out = _allocate(x, transfer.shape)
+        if transfer.op != "all_reduce" or self.size == 2:
+            self._stream(transfer, x, out, header)
+            return out
+        # Each member reduces one part and shares it: 2m elements to read, not (n - 1)m.
+        count, members = x.numel(), self.size
+        cut = Cut(0, tuple((count + member) // members for member in range(members)))
+        scatter = Transfer(transfer.op, (count,), x.dtype, members, self.rank, cut, reduce=transfer.reduce)
+        gather = plan_transfer("all_gather", scatter.shape, x.dtype, members, self.rank, (cut,))
+        own = cut.parts(out.view(-1))[self.rank]
+        self._stream(scatter, x.reshape(-1), own, header)
+        self._stream(gather, own, out.view(-1), None)
+        return out
+
+    def _stream(self, transfer: Transfer, x: Tensor, out: Tensor, header: bytes | None) -> None:
+        """Move every part tile by tile. If parts differ by receiver, a slot has one cell for each peer."""
+        me, members, dtype = self.rank, self.size, transfer.dtype
+        split = transfer.split is not None
+        cell = SLOT_BYTES // transfer.itemsize // (members - 1 if split else 1)
+        readers = [peer for peer in range(members) if peer != me][: None if split else 1]
+        outgoing = transfer.outgoing(x, me)
+        sent = {peer: _tiles(outgoing[peer], cell) for peer in readers if me in transfer.senders}
+        own = _tiles(outgoing[me], cell) if split or me not in transfer.senders else sent[readers[0]]
+        targets = [_tiles(part, cell) for part in ([out] if transfer.reduce else transfer.incoming(out))]
+        shapes = {transfer.part(i, j) for i in transfer.senders for j in range(members if split else 1)}
+
+        def start(sender: int, reader: int) -> int:
+            return cell * ((reader - sender - 1) % members) if split else 0
+
+        def tile_from(sender: int, index: int, buffer: int, like: Tensor) -> Tensor:
+            if sender == me:
+                return own[index]
+            return self._slot(buffer, sender, dtype, start(sender, me), like.shape)
+
+        for index in range(max(1, *(_count_tiles(shape, cell) for shape in shapes))):
+            buffer = self._buffer
+            for peer, tiles in sent.items():
+                if index < len(tiles):
+                    self._slot(buffer, me, dtype, start(me, peer), tiles[index].shape).copy_(tiles[index])
+            self._meet(transfer, None if index else header)
+            for sender, tiles in zip(transfer.senders, targets):
+                if index >= len(tiles):
+                    continue
+                tile = tiles[index]
+                if transfer.reduce:
+                    transfer.combine([tile_from(i, index, buffer, tile) for i in transfer.senders], tile)
+                else:
+                    tile.copy_(tile_from(sender, index, buffer, tile))
+
+
+def _tiles(x: Tensor, limit: int) -> Sequence[Tensor]:
+    """Views that cover `x`, of at most `limit` elements each. They depend on its shape alone."""
+    count = x.numel()
+    if count <= limit:
+        return [x] if count else []
+    row = count // x.shape[0]
+    if row <= limit:
+        return torch.split(x, limit // row)
+    return [tile for each in x.unbind(0) for tile in _tiles(each, limit)]
+
+
+def _count_tiles(shape: Shape, limit: int) -> int:
+    count = math.prod(shape)
+    if count <= limit:
+        return min(count, 1)
+    row = count // shape[0]
+    return -(-shape[0] // (limit // row)) if row <= limit else shape[0] * _count_tiles(shape[1:], limit)
+
+
+def _allocate(like: Tensor, shape: Shape) -> Tensor:
+    """A new tensor. A large one asks for huge pages, since faults on small ones cost more than the copy."""
+    out = like.new_empty(shape)
+    length = out.numel() * out.element_size()
+    if length >= _HUGE_PAGE_BYTES:
+        skipped = -out.data_ptr() % mmap.PAGESIZE
+        start, inside = out.data_ptr() + skipped, (length - skipped) // mmap.PAGESIZE * mmap.PAGESIZE
+        libc.madvise(ctypes.c_void_p(start), ctypes.c_size_t(inside), 14)  # MADV_HUGEPAGE; only advice
+    return out

@@ -1,0 +1,246 @@
+"""What one collective moves, worked out from shapes alone.
+
+Every collective is one exchange. A member sends its whole input to everyone, or one part to each; it then
+joins the parts that it received, or reduces them. A back end only has to deliver the parts.
+"""
+
+from __future__ import annotations
+
+import math
+from functools import lru_cache
+from itertools import accumulate
+from typing import NamedTuple, Sequence, Tuple
+
+import torch
+from torch import Tensor
+
+from ..errors import ShardIndexError, ShardTypeError, ShardValueError
+
+Shape = Tuple[int, ...]
+
+# The dtypes in which narrow floats are added.
+WIDER = {torch.float16: torch.float32, torch.bfloat16: torch.float32, torch.complex32: torch.complex64}
+
+
+class Cut(NamedTuple):
+    """How a tensor is made of one part per member: stacked if `dim` is None, in equal parts if `sizes` is."""
+
+    dim: int | None = None
+    sizes: Shape | None = None
+
+    def parts(self, whole: Tensor) -> Sequence[Tensor]:
+        """Views of the parts. Needs a cut that `split_shape` or `join_shape` has completed."""
+        if self.dim is None:
+            return whole.unbind(0)
+        assert self.sizes is not None
+        return whole.split_with_sizes(self.sizes, self.dim)
+
+
+@lru_cache(maxsize=None)
+def itemsize(dtype: torch.dtype) -> int:
+    """The bytes of one element."""
+    return torch.empty(0, dtype=dtype, device="cpu").element_size()
+
+
+def with_extent(shape: Sequence[int], dim: int, extent: int) -> Shape:
+    """`shape` with another size along `dim`."""
+    resized = list(shape)
+    resized[dim] = extent
+    return tuple(resized)
+
+
+def check_dim(dim: int, shape: Sequence[int]) -> int:
+    """`dim` counted from the front."""
+    if not isinstance(dim, int) or not -len(shape) <= dim < len(shape):
+        way_out = f"use {-len(shape)} to {len(shape) - 1}" if shape else "a 0-d tensor has no dims"
+        raise ShardIndexError(f"dim {dim!r} is out of range for shape {tuple(shape)}; {way_out}")
+    return dim % len(shape)
+
+
+def _check_sizes(cut: Cut, members: int) -> None:
+    if cut.sizes is None:
+        return
+    if cut.dim is None:
+        raise ShardValueError(f"sizes={cut.sizes} needs the dim that they measure; pass dim=")
+    if len(cut.sizes) != members or min(cut.sizes) < 0:
+        raise ShardValueError(f"sizes={cut.sizes} must give each of the {members} replicas a size, 0 or more")
+
+
+def split_shape(shape: Shape, cut: Cut, members: int) -> tuple[Cut, list[Shape]]:
+    """Check that `cut` divides a tensor of `shape`. Returns the completed cut and the parts' shapes."""
+    _check_sizes(cut, members)
+    if cut.dim is None:
+        if shape[:1] != (members,):
+            raise ShardValueError(
+                f"shape {shape} must start with the number of replicas, {members}; to split an existing dim, pass dim="
+            )
+        return cut, [shape[1:]] * members
+    dim = check_dim(cut.dim, shape)
+    if cut.sizes is None and shape[dim] % members:
+        raise ShardValueError(
+            f"cannot split dim {dim} of shape {shape} equally over {members} replicas; pad it to "
+            f"{shape[dim] + -shape[dim] % members}, or use uneven shards (sizes=, ShardTensor)"
+        )
+    sizes = cut.sizes or (shape[dim] // members,) * members
+    if sum(sizes) != shape[dim]:
+        raise ShardValueError(f"sizes={sizes} add up to {sum(sizes)}, not to dim {dim} of shape {shape}")
+    return Cut(dim, sizes), [with_extent(shape, dim, size) for size in sizes]
+
+
+def join_shape(shape: Shape, cut: Cut, members: int, rank: int) -> tuple[Cut, list[Shape], Shape]:
+    """Check that `shape` is part `rank` of `cut`. Returns the completed cut, all parts and the whole."""
+    _check_sizes(cut, members)
+    if cut.dim is None:
+        return cut, [shape] * members, (members, *shape)
+    dim = check_dim(cut.dim, shape)
+    sizes = cut.sizes or (shape[dim],) * members
+    if sizes[rank] != shape[dim]:
+        raise ShardValueError(
+            f"sizes={sizes} gives position {rank} a size of {sizes[rank]} along dim {dim}, but its tensor "
+            f"has shape {shape}; pass every replica's true size"
+        )
+    return Cut(dim, sizes), [with_extent(shape, dim, s) for s in sizes], with_extent(shape, dim, sum(sizes))
+
+
+def _overlaps(size: int, end: int, others: Shape) -> Shape:
+    """How much of the range of `size` that stops at `end` lies in each of the consecutive `others`."""
+    return tuple(max(0, min(end, e) - max(end - size, e - s)) for s, e in zip(others, accumulate(others)))
+
+
+class Transfer:
+    """One collective as member `rank` of `members` sees it. `header` is equal on members that agree.
+
+    `split` cuts the input into a part per receiver, `join` builds the output from a part per sender, and
+    `reduce` ("sum" or "max") replaces the joining. With `src`, that member alone sends.
+    """
+
+    def __init__(
+        self,
+        op: str,
+        shape: Shape,
+        dtype: torch.dtype,
+        members: int,
+        rank: int,
+        split: Cut | None = None,
+        join: Cut | None = None,
+        reduce: str | None = None,
+        src: int | None = None,
+    ) -> None:
+        self.op, self.dtype, self.members, self.rank, self.reduce = op, dtype, members, rank, reduce
+        self.itemsize = itemsize(dtype)
+        self.senders = range(members) if src is None else range(src, src + 1)
+        self.inputs = self.outputs = [tuple(shape)] * members  # every member's shapes
+        self.split, self.join = split, join
+        self._resizing = False
+        self._resolve_cuts(tuple(shape))
+        self.shape = self.outputs[rank]
+
+        text = f"{op}{' (max)' * (reduce == 'max')} of {str(dtype)[6:]} {self.inputs[0]}"
+        for verb, cut in (("split", self.split), ("joined", self.join)):
+            if cut is not None and cut.dim is not None:
+                text += f", {verb} along dim {cut.dim} in sizes {cut.sizes}"
+        self.header = text if src is None else f"{text} from position {src}"
+        self.bytes = self._ring_elements() * self.itemsize
+
+    def _resolve_cuts(self, shape: Shape) -> None:
+        split, join, members, rank = self.split, self.join, self.members, self.rank
+        if split is not None and join is not None and split.sizes and join.sizes:
+            assert split.dim is not None and join.dim is not None
+            self._resizing = check_dim(split.dim, shape) == check_dim(join.dim, shape)
+        if self._resizing:  # from join's sizes to split's sizes, along one dim
+            assert split is not None and join is not None
+            self.join, self.inputs, whole = join_shape(shape, join, members, rank)
+            self.split, self.outputs = split_shape(whole, split, members)
+            return
+        if split is not None:
+            self.split, self.outputs = split_shape(shape, split, members)
+        if join is not None:
+            self.join, parts, whole = join_shape(self.outputs[rank], join, members, rank)
+            if self.split is None:
+                self.inputs, self.outputs = parts, [whole] * members
+                return
+            dim, sizes = self.join
+            assert dim is not None and sizes is not None
+            self.outputs = [with_extent(part, dim, whole[dim]) for part in self.outputs]
+            if dim != self.split.dim:
+                self.inputs = [with_extent(shape, dim, size) for size in sizes]
+
+    def _ring_elements(self) -> int:
+        if self.op == "all_reduce":
+            return 2 * (self.members - 1) * math.prod(self.shape) // self.members
+        return sum(math.prod(self.part(peer, self.rank)) for peer in self.senders if peer != self.rank)
+
+    def _narrowed(self, cut: Cut, other: Cut | None, member: int) -> Cut:
+        if not self._resizing:
+            return cut
+        assert other is not None and other.sizes is not None and cut.sizes is not None
+        return Cut(cut.dim, _overlaps(other.sizes[member], sum(other.sizes[: member + 1]), cut.sizes))
+
+    def part(self, sender: int, receiver: int) -> Shape:
+        """The shape of what `sender` sends to `receiver`."""
+        if self.split is None:
+            return self.inputs[sender] if sender in self.senders else (0,)
+        dim, sizes = self._narrowed(self.split, self.join, sender)
+        if dim is None or sizes is None:
+            return self.inputs[sender][1:]
+        return with_extent(self.inputs[sender], dim, sizes[receiver])
+
+    def outgoing(self, x: Tensor, sender: int) -> Sequence[Tensor]:
+        """For each receiver, the view of `sender`'s input `x` that it gets."""
+        if self.split is None:
+            return [x] * self.members
+        return self._narrowed(self.split, self.join, sender).parts(x)
+
+    def incoming(self, out: Tensor) -> Sequence[Tensor]:
+        """For each of `senders`, the view of this member's output that it fills. Not for reductions."""
+        if self.join is None:
+            return [out]
+        return self._narrowed(self.join, self.split, self.rank).parts(out)
+
+    def combine(self, parts: Sequence[Tensor], out: Tensor) -> Tensor:
+        """Fill `out` from the parts that `senders` sent. `out=` also keeps autocast away."""
+        if self.reduce is not None:
+            return reduce_parts(self.reduce, parts, out)
+        if self.join is None:
+            return out.copy_(parts[0])
+        if self.join.dim is None:
+            return torch.stack(list(parts), out=out)
+        return torch.cat(list(parts), self.join.dim, out=out)
+
+
+def reduce_parts(how: str, parts: Sequence[Tensor], out: Tensor) -> Tensor:
+    """Reduce in member order, narrow floats in float32. Back ends that use this give the same bits."""
+    if len(parts) == 1:
+        return out.copy_(parts[0])
+    step = torch.add if how == "sum" else torch.maximum
+    wide = WIDER.get(out.dtype) if len(parts) > 2 else None  # one addition rounds once anyway
+    total = step(parts[0], parts[1], out=out) if wide is None else step(parts[0].to(wide), parts[1])
+    for part in parts[2:]:
+        step(total, part, out=total)
+    return out if wide is None else out.copy_(total)
+
+
+@lru_cache(maxsize=None)
+def _can_reduce(how: str, dtype: torch.dtype) -> bool:
+    sample = torch.empty(1, dtype=dtype, device="cpu")
+    try:
+        reduce_parts(how, [sample, sample], torch.empty_like(sample))
+    except RuntimeError:
+        return False
+    return True
+
+
+@lru_cache(maxsize=4096)
+def plan_transfer(
+    op: str, shape: Shape, dtype: torch.dtype, members: int, rank: int, args: tuple[Cut, ...] | int | str
+) -> Transfer:
+    """Check a call and describe it. `args` is the op's cuts, its reduction or its source."""
+    if isinstance(args, int):
+        return Transfer(op, shape, dtype, members, rank, src=args)
+    how = args if isinstance(args, str) else "sum" if op == "reduce_scatter" else None
+    if how is not None and not _can_reduce(how, dtype):
+        raise ShardTypeError(f"torch cannot take the {how} of {dtype} tensors; cast them to float32 first")
+    if isinstance(args, str):
+        return Transfer(op, shape, dtype, members, rank, reduce=how)
+    split = None if op == "all_gather" else args[0]
+    return Transfer(op, shape, dtype, members, rank, split, None if how else args[-1], how)

@@ -1,0 +1,61 @@
+"""The errors that the package raises."""
+
+from __future__ import annotations
+
+from typing import Iterable
+
+
+class ShardError(RuntimeError):
+    """The base of every error that this package raises."""
+
+
+class ShardValueError(ShardError, ValueError):
+    """An argument has a value that cannot work."""
+
+
+class ShardTypeError(ShardError, TypeError):
+    """An argument has a type or dtype that cannot work."""
+
+
+class ShardIndexError(ShardValueError, IndexError):
+    """A dim, token id or class is out of range."""
+
+
+class ReplicaMismatchError(ShardValueError):
+    """Replicas called a collective with different operations, shapes or dtypes. The group stays usable."""
+
+
+class ReplicaLostError(ShardError):
+    """A replica that a collective needs has raised, returned or died. The group is no longer usable."""
+
+
+class ReplicaTimeoutError(ReplicaLostError):
+    """A live replica did not reach a collective within the timeout."""
+
+
+def name_replicas(ranks: Iterable[int]) -> str:
+    """'replica 1' or 'replicas 0, 2'."""
+    names = [str(rank) for rank in ranks]
+    return f"replica{'s' * (len(names) != 1)} {', '.join(names)}"
+
+
+def mismatch(ranks: Iterable[int], sides: Iterable[str]) -> ReplicaMismatchError:
+    """The error that shows what each replica asked for."""
+    by_side: dict[str, list[int]] = {}
+    for rank, side in zip(ranks, sides):
+        by_side.setdefault(side, []).append(rank)
+    lines = "".join(f"\n  {name_replicas(who)}: {side}" for side, who in by_side.items())
+    return ReplicaMismatchError(
+        f"the replicas disagree:{lines}\nEvery member of a group must make the same calls in the same order, "
+        "with the same shapes and dtypes; for uneven parts, give their sizes."
+    )
+
+
+def check_count(name: str, value: object, least: int = 1) -> int:
+    """Return `value` if it is an int of at least `least`."""
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise ShardTypeError(f"{name} must be an int, got {value!r}")
+    count: int = value.__index__()
+    if count < least:
+        raise ShardValueError(f"{name} must be at least {least}, got {count}")
+    return count

@@ -1,0 +1,123 @@
+"""The public collectives. They return new tensors and never change their inputs."""
+
+from __future__ import annotations
+
+from typing import Sequence
+
+import torch
+from torch import Tensor
+
+from . import pairs
+from .backends.transfer import Cut
+from .eager import eager
+from .errors import ShardTypeError, ShardValueError, check_count
+from .group import Replicas, resolve
+
+
+def _cut(dim: int | None, sizes: Sequence[int] | None) -> tuple[Cut]:
+    if sizes is None:
+        return (Cut(dim),)
+    if not hasattr(sizes, "__iter__"):
+        raise ShardTypeError(f"sizes must list one size for each replica, got {sizes!r}")
+    return (Cut(dim, tuple(check_count("each of sizes", size, 0) for size in sizes)),)
+
+
+def all_gather_cross_replica(
+    x: Tensor, replication_factor: Replicas, *, dim: int | None = None, sizes: Sequence[int] | None = None
+) -> Tensor:
+    """Every replica's `x`, stacked as `(n, *x.shape)` or joined along `dim`. Backward: reduce-scatter.
+
+    For a result that goes on into work that differs between replicas. `sizes` gives each replica's extent
+    along `dim` if they differ.
+
+    >>> ps.run_replicas(lambda g: ps.collectives.all_gather_cross_replica(torch.tensor(g.rank), g), 2)
+    [tensor([0, 1]), tensor([0, 1])]
+    """
+    return pairs.apply("all_gather", x, replication_factor, _cut(dim, sizes))
+
+
+def reduce_scatter_cross_replica_sum(
+    x: Tensor, replication_factor: Replicas, *, dim: int | None = None, sizes: Sequence[int] | None = None
+) -> Tensor:
+    """This replica's part of the sum: row `rank` of `(n, *s)`, or its part of `dim`. Backward: all-gather.
+
+    >>> x = torch.tensor([1, 10])
+    >>> ps.run_replicas(lambda g: ps.collectives.reduce_scatter_cross_replica_sum(x * (g.rank + 1), g), 2)
+    [tensor(3), tensor(30)]
+    """
+    return pairs.apply("reduce_scatter", x, replication_factor, _cut(dim, sizes))
+
+
+def all_gather_cross_replica_identical_grads_in(
+    x: Tensor, replication_factor: Replicas, *, dim: int | None = None, sizes: Sequence[int] | None = None
+) -> Tensor:
+    """As `all_gather_cross_replica`, for a result that stays replicated. Backward: this replica's slice."""
+    return pairs.apply("unshard", x, replication_factor, _cut(dim, sizes))
+
+
+def slice_cross_replica(
+    x: Tensor, replication_factor: Replicas, *, dim: int | None = None, sizes: Sequence[int] | None = None
+) -> Tensor:
+    """This replica's part of a replicated `x`, shaped as in the reduce-scatter. Backward: all-gather.
+
+    >>> ps.run_replicas(lambda g: ps.collectives.slice_cross_replica(torch.arange(3), g, dim=0, sizes=(2, 1)), 2)
+    [tensor([0, 1]), tensor([2])]
+    """
+    return pairs.apply("slice", x, replication_factor, _cut(dim, sizes))
+
+
+def all_reduce_cross_replica_sum(x: Tensor, replication_factor: Replicas, insert_in_grad_graph: bool = False) -> Tensor:
+    """The sum of every replica's `x`. Backward: the gradient as it is, since the sum is replicated.
+
+    With `insert_in_grad_graph`, the value is `x` and the backward pass sums. Pass a replicated tensor
+    through that before it enters work that differs between replicas.
+
+    >>> ps.run_replicas(lambda g: ps.collectives.all_reduce_cross_replica_sum(torch.tensor(g.rank + 1), g), 2)
+    [tensor(3), tensor(3)]
+    """
+    if insert_in_grad_graph:
+        return pairs.apply("fan_out", x, replication_factor).clone()
+    return pairs.apply("all_reduce", x, replication_factor)
+
+
+def all_to_all_single_cross_replica(
+    x: Tensor, replication_factor: Replicas, *, split_dim: int = 0, concat_dim: int = 0
+) -> Tensor:
+    """Send part `i` of `split_dim` to replica `i`, and join what arrives along `concat_dim`.
+
+    Backward: the same with the dims swapped.
+
+    >>> x = torch.tensor([0, 1])
+    >>> ps.run_replicas(lambda g: ps.collectives.all_to_all_single_cross_replica(x + 10 * g.rank, g), 2)
+    [tensor([ 0, 10]), tensor([ 1, 11])]
+    """
+    if split_dim is None or concat_dim is None:
+        raise ShardTypeError(f"split_dim and concat_dim must be ints, got {split_dim} and {concat_dim}")
+    return pairs.apply("all_to_all", x, replication_factor, (Cut(split_dim), Cut(concat_dim)))
+
+
+@eager
+def broadcast_cross_replica(x: Tensor, replication_factor: Replicas, *, src: int = 0) -> Tensor:
+    """The `x` of the member at position `src`. Backward: the gradient on that member, zeros elsewhere."""
+    group, src = resolve(replication_factor), check_count("src", src, 0)
+    if src >= group.size:
+        raise ShardValueError(f"src={src} is no position in a group of {group.size}; use 0 to {group.size - 1}")
+    return pairs.apply("broadcast", x, group, src)
+
+
+def all_reduce_cross_replica_max(x: Tensor, replication_factor: Replicas) -> Tensor:
+    """The elementwise maximum of every replica's `x`, detached."""
+    return pairs.maximum(x, replication_factor)
+
+
+@eager
+def replica_index(x: Tensor, replication_factor: Replicas) -> Tensor:
+    """This replica's position in the group, as an int32 scalar on `x`'s device.
+
+    Unlike `group.rank` this works on the IPU, where `x` must depend on a model input or a parameter.
+    """
+    pairs.check_tensor(x)
+    group = resolve(replication_factor)
+    if group._planned:
+        return pairs.trace("index", x.detach().flatten()[:1].to(torch.float32), group)
+    return torch.full((), group.rank, dtype=torch.int32, device=x.device)

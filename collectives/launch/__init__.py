@@ -1,0 +1,1 @@
+"""Starting replicas, as threads or as local processes."""

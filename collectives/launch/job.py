@@ -1,0 +1,62 @@
+"""What a replica is asked to do, and how its outcome reaches the caller."""
+
+from __future__ import annotations
+
+import random
+from typing import Any, Callable, NamedTuple, NoReturn, Sequence
+
+import numpy
+import torch
+
+from ..errors import ReplicaLostError
+
+
+class Job(NamedTuple):
+    """`fn(group, *args)`, with the caller's seed and default dtype."""
+
+    fn: Callable[..., Any]
+    args: tuple[Any, ...]
+    seed: int
+    dtype: torch.dtype
+
+    def prepare(self) -> None:
+        """Give the calling replica the state that all start from."""
+        torch.set_default_dtype(self.dtype)
+        # Not torch.manual_seed, which would also queue seeds for devices that start later in the caller.
+        torch.default_generator.manual_seed(self.seed)
+        if torch.cuda.is_available():
+            torch.cuda.manual_seed_all(self.seed)
+        random.seed(self.seed)
+        numpy.random.seed(self.seed % 2**32)
+
+
+class Failure(NamedTuple):
+    """An exception that left a replica. `trace` is its traceback as text, if the object has lost it."""
+
+    rank: int
+    error: BaseException
+    trace: str = ""
+
+
+class ReplicaTraceback(Exception):
+    """Shown above a replica's exception, to say where it was raised."""
+
+
+def how_it_ended(error: BaseException | None) -> str:
+    """Completes 'replica 1 ...' for the errors of the replicas that wait for it."""
+    return "returned" if error is None else f"raised {error!r:.200}"
+
+
+def raise_first_cause(failures: Sequence[Failure]) -> NoReturn:
+    """Raise the earliest failure that is not just the result of another, naming its replica."""
+    rank, error, trace = min(failures, key=lambda failure: isinstance(failure.error, ReplicaLostError))
+    if isinstance(error, SystemExit):
+        raise ReplicaLostError(f"replica {rank} called sys.exit({error.code!r}); return instead") from error
+    named = len(error.args) == 1 and error.args[0] == str(error)
+    if named:
+        error.args = (f"{error} (on replica {rank})",)
+    if trace or not named:
+        origin = ReplicaTraceback(f"raised on replica {rank}\n{trace}".rstrip())
+        origin.__cause__ = error.__cause__
+        raise error from origin
+    raise error

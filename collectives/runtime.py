@@ -1,0 +1,96 @@
+"""Which replicas the calling code runs among."""
+
+from __future__ import annotations
+
+import os
+import sys
+import threading
+from typing import Any, Callable, Optional, Tuple
+
+import torch.distributed as dist
+
+from .backends.channel import FORKED, Channel
+from .backends.connect import Connector, join_torchrun, under_torchrun
+from .errors import ShardError
+
+Ranks = Tuple[int, ...]
+Channels = Tuple[Channel, Channel]  # for CPU tensors, and for others
+Connect = Callable[[Ranks], Optional[Channels]]
+
+HOW_TO_START = "start them with ps.run_replicas(fn, {n}) or with torchrun --nproc-per-node {n}"
+
+# Simulated replicas each have their own list. Elsewhere it is shared, since backward may use other threads.
+_process_recorders: list[Any] = []
+
+
+class Runtime:
+    """One replica's view of its run: its rank, and the channels that it has opened."""
+
+    def __init__(self, rank: int, size: int, connect: Connect, recorders: list[Any] | None = None) -> None:
+        self.rank, self.size, self.connect = rank, size, connect
+        self.recorders = _process_recorders if recorders is None else recorders
+        self.groups: dict[Any, Any] = {}  # by replication_factor or partition
+        self.opened: dict[Ranks, Channels | None] = {}
+        self.channels: dict[Channel, None] = {}  # an ordered set
+        self._pid = os.getpid()
+
+    def open(self, ranks: Ranks) -> Channels | None:
+        """The channels of the group `ranks`, or None for other replicas. Connects at the first call."""
+        if ranks not in self.opened:
+            if self.size > 1 and os.getpid() != self._pid:
+                raise ShardError(FORKED)
+            self.opened[ranks] = None  # counts as begun while it waits for peers
+            try:
+                self.opened[ranks] = self.keep(self.connect(ranks))
+            except BaseException:
+                del self.opened[ranks]
+                raise
+        return self.opened[ranks]
+
+    def keep(self, channels: Channels | None) -> Channels | None:
+        """Count `channels` among this replica's."""
+        self.channels.update(dict.fromkeys(channels or ()))
+        return channels
+
+
+class _Thread(threading.local):
+    runtime: Runtime | None = None
+
+
+thread = _Thread()  # set in a simulated replica
+ALONE = Runtime(0, 1, lambda ranks: (Channel(ranks, 0),) * 2)
+_process: Runtime | None = None
+_default_group: object = None
+
+
+def is_tracing() -> bool:
+    """Whether PopTorch is tracing a model. Importing poptorch to ask would fail without an enabled SDK."""
+    poptorch = sys.modules.get("poptorch")
+    return poptorch is not None and bool(poptorch.isRunningOnIpu())
+
+
+def install(connector: Connector) -> Runtime:
+    """Make this process a replica of torch.distributed's default group."""
+    global _process, _default_group
+    _process, _default_group = Runtime(dist.get_rank(), dist.get_world_size(), connector), connector.world
+    return _process
+
+
+def current() -> Runtime:
+    """The calling replica's runtime; `ALONE` if no replicas are running."""
+    runtime = thread.runtime
+    if runtime is not None:
+        return runtime
+    if _process is not None and dist.group.WORLD is _default_group:
+        return _process
+    if dist.is_available():
+        if _process is None and not dist.is_initialized() and under_torchrun():
+            join_torchrun()
+        if dist.is_initialized():
+            return install(Connector())
+    return ALONE
+
+
+def recorders() -> list[Any]:
+    """The open `record()` lists. Unlike `current()`, this never waits for other replicas."""
+    return (thread.runtime or ALONE).recorders
