@@ -1,0 +1,1 @@
+"""Meshes, placements, specs and sharded tensors. `poptorch_shard` itself exports the public names."""

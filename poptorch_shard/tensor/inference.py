@@ -1,0 +1,116 @@
+"""Works out a spec from the blocks that replicas hold."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, Mapping, Sequence
+
+from torch import Tensor
+
+from ..collectives.backends.transfer import check_dim
+from ..collectives.errors import ShardValueError, mismatch
+from ..collectives.runtime import is_tracing
+from .mesh import Mesh, exchange_over
+from .placements import Placement, Shard
+from .spec import ShardSpec, as_placements, meta_of
+
+
+def spec_of_local(
+    local: Tensor, mesh: Mesh, placements: Any, sharding_shapes: Any, global_shape: Sequence[int] | None
+) -> ShardSpec:
+    """The spec for `ShardTensor.from_local`."""
+    listed, mode = (
+        as_placements(placements, mesh),
+        "dict" if isinstance(sharding_shapes, Mapping) else sharding_shapes,
+    )
+    if not isinstance(mode, str) or mode not in ("infer", "chunk", "dict") or sharding_shapes == "dict":
+        raise ShardValueError(
+            f"sharding_shapes must be 'infer', 'chunk' or a dict of mesh axis to shapes, got {sharding_shapes!r}"
+        )
+    outside = mesh._is_live() and mesh.get_coordinate() is None
+    if mode == "chunk" or outside:
+        if global_shape is None:
+            raise ShardValueError(f"{'a replica outside the mesh' if outside else mode!r} needs global_shape=")
+        spec = ShardSpec(mesh, listed, meta_of(global_shape, local.dtype))
+    elif mode == "infer":
+        spec = _inferred(local, mesh, listed)
+    else:
+        spec = _from_shapes(local, mesh, listed, sharding_shapes, global_shape)
+    if global_shape is not None and spec.shape != tuple(global_shape):
+        raise ShardValueError(
+            f"the local tensors make up shape {tuple(spec.shape)}, not global_shape={tuple(global_shape)}"
+        )
+    if not outside and spec.local_shape != local.shape:
+        raise ShardValueError(
+            f"{spec} gives this replica a block of shape {tuple(spec.local_shape)}, but its tensor has shape "
+            f"{tuple(local.shape)}; for other sizes use sharding_shapes='infer'"
+        )
+    return spec
+
+
+def _inferred(local: Tensor, mesh: Mesh, placements: tuple[Placement, ...]) -> ShardSpec:
+    mine: list[Any] = [list(local.shape), f"{local.ndim}-d {local.dtype} as {list(placements)}"]
+    held = [mine] * mesh.size() if is_tracing() else exchange_over(mesh, mine)
+    if any(kind != mine[1] for _, kind in held):
+        raise mismatch(mesh.ranks, [f"from_local of a {kind}" for _, kind in held])
+
+    sized, shape = list(placements), []
+    for dim in range(local.ndim):
+        axes = [a for a, p in enumerate(placements) if isinstance(p, Shard) and check_dim(p.dim, local.shape) == dim]
+        extents: dict[tuple[int, ...], tuple[int, int]] = {}  # by block: its extent, and who holds it
+        for rank, at, (piece, _) in zip(mesh.ranks, mesh._coordinates(), held):
+            extent, other = extents.setdefault(tuple(at[axis] for axis in axes), (piece[dim], rank))
+            if extent != piece[dim]:
+                raise ShardValueError(
+                    f"the local tensors form no grid under {list(placements)}: along dim {dim}, replica {other} "
+                    f"has size {extent} and replica {rank} has {piece[dim]}. Only a split dim may differ, and "
+                    "only along the axes that split it"
+                )
+        blocks = [extents[block][0] for block in sorted(extents)]
+        for axis in reversed(axes):
+            if getattr(placements[axis], "sizes", None) is None:  # given sizes are checked, not replaced
+                sized[axis] = Shard(dim, blocks)
+            blocks = [sum(blocks[i : i + mesh.shape[axis]]) for i in range(0, len(blocks), mesh.shape[axis])]
+        shape.append(blocks[0])
+    spec = ShardSpec(mesh, sized, meta_of(shape, local.dtype))
+    for rank, at, (piece, _) in zip(mesh.ranks, mesh._coordinates(), held):
+        if list(spec._shape_at(at)) != piece:
+            raise ShardValueError(f"replica {rank}'s shape {tuple(piece)} does not fit {spec}; leave out the sizes")
+    return spec
+
+
+def _from_shapes(
+    local: Tensor,
+    mesh: Mesh,
+    placements: tuple[Placement, ...],
+    sharding_shapes: Mapping[Any, Any],
+    global_shape: Sequence[int] | None,
+) -> ShardSpec:
+    given = {mesh._index(axis): tuple(map(tuple, shapes)) for axis, shapes in sharding_shapes.items()}
+    dims = {a: check_dim(p.dim, local.shape) for a, p in enumerate(placements) if isinstance(p, Shard)}
+    sized, shape = list(placements), list(local.shape)
+    for axis, dim in dims.items():
+        shapes = given.get(axis, ())
+        if len(shapes) != mesh.shape[axis] or any(len(piece) != local.ndim for piece in shapes):
+            raise ShardValueError(
+                f"mesh axis {axis} is {placements[axis]!r}, so sharding_shapes needs its {mesh.shape[axis]} "
+                f"members' {local.ndim}-d shapes, got {dict(sharding_shapes)}; or use 'infer'"
+            )
+        if list(dims.values()).count(dim) == 1:
+            sizes = getattr(placements[axis], "sizes", None) or [piece[dim] for piece in shapes]
+            sized[axis], shape[dim] = Shard(dim, sizes), sum(sizes)
+        elif global_shape is not None and len(global_shape) == local.ndim:
+            shape[dim] = global_shape[dim]
+        else:
+            raise ShardValueError(
+                f"dim {dim} is split twice, so the shapes in line with one replica do not give all its "
+                f"{math.prod(mesh.shape[a] for a in dims if dims[a] == dim)} blocks; pass global_shape=, or use 'infer'"
+            )
+    spec = ShardSpec(mesh, sized, meta_of(shape, local.dtype))
+    for axis, shapes in given.items():
+        if spec.sharding_shapes(axis) != shapes:
+            raise ShardValueError(
+                f"sharding_shapes has {shapes} for mesh axis {axis}, but with a local shape of "
+                f"{tuple(local.shape)}, {spec} has {spec.sharding_shapes(axis)}; correct them, or use 'infer'"
+            )
+    return spec

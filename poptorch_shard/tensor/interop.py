@@ -1,0 +1,54 @@
+"""Conversion to and from torch's DTensor."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ..collectives.errors import ShardTypeError, ShardValueError
+from .mesh import Mesh
+from .ops import Block
+from .placements import Shard
+from .redistribute import redistribute
+from .spec import ShardSpec, meta_of
+
+
+def to_dtensor(block: Block) -> Any:
+    """The DTensor with the same whole value."""
+    local, spec = block
+    _check_order(spec.mesh)
+    device_mesh = spec.mesh.to_device_mesh()
+    import torch.distributed.tensor as theirs
+
+    even = spec._like([Shard(p.dim) if isinstance(p, Shard) else p for p in spec.placements])
+    placements = [
+        theirs.Shard(p.dim) if isinstance(p, Shard) else theirs.Partial() if p.is_partial() else theirs.Replicate()
+        for p in even.placements
+    ]
+    local = redistribute(local, spec, even).contiguous()
+    return theirs.DTensor.from_local(local, device_mesh, placements, shape=spec.shape, stride=spec.stride)
+
+
+def from_dtensor(dtensor: Any) -> Block:
+    """The block and spec of a DTensor."""
+    if type(dtensor).__name__ != "DTensor":
+        raise ShardTypeError(f"expected a DTensor, got {type(dtensor).__name__}; for a tensor use from_local")
+    mesh = Mesh.from_device_mesh(dtensor.device_mesh)
+    import torch.distributed.tensor as theirs
+
+    spec = ShardSpec(mesh, dtensor.placements, meta_of(dtensor.shape, dtensor.dtype))
+    # The gradient of a Partial is replicated here, where DTensor would take it for Partial.
+    local = dtensor.to_local(grad_placements=[theirs.Replicate() if p.is_partial() else p for p in dtensor.placements])
+    if local.shape != spec.local_shape and not spec._is_outside():
+        raise ShardValueError(
+            f"the DTensor's block has shape {tuple(local.shape)}, but {spec} gives this replica "
+            f"{tuple(spec.local_shape)}; use ShardTensor.from_local(d.to_local(), ...), which takes any sizes"
+        )
+    return Block(local, spec)
+
+
+def _check_order(mesh: Mesh) -> None:
+    if any(list(line) != sorted(line) for axis in range(mesh.ndim) for line in mesh._lines(axis)):
+        raise ShardValueError(
+            f"DTensor would join the blocks of {mesh} in rank order, not the mesh's; first move the tensor "
+            "to a mesh whose ranks ascend along every axis, with ps.shard_tensor"
+        )

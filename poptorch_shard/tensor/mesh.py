@@ -1,0 +1,298 @@
+"""A grid of replicas with named axes."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from typing import Any, Sequence, Tuple, Union
+
+import numpy
+import torch
+
+from ..collectives.backends.connect import Connector
+from ..collectives.errors import ShardIndexError, ShardTypeError, ShardValueError, check_count
+from ..collectives.group import (
+    MAX_PLANNED_REPLICAS,
+    Group,
+    PlannedGroup,
+    Replicas,
+    adopt,
+    exchange,
+    find,
+    group_of_mesh,
+    new_group,
+    resolve,
+)
+from ..collectives.runtime import ALONE, HOW_TO_START, current, is_tracing
+
+Axis = Union[int, str]
+Coordinate = Tuple[int, ...]
+
+
+class Mesh:
+    """Replicas arranged in a grid, in any order. Every replica builds each mesh, in the same order.
+
+    A mesh may leave replicas out; those have no coordinate and no groups. With no replicas running it is
+    just a value. `device_type` says where shards go: None leaves them where they are, and "ipu" prepares
+    layers for PopTorch.
+
+    >>> mesh = ps.Mesh([[2, 4, 5], [0, 1, 3]], names=("x", "y"))
+    >>> mesh.shape, mesh.size("y")
+    ((2, 3), 3)
+    """
+
+    def __init__(self, ranks: Any, names: Sequence[str] | None = None, device_type: str | None = None) -> None:
+        try:
+            grid = numpy.array(ranks.tolist() if hasattr(ranks, "tolist") else ranks)  # torch would be traced
+        except (TypeError, ValueError, RuntimeError) as error:
+            raise ShardValueError(f"a mesh's ranks must be a rectangular nest of ints, got {ranks!r}") from error
+        flat = tuple(grid.flatten().tolist())
+        if not grid.ndim or not flat or any(type(rank) is not int or rank < 0 for rank in flat):
+            raise ShardValueError(
+                f"a mesh's ranks must be a nest of ints from 0, such as [[0, 1], [2, 3]], got {ranks!r}; "
+                "to give only a shape, use Mesh.from_shape"
+            )
+        self._build(flat, tuple(grid.shape), names, device_type)
+
+    def _build(
+        self,
+        flat: tuple[int, ...],
+        shape: tuple[int, ...],
+        names: Sequence[str] | None,
+        device_type: str | None,
+    ) -> None:
+        if len(set(flat)) != len(flat):
+            raise ShardValueError(f"a mesh must not repeat a rank, got {list(flat)}")
+        self._describe(flat, shape, names, device_type)
+        self._groups = tuple(PlannedGroup(self._lines(axis)) for axis in range(self.ndim))
+        if self._is_live():
+            for group in self._groups:
+                new_group(*group._partition)
+
+    def _describe(
+        self,
+        flat: tuple[int, ...],
+        shape: tuple[int, ...],
+        names: Sequence[str] | None,
+        device_type: str | None,
+    ) -> None:
+        self.ranks, self.shape, self.ndim = flat, shape, len(shape)
+        self.names = None if names is None else (names,) if isinstance(names, str) else tuple(names)
+        if self.names is not None and (
+            len(self.names) != self.ndim or len({n for n in self.names if isinstance(n, str)}) != self.ndim
+        ):
+            raise ShardValueError(f"a mesh of shape {shape} needs {self.ndim} different names, got {names!r}")
+        if device_type is not None and not _is_device_type(device_type):
+            raise ShardValueError(f"device_type must be None, 'cpu', 'cuda', 'ipu' or the like, got {device_type!r}")
+        self.device_type = device_type
+        self._parent: Mesh | None = None
+        self._memo: dict[Any, Any] = {}  # sub-meshes, plans and the DeviceMesh
+
+    @classmethod
+    def from_shape(
+        cls, shape: Sequence[int], names: Sequence[str] | None = None, device_type: str | None = None
+    ) -> Mesh:
+        """Ranks 0, 1, 2, ... in a grid. One size may be -1, for whatever uses all running replicas.
+
+        >>> ps.run_replicas(lambda _: ps.Mesh.from_shape((-1, 2), ("data", "tensor"))["tensor"].rank, 4)
+        [0, 1, 0, 1]
+        """
+        sizes = [check_count("a mesh size", n, -1) for n in ([shape] if isinstance(shape, int) else shape)]
+        if not sizes or 0 in sizes or sizes.count(-1) > 1:
+            raise ShardValueError(f"a mesh's sizes must be positive, with at most one -1, got {shape}")
+        if -1 in sizes:
+            if device_type == "ipu" or is_tracing():
+                raise ShardValueError(f"the number of IPU replicas is yours to choose; replace the -1 in {shape}")
+            known, running = -math.prod(sizes), current().size
+            if running % known:
+                raise ShardValueError(
+                    f"{running} running replica(s) do not fill a mesh of shape {shape}; use a multiple of "
+                    f"{known}: {HOW_TO_START.format(n=known)}"
+                )
+            sizes[sizes.index(-1)] = running // known
+        if math.prod(sizes) > MAX_PLANNED_REPLICAS:
+            raise ShardValueError(f"a mesh has at most {MAX_PLANNED_REPLICAS} replicas, got shape {shape}")
+        mesh = cls.__new__(cls)
+        mesh._build(tuple(range(math.prod(sizes))), tuple(sizes), names, device_type)
+        return mesh
+
+    @classmethod
+    def from_device_mesh(cls, device_mesh: Any) -> Mesh:
+        """The mesh with a torch `DeviceMesh`'s ranks, names and process groups. Its members call this."""
+        if not hasattr(device_mesh, "mesh_dim_names"):
+            raise ShardTypeError(f"expected a DeviceMesh of torch 2.2 or later, got {device_mesh!r}")
+        known = device_mesh.__dict__.get("_poptorch_shard_mesh")
+        if isinstance(known, Mesh):
+            return known
+        mesh, grid = cls.__new__(cls), device_mesh.mesh
+        mesh._describe(
+            tuple(grid.flatten().tolist()),
+            tuple(grid.shape),
+            device_mesh.mesh_dim_names,
+            device_mesh.device_type,
+        )
+        lines = [mesh._line_through(current().rank, axis) for axis in range(mesh.ndim)]
+        if device_mesh.get_coordinate() is not None:
+            for axis, line in enumerate(lines):
+                adopt(device_mesh.get_group(axis), line)
+            mesh._groups = tuple(PlannedGroup((line,)) for line in lines)
+        else:
+            mesh._groups = ()
+        mesh._memo["device mesh"] = device_mesh
+        device_mesh.__dict__["_poptorch_shard_mesh"] = mesh
+        return mesh
+
+    def to_device_mesh(self) -> Any:
+        """A torch `DeviceMesh` like this one. Every replica must make the first call."""
+        if "device mesh" not in self._memo:
+            if not torch.distributed.is_available() or not isinstance(current().connect, Connector):
+                raise ShardValueError(
+                    "a DeviceMesh needs torch.distributed, which the simulator does not use; "
+                    'start the replicas with backend="shm", "gloo" or "nccl", or with torchrun'
+                )
+            if torch.__version__ < "2.5":
+                raise ShardValueError(f"DTensor interop needs torch 2.5 or later, and this is {torch.__version__}")
+            from torch.distributed.device_mesh import DeviceMesh
+
+            kind = self.device_type or ("cuda" if resolve(current().size).backend == "nccl" else "cpu")
+            whole = self._parent or self
+            if whole is self:
+                made = DeviceMesh(kind, torch.tensor(self.ranks).view(self.shape), mesh_dim_names=self.names)
+            else:
+                process_group = whole.to_device_mesh().get_group(whole._groups.index(self._groups[0]))
+                made = DeviceMesh.from_group(process_group, kind, mesh_dim_names=self.names)
+            self._memo["device mesh"] = made
+        return self._memo["device mesh"]
+
+    def size(self, axis: Axis | None = None) -> int:
+        """The number of replicas in the mesh, or along one axis."""
+        return len(self.ranks) if axis is None else self.shape[self._index(axis)]
+
+    def get_group(self, axis: Axis | None = None) -> Group:
+        """The replicas in line with this one along `axis`, which a 1-D mesh may leave out."""
+        index = self._index(axis)
+        if not self._is_live():
+            return self._groups[index]
+        group = find(self._groups[index]) if self._groups else None
+        if group is None:
+            raise ShardValueError(
+                f"replica {current().rank} is not in {self}; skip this where mesh.get_coordinate() is None"
+            )
+        return group
+
+    def get_local_rank(self, axis: Axis | None = None) -> int:
+        """This replica's position along `axis`."""
+        return self.get_group(axis).rank
+
+    @property
+    def rank(self) -> int:
+        """This replica's position in a 1-D mesh."""
+        return self.get_local_rank()
+
+    def get_coordinate(self) -> Coordinate | None:
+        """This replica's position on each axis; None if it is outside the mesh, or none are running."""
+        if is_tracing():
+            return (self._groups[0].rank,)  # raises, and says why
+        groups = [find(group) for group in self._groups] if self._is_live() else []
+        return tuple(group.rank for group in groups if group is not None) or None
+
+    def __getitem__(self, axis: Axis) -> Mesh:
+        """The 1-D mesh through this replica along `axis`; the first such line if it has no coordinate."""
+        index = self._index(axis)
+        if self.ndim == 1:
+            return self
+        line = self._line_through(current().rank if self._is_live() else self.ranks[0], index)
+        if (index, line) not in self._memo:
+            mesh = self._memo[index, line] = Mesh.__new__(Mesh)
+            mesh._describe(line, (len(line),), self.names and self.names[index], self.device_type)
+            mesh._groups, mesh._parent = self._groups[index : index + 1], self
+        made: Mesh = self._memo[index, line]
+        return made
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Mesh) and (self.ranks, self.shape, self.names) == (
+            other.ranks,
+            other.shape,
+            other.names,
+        )
+
+    def __hash__(self) -> int:
+        return hash((self.ranks, self.shape))
+
+    def __repr__(self) -> str:
+        nest: Any = list(self.ranks)
+        for size in self.shape[:0:-1]:
+            nest = [nest[i : i + size] for i in range(0, len(nest), size)]
+        options = (("names", self.names), ("device_type", self.device_type))
+        return f"Mesh({nest}{''.join(f', {name}={value!r}' for name, value in options if value)})"
+
+    def __deepcopy__(self, memo: object) -> Mesh:
+        return self
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_memo": {}}
+
+    def _is_live(self) -> bool:
+        """Whether replicas that this mesh can name are running, outside a PopTorch trace."""
+        return self.device_type != "ipu" and not is_tracing() and (current() is not ALONE or self._is_single())
+
+    def _is_single(self) -> bool:
+        return (self._parent or self).ranks == (0,)
+
+    def _index(self, axis: Axis | None) -> int:
+        if axis is None and self.ndim == 1:
+            return 0
+        if self.names is not None and axis in self.names:
+            return self.names.index(axis)
+        if isinstance(axis, int) and -self.ndim <= axis < self.ndim:
+            return axis % self.ndim
+        problem = "needs an axis here" if axis is None else f"has no axis {axis!r}"
+        raise ShardIndexError(f"{self} {problem}; use one of {[*(self.names or ()), *range(self.ndim)]}")
+
+    def _coordinates(self) -> list[Coordinate]:
+        """Each member's coordinate, in the order of `ranks`."""
+        return list(itertools.product(*map(range, self.shape)))
+
+    def _lines(self, axis: int) -> tuple[tuple[int, ...], ...]:
+        stride, size = math.prod(self.shape[axis + 1 :]), self.shape[axis]
+        starts = (i for i in range(len(self.ranks)) if i // stride % size == 0)
+        return tuple(self.ranks[start : start + stride * size : stride] for start in starts)
+
+    def _line_through(self, rank: int, axis: int) -> tuple[int, ...]:
+        lines = self._lines(axis)
+        return next((line for line in lines if rank in line), lines[0])
+
+
+def _is_device_type(name: str) -> bool:
+    try:
+        return bool(torch.device(name).type == name)
+    except (RuntimeError, TypeError):
+        return False
+
+
+def as_mesh(value: Any) -> Mesh:
+    """Our mesh, from ours or torch's."""
+    if isinstance(value, Mesh):
+        return value
+    if hasattr(value, "mesh_dim_names"):
+        return Mesh.from_device_mesh(value)
+    raise ShardTypeError(f"expected a ps.Mesh, got {value!r}; make one with ps.Mesh.from_shape((-1,))")
+
+
+def as_line(replication_factor: Replicas) -> Mesh:
+    """The 1-D mesh that any `replication_factor` stands for."""
+    if hasattr(replication_factor, "get_group"):
+        group_of_mesh(replication_factor)  # refuses more axes
+        return as_mesh(replication_factor)
+    group, mesh = resolve(replication_factor), Mesh.__new__(Mesh)
+    mesh._describe(group.ranks, (group.size,), None, None)
+    mesh._groups = (PlannedGroup(group._partition),)
+    return mesh
+
+
+def exchange_over(mesh: Mesh, value: Any) -> list[Any]:
+    """Every member's small JSON `value`, in the order of `mesh.ranks`."""
+    values = [value]
+    for axis in reversed(range(mesh.ndim)):
+        values = [each for line in exchange(resolve(mesh.get_group(axis)), values) for each in line]
+    return values

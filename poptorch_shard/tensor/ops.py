@@ -1,0 +1,243 @@
+"""Operations on sharded tensors, each a plan of moves followed by a local torch call.
+
+Dims have labels, as in an einsum. For each mesh axis an operation picks the label that it splits. Operands
+that have the label are split alike along it, and the others enter whole.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any, Callable, Hashable, NamedTuple, Optional, Sequence
+
+import torch
+from torch import Tensor
+
+from ..collectives.backends.transfer import WIDER, Cut, check_dim
+from ..collectives.errors import ShardTypeError, ShardValueError
+from ..collectives.runtime import is_tracing
+from ..sharded.planner import STRATEGIES, Problem, fitting_strategy, total_cost
+from ..sharded.product import Split, autocast, product
+from .mesh import Coordinate
+from .placements import Partial, Placement, Replicate, Shard
+from .redistribute import Move, cut_of, plan_moves, planned, redistribute, run
+from .spec import ShardSpec, meta_of
+
+Labels = Sequence[Optional[Hashable]]  # None for a dim of size 1 that is broadcast
+_PARTIAL = "partial"  # in place of a label: the axis stays Partial
+
+
+class Block(NamedTuple):
+    """This replica's part of a tensor, and the layout of the whole."""
+
+    local: Tensor
+    spec: ShardSpec
+
+
+class _Plan(NamedTuple):
+    moves: list[list[Move]]  # by operand
+    result: ShardSpec
+    last: tuple[int, int, Cut | None] | None = None  # the axis, operand and cut that `product` handles
+
+
+def _result(local: Tensor, spec: ShardSpec) -> Block:
+    if local.dtype != spec._meta.dtype:
+        spec = spec.shallow_copy_with_tensor_meta(meta_of(spec.shape, local.dtype))
+    return Block(local, spec)
+
+
+def _label(spec: ShardSpec, labels: Labels, axis: int) -> Hashable | None:
+    placement = spec.placements[axis]
+    return labels[placement.dim] if isinstance(placement, Shard) else None
+
+
+def _layouts(
+    specs: Sequence[ShardSpec], labels: Sequence[Labels], choices: Sequence[Hashable | None]
+) -> Callable[[Labels, Placement], list[Placement]]:
+    """A function that gives the placements of a tensor with some labels, when each axis splits its choice."""
+    sizes: dict[int, tuple[int, ...] | None] = {}
+    for spec, own in zip(specs, labels):  # an operand that is already split as chosen sets the sizes
+        for dim, label in enumerate(own):
+            if label is not None and spec._axes(dim) == [a for a, c in enumerate(choices) if c == label]:
+                for axis in spec._axes(dim):
+                    sizes.setdefault(axis, getattr(spec.placements[axis], "sizes", None))
+
+    def placements(own: Labels, lacking: Placement) -> list[Placement]:
+        fixed: dict[Hashable, Placement] = {None: Replicate(), _PARTIAL: Partial()}
+        return [
+            fixed.get(choice) or (Shard(own.index(choice), sizes.get(axis)) if choice in own else lacking)
+            for axis, choice in enumerate(choices)
+        ]
+
+    return placements
+
+
+def _prepare(
+    at: Coordinate, spec: ShardSpec, placements: list[Placement], choices: Sequence[Hashable | None]
+) -> tuple[list[Move], list[Move]]:
+    """The moves to `placements`, and then those by which the operand enters other operands' splits whole."""
+    entering = []
+    for axis, held in enumerate(spec.placements):
+        if choices[axis] is not None and placements[axis].is_replicate():
+            # Gathering as it enters makes the backward pass a reduce-scatter, half the cost of an all-reduce.
+            alone = isinstance(held, Shard) and spec._axes(held.dim) == [axis]
+            if alone and not any(p.is_shard(getattr(held, "dim", None)) for p in placements):
+                placements[axis] = held
+                entering.append(Move(axis, "all_gather", (cut_of(spec, axis, at),)))
+            else:
+                entering.append(Move(axis, "fan_out"))
+    return plan_moves(at, spec, spec._like(placements)), entering
+
+
+def _broadcast(shapes: Sequence[Sequence[int]], whole: Sequence[ShardSpec]) -> tuple[list[int], list[list[Any]]]:
+    """The broadcast shape, and for each operand its dims' labels: their places, counted from the end."""
+    shape = []
+    for dim in range(-max(map(len, shapes)), 0):
+        extents = {each[dim] for each in shapes if len(each) >= -dim} - {1}
+        if len(extents) > 1:
+            listed = " and ".join(str(tuple(spec.shape)) for spec in whole)
+            raise ShardValueError(f"shapes {listed} do not broadcast; these are the whole tensors' shapes")
+        shape.append(extents.pop() if extents else 1)
+    return shape, [[d if each[d] == shape[d] else None for d in range(-len(each), 0)] for each in shapes]
+
+
+def _check_meshes(*specs: ShardSpec) -> None:
+    if any(spec.mesh != specs[0].mesh for spec in specs):
+        raise ShardValueError(
+            f"the operands are on different meshes, {specs[0].mesh} and {specs[-1].mesh}; "
+            "move one with ps.shard_tensor(t, mesh, placements)"
+        )
+
+
+def _plan_elementwise(at: Coordinate, linear: bool, *specs: ShardSpec) -> _Plan:
+    _check_meshes(*specs)
+    shape, labels = _broadcast([spec.shape for spec in specs], specs)
+    largest_first = sorted(zip(specs, labels), key=lambda pair: -math.prod(pair[0].shape))
+    choices: list[Hashable | None] = []
+    for axis in range(specs[0].mesh.ndim):
+        held = [label for spec, own in largest_first if (label := _label(spec, own, axis)) is not None]
+        stays = linear and all(spec.placements[axis].is_partial() for spec in specs)
+        choices.append(_PARTIAL if stays else held[0] if held else None)
+    layout = _layouts(*zip(*largest_first), choices)  # type: ignore[call-arg]
+    prepared = [_prepare(at, spec, layout(own, Replicate()), choices) for spec, own in zip(specs, labels)]
+    result = ShardSpec(specs[0].mesh, layout(range(-len(shape), 0), Replicate()), meta_of(shape, specs[0]._meta.dtype))
+    return _Plan([moves + entering for moves, entering in prepared], result)
+
+
+def elementwise(fn: Callable[..., Tensor], operands: Sequence[Any], linear: bool = False) -> Block:
+    """`fn(*operands)`, of blocks and numbers. Unless `fn` is `linear` in the blocks, Partials are summed."""
+    blocks = [operand for operand in operands if isinstance(operand, Block)]
+    dtype = blocks[0].local.dtype
+    linear = linear and (dtype.is_floating_point or dtype.is_complex) and dtype == blocks[-1].local.dtype
+    plan, groups = planned(blocks[0].spec.mesh, _plan_elementwise, linear, *(block.spec for block in blocks))
+    local = (run(block.local, moves, groups) for block, moves in zip(blocks, plan.moves))
+    return _result(fn(*(next(local) if isinstance(o, Block) else o for o in operands)), plan.result)
+
+
+def _matmul_choice(x: Hashable | None, y: Hashable | None, available: Labels, problem: Problem) -> Hashable | None:
+    """The label that an axis splits, given those that it splits in X and in Y."""
+    if isinstance(y, int) or (x is None and y is None):  # a batch dim of Y, or nothing
+        return y
+    held = ("rep" if x is None else "col" if x == "k" else "row", {None: "rep", "k": "row", "n": "col"}[y])  # type: ignore[index]
+    splits = {"row @ rep": x if held[0] == "row" else "m", "rep @ col": "n", "col @ row": "k"}
+
+    def cost(strategy: str) -> tuple[int, int]:  # a Partial result still owes its all-reduce
+        return total_cost((*held, STRATEGIES[strategy][2].replace("all", "rep")), strategy, problem)
+
+    return splits[fitting_strategy(*held) or min((s for s in splits if splits[s] in available), key=cost)]
+
+
+def _plan_matmul(at: Coordinate, x: ShardSpec, y: ShardSpec) -> _Plan:
+    _check_meshes(x, y)
+    if not x.ndim or not y.ndim or x.shape[-1] != y.shape[-min(2, y.ndim)]:
+        raise ShardValueError(
+            f"cannot multiply shapes {tuple(x.shape)} and {tuple(y.shape)}: the inner dims must agree"
+        )
+    batch, (x_labels, y_labels) = _broadcast([x.shape[:-2], y.shape[:-2]], (x, y))
+    rows, columns = x.shape[-2:-1], y.shape[-1:] if y.ndim > 1 else ()
+    x_labels += ["m"] * len(rows) + ["k"]
+    y_labels += ["k"] + ["n"] * len(columns)
+    labels = [*range(-len(batch), 0), *["m"] * len(rows), *["n"] * len(columns)]
+    choices = []
+    for axis, members in enumerate(x.mesh.shape):
+        problem = Problem(math.prod(rows), x.shape[-1], math.prod(columns), members, math.prod(batch), ipu=is_tracing())
+        choices.append(_matmul_choice(_label(x, x_labels, axis), _label(y, y_labels, axis), [*labels, "k"], problem))
+
+    layout = _layouts((x, y), (x_labels, y_labels), choices)
+    prepared = [_prepare(at, s, layout(own, Replicate()), choices) for s, own in ((x, x_labels), (y, y_labels))]
+    last = None
+    for operand, (_, entering) in enumerate(prepared):
+        if entering and last is None and x.ndim >= 2 and y.ndim == 2:
+            axis, name, args = entering.pop()
+            last = axis, operand, args[0] if name == "all_gather" else None
+    result = ShardSpec(x.mesh, layout(labels, Partial()), meta_of((*batch, *rows, *columns), x._meta.dtype))
+    return _Plan([moves + entering for moves, entering in prepared], result, last)
+
+
+def matmul(x: Block, y: Block) -> Block:
+    """`x @ y`. Where k is split, the result is Partial."""
+    plan, groups = planned(x.spec.mesh, _plan_matmul, x.spec, y.spec)
+    a, b = autocast(x.local, y.local)
+    if a.dtype != b.dtype:
+        raise ShardTypeError(f"cannot multiply {a.dtype} by {b.dtype}; cast one with .to(dtype)")
+    a, b = run(a, plan.moves[0], groups), run(b, plan.moves[1], groups)
+    if plan.last is None:
+        return _result(a @ b, plan.result)
+    axis, whole, cut = plan.last
+    return _result(product(a, b, Split(groups[axis], whole, cut)), plan.result)
+
+
+def replicate(x: Block, where: Callable[[Placement], bool]) -> Block:
+    """`x`, replicated on the axes whose placement `where` picks."""
+    spec = x.spec._like([Replicate() if where(placement) else placement for placement in x.spec.placements])
+    return Block(redistribute(x.local, x.spec, spec), spec)
+
+
+def cast(x: Block, dtype: torch.dtype) -> Block:
+    """`x` in another dtype. A Partial is summed first, since rounding its terms is not rounding their sum."""
+    if dtype == x.local.dtype:
+        return x
+    local, spec = replicate(x, Placement.is_partial)
+    return _result(local.to(dtype), spec)
+
+
+def along(fn: Callable[[Tensor], Tensor], x: Block, dim: int) -> Block:
+    """`fn`, which keeps the shape but needs all of `dim`."""
+    dim = check_dim(dim, x.spec.shape)
+    local, spec = replicate(x, lambda placement: placement.is_partial() or placement.is_shard(dim))
+    return _result(fn(local), spec)
+
+
+def permute(x: Block, dims: Sequence[int]) -> Block:
+    """`x` with its dims in the order `dims`."""
+    order = [check_dim(dim, x.spec.shape) for dim in dims]
+    placements = [Shard(order.index(p.dim), p.sizes) if isinstance(p, Shard) else p for p in x.spec.placements]
+    meta = meta_of([x.spec.shape[dim] for dim in order], x.local.dtype)
+    return Block(x.local.permute(order), ShardSpec(x.spec.mesh, placements, meta))
+
+
+def reduce(x: Block, dim: int | Sequence[int] | None, keepdim: bool, dtype: torch.dtype | None, mean: bool) -> Block:
+    """The sum or mean over `dim`. Axes that split a reduced dim become Partial."""
+    shape = x.spec.shape
+    listed = [dim] if isinstance(dim, int) else dim or range(len(shape))
+    dims = [check_dim(each, shape or (1,)) for each in listed][: len(shape)]
+    if len(set(dims)) != len(listed) and shape:
+        raise ShardValueError(f"dim={dim} names a dim twice")
+    x = x if dtype is None else cast(x, dtype)
+    inexact = x.local.is_floating_point() or x.local.is_complex()
+    if mean and not inexact:
+        raise ShardTypeError(f"the mean of {x.local.dtype} values needs a float dtype; pass dtype=torch.float32")
+    local, spec = x if inexact else replicate(x, Placement.is_partial)  # the sum of these widens them
+    if mean:  # by the whole count: a local mean would be wrong for uneven blocks, and NaN for empty ones
+        wide = local.sum(dims, keepdim, dtype=WIDER.get(local.dtype))
+        local = (wide / math.prod(shape[d] for d in dims)).to(local.dtype)
+    else:
+        local = local.sum(dims, keepdim, dtype=dtype)
+    kept = [d for d in range(len(shape)) if keepdim or d not in dims]
+    placements = [
+        (Partial() if p.dim in dims else Shard(kept.index(p.dim), p.sizes)) if isinstance(p, Shard) else p
+        for p in spec.placements
+    ]
+    return Block(
+        local,
+        ShardSpec(spec.mesh, placements, meta_of([1 if d in dims else shape[d] for d in kept], local.dtype)),
+    )

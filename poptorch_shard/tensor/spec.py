@@ -1,0 +1,306 @@
+"""The layout of a sharded tensor. Nothing here communicates."""
+
+from __future__ import annotations
+
+import hashlib
+import math
+from dataclasses import FrozenInstanceError
+from functools import cached_property
+from typing import Any, Callable, Iterable, NamedTuple, Sequence, TypeVar
+
+import torch
+
+from ..collectives.backends.transfer import Shape, check_dim
+from ..collectives.errors import ShardTypeError, ShardValueError, check_count
+from ..collectives.runtime import is_tracing
+from .mesh import Axis, Coordinate, Mesh, as_mesh
+from .placements import Partial, Placement, Replicate, Shard, as_placement, chunk_sizes
+
+T = TypeVar("T")
+
+
+class TensorMeta(NamedTuple):
+    """The shape, stride and dtype of a whole tensor."""
+
+    shape: Sequence[int]
+    stride: Sequence[int]
+    dtype: torch.dtype
+
+
+def meta_of(shape: Iterable[int], dtype: torch.dtype) -> TensorMeta:
+    """The meta of a C-contiguous tensor."""
+    size = torch.Size([check_count("each size of a shape", extent, 0) for extent in shape])
+    return TensorMeta(size, tuple(math.prod(max(n, 1) for n in size[d + 1 :]) for d in range(len(size))), dtype)
+
+
+def as_placements(placements: Any, mesh: Mesh) -> tuple[Placement, ...]:
+    """One of our placements for each axis of `mesh`."""
+    listed = tuple(map(as_placement, placements if isinstance(placements, Iterable) else [placements]))
+    if len(listed) != mesh.ndim:
+        raise ShardValueError(
+            f"a mesh of shape {mesh.shape} needs {mesh.ndim} placement(s), one for each of its axes, got "
+            f"{list(listed)}; use Replicate() for an axis that splits nothing"
+        )
+    return listed
+
+
+class ShardSpec:
+    """Where each block of a tensor lies: a mesh, a placement for each axis, and the whole tensor's meta.
+
+    It is frozen and stores no rank. Negative dims are counted from the front, and sizes equal to the default
+    become the default.
+
+    >>> meta = ps.TensorMeta((5, 3), (3, 1), torch.float32)
+    >>> spec = ps.ShardSpec(ps.Mesh([0, 1]), [ps.Shard(0)], meta)
+    >>> print(spec, spec.local_slices(1))
+    Spec(S(0) on (5, 3)) (slice(3, 5, None), slice(0, 3, None))
+    """
+
+    mesh: Mesh
+    placements: tuple[Placement, ...]
+    tensor_meta: TensorMeta | None
+    _blocks: dict[int, tuple[int, ...]]  # by sharding axis, the sizes of all blocks of its dim so far
+
+    def __init__(self, mesh: Mesh, placements: Sequence[Placement], tensor_meta: TensorMeta | None = None) -> None:
+        mesh = as_mesh(mesh)
+        listed, blocks = list(as_placements(placements, mesh)), {}
+        if tensor_meta is not None:
+            if not hasattr(tensor_meta, "shape") or not hasattr(tensor_meta, "dtype"):
+                raise ShardTypeError(f"tensor_meta must be a TensorMeta(shape, stride, dtype), got {tensor_meta!r}")
+            tensor_meta = meta_of(tensor_meta.shape, tensor_meta.dtype)
+            so_far: list[tuple[int, ...]] = [(extent,) for extent in tensor_meta.shape]
+            for axis, placement in enumerate(listed):
+                if isinstance(placement, Shard):
+                    dim = check_dim(placement.dim, tensor_meta.shape)
+                    listed[axis], blocks[axis] = _subdivide(so_far[dim], dim, placement.sizes, mesh.shape[axis])
+                    so_far[dim] = blocks[axis]
+        self.__dict__.update(mesh=mesh, placements=tuple(listed), tensor_meta=tensor_meta, _blocks=blocks)
+
+    @classmethod
+    def from_dim_map(
+        cls, mesh: Mesh, dim_map: Sequence[int], sums: Sequence[int], tensor_meta: TensorMeta | None = None
+    ) -> ShardSpec:
+        """The spec in which axis `dim_map[d]` splits dim `d` (-1 for none) and the axes `sums` are Partial."""
+        mesh = as_mesh(mesh)
+        if tensor_meta is not None and len(dim_map) != len(tensor_meta.shape):
+            raise ShardValueError(f"dim_map={dim_map} needs one entry for each dim of {tuple(tensor_meta.shape)}")
+        placements: list[Placement] = [Replicate()] * mesh.ndim
+        uses: list[tuple[int, Placement]] = [(axis, Shard(dim)) for dim, axis in enumerate(dim_map) if axis != -1]
+        for axis, placement in uses + [(axis, Partial()) for axis in sums]:
+            if not 0 <= axis < mesh.ndim:
+                raise ShardValueError(f"{mesh} has no axis {axis}; use 0 to {mesh.ndim - 1}")
+            if not placements[axis].is_replicate():
+                raise ShardValueError(
+                    f"mesh axis {axis} cannot be both {placements[axis]!r} and {placement!r}; "
+                    f"use it once in dim_map={list(dim_map)} and sums={list(sums)}"
+                )
+            placements[axis] = placement
+        return cls(mesh, placements, tensor_meta)
+
+    def shallow_copy_with_tensor_meta(self, tensor_meta: TensorMeta | None) -> ShardSpec:
+        """The same mesh and placements for another tensor."""
+        return ShardSpec(self.mesh, self.placements, tensor_meta)
+
+    @property
+    def device_mesh(self) -> Mesh:
+        """The mesh, under DTensor's name."""
+        return self.mesh
+
+    @property
+    def shape(self) -> torch.Size:
+        """The whole tensor's shape."""
+        return torch.Size(self._meta.shape)
+
+    @property
+    def stride(self) -> tuple[int, ...]:
+        """The stride of the whole tensor, C-contiguous."""
+        return tuple(self._meta.stride)
+
+    @property
+    def ndim(self) -> int:
+        """The tensor's number of dims."""
+        return len(self._meta.shape)
+
+    @property
+    def num_shards(self) -> int:
+        """The number of different blocks."""
+        return math.prod(n for n, placement in zip(self.mesh.shape, self.placements) if placement.is_shard())
+
+    @property
+    def num_shards_map(self) -> list[int]:
+        """For each tensor dim, the number of blocks along it."""
+        return [math.prod(self.mesh.shape[axis] for axis in self._axes(dim)) for dim in range(self.ndim)]
+
+    @property
+    def dim_map(self) -> list[int]:
+        """For each tensor dim, the mesh axis that splits it, or -1."""
+        axes = [self._axes(dim) or [-1] for dim in range(self.ndim)]
+        for dim, splitting in enumerate(axes):
+            if len(splitting) > 1:
+                raise ShardValueError(f"mesh axes {splitting} all split dim {dim}; use placements, not dim_map")
+        return [splitting[0] for splitting in axes]
+
+    @property
+    def sums(self) -> list[int]:
+        """The mesh axes that are Partial."""
+        return [axis for axis, placement in enumerate(self.placements) if placement.is_partial()]
+
+    def is_replicated(self) -> bool:
+        """Whether every member holds the whole tensor."""
+        return all(placement.is_replicate() for placement in self.placements)
+
+    def is_sharded(self) -> bool:
+        """Whether any axis splits the tensor."""
+        return any(placement.is_shard() for placement in self.placements)
+
+    @property
+    def local_shape(self) -> torch.Size:
+        """The shape of this replica's block; `(0,)` outside the mesh."""
+        return torch.Size((0,) if self._is_outside() else self._here(self._shape_at))
+
+    def local_slices(self, rank: int | None = None) -> tuple[slice, ...]:
+        """Where in the whole tensor this replica's block lies, or that of `rank`. Empty outside the mesh."""
+        if rank is None and not self._is_outside():
+            return self._here(self._slices_at)
+        if rank is None or check_count("rank", rank, 0) not in self.mesh.ranks:
+            return (slice(0, 0),) * self.ndim
+        return self._slices_at(self.mesh._coordinates()[self.mesh.ranks.index(rank)])
+
+    def sharding_shapes(self, mesh_dim: Axis | None = None) -> Any:
+        """The local shapes of the members in line with this replica along `mesh_dim`.
+
+        Without `mesh_dim`, a dict of those for each axis that splits the tensor.
+        """
+        if mesh_dim is None:
+            return {axis: self.sharding_shapes(axis) for axis, p in enumerate(self.placements) if p.is_shard()}
+        axis = self.mesh._index(mesh_dim)
+        members = range(self.mesh.shape[axis])
+        return self._here(lambda at: tuple(self._shape_at((*at[:axis], i, *at[axis + 1 :])) for i in members))
+
+    def offsets(self, mesh_dim: Axis | None = None) -> Any:
+        """Where this replica's block starts along the dim that `mesh_dim` splits; 0 if it splits none.
+
+        Without `mesh_dim`, a tuple for all axes. The offsets of axes that split one dim add up.
+        """
+        if mesh_dim is None:
+            return tuple(self.offsets(axis) for axis in range(self.mesh.ndim))
+        axis, _ = self.mesh._index(mesh_dim), self._meta
+        return self._here(lambda at: sum(self._sizes(axis, at)[: at[axis]])) if axis in self._blocks else 0
+
+    def stable_hash(self) -> str:
+        """A digest that is equal for equal specs in any process."""
+        meta = self.tensor_meta and (tuple(self.shape), str(self._meta.dtype))
+        text = repr((self.mesh.ranks, self.mesh.shape, self.mesh.names, self.placements, meta))
+        return hashlib.blake2b(text.encode(), digest_size=16).hexdigest()
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, ShardSpec) and self._key == other._key
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __setattr__(self, name: str, value: object) -> None:
+        raise FrozenInstanceError(f"a ShardSpec is frozen; make a new one to change {name}")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ShardSpec, self._key
+
+    def __str__(self) -> str:
+        shape = "unknown shape" if self.tensor_meta is None else tuple(self.shape)
+        return f"Spec({', '.join(map(str, self.placements))} on {shape})"
+
+    def __repr__(self) -> str:
+        return "ShardSpec({!r}, {!r}, {!r})".format(*self._key)
+
+    @property
+    def _key(self) -> tuple[Mesh, tuple[Placement, ...], TensorMeta | None]:
+        return self.mesh, self.placements, self.tensor_meta
+
+    @cached_property
+    def _hash(self) -> int:
+        return hash(self._key)
+
+    @property
+    def _meta(self) -> TensorMeta:
+        if self.tensor_meta is None:
+            raise ShardValueError(f"{self} has no tensor_meta; add one with shallow_copy_with_tensor_meta")
+        return self.tensor_meta
+
+    def _like(self, placements: Sequence[Placement]) -> ShardSpec:
+        return ShardSpec(self.mesh, placements, self.tensor_meta)
+
+    def _axes(self, dim: int) -> list[int]:
+        """The mesh axes that split `dim`, outermost first."""
+        return [axis for axis, placement in enumerate(self.placements) if placement.is_shard(dim)]
+
+    def _block(self, axes: Iterable[int], at: Coordinate) -> int:
+        index = 0
+        for axis in axes:
+            index = index * self.mesh.shape[axis] + at[axis]
+        return index
+
+    def _sizes(self, axis: int, at: Coordinate) -> tuple[int, ...]:
+        """How `axis` splits the block that the earlier axes leave to the member `at`."""
+        placement, members = self.placements[axis], self.mesh.shape[axis]
+        assert isinstance(placement, Shard)
+        parent = self._block((a for a in self._axes(placement.dim) if a < axis), at)
+        return self._blocks[axis][parent * members : (parent + 1) * members]
+
+    def _slices_at(self, at: Coordinate) -> tuple[slice, ...]:
+        slices = []
+        for dim, extent in enumerate(self._meta.shape):
+            axes = self._axes(dim)
+            blocks, index = self._blocks[axes[-1]] if axes else (extent,), self._block(axes, at)
+            slices.append(slice(sum(blocks[:index]), sum(blocks[: index + 1])))
+        return tuple(slices)
+
+    def _shape_at(self, at: Coordinate) -> Shape:
+        return tuple(part.stop - part.start for part in self._slices_at(at))
+
+    def _is_outside(self) -> bool:
+        return self.mesh._is_live() and self.mesh.get_coordinate() is None
+
+    def _here(self, value_at: Callable[[Coordinate], T]) -> T:
+        """The value for this replica; without a coordinate, the one that all members share."""
+        at = None if is_tracing() else self.mesh.get_coordinate()
+        if at is not None:
+            return value_at(at)
+        first, *others = self.mesh._coordinates()
+        value = value_at(first)
+        if any(value_at(other) != value for other in others):
+            raise ShardValueError(
+                f"that differs between the members of {self}, and this code is none of them (it is outside "
+                "the mesh, in a PopTorch trace, or no replicas are running); use local_slices(rank)"
+            )
+        return value
+
+
+def _subdivide(
+    parents: tuple[int, ...], dim: int, sizes: tuple[int, ...] | None, members: int
+) -> tuple[Shard, tuple[int, ...]]:
+    """Split each of a dim's blocks. Returns the placement in its shortest form, and the new blocks."""
+    default = tuple(size for parent in parents for size in chunk_sizes(parent, members))
+    blocks = default if sizes is None else sizes * len(parents) if len(sizes) == members else sizes
+    if len(blocks) != len(default):
+        raise ShardValueError(f"sizes={sizes} must have one entry for each of the axis's {members} replicas")
+    totals = tuple(sum(blocks[i : i + members]) for i in range(0, len(blocks), members))
+    if totals != parents:
+        raise ShardValueError(
+            f"sizes={sizes} add up to {', '.join(map(str, totals))}, but what they split of dim {dim} has "
+            f"size {', '.join(map(str, parents))}; correct them, or leave them out"
+        )
+    repeats = blocks == blocks[:members] * len(parents)
+    return Shard(dim, None if blocks == default else blocks[:members] if repeats else blocks), blocks
+
+
+def compute_sharding_shapes_from_chunking_global_shape(
+    mesh: Mesh, placements: Sequence[Placement], global_shape: Sequence[int]
+) -> dict[int, tuple[Shape, ...]]:
+    """`ShardSpec.sharding_shapes()` for a tensor of `global_shape`.
+
+    >>> ps.compute_sharding_shapes_from_chunking_global_shape(ps.Mesh([0, 1]), [ps.Shard(0)], (5, 3))
+    {0: ((3, 3), (2, 3))}
+    """
+    spec = ShardSpec(mesh, placements, meta_of(global_shape, torch.float32))
+    shapes: dict[int, tuple[Shape, ...]] = spec.sharding_shapes()
+    return shapes
