@@ -1,0 +1,50 @@
+"""Tensor parallelism for PyTorch and PopTorch: one model source for IPUs, GPUs, CPU processes and tests."""
+
+from . import collectives, nn, sharded, testing
+from .collectives.errors import ReplicaLostError, ReplicaMismatchError, ReplicaTimeoutError, ShardError
+from .collectives.launch.pool import ReplicaPool, run_replicas
+from .nn.describe import describe
+from .nn.parallelize import parallelize
+from .tensor.mesh import Mesh
+from .tensor.placements import Partial, Replicate, Shard
+from .tensor.scatter import shard_tensor
+from .tensor.shard_tensor import ShardTensor
+from .tensor.spec import ShardSpec, TensorMeta, compute_sharding_shapes_from_chunking_global_shape
+from .tensor.visualize import visualize
+from .training.checkpoint import full_state_dict, load, save
+from .training.gradients import clip_grad_norm_, reduce_gradients
+from .training.step import inference_model, training_model
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Mesh",
+    "Partial",
+    "ReplicaLostError",
+    "ReplicaMismatchError",
+    "ReplicaPool",
+    "ReplicaTimeoutError",
+    "Replicate",
+    "Shard",
+    "ShardError",
+    "ShardSpec",
+    "ShardTensor",
+    "TensorMeta",
+    "clip_grad_norm_",
+    "collectives",
+    "compute_sharding_shapes_from_chunking_global_shape",
+    "describe",
+    "full_state_dict",
+    "inference_model",
+    "load",
+    "nn",
+    "parallelize",
+    "reduce_gradients",
+    "run_replicas",
+    "save",
+    "shard_tensor",
+    "sharded",
+    "testing",
+    "training_model",
+    "visualize",
+]

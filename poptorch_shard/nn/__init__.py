@@ -1,0 +1,18 @@
+"""Sharded layers, and the styles that a plan for `ps.parallelize` is made of."""
+
+from .layers import ColumnParallelLinear, RowParallelLinear, VocabParallelEmbedding
+from .loss import cross_entropy
+from .parameters import shard_parameter
+from .styles import Column, Row, Vocab, sum_gradients
+
+__all__ = [
+    "Column",
+    "ColumnParallelLinear",
+    "Row",
+    "RowParallelLinear",
+    "Vocab",
+    "VocabParallelEmbedding",
+    "cross_entropy",
+    "shard_parameter",
+    "sum_gradients",
+]

@@ -1,0 +1,186 @@
+"""Derives a plan from a transformers model's own description of itself, without importing transformers."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from typing import Any, Iterator
+
+import torch
+from torch import Tensor, nn
+
+from ..collectives.errors import ShardValueError
+from ..tensor.mesh import Mesh
+from . import families
+from .parameters import full_name
+from .styles import Column, Row, Style, Vocab, can_split, features, is_plain, sum_gradients
+
+
+def default_plan(model: nn.Module) -> dict[str, Style]:
+    """A style for each module to shard, by its exact path."""
+    plan: dict[str, Style] = {}
+    for prefix, part in _pretrained_parts(model, ""):
+        plan.update({full_name(prefix, path).rstrip("."): style for path, style in _plan_of(part).items()})
+    if not plan:
+        raise ShardValueError(
+            f"no plan is known for {type(model).__name__}: it is none of {', '.join(families.PLANS)} and has no "
+            'tp_plan. Pass one, as in plan={"*.up": ps.nn.Column(), "*.down": ps.nn.Row()}'
+        )
+    return plan
+
+
+def _pretrained_parts(module: nn.Module, path: str) -> Iterator[tuple[str, nn.Module]]:
+    """The outermost modules that have a plan, which may be wrapped in the user's own."""
+    if _styles_of(module):
+        yield path, module
+    else:
+        for name, child in module.named_children():
+            yield from _pretrained_parts(child, full_name(path, name))
+
+
+def _styles_of(model: nn.Module) -> dict[str, str]:
+    config = getattr(model, "config", None)
+    styles = families.PLANS.get(getattr(config, "model_type", "")) or getattr(model, "_tp_plan", None)
+    styles = styles or getattr(model, "tp_plan", None)
+    base = getattr(config, "base_model_tp_plan", None) or {}
+    return dict(styles or {f"*{pattern}": style for pattern, style in base.items()})
+
+
+def _plan_of(model: nn.Module) -> dict[str, Style]:
+    styles, modules = _styles_of(model), dict(model.named_modules())
+    plan: dict[str, Style] = {}
+    attention: dict[str, Style] = {}
+    for path in [*modules, *dict(model.named_parameters())]:
+        name = next((style for pattern, style in styles.items() if fnmatchcase(path, pattern)), None)
+        if name is None:
+            continue
+        if name not in families.STYLES or path not in modules:
+            raise ShardValueError(
+                f"the model's tp_plan gives {path} the style {name!r}, which is not supported for it; pass your "
+                f"own plan. Modules may have: {', '.join(families.STYLES)}"
+            )
+        kind, options = families.STYLES[name]
+        if kind == "sum gradients":
+            plan[path] = sum_gradients
+        elif kind != "vocabulary":
+            # If attention gathers its inputs, it runs replicated and heads do not matter.
+            owners = [] if set(options) - {"fused"} else _attention_around(path, modules)
+            config = getattr(modules[owners[-1]], "config", None) if owners else None
+            heads = _head_count(path, config, getattr(model, "config", None)) if owners else None
+            plan[path] = _Linear(kind, dict(options), heads)
+            attention.update({owner: _Attention(heads) for owner in owners if heads})
+    return {**plan, **attention, **_vocabulary(model, modules, plan)}
+
+
+def _attention_around(path: str, modules: dict[str, nn.Module]) -> list[str]:
+    parts = path.split(".")
+    ancestors = (".".join(parts[:count]) for count in range(1, len(parts)))
+    return [ancestor for ancestor in ancestors if families.ATTENTION_WORD in type(modules[ancestor]).__name__]
+
+
+def _head_count(path: str, *configs: Any) -> int:
+    for config in configs:
+        for field in families.HEAD_COUNTS:
+            if isinstance(getattr(config, field, None), int):
+                return int(getattr(config, field))
+    raise ShardValueError(f"the config does not say how many heads {path} has; pass your own plan, with unit=")
+
+
+def _vocabulary(model: Any, modules: dict[str, nn.Module], plan: dict[str, Style]) -> dict[str, Style]:
+    """Styles for the embedding and the output layer, unless a weight's holders cannot all be split."""
+    ends = []
+    for getter in ("get_input_embeddings", "get_output_embeddings"):
+        try:
+            ends.append(getattr(model, getter)())
+        except (AttributeError, NotImplementedError):
+            continue
+    styles: dict[str, Style] = {}
+    for weight in (getattr(end, "weight", None) for end in ends):
+        tied = {path: m for path, m in modules.items() if weight is not None and m._parameters.get("weight") is weight}
+        chosen = {path: _vocabulary_style(module) for path, module in tied.items()}
+        for path, style in chosen.items():
+            plan.pop(path, None)
+            if style is not None and all(chosen.values()):
+                styles[path] = style
+    return styles
+
+
+def _vocabulary_style(module: nn.Module) -> Style | None:
+    if is_plain(module, nn.Linear) or (isinstance(module, nn.Embedding) and can_split(module)):
+        return Vocab()
+    return _scaled_embedding if isinstance(module, nn.Embedding) and hasattr(module, families.EMBEDDING_SCALE) else None
+
+
+def _scaled_embedding(module: nn.Embedding, mesh: Mesh) -> nn.Module:
+    plain = nn.Embedding.from_pretrained(module.weight, not module.weight.requires_grad, module.padding_idx)
+    layer, scale = Vocab()(plain, mesh), getattr(module, families.EMBEDDING_SCALE)
+    if isinstance(scale, Tensor):
+        layer.register_buffer(families.EMBEDDING_SCALE, scale, families.EMBEDDING_SCALE in module.state_dict())
+    else:
+        setattr(layer, families.EMBEDDING_SCALE, scale)
+    layer.register_forward_hook(_scale)
+    return layer
+
+
+def _scale(layer: nn.Module, _: object, output: Tensor) -> Tensor:
+    scale = getattr(layer, families.EMBEDDING_SCALE)
+    return torch.mul(output, scale.to(output.dtype) if isinstance(scale, Tensor) else scale)
+
+
+def _own_heads(heads: int, mesh: Mesh) -> int:
+    members = mesh.size()
+    return (heads + members - 1 - (0 if mesh.device_type == "ipu" else mesh.rank)) // members
+
+
+@dataclass(frozen=True)
+class _Linear:
+    """`Column` or `Row`, in units of one head or KV group if the layer belongs to attention."""
+
+    kind: str
+    options: dict[str, Any]
+    heads: int | None
+
+    def __call__(self, module: nn.Module, mesh: Mesh) -> nn.Module:
+        options = dict(self.options)
+        fused, width = options.pop("fused", 1), features(module)[self.kind == "column"]
+        if self.heads and width % (fused * self.heads):
+            raise ShardValueError(f"{width} features do not make {self.heads} equal heads; pass your own plan")
+        unit = width // fused // self.heads if self.heads else 1
+        if self.kind == "column":
+            layer = Column(unit, [width // fused] * fused, **options)(module, mesh)
+        else:
+            layer = Row(unit, **options)(module, mesh)
+        if self.heads and not _own_heads(self.heads, mesh):
+            # Attention code cannot count on zero heads: its cache would think that it is empty.
+            # So a replica without any runs one head of zeros, and drops the result.
+            if self.kind == "column":
+                layer.register_forward_hook(_BlankHead(unit * fused))
+            else:
+                layer.register_forward_pre_hook(_drop_blank_head)
+        return layer
+
+
+@dataclass(frozen=True)
+class _BlankHead:
+    width: int
+
+    def __call__(self, layer: nn.Module, _: object, output: Tensor) -> Tensor:
+        return output.sum(-1, keepdim=True) + output.new_zeros(self.width)
+
+
+def _drop_blank_head(layer: nn.Module, inputs: tuple[Tensor, ...]) -> Tensor:
+    return inputs[0][..., :0]
+
+
+@dataclass(frozen=True)
+class _Attention:
+    """Tells an attention module how many heads it has left. The config stays dense."""
+
+    heads: int
+
+    def __call__(self, module: nn.Module, mesh: Mesh) -> nn.Module:
+        for name in families.HEAD_ATTRIBUTES:
+            value = module.__dict__.get(name)
+            if isinstance(value, int):
+                setattr(module, name, value * max(1, _own_heads(self.heads, mesh)) // self.heads)
+        return module

@@ -1,0 +1,95 @@
+"""Cross-entropy over logits whose classes are split, without gathering them."""
+
+from __future__ import annotations
+
+import math
+from typing import Sequence
+
+import torch
+from torch import Tensor
+
+from ..collectives import pairs
+from ..collectives.backends.transfer import WIDER
+from ..collectives.eager import eager
+from ..collectives.errors import ShardTypeError, ShardValueError
+from ..collectives.group import Group, Replicas, exchange, resolve
+from ..tensor.placements import chunk_sizes
+from .layers import check_range, own_indices
+from .shares import Shares
+
+
+@eager
+def cross_entropy(
+    logits: Tensor,
+    target: Tensor,
+    replication_factor: Replicas,
+    *,
+    vocab_size: int,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+    sizes: Sequence[int] | None = None,
+) -> Tensor:
+    """`F.cross_entropy` of this replica's `logits`, `(..., its classes)`, and the replicated `target`, `(...)`.
+
+    The loss is replicated. Replicas hold consecutive classes, in shares of any size. The IPU pads these and
+    so cannot see their `sizes`: pass them there if they are not those of `Shard`.
+
+    >>> def loss(group):
+    ...     logits = torch.tensor([[0.0, 1.0]]) + 2 * group.rank
+    ...     return round(ps.nn.cross_entropy(logits, torch.tensor([3]), group, vocab_size=4).item(), 4)
+    >>> ps.run_replicas(loss, 2)
+    [0.4402, 0.4402]
+    """
+    pairs.check_tensor(logits, "logits")
+    pairs.check_tensor(target, "target")
+    group = resolve(replication_factor)
+    if reduction not in ("mean", "sum", "none") or not 0 <= label_smoothing <= 1:
+        raise ShardValueError(
+            "reduction must be 'mean', 'sum' or 'none', and label_smoothing from 0 to 1; "
+            f"got {reduction!r} and {label_smoothing}"
+        )
+    if target.is_floating_point():
+        raise ShardTypeError(f"target must hold class indices, got {target.dtype}; cast it with .long()")
+    if not logits.ndim or logits.shape[:-1] != target.shape:
+        raise ShardValueError(
+            f"logits of shape {tuple(logits.shape)} need their classes on dim -1 and a target of shape "
+            f"{tuple(logits.shape[:-1])}, got {tuple(target.shape)}"
+        )
+    shares, counted = _shares(logits.shape[-1], group, vocab_size, sizes), target != ignore_index
+    if not group._planned:
+        target = target.long()
+        check_range(target[counted], vocab_size, "target", "cross_entropy")
+
+    x = logits.to(WIDER.get(logits.dtype, logits.dtype))
+    classes = shares.mask(x, logits, group, -math.inf)
+    index, mine = own_indices(target, shares.sections[0], logits, group)
+    if x.shape[-1]:
+        top = pairs.maximum(classes.detach().max(-1).values, group)
+        picked = x.gather(-1, index.unsqueeze(-1)).squeeze(-1)
+    else:
+        top, picked = pairs.maximum(x.new_full(target.shape, -math.inf), group), x.sum(-1)
+    terms = [(classes - top.unsqueeze(-1)).exp().sum(-1), (picked - top).masked_fill(~(mine & counted), 0)]
+    if label_smoothing:
+        terms.append(shares.mask(x - top.unsqueeze(-1), logits, group).sum(-1))
+    totals = pairs.total(torch.stack(terms), group)
+
+    loss = totals[0].log() - (1 - label_smoothing) * totals[1]
+    if label_smoothing:
+        loss = loss - label_smoothing / vocab_size * totals[2]
+    loss = loss.masked_fill(~counted, 0)
+    if reduction != "none":
+        loss = loss.sum() / counted.sum() if reduction == "mean" else loss.sum()
+    return loss if torch._C._is_any_autocast_enabled() else loss.to(logits.dtype)
+
+
+def _shares(width: int, group: Group, vocab_size: int, sizes: Sequence[int] | None) -> Shares:
+    widths = (width,) * group.size if group._planned else tuple(exchange(group, width))
+    real = tuple(sizes or (chunk_sizes(vocab_size, group.size) if group._planned else widths))
+    shares = Shares((real,), group._planned and len(set(real)) > 1)
+    if shares.sizes != widths or sum(real) != vocab_size:
+        raise ShardValueError(
+            f"the replicas' logits have {widths} classes, which does not fit vocab_size={vocab_size}"
+            f"{f' in sizes {sizes}' if sizes else ''}; pass local logits, not gathered ones, and the whole size"
+        )
+    return shares

@@ -1,0 +1,248 @@
+"""`parallelize`: shards a model in place, or leaves it as it was."""
+
+from __future__ import annotations
+
+import copy
+import hashlib
+from contextlib import contextmanager
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from typing import Any, Iterator, Mapping, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from ..collectives import pairs
+from ..collectives.errors import ShardError, ShardTypeError, ShardValueError, mismatch
+from ..tensor.mesh import Axis, Mesh, as_mesh, exchange_over
+from .default_plan import default_plan
+from .layers import ColumnParallelLinear, ParallelLayer, Siblings
+from .parameters import conflict, full_name, holders, layouts_of, mark_replaced, own_layouts, set_shard
+from .streams import Streams
+from .styles import Column, Style, Vocab
+
+M = TypeVar("M", bound=nn.Module)
+
+MESH = "_shard_mesh"  # a model's attribute: the whole mesh that it runs on
+_TENSOR_AXIS = "_shard_axis"
+
+
+def parallelize(model: M, mesh: Mesh, plan: Mapping[str, Style] | None = None, *, axis: Axis = "tensor") -> M:
+    """Shard `model` in place over one axis of `mesh`, starting from the first replica's weights.
+
+    Build the optimizer afterwards. Ties are kept, and random numbers are arranged so that replicated
+    weights stay equal. On an error the model is left as it was.
+
+    Args:
+        plan: globs of module names to `ps.nn.Column`, `Row`, `Vocab` or any `f(module, mesh) -> module`,
+            which gets the 1-D mesh. By default, the plan for a transformers model.
+        axis: the mesh axis to shard over. A 1-D mesh uses its one axis.
+
+    >>> def shard(group):
+    ...     mlp = torch.nn.Sequential(torch.nn.Linear(4, 6), torch.nn.GELU(), torch.nn.Linear(6, 4))
+    ...     ps.parallelize(mlp, ps.Mesh([0, 1]), {"0": ps.nn.Column(), "2": ps.nn.Row()})
+    ...     return mlp[0].weight.shape
+    >>> ps.run_replicas(shard, 2)[0]
+    torch.Size([3, 4])
+    """
+    if not isinstance(model, nn.Module):
+        raise ShardTypeError(f"parallelize takes an nn.Module, got {type(model).__name__}")
+    mesh = as_mesh(mesh)
+    line = mesh if mesh.ndim == 1 else mesh[axis]
+    for path, module in model.named_modules():
+        if _TENSOR_AXIS in module.__dict__:
+            raise ShardValueError(f"{path or type(model).__name__} is already parallelized; start from a dense model")
+    styles = default_plan(model) if plan is None else _match(model, plan)
+    before = list(holders(model))
+    with _undone_on_error(model) as old_values:
+        broadcast_weights(model, mesh, old_values)
+        _apply(model, styles, line)
+        _retie(model, before)
+        if mesh.device_type not in (None, "ipu"):
+            model.to(mesh.device_type)
+    kept = set(model.parameters())
+    for path, _, name, parameter in before:
+        if parameter not in kept:
+            mark_replaced(parameter, full_name(path, name))
+    _finish(model)
+    model.__dict__.update({MESH: mesh, _TENSOR_AXIS: line})
+    attach_streams(model)
+    return model
+
+
+def tensor_meshes(model: nn.Module) -> list[Mesh]:
+    """The 1-D meshes over which parts of `model` are sharded."""
+    found = [module.__dict__[_TENSOR_AXIS] for module in model.modules() if _TENSOR_AXIS in module.__dict__]
+    return list(dict.fromkeys([*found, *(layout.mesh for layout in layouts_of(model).values())]))
+
+
+def mesh_of(model: nn.Module) -> Mesh | None:
+    """The whole mesh that `model` is known to run on."""
+    given = next((module.__dict__[MESH] for module in model.modules() if MESH in module.__dict__), None)
+    return given or next((line._parent or line for line in tensor_meshes(model)), None)
+
+
+def broadcast_weights(model: nn.Module, mesh: Mesh, old_values: list[tuple[Tensor, Tensor]] | None = None) -> None:
+    """Give all replicas the first one's parameters and buffers, except along the axis that shards one."""
+    if mesh.device_type == "ipu":
+        return
+    layouts = layouts_of(model)
+    tensors: dict[str, Tensor] = {**dict(model.named_parameters()), **dict(model.named_buffers())}
+    for name, tensor in tensors.items():
+        if tensor.is_meta or nn.parameter.is_lazy(tensor):
+            raise ShardValueError(f"{name} has no values yet; load or initialise the weights first")
+    shapes = [(name, tuple((layouts.get(t) or t).shape), t.dtype) for name, t in tensors.items()]
+    digest = hashlib.blake2b(repr(shapes).encode(), digest_size=4).hexdigest()
+    summaries = exchange_over(
+        mesh, f"a model of {len(shapes)} tensors, whose names, shapes and dtypes hash to {digest}"
+    )
+    if len(set(summaries)) > 1:
+        raise mismatch(mesh.ranks, summaries)
+    for line in (mesh[axis] for axis in range(mesh.ndim) if mesh.shape[axis] > 1):
+        for tensor in tensors.values():
+            if tensor not in layouts or set(layouts[tensor].mesh.ranks) != set(line.ranks):
+                first = pairs.apply("broadcast", tensor.detach(), line, 0)
+                if not torch.equal(first, tensor):
+                    if old_values is not None:
+                        old_values.append((tensor, tensor.data))
+                    tensor.data = torch.empty_like(tensor).copy_(first)
+
+
+def _match(model: nn.Module, plan: Mapping[str, Style]) -> dict[str, Style]:
+    if not isinstance(plan, Mapping):
+        raise ShardTypeError(f"a plan is a dict of module-name globs to styles, got {plan!r}")
+    modules = dict(model.named_modules(remove_duplicate=False))
+    styles: dict[str, Style] = {}
+    for pattern, style in plan.items():
+        if not callable(style) or isinstance(style, type):
+            raise ShardTypeError(
+                f"the plan's {pattern!r} is {style!r}; use ps.nn.Column(), Row(), Vocab() or f(module, mesh)"
+            )
+        paths = [path for path in modules if path == pattern or (path and fnmatchcase(path, pattern))]
+        if not paths:
+            leaves = [path for path, module in modules.items() if path and module._parameters]
+            raise ShardValueError(
+                f"the plan's pattern {pattern!r} matches no module; it must match whole names, such as "
+                f"{', '.join(map(repr, leaves[:6]))}"
+            )
+        for path in paths:
+            if styles.setdefault(path, style) != style:
+                raise ShardValueError(f"the plan gives {path} both {styles[path]} and {style}; narrow {pattern!r}")
+    # An output layer that is tied to a split embedding must split as that does.
+    embeddings = {id(getattr(modules[p], "weight", None)) for p, s in styles.items() if isinstance(s, Vocab)}
+    for path, style in styles.items():
+        tied = id(getattr(modules[path], "weight", modules)) in embeddings
+        if tied and isinstance(style, Column) and (style.unit, style.sections) == (1, None):
+            styles[path] = Vocab(style.gather_output, style.sequence_dim)
+    return styles
+
+
+def _apply(model: nn.Module, styles: Mapping[str, Style], mesh: Mesh) -> None:
+    modules = dict(model.named_modules(remove_duplicate=False))
+    chosen: dict[nn.Module, Style] = {}
+    for path in sorted(styles, key=lambda path: -len(path.split(".")) * bool(path)):  # children first
+        module, style = modules[path], styles[path]
+        try:
+            if module in chosen:
+                if chosen[module] != style:
+                    raise ShardValueError(f"it is used in two places, and the other has the style {chosen[module]}")
+                continue
+            chosen[module] = style
+            if isinstance(modules[path.rpartition(".")[0]], nn.MultiheadAttention) and path:
+                raise ShardTypeError("nn.MultiheadAttention reads this weight itself; build attention from nn.Linear")
+            replacement = style(module, mesh)
+            if not isinstance(replacement, nn.Module):
+                raise ShardTypeError(f"the plan's function must return a module, got {replacement!r}")
+            if replacement is not module and not path:
+                raise ShardValueError("the model itself cannot be replaced in place; wrap it in nn.Sequential")
+        except ShardError as error:
+            error.args = (f"cannot shard {path or 'the model'}: {error}",)
+            raise
+        if replacement is not module:
+            replacement.training = module.training
+            for place in (place for place, other in modules.items() if other is module):
+                parent, _, name = place.rpartition(".")
+                modules[parent]._modules[name] = replacement
+
+
+def _retie(model: nn.Module, before: list[tuple[str, nn.Module, str, nn.Parameter]]) -> None:
+    """Make the places that held one parameter hold one again."""
+    now = {(path, name): (module, parameter) for path, module, name, parameter in holders(model)}
+    places: dict[nn.Parameter, list[tuple[str, str]]] = {}
+    for path, _, name, parameter in before:
+        if (path, name) in now:
+            places.setdefault(parameter, []).append((path, name))
+    for tied in places.values():
+        layouts = {place: own_layouts(now[place][0]).get(place[1]) for place in tied}
+        first, layout = next(((place, layout) for place, layout in layouts.items() if layout), (tied[0], None))
+        if layout is None:
+            continue
+        for place in tied:
+            # A module that keeps a second name for its own child's parameter, as BERT's head does.
+            alias = layouts[place] is None and first[0].rpartition(".")[0] == place[0] != ""
+            if layouts[place] != layout and not alias:
+                raise conflict(full_name(*first), layout, full_name(*place), layouts[place])
+            set_shard(now[place][0], place[1], now[first][1], layout)
+
+
+def _finish(model: nn.Module) -> None:
+    for module in model.modules():
+        columns = [child for child in module.children() if isinstance(child, ColumnParallelLinear)]
+        if len(columns) > 1 and len({column.mesh for column in columns}) == 1:
+            siblings = Siblings(len(columns))
+            module.register_forward_hook(siblings.forget)
+            for column in columns:
+                column.siblings = siblings
+        if isinstance(module, nn.TransformerEncoderLayer) and any(
+            isinstance(c, ParallelLayer) for c in module.children()
+        ):
+            module.activation_relu_or_gelu = 0  # turns off the fused path, which reads the weights itself
+        if hasattr(type(module), "save_pretrained") and layouts_of(module):
+            module.__dict__["save_pretrained"] = _DenseOnlySave(module)
+
+
+def attach_streams(model: nn.Module) -> None:
+    """Give the replicas that share `model` one random stream, and their own inside split work."""
+    hooks = (hook for module in model.modules() for hook in module._forward_pre_hooks.values())
+    if not any(isinstance(getattr(hook, "__self__", None), Streams) for hook in hooks):
+        for line in tensor_meshes(model):
+            if line.size() > 1 and line.device_type != "ipu":
+                Streams(line).attach(model)
+
+
+@dataclass
+class _DenseOnlySave:
+    """Stands in for `save_pretrained`, which would write one replica's shards as if they were the model."""
+
+    module: Any
+
+    def __call__(self, *args: Any, state_dict: Mapping[str, Tensor] | None = None, **kwargs: Any) -> Any:
+        module = self.module
+        dense = {full_name(p, n): own_layouts(m)[n].shape for p, m, n, _ in holders(module) if n in own_layouts(m)}
+        if state_dict is None or any(
+            state_dict[name].shape != shape for name, shape in dense.items() if name in state_dict
+        ):
+            raise ShardValueError(
+                "save_pretrained would write one replica's shards. Call state = ps.full_state_dict(model) on all "
+                "replicas, then model.save_pretrained(folder, state_dict=state) on one; or use ps.save"
+            )
+        return type(module).save_pretrained(module, *args, state_dict=dict(state_dict), **kwargs)
+
+
+@contextmanager
+def _undone_on_error(model: nn.Module) -> Iterator[list[tuple[Tensor, Tensor]]]:
+    """Restores every module's attributes, and the tensors that the block lists with their old values."""
+    saved = [
+        (module, {k: copy.copy(v) if isinstance(v, (dict, set)) else v for k, v in module.__dict__.items()})
+        for module in model.modules()
+    ]
+    old_values: list[tuple[Tensor, Tensor]] = []
+    try:
+        yield old_values
+    except BaseException:
+        for module, attributes in saved:
+            module.__dict__.clear()
+            module.__dict__.update(attributes)
+        for tensor, value in reversed(old_values):
+            tensor.data = value
+        raise

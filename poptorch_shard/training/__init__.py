@@ -1,0 +1,1 @@
+"""Steps, gradients and checkpoints. `poptorch_shard` itself exports the public names."""
