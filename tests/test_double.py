@@ -30,9 +30,7 @@ class Model(torch.nn.Module):
 
 def op(name, x, shape, operator=None, grouping=None):
     attributes = {k: v for k, v in {OPERATOR: operator, GROUPING: grouping}.items() if v is not None}
-    return sys.modules["poptorch"].custom_op([x], name, "ai.graphcore", 1, [x.new_zeros(shape)], attributes)[
-        0
-    ]
+    return sys.modules["poptorch"].custom_op([x], name, "ai.graphcore", 1, [x.new_zeros(shape)], attributes)[0]
 
 
 def infer(poptorch, body, *inputs, replicas=2):
@@ -46,9 +44,7 @@ def trainer(poptorch, body, W, options=None, **settings):
     options.Training.accumulationAndReplicationReductionType(poptorch.ReductionType.Sum)
     model = Model(lambda *args: poptorch.identity_loss(body(*args), "sum"), W)
     wrapped = poptorch.trainingModel(model, options, poptorch.optim.SGD(model.parameters(), 1.0, **settings))
-    wrapped.W.replicaGrouping(
-        poptorch.CommGroupType.NoGrouping, 0, poptorch.VariableRetrievalMode.OnePerGroup
-    )
+    wrapped.W.replicaGrouping(poptorch.CommGroupType.NoGrouping, 0, poptorch.VariableRetrievalMode.OnePerGroup)
     return wrapped
 
 
@@ -87,9 +83,7 @@ def test_values_are_flat_except_for_all_reduce(poptorch, name, shape, operator, 
     [([6, 1, 3], [[0, 1, 2]] * 3 + [[3, 4, 5]] * 3), ([6, 3, 2], [[0, 3], [1, 4], [2, 5]] * 2)],
 )
 def test_groupings(poptorch, grouping, expected):
-    output = infer(
-        poptorch, lambda x: op(GATHER, x, grouping[2:], None, grouping), torch.arange(6), replicas=6
-    )
+    output = infer(poptorch, lambda x: op(GATHER, x, grouping[2:], None, grouping), torch.arange(6), replicas=6)
     assert output.view(6, -1).tolist() == expected
 
 
@@ -265,9 +259,7 @@ def test_gradient_scale_on_a_2x3_mesh(poptorch, accumulation, inputs, weights, r
     options = poptorch.Options().replicationFactor(6).inputReplicaGrouping(3, poptorch.CommGroupType[inputs])
     options.Training.gradientAccumulation(accumulation)
     options.Training.accumulationAndReplicationReductionType(poptorch.ReductionType[reduction])
-    options.Training.setMeanAccumulationAndReplicationReductionStrategy(
-        poptorch.MeanReductionStrategy[strategy]
-    )
+    options.Training.setMeanAccumulationAndReplicationReductionStrategy(poptorch.MeanReductionStrategy[strategy])
     W, x = torch.tensor([[1.0], [2], [3]]), torch.tensor([1.0, 10, 100, 1000])[: 2 * accumulation]
     model = Model(lambda W, x: poptorch.identity_loss(W * W * x / 2, "sum"), W)
     wrapped = poptorch.trainingModel(model, options, poptorch.optim.SGD(model.parameters(), lr=1.0))
@@ -312,9 +304,7 @@ def test_anchored_gradients_are_local_and_traffic_is_counted(poptorch):
     options.anchorTensor("grad", "Gradient___W")
 
     def body(W, x):
-        return (
-            op(SCATTER, op(GATHER, W, [18]), [6], LOCAL) * x + op(REDUCE, W, [6]) + op(SCATTER, x, [2]).sum()
-        )
+        return op(SCATTER, op(GATHER, W, [18]), [6], LOCAL) * x + op(REDUCE, W, [6]) + op(SCATTER, x, [2]).sum()
 
     wrapped, x = trainer(poptorch, body, torch.ones(3, 6), options), torch.arange(18.0)
     wrapped(x)

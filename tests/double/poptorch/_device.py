@@ -77,17 +77,13 @@ class Device:
                     torch.Tensor.copy_(*(pair if to_host else reversed(pair)))
 
     def set_optimizer(self, optimizer, keep_state):
-        kinds = [
-            k for k in (torch.optim.SGD, torch.optim.AdamW, torch.optim.Adam) if isinstance(optimizer, k)
-        ]
+        kinds = [k for k in (torch.optim.SGD, torch.optim.AdamW, torch.optim.Adam) if isinstance(optimizer, k)]
         assert kinds, f"unsupported optimizer {type(optimizer).__name__}"
         names = {id(weight): name for name, weight in self.host.items()}
         self.max_grad_norm = getattr(optimizer, "max_grad_norm", math.inf)
         previous, self.optimizers = self.optimizers, []
         for replica, weights in enumerate(self.weights):
-            groups = [
-                {**g, "params": [weights[names[id(p)]] for p in g["params"]]} for g in optimizer.param_groups
-            ]
+            groups = [{**g, "params": [weights[names[id(p)]] for p in g["params"]]} for g in optimizer.param_groups]
             self.optimizers.append(kinds[0](groups, lr=0.0))
             if keep_state:
                 self.optimizers[-1].state = previous[replica].state
@@ -102,14 +98,8 @@ class Device:
 
         def inputs(step, replica):
             def part(x):
-                x = (
-                    x.detach().tensor_split(parts)[step * grouping.count + grouping.group(replica)]
-                    if x.dim()
-                    else x
-                )
-                return mark(
-                    narrow(x.detach()).clone(memory_format=torch.contiguous_format), Traced(live=True)
-                )
+                x = x.detach().tensor_split(parts)[step * grouping.count + grouping.group(replica)] if x.dim() else x
+                return mark(narrow(x.detach()).clone(memory_format=torch.contiguous_format), Traced(live=True))
 
             return map_tensors(part, (args, kwargs))
 

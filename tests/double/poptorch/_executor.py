@@ -109,9 +109,7 @@ class PoplarExecutor:
         if self.isCompiled():
             self._device.set_optimizer(optimizer, keep_state=True)
         elif getattr(optimizer, "accum_type", None) == torch.float16:
-            self.options.Training.meanAccumulationAndReplicationReductionStrategy = (
-                MeanReductionStrategy.Running
-            )
+            self.options.Training.meanAccumulationAndReplicationReductionStrategy = MeanReductionStrategy.Running
         self._optimizer = optimizer
 
     def destroy(self):

@@ -10,9 +10,7 @@ class _Settings:
 
     def _set(self, **values):
         if self._frozen:
-            raise AttributeError(
-                "these Options are frozen, since a model was wrapped with them; clone() them"
-            )
+            raise AttributeError("these Options are frozen, since a model was wrapped with them; clone() them")
         for name, value in values.items():
             assert isinstance(value, type(getattr(self, name, value))), f"wrong type for {name}: {value!r}"
         vars(self).update(values)

@@ -63,7 +63,7 @@ class Link:
         def work(replica):
             try:
                 results[replica] = function(replica)
-            except BaseException as error:  # noqa: BLE001 (raised again in the caller's thread)
+            except BaseException as error:
                 errors.append(error)  # before the abort, so it precedes the errors that the abort causes
                 self._barrier.abort()
 

@@ -1,0 +1,119 @@
+"""What is particular to the IPU back end. The common suites cover its values and gradients."""
+
+import pytest
+import torch
+from harness import SDK, differentiate, differentiate_on_ipu, poptorch_for
+from torch.testing import assert_close
+
+import poptorch_shard as ps
+from poptorch_shard import collectives as C
+
+BACKENDS = [("double", 3), ("double", 4), *SDK]
+
+
+def infer(backend, fn, xs):
+    """Each replica's `fn(x)` in an inference model, and the executor."""
+
+    class Model(torch.nn.Module):
+        def forward(self, x):
+            return fn(x[0]).unsqueeze(0)
+
+    with poptorch_for(backend) as (poptorch, options):
+        executor = poptorch.inferenceModel(Model(), options.replicationFactor(len(xs)))
+        return executor(xs), executor
+
+
+@pytest.mark.parametrize(("backend", "n"), BACKENDS)
+def test_integers(backend, n):
+    xs = torch.randint(-(2**26), 2**26, (n, n, 2), dtype=torch.int32)
+    total = xs.sum(0, dtype=torch.int32)
+    for function, expected in [
+        (C.all_gather_cross_replica, xs.expand(n, *xs.shape)),
+        (C.all_reduce_cross_replica_sum, total.expand_as(xs)),
+        (C.reduce_scatter_cross_replica_sum, total),
+        (C.all_to_all_single_cross_replica, xs.transpose(0, 1)),
+        (C.all_reduce_cross_replica_max, xs.amax(0).expand_as(xs)),
+    ]:
+        assert_close(infer(backend, lambda x, f=function: f(x, n), xs)[0], expected)
+
+
+@pytest.mark.parametrize(("backend", "n"), BACKENDS)
+def test_replica_index_survives_folding_and_nan(backend, n):
+    indices, _ = infer(backend, lambda x: C.replica_index(x, n), torch.full((n, 2), torch.nan))
+    assert_close(indices, torch.arange(n, dtype=torch.int32))
+
+
+def test_replica_index_in_a_strided_group():
+    indices, _ = infer("double", lambda x: C.replica_index(x, C.new_group([0, 2, 4], [1, 3, 5])), torch.ones(6, 1))
+    assert indices.tolist() == [0, 0, 1, 1, 2, 2]
+
+
+def test_without_gradients_the_forward_op_runs_alone():
+    xs = torch.tensor([[torch.inf, 1.0], [1.0, 2.0]])
+    with torch.no_grad():
+        totals, _ = infer("double", lambda x: C.all_reduce_cross_replica_sum(x, 2), xs)
+    assert totals.tolist() == [[torch.inf, 3.0]] * 2  # a graft would turn the infinity into NaN
+
+
+def test_grafting_does_not_round_in_float16():
+    inputs = [[torch.tensor([value], dtype=torch.float16)] for value in (1000.0, -999.5)]
+    results = differentiate("double", lambda n, x: C.all_reduce_cross_replica_sum(x, n), inputs, [inputs[0][0]] * 2)
+    assert [out.item() for out, _ in results] == [0.5, 0.5]
+
+
+@pytest.mark.parametrize(
+    ("n", "staging", "gather", "sum_in_grad"),
+    [(2, "1", 2, 1), (4, "1", 6, 2), (8, "1", 14, 3), (6, "1", 14, 3), (4, "0", 12, 3), (6, "0", 30, 5)],
+)
+def test_staging_cuts_backward_traffic(monkeypatch, n, staging, gather, sum_in_grad):
+    monkeypatch.setenv("POPTORCH_SHARD_IPU_STAGING", staging)
+    inputs, upstream = [[x] for x in torch.randn(n, 5)], torch.randn(n, n, 5)
+    results, executor = differentiate_on_ipu(
+        "double", lambda g, x: C.all_gather_cross_replica(x, g), inputs, list(upstream)
+    )
+    assert_close(torch.stack([grad for _, grad in results]), upstream.sum(0))
+    assert (executor.traffic.forward, executor.traffic.backward) == (5 * (n - 1), 5 * gather)
+    upstream = list(upstream[0])
+    _, executor = differentiate_on_ipu(
+        "double", lambda g, x: C.all_reduce_cross_replica_sum(x, g, True), inputs, upstream
+    )
+    assert (executor.traffic.forward, executor.traffic.backward) == (0, 5 * sum_in_grad)
+
+
+def test_the_back_end_is_named_and_recorded():
+    def fn(x):
+        assert C.world().backend == C.new_group([0, 1]).backend == "ipu"
+        return C.all_gather_cross_replica(x, 2)
+
+    with C.record() as calls:
+        infer("double", fn, torch.ones(2, 3))
+    assert set(calls) == {("all_gather", 12)}
+
+
+@pytest.mark.parametrize(
+    ("fn", "words"),
+    [
+        (lambda x: C.all_gather_cross_replica(x > 0, 4), "no torch.bool; cast"),
+        (lambda x: C.all_reduce_cross_replica_sum(x.bfloat16(), 4), "no torch.bfloat16; cast"),
+        (lambda x: C.all_gather_cross_replica(x, 4, dim=0, sizes=(4, 4, 4, 1)), "uneven.*pad every shard to 4"),
+        (lambda x: C.slice_cross_replica(x, 4, dim=0, sizes=(2, 2, 0, 0)), "uneven"),
+        (lambda x: C.new_group([0, 1, 2, 3]).rank, "replica_index"),
+        (lambda x: C.world().rank, "replica_index"),
+        (lambda x: ps.Mesh([0, 1, 2, 3]).rank, "replica_index"),
+        (lambda x: C.all_gather_cross_replica(x, C.world()), "pass the number of replicas"),
+        (lambda x: C.all_gather_cross_replica(x, C.new_group([0, 3], [1, 2])), r"no \[N, stride, n\].*Mesh"),
+        (lambda x: C.all_gather_cross_replica(x, C.new_group([1, 0], [3, 2])), r"no \[N, stride, n\]"),
+        (lambda x: C.all_gather_cross_replica(x, C.new_group([2, 3])), r"no \[N, stride, n\]"),
+        (lambda x: C.reduce_scatter_cross_replica_sum(x[:3], 4, dim=0), "cannot split dim 0"),
+        (lambda x: C.replica_index(x[:0], 4), "needs a tensor with an element"),
+    ],
+)
+def test_bad_input_raises_while_tracing(fn, words):
+    with pytest.raises(ps.ShardError, match=words):
+        infer("double", fn, torch.ones(4, 4))
+
+
+def test_a_direct_cpu_call_never_gives_zeros(poptorch):
+    with pytest.raises(ps.ShardError, match="no replicas are running.*poptorch.trainingModel"):
+        C.all_gather_cross_replica(torch.ones(3), 2)
+    assert C.all_reduce_cross_replica_sum(torch.ones(3), 1).tolist() == [1, 1, 1]

@@ -1,0 +1,272 @@
+"""The 27 named matmuls against dense torch, and against their plans."""
+
+import itertools
+import pickle
+
+import pytest
+import torch
+from harness import HOSTS, IPUS, differentiate, differentiate_on_ipu, dtype_for, run
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch.testing import assert_close
+
+import poptorch_shard as ps
+from poptorch_shard import sharded
+from poptorch_shard.collectives import record
+from poptorch_shard.sharded import plan_matmul, product
+
+LAYOUTS = ["".join(triple) for triple in itertools.product(("rep", "row", "col"), repeat=3)]
+CORE = ["rowcolrow", "repcolcol", "colrowrep"]
+
+
+def kinds(layout):
+    return layout[:3], layout[3:6], layout[6:]
+
+
+def shards(layout, tensors, n, rank):
+    """Replica `rank`'s parts of (X, Y, out)."""
+    dims = {"row": -2, "col": -1}
+    return [t if kind == "rep" else t.tensor_split(n, dims[kind])[rank] for t, kind in zip(tensors, kinds(layout))]
+
+
+def operands(m, k, n, batch=(), dtype=torch.float64):
+    return [torch.randn(shape, dtype=dtype) for shape in [(*batch, m, k), (k, n), (*batch, m, n)]]
+
+
+def problem(layout, n, chunks, x, y, dy):
+    """The arguments of `differentiate`, and what it should return."""
+    parts = [shards(layout, (x, y, dy), n, rank) for rank in range(n)]
+    whole = dy @ y.mH, x.flatten(0, -2).mH @ dy.flatten(0, -2), x @ y
+    expected = [[out, dx, dw] for dx, dw, out in (shards(layout, whole, n, rank) for rank in range(n))]
+    function = getattr(sharded, f"{layout}_sharded_matmul")
+    return (lambda g, a, b: function(a, b, g, chunks), [p[:2] for p in parts], [p[2] for p in parts]), expected
+
+
+@pytest.mark.parametrize("chunks", [1, 2])
+@pytest.mark.parametrize("layout", CORE)
+@pytest.mark.parametrize(("backend", "n"), HOSTS + IPUS)
+def test_core_matmuls_on_every_back_end(backend, n, layout, chunks):
+    arguments, expected = problem(layout, n, chunks, *operands(2 * n, 3 * n, 5 * n, (2,), dtype_for(backend)))
+    assert_close(differentiate(backend, *arguments), expected)
+
+
+@pytest.mark.parametrize("chunks", [1, 2])
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize(
+    ("backend", "n"),
+    [("shm", 3), ("gloo", 3), ("double", 3), IPUS[-2], pytest.param("nccl", 2, marks=pytest.mark.gpu)],
+)
+def test_all_layouts(backend, n, layout, chunks):
+    arguments, expected = problem(layout, n, chunks, *operands(2 * n, 3 * n, 5 * n, (2,), dtype_for(backend)))
+    assert_close(differentiate(backend, *arguments), expected)
+
+
+@st.composite
+def problems(draw, layout):
+    n = draw(st.sampled_from([3, 2, 4, 1]))
+    split = {dims[kind == "col"] for dims, kind in zip(("mk", "kn", "mn"), kinds(layout)) if kind != "rep"}
+    mkn = [draw(st.sampled_from([1, 2, 3, 5, 12, 0])) * (n if dim in split else 1) for dim in "mkn"]
+    batch = draw(st.lists(st.integers(1, 3), max_size=2))
+    return n, mkn, batch, draw(st.sampled_from([1, 2, 3, 7])), draw(st.sampled_from([torch.float64, torch.complex128]))
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@settings(max_examples=15)
+@given(data=st.data())
+def test_values_derivatives_and_bytes(layout, data):
+    n, mkn, batch, chunks, dtype = data.draw(problems(layout))
+    whole, directions = operands(*mkn, batch, dtype), operands(*mkn, batch, dtype)
+
+    def derivatives(matmul, tensors, directions):
+        x, y, dy = leaves = [t.clone().requires_grad_() for t in tensors]
+        with record() as forward:
+            out = matmul(x, y)
+        with record() as backward:
+            first = torch.autograd.grad(out, [x, y], dy, retain_graph=True)
+        graphs = torch.autograd.grad(out * out, [x, y], dy, create_graph=True)
+        second = torch.autograd.grad(graphs, leaves, directions[:2])
+        return [*first, out.detach()], second, [sum(call.bytes for call in calls) for calls in (forward, backward)]
+
+    def body(g):
+        own = (shards(layout, tensors, n, g.rank) for tensors in (whole, directions))
+        return derivatives(lambda x, y: sharded.sharded_matmul(x, y, n, layout, chunks), *own)
+
+    first, second, _ = derivatives(torch.matmul, whole, directions)
+    plan = plan_matmul(layout, *mkn, n, batch=torch.Size(batch).numel(), dtype=dtype, num_chunks=chunks)
+    for rank, actual in enumerate(run(body, n)):
+        assert_close(actual[:2], (shards(layout, first, n, rank), shards(layout, second, n, rank)))
+        assert actual[2] == [plan.forward_bytes, plan.backward_bytes]
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("n", [3, 4])
+def test_ipu_plans_give_the_traffic_of_the_recipes(layout, n):
+    arguments, _ = problem(layout, n, 1, *operands(2 * n, 3 * n, 5 * n, dtype=torch.float32))
+    traffic = differentiate_on_ipu("double", *arguments)[1].traffic
+    plan = plan_matmul(layout, 2 * n, 3 * n, 5 * n, n, ipu=True)
+    assert (4 * traffic.forward, 4 * traffic.backward) == (plan.forward_bytes, plan.backward_bytes)
+
+
+def test_the_planner_moves_the_smaller_operand():
+    small, gather_y = (plan_matmul("rowcolrow", 8, 768, 768, 2, num_chunks=chunks) for chunks in (1, 2))
+    assert (small.strategy, gather_y.strategy) == ("rep @ col", "row @ rep")
+    assert gather_y.forward_bytes == 768 * 384 * 4
+    assert 50 * small.forward_bytes <= gather_y.forward_bytes
+    assert 50 * small.backward_bytes <= gather_y.backward_bytes
+    assert plan_matmul("rowcolrow", 2048, 2048, 2048, 4).strategy == "row @ rep"
+    assert plan_matmul("rowcolrow", 8, 768, 768, 2, ipu=True).strategy == "row @ rep"
+    assert plan_matmul("colrowcol", 4096, 1024, 4096, 1024).strategy == "col @ row"  # fits, however costly
+    assert plan_matmul("repreprep", 5, 7, 11, 3).strategy == "local"
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_named_functions_are_ordinary(layout):
+    name = f"{layout}_sharded_matmul"
+    function = getattr(sharded, name)
+    assert function.__name__ == name and name in sharded.__all__
+    assert pickle.loads(pickle.dumps(function)) is function
+    assert function.__doc__.count("/R") == 3 - layout.count("rep")
+
+
+@pytest.mark.parametrize("chunks", [1, 3])
+@pytest.mark.parametrize("layout", LAYOUTS[1:])
+def test_only_shards_are_saved(layout, chunks):
+    whole = operands(6, 9, 12)
+
+    def body(g):
+        x, y, _ = (t.clone().requires_grad_() for t in shards(layout, whole, 3, g.rank))
+        saved = []
+        with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.numel()) or t, lambda t: t):
+            sharded.sharded_matmul(x, y, 3, layout, chunks)
+        assert 0 < sum(saved) <= x.numel() + y.numel()
+
+    run(body, 3)
+
+
+@pytest.mark.parametrize(
+    ("layout", "needed", "ops"),
+    [
+        ("rowcolrow", 0, ["all_gather"] * 2),
+        ("rowcolrow", 1, ["reduce_scatter"] * 2),
+        ("repcolcol", 0, ["all_reduce"] * 2),
+        ("repcolcol", 1, []),
+        ("colrowrep", 0, []),
+    ],
+)
+def test_unneeded_gradients_are_not_communicated(layout, needed, ops):
+    arguments, expected = problem(layout, 3, 2, *operands(6, 9, 12))
+
+    def body(g, matmul, inputs, upstream):
+        leaves = [t.clone().requires_grad_(i == needed) for i, t in enumerate(inputs[g.rank])]
+        out = matmul(g, *leaves)
+        with record() as calls:
+            out.backward(upstream[g.rank])
+        assert [call.op for call in calls] == ops
+        return leaves[needed].grad
+
+    assert_close(run(body, 3, *arguments), [row[1 + needed] for row in expected])
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16][: 1 + (torch.__version__ >= "2.2")], ids=str)
+def test_more_chunks_do_not_mean_more_error(dtype):
+    x, y, _ = (t.to(dtype) for t in operands(12, 768, 24))
+
+    def error(chunks):
+        def body(g):
+            return sharded.rowcolrow_sharded_matmul(x.chunk(3)[g.rank], y.chunk(3, 1)[g.rank], 3, chunks)
+
+        return (torch.cat(run(body, 3)).double() - x.double() @ y.double()).norm()
+
+    once_rounded = ((x.double() @ y.double()).to(dtype).double() - x.double() @ y.double()).norm()
+    assert error(256) <= 1.01 * once_rounded
+
+
+def test_transfers_start_before_the_products_that_hide_them():
+    def body(group):
+        from poptorch_shard.collectives.backends.distributed import DistributedChannel
+
+        events, start, multiply = [], DistributedChannel._start, product._multiply
+
+        def noting_start(self, transfer, x):
+            events.append(f"start {transfer.op}")
+            work, result = start(self, transfer, x)
+            return work, lambda: events.append(f"wait {transfer.op}") or result()
+
+        def noting_multiply(tensors, role, *total):
+            events.append(["dX", "dY", "out"][role])
+            return multiply(tensors, role, *total)
+
+        x, y = torch.randn(2, 6, requires_grad=True), torch.randn(6, 2, requires_grad=True)
+        orders = []
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(DistributedChannel, "_start", noting_start)
+            patch.setattr(product, "_multiply", noting_multiply)
+            for layout, chunks in [("rowcolrow", 3), ("repcolcol", 1), ("colrowrep", 2)]:
+                sharded.sharded_matmul(x, y, 2, layout, chunks).sum().backward()
+                orders.append(", ".join(events).replace("all_", "").replace("reduce_", ""))
+                events.clear()
+        return orders
+
+    chunked, column, row = run(body, 2, backend="gloo")[0]
+    assert chunked == (
+        "start gather, wait gather, start gather, out, wait gather, start gather, out, wait gather, out, "
+        "start gather, dY, start scatter, wait gather, start gather, dX, "
+        "dY, wait scatter, start scatter, wait gather, start gather, dX, "
+        "dY, wait scatter, start scatter, wait gather, dX, wait scatter"
+    )
+    assert column == "out, dX, start reduce, dY, wait reduce"
+    assert row == "out, start reduce, out, wait reduce, start reduce, wait reduce, dX, dY"
+
+
+@pytest.mark.parametrize("mode", ["no_grad", "inference_mode", "compile", "in place", "backward under autocast"])
+@pytest.mark.parametrize("layout", CORE)
+def test_modes(layout, mode):
+    whole = [t.round() for t in operands(6, 9, 12, (2,), torch.float32)]
+    (matmul, inputs, upstream), expected = problem(layout, 3, 2, *whole)
+
+    def body(g):
+        x, y = (t.clone().requires_grad_() for t in inputs[g.rank])
+        if mode in ("no_grad", "inference_mode"):
+            with getattr(torch, mode)():
+                out = matmul(3, x, y)
+            assert not out.requires_grad
+            return [out]
+        call = torch.compile(lambda a, b: matmul(3, a + 0, b) * 1, backend="aot_eager") if mode == "compile" else None
+        out = call(x, y) if call else matmul(3, x, y).mul_(1)
+        with torch.autocast("cpu", enabled=mode == "backward under autocast"):
+            out.backward(upstream[g.rank])
+        return [out.detach(), x.grad, y.grad]
+
+    actual = run(body, 3)
+    assert_close(actual, [row[: len(actual[0])] for row in expected])
+
+
+@pytest.mark.parametrize(
+    ("layout", "x", "y", "chunks", "words"),
+    [
+        ("rowcolrow", (2, 4), (5, 2), 1, r"rowcolrow_sharded_matmul of local shapes \(2, 4\) and \(5, 2\).*k=4.*k=5"),
+        ("colcolcol", (2, 4), (4, 2), 1, "k=12.*k=4"),
+        ("repcolrow", (4, 4), (4, 2), 1, r"repcolrow.*m=4 cannot be split equally over 3.*pad m to 6"),
+        ("colrowcol", (4, 4), (4, 2), 1, "n=2 cannot be split"),
+        ("repcolcol", (4, 4), (1, 4, 2), 1, r"\(1, 4, 2\).*Y exactly 2"),
+        ("repcolcol", (4,), (4, 2), 1, "2 or more dims"),
+        ("rowcolrow", (2, 4), (4, 2), 0, "num_chunks must be at least 1, got 0"),
+        ("rowcolrow", (2, 4), (4, 2), 1.5, "num_chunks must be an int"),
+        ("rowcol", (2, 4), (4, 2), 1, r"\(2, 4\).*unknown layout 'rowcol'.*'rowcolrow'"),
+    ],
+)
+def test_bad_input(layout, x, y, chunks, words):
+    with pytest.raises(ps.ShardError, match=words):
+        run(lambda g: sharded.sharded_matmul(torch.ones(x), torch.ones(y), 3, layout, chunks), 3)
+
+
+def test_dtypes_and_devices_must_agree():
+    with pytest.raises(TypeError, match="repcolcol.*float32 but Y is torch.float64; cast"):
+        sharded.repcolcol_sharded_matmul(torch.ones(2, 2), torch.ones(2, 2).double(), 1)
+    with pytest.raises(ValueError, match="cpu but Y is on meta; move"):
+        sharded.repcolcol_sharded_matmul(torch.ones(2, 2), torch.ones(2, 2, device="meta"), 1)
+
+
+def test_a_huge_num_chunks_is_only_a_bound():
+    arguments, expected = problem("rowcolrow", 3, 10**18, *operands(6, 4, 12))
+    assert_close(differentiate("simulator", *arguments), expected)
