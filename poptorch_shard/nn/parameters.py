@@ -119,7 +119,7 @@ def conflict(first: str, its: Layout | None, second: str, other: Layout | None) 
 def mark_replaced(parameter: nn.Parameter, name: str) -> None:
     """Make any optimizer that still holds `parameter` raise, rather than update a weight that nothing uses."""
     global _watching
-    parameter.__dict__["_replaced_by_shard"] = name
+    parameter.__dict__.setdefault("_replaced_by_shard", name)
     if not _watching:
         _watching = True
         register_optimizer_step_pre_hook(lambda optimizer, *_: refuse_stale(optimizer))

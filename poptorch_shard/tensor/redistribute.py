@@ -63,9 +63,8 @@ def run(local: Tensor, moves: Sequence[Move], groups: Sequence[Group]) -> Tensor
 def _pad(local: Tensor, cut: Cut, rank: int) -> Tensor:
     dim, sizes = cut
     assert dim is not None and sizes is not None
-    before, after = (local.new_zeros(with_extent(local.shape, dim, sum(s))) for s in (sizes[:rank], sizes[rank + 1 :]))
-    with torch.autocast("cpu", enabled=False):  # its `cat` refuses float16
-        return torch.cat([before, local, after], dim)
+    zeros = local.new_zeros(with_extent(local.shape, dim, sum(sizes)))
+    return torch.slice_scatter(zeros, local, dim, sum(sizes[:rank]), sum(sizes[: rank + 1]))
 
 
 def cut_of(spec: ShardSpec, axis: int, at: Coordinate) -> Cut:

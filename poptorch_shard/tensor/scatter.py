@@ -122,9 +122,7 @@ def _tensor(data: Any, dtype: torch.dtype | None, device: torch.device | None) -
         return data.detach().to(device, dtype)
     try:
         # torch takes neither the negative strides nor the read-only memory of some arrays.
-        return torch.as_tensor(
-            data.copy() if isinstance(data, numpy.ndarray) else data, dtype=dtype, device=device
-        )
+        return torch.as_tensor(data.copy() if isinstance(data, numpy.ndarray) else data, dtype=dtype, device=device)
     except (TypeError, ValueError, RuntimeError) as error:
         raise ShardTypeError(
             f"data must be a number, a rectangular nest of numbers, an ndarray or a tensor, got {data!r:.80} ({error})"

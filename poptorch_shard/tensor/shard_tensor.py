@@ -242,6 +242,9 @@ class ShardTensor:
     def __matmul__(self, other: ShardTensor) -> ShardTensor:
         return _matmul(self, other)
 
+    def __rmatmul__(self, other: Any) -> ShardTensor:
+        return _matmul(other, self)
+
     def __add__(self, other: Any) -> ShardTensor:
         return _arithmetic("add", operator.add, self, other)
 
@@ -262,6 +265,9 @@ class ShardTensor:
 
     def __rtruediv__(self, other: Any) -> ShardTensor:
         return _arithmetic("div", operator.truediv, other, self)
+
+    def __rpow__(self, other: Any) -> ShardTensor:
+        return _arithmetic("pow", operator.pow, other, self)
 
     def __neg__(self) -> ShardTensor:
         return self * -1

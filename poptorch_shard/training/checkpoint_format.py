@@ -8,6 +8,9 @@ from __future__ import annotations
 import contextlib
 import json
 import os
+import platform
+import re
+import shutil
 import tempfile
 from typing import Any, Iterator, NamedTuple
 
@@ -65,7 +68,9 @@ def write(path: str, tensors: dict[str, Tensor], contents: Contents) -> None:
     os.makedirs(folder, exist_ok=True)
     metadata = {"format": "pt", _KEY: json.dumps({"version": VERSION, **contents._asdict()})}
     # A folder, since safetensors may make temporary files of its own beside the one it is given.
-    with tempfile.TemporaryDirectory(prefix=f".{os.path.basename(path)[:100]}.", dir=folder) as scratch:
+    prefix = f".{os.path.basename(path)[:60]}.saving-on-{platform.node()}-"
+    _remove_abandoned(folder, prefix)
+    with tempfile.TemporaryDirectory(prefix=f"{prefix}{os.getpid()}-", dir=folder) as scratch:
         temporary = os.path.join(scratch, "checkpoint")
         with open(temporary, "x"):
             mode = os.stat(path if os.path.isfile(path) else temporary).st_mode  # else the umask's
@@ -75,6 +80,19 @@ def write(path: str, tensors: dict[str, Tensor], contents: Contents) -> None:
         os.replace(temporary, path)
     with contextlib.suppress(OSError):  # not every system can sync a folder
         _sync(folder)
+
+
+def _remove_abandoned(folder: str, prefix: str) -> None:
+    """Remove what killed processes of this host left while saving. Their ids follow `prefix`."""
+    for name in os.listdir(folder) if os.name == "posix" else ():
+        match = re.fullmatch(re.escape(prefix) + r"(\d{1,9})-\w+", name)
+        try:
+            if match:
+                os.kill(int(match[1]), 0)
+        except ProcessLookupError:
+            shutil.rmtree(os.path.join(folder, name), ignore_errors=True)
+        except PermissionError:
+            pass  # alive, and another user's
 
 
 def _sync(path: str) -> None:

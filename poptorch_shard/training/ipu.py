@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import importlib
+import math
+import sys
 import weakref
 from typing import Any, Callable
 
@@ -21,10 +23,7 @@ _executors: weakref.WeakKeyDictionary[nn.Module, weakref.WeakSet[_Executor]] = w
 def fetch_weights(model: nn.Module) -> None:
     """Bring the host's weights up to date with any training on the IPU."""
     for executor in list(_executors.get(model, ())):
-        if executor.has_trained:
-            executor.has_trained = False
-            executor.wrapped.copyWeightsToHost()
-            weights_changed(model, but=executor)
+        executor.fetch()
 
 
 def weights_changed(model: nn.Module, but: object = None) -> None:
@@ -86,6 +85,16 @@ class _Executor:
         if self.tensor_size > 1:
             self.options.inputReplicaGrouping(self.tensor_size, self._same_input)
         self.options.outputMode(poptorch.OutputMode.All)
+
+    def fetch(self) -> None:
+        if self.has_trained:
+            self.has_trained = False
+            self.wrapped.copyWeightsToHost()
+            weights_changed(self.model, but=self)
+
+    def __del__(self) -> None:
+        if not sys.is_finalizing():  # or dropping the step would lose its training
+            self.fetch()
 
     def _group_weights(self, wrapper: _Wrapper) -> None:
         layouts, one_per_group = layouts_of(wrapper), _poptorch().VariableRetrievalMode.OnePerGroup
@@ -153,7 +162,8 @@ class Training(_Executor):
         return losses.detach().float().mean()
 
     def _refuse_unsupported(self, optimizer: torch.optim.Optimizer, max_grad_norm: float | None) -> None:
-        if max_grad_norm is not None or (getattr(optimizer, "max_grad_norm", None) and self.tensor_size > 1):
+        clips = (getattr(optimizer, "max_grad_norm", None) or math.inf) < math.inf
+        if max_grad_norm is not None or (clips and self.tensor_size > 1):
             raise ShardValueError(
                 "max_grad_norm is not supported on the IPU: PopTorch clips by each replica's own norm, so "
                 "replicated weights would drift. Without a tensor axis, give it to a poptorch.optim optimizer"

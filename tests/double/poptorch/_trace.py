@@ -123,6 +123,9 @@ class Trace(TorchFunctionMode):
 
     def __torch_function__(self, func, types, args=(), kwargs=None):
         kwargs = kwargs or {}
+        for wrapper in (kind for kind in types if not issubclass(kind, torch.Tensor)):
+            with self:  # the real tracer sits below such wrappers, and sees the ops that they make
+                return wrapper.__torch_function__(func, types, args, kwargs)
         name = func.__self__.__name__ if func.__name__ == "__get__" else func.__name__
         inputs = tensors((args, kwargs))
         if inputs and not any(map(traced, inputs)):

@@ -1,0 +1,373 @@
+"""When one replica goes wrong, every survivor gets a named error, and nothing is left behind."""
+
+import contextlib
+import gc
+import json
+import os
+import random
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+import warnings
+
+import pytest
+import torch
+from harness import CPU_BACKENDS, ROOT, free_port, run
+
+import poptorch_shard as ps
+from poptorch_shard import collectives as C
+
+PROCESSES = ["shm", "gloo"]
+
+
+def total(group, size=1):
+    return C.all_reduce_cross_replica_sum(torch.ones(size), group)[0].item()
+
+
+def noting(folder, work):
+    """A job that writes down each replica's error, which the caller would otherwise see only one of."""
+
+    def body(group):
+        total(group)
+        start = time.monotonic()
+        try:
+            work(group)
+        except ps.ShardError as error:
+            (folder / f"{group.rank}").write_text(
+                json.dumps([type(error).__name__, str(error), time.monotonic() - start])
+            )
+            raise
+
+    return body
+
+
+def notes(folder):
+    return {int(path.name): json.loads(path.read_text()) for path in folder.iterdir()}
+
+
+def die():
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def die_before(group):
+    die() if group.rank == 1 else total(group)
+
+
+def die_during(group):
+    if group.rank == 1:
+        threading.Timer(0.05, die).start()
+    for _ in range(10_000):
+        total(group, 1 << 20)
+
+
+def die_in_backward(group):
+    y = C.all_gather_cross_replica(torch.ones(2, requires_grad=True), group)
+    y.register_hook(lambda _: die() if group.rank == 1 else None)
+    y.sum().backward()
+
+
+def die_with_a_forked_child(group):
+    if group.rank == 1 and os.fork() == 0:  # as a DataLoader worker, it keeps the sockets and the arena open
+        time.sleep(3)
+        os._exit(0)
+    die_before(group)
+
+
+@pytest.mark.parametrize("work", [die_before, die_during, die_in_backward, die_with_a_forked_child])
+@pytest.mark.parametrize("backend", PROCESSES)
+def test_a_killed_replica_is_named_on_every_survivor(tmp_path, backend, work):
+    with pytest.raises(ps.ReplicaLostError, match="replica 1 was killed by signal 9"):
+        run(noting(tmp_path, work), 3, backend=backend)
+    assert sorted(notes(tmp_path)) == [0, 2]
+    for kind, message, seconds in notes(tmp_path).values():
+        assert kind == "ReplicaLostError" and "replica 1" in message and seconds < 2
+    assert run(total, 3, backend=backend) == [3] * 3
+
+
+def return_early(group):
+    if group.rank != 1:
+        total(group)
+
+
+def skip_backward(group):
+    y = C.all_gather_cross_replica(torch.ones(2, requires_grad=True), group)
+    if group.rank != 1:
+        y.sum().backward()
+
+
+def leave_a_subgroup(group):
+    ours = C.new_group([2, 1, 0])
+    if group.rank != 1:
+        total(ours)
+
+
+def raise_alone(group):
+    if group.rank == 1:
+        raise OverflowError("alone")
+    total(group)
+
+
+@pytest.mark.parametrize("work", [return_early, skip_backward, leave_a_subgroup, raise_alone])
+@pytest.mark.parametrize("backend", CPU_BACKENDS)
+def test_a_replica_that_leaves_frees_the_others(tmp_path, backend, work):
+    with pytest.raises(OverflowError if work is raise_alone else ps.ReplicaLostError, match="replica 1"):
+        run(noting(tmp_path, work), 3, backend=backend)
+    found = [(kind, "replica 1 r" in message) for kind, message, _ in notes(tmp_path).values()]
+    assert found == [("ReplicaLostError", True)] * 2
+    assert run(total, 3, backend=backend) == [3] * 3
+
+
+def test_a_replica_that_never_makes_a_group_frees_the_others():
+    with pytest.raises(ps.ReplicaLostError, match="replica 1 returned.*making of a group"):
+        run(lambda group: group.rank == 1 or C.new_group([1, 0]), 2, backend="gloo")
+
+
+@pytest.mark.parametrize("backend", CPU_BACKENDS)
+def test_a_broken_group_stays_broken(backend):
+    def body(group):
+        if group.rank == 0:
+            with pytest.raises(ps.ReplicaLostError):
+                total(group)
+            with pytest.raises(ps.ReplicaLostError, match="unusable"):
+                total(group)
+
+    run(body, 2, backend=backend)
+    assert run(total, 2, backend=backend) == [2] * 2
+
+
+def test_the_simulator_reports_a_deadlock_at_once():
+    def body(group):
+        groups = [group, C.new_group([1, 0])]
+        total(groups[group.rank]), total(groups[1 - group.rank])
+
+    with pytest.raises(ps.ReplicaLostError, match="deadlock:\n  replica 0 waits in all_reduce.*\n  replica 1 waits"):
+        run(body, 2)
+
+
+@pytest.mark.parametrize("backend", CPU_BACKENDS)
+def test_a_slow_replica_is_waited_for_up_to_the_timeout(backend):
+    def body(group, seconds):
+        end = time.monotonic() + seconds
+        while group.rank == 2 and time.monotonic() < end:
+            time.sleep(0.01)
+        return total(group)
+
+    def stopped(group, seconds):
+        if group.rank == 2:
+            os.kill(os.getpid(), signal.SIGSTOP)
+        return total(group)
+
+    with ps.ReplicaPool(3, backend, timeout=1.5) as pool:
+        assert pool.run(body, 0.4) == [3] * 3
+        with pytest.raises(ps.ReplicaTimeoutError, match="after 1.5 s waiting for replica 2 in all_reduce"):
+            pool.run(body if backend == "simulator" else stopped, 60)
+        assert pool.run(total) == [3] * 3
+
+
+def is_running(pid):
+    with contextlib.suppress(OSError), open(f"/proc/{pid}/stat") as file:
+        return file.read().rpartition(")")[2].split()[0] != "Z"
+    return False
+
+
+def eventually(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+
+
+@contextlib.contextmanager
+def started(script, **env):
+    command, env = [sys.executable, "-c", script], {**os.environ, "OMP_NUM_THREADS": "1", **env}
+    with subprocess.Popen(
+        command, cwd=ROOT, env=env, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
+    ) as child:
+        try:
+            yield child
+        finally:
+            child.kill()
+
+
+@pytest.mark.parametrize(
+    ("backend", "how"),
+    [("simulator", signal.SIGINT), ("shm", signal.SIGINT), ("gloo", signal.SIGINT), ("gloo", signal.SIGKILL)],
+)
+def test_ending_the_caller_leaves_no_process_or_file(tmp_path, backend, how):
+    script = f"""
+import os, signal, torch, poptorch_shard as ps
+signal.signal(signal.SIGINT, signal.default_int_handler)
+def body(group):
+    ps.collectives.all_reduce_cross_replica_sum(torch.ones(1), group)
+    os.write(1, b"%d %d\\n" % (os.getpid(), os.getppid()))
+    while group.rank == 0:
+        torch.ones(50, 50) @ torch.ones(50, 50)
+    ps.collectives.all_reduce_cross_replica_sum(torch.ones(1), group)
+ps.run_replicas(body, 2, backend={backend!r})
+"""
+    with started(script, TMPDIR=str(tmp_path)) as caller:
+        pids = [int(pid) for _ in range(2) for pid in caller.stdout.readline().split()]
+        caller.send_signal(how)
+        assert caller.wait(30) == -how
+        if backend != "simulator":
+            eventually(lambda: not any(map(is_running, pids)), 10)
+        assert how == signal.SIGKILL or caller.stderr.read().endswith("KeyboardInterrupt\n")
+    assert not list(tmp_path.glob("poptorch_shard*"))
+
+
+@pytest.mark.parametrize("backend", PROCESSES)
+def test_a_killed_replica_with_torchruns_variables(backend):
+    """torchrun itself would end the survivors before they could show their errors."""
+    script = """
+import os, time, torch, poptorch_shard as ps
+ps.collectives.all_reduce_cross_replica_sum(torch.ones(1), 3)
+if ps.collectives.world().rank == 2:
+    time.sleep(0.2)
+    os.kill(os.getpid(), 9)
+start = time.monotonic()
+try:
+    ps.collectives.all_reduce_cross_replica_sum(torch.ones(1), 3)
+except ps.ReplicaLostError as error:
+    print(time.monotonic() - start < 2.2, error)
+"""
+    env = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": "3", "GLOO_SOCKET_IFNAME": "lo"}
+    env.update(POPTORCH_SHARD_BACKEND=backend, CUDA_VISIBLE_DEVICES="")
+    with contextlib.ExitStack() as stack:
+        replicas = [stack.enter_context(started(script, RANK=str(rank), **env)) for rank in range(3)]
+        for survivor in replicas[:2]:
+            output, errors = survivor.communicate(timeout=90)
+            assert output.startswith("True") and "replica 2" in output, output + errors
+
+
+@pytest.mark.parametrize("failing", [0, 2])
+def test_all_fall_back_to_gloo_with_one_warning_if_one_cannot_attach(failing):
+    def body(group):
+        def full(*_):
+            raise OSError(28, "No space left on device")
+
+        with pytest.MonkeyPatch.context() as patch, warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            if group.rank == failing:
+                patch.setattr(os, "posix_fallocate", full)
+            fresh = C.new_group([0, 2, 1])
+        return fresh.backend, total(fresh), [str(warning.message) for warning in caught]
+
+    with ps.ReplicaPool(3, "shm", timeout=60) as pool:
+        results = pool.run(body)
+    assert [result[:2] for result in results] == [("gloo", 3)] * 3
+    (warning,) = (warning for result in results for warning in result[2])
+    assert f"replica {failing} cannot use shared memory" in warning and "No space" in warning
+
+
+@pytest.mark.parametrize("backend", PROCESSES)
+def test_a_forked_child_may_not_call_collectives(backend):
+    def body(group):
+        pid = os.fork()
+        if pid == 0:
+            try:
+                total(group)
+            except ps.ShardError as error:
+                os._exit(7 if "fork of a replica" in str(error) else 1)
+            os._exit(0)
+        return os.WEXITSTATUS(os.waitpid(pid, 0)[1]), total(group)
+
+    assert run(body, 2, backend=backend) == [(7, 2)] * 2
+
+
+@pytest.mark.parametrize("backend", PROCESSES)
+def test_a_second_thread_may_not_use_a_busy_group(tmp_path, backend):
+    def body(group):
+        if group.rank:
+            eventually((tmp_path / "refused").exists)
+            return total(group)
+        results = []
+        first = threading.Thread(target=lambda: results.append(total(group)))
+        first.start()
+        eventually(group._host._idle.locked)
+        with pytest.raises(ps.ShardError, match="another thread"):
+            total(group)
+        (tmp_path / "refused").touch()
+        first.join(60)
+        return results[0]
+
+    assert run(body, 2, backend=backend) == [2, 2]
+
+
+def test_signals_do_not_disturb_a_wait():
+    def body(group):
+        previous = signal.signal(signal.SIGALRM, lambda *_: None)
+        signal.setitimer(signal.ITIMER_REAL, 0.001, 0.001)
+        try:
+            return [time.sleep(0.02 * group.rank) or total(group) for _ in range(5)]
+        finally:
+            signal.setitimer(signal.ITIMER_REAL, 0)
+            signal.signal(signal.SIGALRM, previous)
+
+    assert run(body, 2, backend="shm") == [[2] * 5] * 2
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="needs root, to act as a second user")
+def test_another_user_is_not_given_the_arena():
+    from poptorch_shard.collectives.backends.arena import _Handshake
+
+    first, second = _Handshake(2, 0), _Handshake(2, 1)
+    offer, (connected, tell) = first.offer(None), os.pipe()
+    pid = os.fork()
+    if pid == 0:
+        try:
+            os.setuid(65534)
+            with socket.socket(socket.AF_UNIX) as link:
+                link.settimeout(30)
+                link.connect(offer[0])
+                os.write(tell, b"c")
+                given = link.recvmsg(1, socket.CMSG_LEN(4))[1]
+            os._exit(int(bool(given) or os.access(f"/proc/{os.getppid()}/fd/{first.arena._fd}", os.R_OK)))
+        finally:
+            os._exit(2)
+    os.close(tell)
+    assert os.read(connected, 1) == b"c"
+    os.close(connected)
+    second.offer(None)
+    token = second.connect(offer)
+    first.hand_over(token), second.hand_over(token)
+    first.close(), second.close()
+    assert os.waitpid(pid, 0)[1] == 0
+    assert second.arena.memory[:16].hex() == token
+
+
+def soak(world, rounds):
+    """Mixed collectives on overlapping groups. Values follow from the round, so each replica can check them."""
+    groups = [world, C.new_group([2, 0, 1]), C.new_group([1, 3, 2])]
+    script, jitter, usage = random.Random(0), random.Random(world.rank), []
+    for index in range(rounds):
+        group, op = script.choice(groups), script.randrange(5)
+        width = script.choice([0, 1, 7, 1000, script.randrange(3000)]) if script.random() < 0.99 else 150_000
+        if jitter.random() < 0.02:
+            time.sleep(jitter.random() / 1000)
+        if group is not None:
+            base = torch.arange(group.size * width, dtype=torch.float32).view(group.size, width) % 251 + index % 97
+            xs, x = torch.stack([base * (rank + 1) for rank in group.ranks]), base * (world.rank + 1)
+            function, expected = [
+                (C.all_reduce_cross_replica_sum, xs.sum(0)),
+                (C.all_gather_cross_replica, xs),
+                (C.reduce_scatter_cross_replica_sum, xs.sum(0)[group.rank]),
+                (C.all_to_all_single_cross_replica, xs[:, group.rank]),
+                (C.broadcast_cross_replica, xs[0]),
+            ][op]
+            assert torch.equal(function(x, group), expected), f"round {index}"
+        if index + 1 in (rounds // 2, rounds):
+            gc.collect()
+            usage.append((len(os.listdir("/proc/self/fd")), sys.getallocatedblocks()))
+    return usage
+
+
+@pytest.mark.parametrize("backend", CPU_BACKENDS)
+def test_soak(backend):
+    rounds = int(os.environ.get("SOAK_ROUNDS", 1500))
+    for (early_files, early_blocks), (files, blocks) in run(soak, 4, rounds, backend=backend):
+        assert files == early_files
+        # Bounded caches are still filling in the short form.
+        assert blocks - early_blocks < (5_000 if rounds >= 20_000 else 60_000)

@@ -1,0 +1,247 @@
+"""run_replicas and ReplicaPool: what replicas get, and what comes back."""
+
+import functools
+import os
+import random
+import threading
+import traceback
+
+import numpy
+import pytest
+import torch
+from harness import CPU_BACKENDS, pool, python, run, torchrun
+from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
+
+import poptorch_shard as ps
+from poptorch_shard import collectives as C
+
+every_backend = pytest.mark.parametrize("backend", CPU_BACKENDS)
+
+
+def meet(group):
+    C.all_reduce_cross_replica_sum(torch.zeros(1), group)
+
+
+@every_backend
+def test_each_replica_has_its_own_arguments(backend):
+    def body(group, items, x):
+        items.append(group.rank)
+        x += group.rank
+        meet(group)
+        return group.backend, items, x.item(), C.world() is group
+
+    items, x = [], torch.zeros(1)
+    assert run(body, 3, items, x, backend=backend) == [(backend, [r], r, True) for r in range(3)]
+    assert (items, x.item()) == ([], 0)
+
+
+WEIGHT = torch.nn.Parameter(torch.ones(1))
+
+
+@every_backend
+def test_captured_models_are_not_shared(backend):
+    layer = torch.nn.Linear(1, 1)
+
+    def body(group, weight=None):
+        WEIGHT.grad = None
+        (layer(torch.ones(1)) + WEIGHT + weight).backward()
+        meet(group)
+        return layer.bias.grad.item(), WEIGHT.grad.item(), weight.grad.item()
+
+    fn = functools.partial(body, weight=torch.ones(1, requires_grad=True))
+    assert run(fn, 3, backend=backend) == [(1, 1, 1)] * 3
+    assert layer.bias.grad is None and WEIGHT.grad is None
+
+
+def draws(group):
+    first = torch.rand(1 + group.rank)[0].item(), random.random(), numpy.random.rand()
+    [random.random() + numpy.random.rand() for _ in range(group.rank)]
+    meet(group)
+    return first, (torch.rand(1).item(), random.random(), numpy.random.rand())
+
+
+def test_replicas_start_from_the_callers_seed_and_keep_their_own_state():
+    torch.manual_seed(7)
+    before = torch.get_rng_state(), random.getstate()
+    simulated = run(draws, 3)
+    assert torch.equal(before[0], torch.get_rng_state()) and before[1] == random.getstate()
+    assert len({first for first, _ in simulated}) == 1 and len({later for _, later in simulated}) == 3
+    assert simulated == run(draws, 3) == run(draws, 3, backend="shm")
+    torch.manual_seed(8)
+    assert simulated != run(draws, 3)
+
+
+def test_simulated_replicas_keep_their_default_dtype():
+    def body(group):
+        torch.set_default_dtype([torch.float64, torch.float32][group.rank])
+        C.all_reduce_cross_replica_sum(torch.tensor(1), group)
+        return torch.zeros(1).dtype
+
+    assert run(body, 2) == [torch.float64, torch.float32]
+    assert torch.get_default_dtype() == torch.float32
+
+
+def test_checkpointed_dropout_in_the_simulator():
+    def body(group, wrap):
+        torch.manual_seed(group.rank)
+        x = torch.ones(50, requires_grad=True)
+        wrap(lambda x: torch.dropout(C.all_gather_cross_replica(x, 3), 0.5, True) ** 2, x).sum().backward()
+        return x.grad
+
+    assert_close(run(body, 3, functools.partial(checkpoint, use_reentrant=False)), run(body, 3, lambda f, x: f(x)))
+
+
+@every_backend
+def test_results_keep_gradients_and_classes(backend):
+    class Result:
+        pass
+
+    def body(group, product):
+        result, x = Result(), torch.ones(2, requires_grad=True)
+        (x * product.detach()).sum().backward()
+        result.x, result.again, result.group = x, x, group
+        return result
+
+    result = run(body, 2, torch.ones(2, requires_grad=True) * 3, backend=backend)[1]
+    assert type(result) is Result and result.x is result.again
+    assert (result.x.grad.tolist(), result.group.size) == ([3, 3], 2)
+
+
+class Awkward(Exception):
+    def __init__(self, a, b):
+        super().__init__(f"{a} and {b}")
+        self.lock = threading.Lock()
+
+
+@pytest.mark.parametrize(
+    "make", [lambda: ZeroDivisionError("boom"), lambda: KeyError("boom"), lambda: Awkward("boom", 2)]
+)
+@every_backend
+def test_an_exception_arrives_with_its_type_traceback_and_replica(backend, make):
+    def deep_inside(group):
+        if group.rank == 1:
+            raise make()
+        meet(group)
+
+    with pytest.raises(type(make()), match="boom") as raised:
+        run(deep_inside, 3, backend=backend)
+    text = "".join(traceback.format_exception(raised.type, raised.value, raised.tb))
+    assert "in deep_inside" in text and "on replica 1" in text
+    assert run(lambda g: C.all_reduce_cross_replica_sum(torch.tensor(1), g).item(), 3, backend=backend) == [3] * 3
+
+
+def test_a_pool_keeps_its_processes_until_it_is_closed():
+    with ps.ReplicaPool(2) as replicas:
+        pids = replicas.run(lambda g: os.getpid())
+        assert replicas.run(lambda g: os.getpid()) == pids and os.getpid() not in pids
+    assert not any(os.path.exists(f"/proc/{pid}") for pid in pids)
+    with pytest.raises(ps.ShardError, match="closed"):
+        replicas.run(meet)
+
+
+def test_replicas_listen_on_loopback_only():
+    def listening(group):
+        links = {os.path.realpath(f"/proc/self/fd/{fd}").rpartition("/")[2] for fd in os.listdir("/proc/self/fd")}
+        rows = []
+        for table in filter(os.path.exists, ("/proc/net/tcp", "/proc/net/tcp6")):
+            with open(table) as file:
+                rows += [line.split() for line in file][1:]
+        return {row[1].partition(":")[0] for row in rows if row[3] == "0A" and f"socket:[{row[9]}]" in links}
+
+    assert run(listening, 2, backend="gloo") == [{"0100007F"}] * 2
+
+
+def test_a_script_needs_no_main_guard():
+    script = "import poptorch_shard as ps\nk = 5\nprint(ps.run_replicas(lambda g: k + g.rank, 2, backend='shm'))"
+    result = python("-c", script)
+    assert (result.stdout, result.stderr) == ("[5, 6]\n", "")
+
+
+def test_importing_starts_nothing_and_loads_nothing_heavy():
+    script = """
+import sys, threading, torch
+before = set(sys.modules)
+import poptorch_shard
+new = {name.split(".")[0] if "dynamo" not in name else "dynamo" for name in set(sys.modules) - before}
+print(sorted(new & {"dynamo", "poptorch", "transformers", "safetensors", "cloudpickle", "sympy"}))
+print(threading.active_count(), torch.distributed.is_initialized())
+"""
+    assert python("-c", script).stdout == "[]\n1 False\n"
+
+
+@pytest.mark.parametrize(("env", "own_init", "name"), [({}, 0, "shm"), ({"POPTORCH_SHARD_BACKEND": "gloo"}, 1, "gloo")])
+def test_torchrun(tmp_path, env, own_init, name):
+    (tmp_path / "job.py").write_text(f"""
+import torch, poptorch_shard as ps
+if {own_init}:
+    torch.distributed.init_process_group("gloo")
+total = ps.collectives.all_reduce_cross_replica_sum(torch.tensor(2), 3)
+print(f"{{ps.collectives.world().backend}} {{total.item()}}\\n", end="")
+if {own_init}:
+    torch.distributed.destroy_process_group()
+""")
+    result = torchrun(3, tmp_path / "job.py", env={**env, "CUDA_VISIBLE_DEVICES": ""})
+    assert (result.returncode, result.stdout) == (0, f"{name} 6\n" * 3), result.stderr
+
+
+@pytest.mark.parametrize(
+    ("call", "words"),
+    [
+        (lambda: ps.run_replicas(meet, 0), "replicas must be at least 1, got 0"),
+        (lambda: ps.run_replicas(meet, 2.0), "replicas must be an int"),
+        (lambda: ps.run_replicas(meet, 10**6), "1000000 replicas.*at most 1024"),
+        (lambda: ps.run_replicas(meet, 10**6, backend="shm"), "at most 128"),
+        (lambda: ps.run_replicas(meet, 2, backend="mpi"), "unknown backend 'mpi'.*'simulator', 'shm'"),
+        (lambda: ps.run_replicas(meet, 99, backend="nccl"), r"one GPU for each replica, and this machine has \d"),
+        (lambda: ps.run_replicas(meet, 2, timeout=0), "positive number of seconds"),
+        (lambda: ps.run_replicas(2, 2), "fn must be a function"),
+        (lambda: ps.run_replicas(lambda g, lock: 0, 2, threading.Lock()), "cannot copy the arguments"),
+        (lambda: pool("shm", 2).run(lambda g, lock: 0, threading.Lock()), "cannot pickle fn"),
+        (lambda: pool("shm", 2).run(lambda g: threading.Lock()), "cannot pickle the result"),
+        (lambda: C.all_gather_cross_replica(torch.ones(2), 2), "no replicas are running.*run_replicas.*torchrun"),
+    ],
+)
+def test_bad_launches(call, words):
+    with pytest.raises(ps.ShardError, match=words):
+        call()
+
+
+@pytest.mark.parametrize(
+    ("call", "words"),
+    [
+        (lambda x: C.all_gather_cross_replica(x, 2), "replication_factor=2 does not fit the 3 replicas.*pass 3"),
+        (lambda x: C.all_gather_cross_replica(x, 1), "replication_factor=1 does not fit"),
+        (lambda x: C.all_gather_cross_replica(x, "3"), "must be an int, a Group"),
+        (lambda x: C.all_gather_cross_replica(x, ps.Mesh([[0, 1, 2]])), "2 axes; pick one"),
+        (lambda x: C.all_gather_cross_replica([1.0], 3), "must be a torch.Tensor"),
+        (lambda x: C.all_gather_cross_replica(x.to_sparse(), 3), "to_dense"),
+        (lambda x: C.all_gather_cross_replica(x, 3, dim=2), r"dim 2 is out of range for shape \(4, 5\)"),
+        (lambda x: C.all_gather_cross_replica(x, 3, sizes=(4, 4, 4)), "pass dim="),
+        (lambda x: C.all_gather_cross_replica(x, 3, dim=0, sizes=(4, 4)), "each of the 3 replicas"),
+        (lambda x: C.all_gather_cross_replica(x, 3, dim=0, sizes=(4, 4, 1)), "position 2 a size of 1"),
+        (lambda x: C.reduce_scatter_cross_replica_sum(x, 3), "must start with the number of replicas, 3"),
+        (lambda x: C.reduce_scatter_cross_replica_sum(x, 3, dim=1), "equally over 3 replicas; pad it to 6"),
+        (lambda x: C.slice_cross_replica(x, 3, dim=0, sizes=(1, 1, 1)), "add up to 3"),
+        (lambda x: C.slice_cross_replica(x, 3, dim=0, sizes=(5, -1, 0)), "at least 0, got -1"),
+        (lambda x: C.all_to_all_single_cross_replica(x, 3), "cannot split dim 0"),
+        (lambda x: C.broadcast_cross_replica(x, 3, src=3), "use 0 to 2"),
+        (lambda x: C.all_reduce_cross_replica_max(x.cfloat(), 3), "cannot take the max"),
+        (lambda x: C.new_group([0, 3]), "rank 3 does not fit the 3"),
+        (lambda x: C.new_group([0, 1], [1, 2]), "repeat a rank"),
+        (lambda x: C.new_group(0, 1), "lists of ranks"),
+    ],
+)
+@pytest.mark.parametrize("backend", ["simulator", "shm"])
+def test_bad_arguments_raise_on_every_replica(backend, call, words):
+    def body(group):
+        with pytest.raises(ps.ShardError, match=words):
+            call(torch.ones(4, 5))
+        return C.all_reduce_cross_replica_sum(torch.tensor(1), 3).item()
+
+    assert run(body, 3, backend=backend) == [3] * 3
+
+
+def test_forward_mode_is_refused_not_dropped():
+    with torch.autograd.forward_ad.dual_level(), pytest.raises(ps.ShardError, match="forward-mode"):
+        C.all_reduce_cross_replica_sum(torch.autograd.forward_ad.make_dual(torch.ones(1), torch.ones(1)), 1)

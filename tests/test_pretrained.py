@@ -1,0 +1,90 @@
+"""Real pretrained models in float32. `make test-models` runs these, and downloads about 1 GB."""
+
+import functools
+
+import pytest
+import torch
+from harness import python, run
+from torch.testing import assert_close
+
+import poptorch_shard as ps
+
+pytestmark = [pytest.mark.models, pytest.mark.timeout(1200)]
+
+TEXTS = [
+    "The lighthouse keeper climbed the stairs every evening to light the lamp above the sea.",
+    "A matrix product can be split by rows, by columns, or along the dimension that is summed.",
+    "When the rain finally stopped, the children ran outside to look for frogs in the garden.",
+]
+
+
+def load(name, kind):
+    import transformers
+
+    model = getattr(transformers, kind).from_pretrained(name, dtype=torch.float32)
+    return model, transformers.AutoTokenizer.from_pretrained(name)
+
+
+def generate_and_train(group, name):
+    model, tokenizer = load(name, "AutoModelForCausalLM")
+    if group is not None:
+        mesh = ps.Mesh.from_shape((-1,))
+        ps.parallelize(model, mesh)
+    prompt = tokenizer("The meaning of life is", return_tensors="pt")
+    tokens = model.generate(**prompt, max_new_tokens=20, min_new_tokens=20, do_sample=False, pad_token_id=0)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
+
+    def dense_step(ids, labels):
+        optimizer.zero_grad()
+        loss = model(ids, labels=labels).loss
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        return loss.detach()
+
+    step = dense_step if group is None else ps.training_model(model, optimizer, mesh, max_grad_norm=1.0)
+    ids = tokenizer(" ".join(TEXTS), return_tensors="pt").input_ids
+    losses = [step(ids, labels=ids) for _ in range(3)]
+    if group is not None:
+        ps.testing.assert_replicas_agree(model)
+    return tokens[0, -20:], losses
+
+
+@functools.lru_cache
+def dense_run(name):
+    return generate_and_train(None, name)
+
+
+@pytest.mark.parametrize("replicas", [2, 3])
+@pytest.mark.parametrize("name", ["distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])
+def test_greedy_tokens_and_losses(name, replicas):
+    tokens, losses = dense_run(name)
+    assert losses[2] < 0.8 * losses[0]
+    for own_tokens, own_losses in ps.run_replicas(generate_and_train, replicas, name, backend="shm"):
+        assert own_tokens.tolist() == tokens.tolist()
+        assert_close(own_losses, losses, rtol=1e-4, atol=0)
+
+
+def bert_logits(group):
+    model, tokenizer = load("google-bert/bert-base-uncased", "AutoModelForMaskedLM")
+    if group is not None:
+        ps.parallelize(model, ps.Mesh.from_shape((-1,)))
+    with torch.no_grad():
+        return model(**tokenizer(TEXTS, padding=True, return_tensors="pt")).logits
+
+
+@pytest.mark.parametrize("replicas", [2, 3])
+def test_bert_logits(replicas):
+    expected = bert_logits(None)
+    assert_close(
+        run(bert_logits, replicas, backend="shm"), [expected] * replicas, rtol=0, atol=1e-5 * expected.abs().max()
+    )
+
+
+def test_the_fine_tuning_example_resumes_on_another_mesh(tmp_path):
+    common = ["examples/finetune_lm.py", "--checkpoint", tmp_path / "lm.safetensors", "--batch", 2, "--length", 16]
+    first = python(*common, "--steps", 2, timeout=600)
+    assert first.returncode == 0 and "saved step 2" in first.stdout, first.stderr
+    second = python(*common, "--steps", 3, "--replicas", 3, timeout=600)
+    assert second.returncode == 0 and "resumed from step 2" in second.stdout, second.stderr
+    assert "saved step 3" in second.stdout and "sample:" in second.stdout

@@ -1,0 +1,247 @@
+"""Steps and gradients on data x tensor meshes, on hosts and through PopTorch."""
+
+import pytest
+import torch
+from harness import SDK, poptorch_for, run
+from torch import nn
+from torch.testing import assert_close
+from toy_model import VOCABULARY, batch, build, plan, train_dense
+
+import poptorch_shard as ps
+from poptorch_shard.collectives import record
+from poptorch_shard.training import gradients
+
+NAMES = ("data", "tensor")
+
+
+def adam(model):
+    return torch.optim.AdamW(model.parameters(), lr=0.01, eps=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("backend", "shape", "accumulation"),
+    [
+        ("simulator", (2, 3), 2),
+        ("simulator", (1, 3), 4),
+        ("simulator", (4, 1), 1),
+        ("simulator", (1, 1), 1),
+        ("shm", (2, 2), 1),
+        ("gloo", (2, 2), 2),
+        pytest.param("nccl", (1, 1), 2, marks=pytest.mark.gpu),
+        pytest.param("simulator+cuda", (2, 2), 1, marks=pytest.mark.gpu),
+    ],
+)
+def test_steps_and_inference_match_dense(backend, shape, accumulation):
+    dense = build()
+    expected = train_dense(dense, adam(dense), range(3), 0.5), dense.state_dict(), dense(*batch(9))
+
+    def body(group):
+        mesh = ps.Mesh.from_shape(shape, NAMES, "cuda" if "cuda" in backend or backend == "nccl" else None)
+        model = ps.parallelize(build(seed=group.rank), mesh, plan())
+        step = ps.training_model(model, adam(model), mesh, max_grad_norm=0.5, accumulation_steps=accumulation)
+        losses = [step(batch(i)[0], labels=batch(i)[1]) for i in range(3)]
+        ps.testing.assert_replicas_agree(model)
+        outputs = ps.inference_model(model, mesh)(*batch(9))
+        assert model.training and not outputs[0].requires_grad and not losses[0].requires_grad
+        return losses, ps.full_state_dict(model), outputs
+
+    count = shape[0] * shape[1]
+    assert_close(run(body, count, backend=backend), [expected] * count, check_device=False)
+
+
+def test_a_hand_written_loop_matches_dense(monkeypatch):
+    monkeypatch.setattr(gradients, "BUCKET_BYTES", 600)
+    dense = build()
+    train_dense(dense, adam(dense), range(2), 0.5)
+
+    def body(_):
+        mesh = ps.Mesh([[3, 0], [1, 2]], NAMES[::-1])
+        model = ps.parallelize(build(), mesh, plan())
+        optimizer = adam(model)
+        for step in range(2):
+            optimizer.zero_grad()
+            model(*(x.chunk(2)[mesh["data"].rank] for x in batch(step)))[1].backward()
+            with record() as calls:
+                ps.reduce_gradients(model)
+            assert 1 < len(calls) < len(list(model.parameters()))
+            ps.clip_grad_norm_(model, 0.5)
+            optimizer.step()
+        return ps.full_state_dict(model)
+
+    assert_close(run(body, 4), [dense.state_dict()] * 4)
+
+
+def test_the_norm_counts_replicated_gradients_once():
+    def body(group):
+        model = nn.ParameterDict({"split": nn.Parameter(torch.zeros(2)), "whole": nn.Parameter(torch.zeros(1))})
+        ps.nn.shard_parameter(model, "split", ps.Mesh([0, 1]), ps.Shard(0))
+        model["split"].grad, model["whole"].grad = torch.tensor([3.0 + group.rank]), torch.tensor([12.0])
+        return ps.clip_grad_norm_(model, 6.5).item(), model["split"].grad.item(), model["whole"].grad.item()
+
+    assert run(body, 2) == [pytest.approx((13, 1.5, 6)), pytest.approx((13, 2, 6))]
+
+
+class Branches(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weights, self.masks = nn.ParameterList(torch.randn(3, 1).unbind()), []
+
+    def forward(self, which):
+        self.masks.append(torch.rand(1).item())
+        return {"loss": self.weights[which.item()].sum()}
+
+
+def test_plain_data_parallelism_with_unused_parameters():
+    def body(group):
+        torch.manual_seed(group.rank)
+        model, mesh = Branches(), ps.Mesh([0, 1], ("data",))
+        step = ps.training_model(model, torch.optim.SGD(model.parameters(), lr=0.1), mesh)
+        torch.manual_seed(0)
+        step(torch.tensor([0, 1])), step(torch.tensor([0, 1]))
+        ps.testing.assert_replicas_agree(model)
+        return [p.grad if p.grad is None else p.grad.item() for p in model.parameters()], torch.rand(1), model.masks
+
+    (grads, sample, masks), (_, other_sample, other_masks) = run(body, 2)
+    assert grads == [0.5, 0.5, None] and sample == other_sample and len({*masks, *other_masks}) == 4
+
+
+@pytest.mark.parametrize("backend", ["simulator", "shm", "gloo"])
+def test_a_replica_that_swallows_a_failed_step_never_causes_a_wrong_sum(backend):
+    def body(group):
+        model, mesh, fail = nn.Linear(2, 1), ps.Mesh([0, 1], ("data",)), [group.rank == 1]
+        step = ps.training_model(model, adam(model), mesh, loss_fn=lambda out: out.sum() * (1 // (not fail[0])))
+        if group.rank == 1:
+            with pytest.raises(ZeroDivisionError):
+                step(torch.ones(2, 2))
+            fail[0] = False
+        step(torch.ones(2, 2))
+
+    with pytest.raises((ps.ReplicaMismatchError, ps.ReplicaLostError), match="training step"):
+        run(body, 2, backend=backend)
+
+
+def test_training_goes_on_after_a_bad_batch_that_all_replicas_saw():
+    def body(_):
+        mesh = ps.Mesh.from_shape((2, 2), NAMES)
+        model = ps.parallelize(build(), mesh, plan())
+        step = ps.training_model(model, adam(model), mesh)
+        with pytest.raises(ps.ShardError, match="a batch of 3 cannot be split equally over 2 data"):
+            step(*batch(0, 3))
+        with pytest.raises(ps.ShardError, match=r"one batch size.*args\[1\]"):
+            step(batch(0, 2)[0], batch(0)[1])
+        with pytest.raises(IndexError, match=f"token id {VOCABULARY}"):
+            step(torch.full((4, 5), VOCABULARY), batch(0)[1])
+        return step(*batch(0))
+
+    assert_close(run(body, 4), [build()(*batch(0))[1]] * 4)
+
+
+def test_bad_set_ups():
+    class Lamb(torch.optim.SGD):
+        pass
+
+    def body(group):
+        mesh, model = ps.Mesh.from_shape((2, 2), ("batch", "tensor")), build()
+        early = adam(model)
+        ps.parallelize(model, mesh, plan())
+        for call, words in [
+            (lambda: ps.training_model(model, early, mesh), "embed.weight as it was.*after ps.parallelize"),
+            (early.step, "after ps.parallelize"),
+            (lambda: ps.training_model(model, adam(build()), mesh), "not the model's"),
+            (lambda: ps.training_model(model, adam(model), mesh), "no axis 'data'.*data_axis="),
+            (lambda: ps.training_model(model, adam(model), mesh, data_axis="tensor"), "sharded over the data axis"),
+            (lambda: ps.training_model(model, adam(model), mesh, accumulation_steps=0), "at least 1"),
+            (lambda: ps.training_model(model, adam(model), mesh, max_grad_norm=-1), "positive number"),
+            (lambda: ps.clip_grad_norm_(model.parameters(), 1), "takes the model"),
+            (lambda: ps.reduce_gradients(build()), "pass mesh="),
+        ]:
+            with pytest.raises(ps.ShardError, match=words):
+                call()
+        step = ps.training_model(model, adam(model), mesh, data_axis="batch", loss_fn=lambda out: out[0])
+        with pytest.raises(ps.ShardError, match=r"one element, got a tensor of shape \(2, 5, 11\)"):
+            step(*batch(0))
+        if group.rank == 0:
+            with pytest.warns(UserWarning, match="Lamb is not elementwise"):
+                ps.training_model(model, Lamb(model.parameters(), lr=0.1), mesh, data_axis=0)
+
+    run(body, 4)
+
+
+IPU_MESHES = [("double", (2, 2), NAMES), ("double", (3, 2), NAMES[::-1]), ("double", (1, 4), NAMES)]
+IPU_MESHES += [("double", (2, 1), NAMES), pytest.param("sdk", (2, 2), NAMES, marks=SDK[0].marks)]
+
+
+@pytest.mark.parametrize(("backend", "shape", "names"), IPU_MESHES)
+def test_training_through_poptorch_matches_dense(tmp_path, backend, shape, names):
+    """SGD, since Adam would hide a gradient of the wrong scale. Heads, features and vocabulary are uneven."""
+    dense = build(dtype=torch.float32)
+    reference = torch.optim.SGD(dense.parameters(), lr=0.1)
+    with poptorch_for(backend) as (poptorch, options):
+        mesh = ps.Mesh.from_shape(shape, names, "ipu")
+        model = ps.parallelize(build(dtype=torch.float32), mesh, plan())
+        optimizer = poptorch.optim.SGD(model.parameters(), lr=0.1)
+        step = ps.training_model(model, optimizer, mesh, accumulation_steps=2, options=options)
+        forward = ps.inference_model(model, mesh, options=options)
+        ps.save(model, tmp_path / "start")
+        for index in range(3):
+            assert_close(step(*batch(index)), train_dense(dense, reference, [index])[0])
+            assert_close(forward(*batch(9)), dense(*batch(9)))
+            optimizer.param_groups[0]["lr"] = reference.param_groups[0]["lr"] = 0.05
+        assert_close(ps.full_state_dict(model), dense.state_dict())
+        ps.load(model, tmp_path / "start")
+        assert_close(step(*batch(0)), build(dtype=torch.float32)(*batch(0))[1])
+
+
+class Padded(nn.Module):
+    """The layers and options that the toy model lacks."""
+
+    def __init__(self, mesh=None):
+        super().__init__()
+        self.mesh, self.norm = mesh, nn.LayerNorm(4)
+        self.fused, self.down, self.head = nn.Linear(4, 9), nn.Linear(9, 4), nn.Linear(4, 7)
+
+    def forward(self, x, target):
+        logits = self.head(self.norm(self.down(self.fused(x).softmax(-1))))
+        if self.mesh is None:
+            return nn.functional.cross_entropy(logits.mT, target, label_smoothing=0.1, ignore_index=1)
+        return ps.nn.cross_entropy(logits, target, self.mesh, vocab_size=7, label_smoothing=0.1, ignore_index=1)
+
+
+@pytest.mark.parametrize("backend", ["double", pytest.param("sdk", marks=SDK[0].marks)])
+def test_sections_sequences_and_the_split_loss_through_poptorch(backend):
+    dense, x, target = Padded(), torch.randn(2, 8, 4), torch.arange(16).view(2, 8) % 7
+    mesh = ps.Mesh([0, 1, 2, 3], device_type="ipu")
+    model = Padded(mesh)
+    model.load_state_dict(dense.state_dict())
+    styles = {
+        "fused": ps.nn.Column(sections=(5, 4), gather_output=True),
+        "down": ps.nn.Row(input_is_sharded=False, sequence_dim=1),
+        "norm": ps.nn.sum_gradients,
+        "head": ps.nn.Vocab(gather_output=False, sequence_dim=1),
+    }
+    ps.parallelize(model, mesh, styles)
+    assert model.fused.weight.shape == (4, 3, 4)
+    with poptorch_for(backend) as (poptorch, options):
+        loss = ps.training_model(model, poptorch.optim.SGD(model.parameters(), lr=1.0), mesh, options=options)(
+            x, target
+        )
+        assert_close(loss, dense(x, target))
+        dense(x, target).backward()
+        assert_close(ps.full_state_dict(model), {name: p - p.grad for name, p in dense.named_parameters()})
+
+
+def test_what_poptorch_cannot_do_is_refused_by_name(poptorch, tmp_path):
+    mesh = ps.Mesh.from_shape((2, 2), NAMES, "ipu")
+    model = ps.parallelize(build(dtype=torch.float32, dropout=0.1), mesh, plan())
+    optimizer = poptorch.optim.SGD(model.parameters(), lr=0.1)
+    for call, words in [
+        (lambda: model(*batch(0)), "no replicas are running"),
+        (lambda: ps.training_model(model, optimizer, mesh, max_grad_norm=1.0), "max_grad_norm is not supported"),
+        (lambda: ps.training_model(model, optimizer, mesh)(*batch(0)), "attention.dropout is dropout with p=0.1"),
+        (lambda: ps.inference_model(model, mesh)(*batch(0, 3)), "a batch of 3"),
+        (lambda: ps.inference_model(model, mesh, options=poptorch.Options().replicationFactor(2)), "mesh has 4"),
+        (lambda: ps.inference_model(build(), ps.Mesh([1, 0], device_type="ipu")), "ascending ranks"),
+        (lambda: ps.save(model, tmp_path / "file", optimizer), "leave out optimizer"),
+    ]:
+        with pytest.raises(ps.ShardError, match=words):
+            call()

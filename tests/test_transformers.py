@@ -1,0 +1,169 @@
+"""parallelize without a plan, on tiny random transformers models."""
+
+import pytest
+import torch
+from harness import run
+from torch.testing import assert_close
+
+import poptorch_shard as ps
+
+transformers = pytest.importorskip("transformers")
+
+SIZES = {"vocab_size": 37, "num_hidden_layers": 2, "num_attention_heads": 6, "hidden_size": 24}
+SIZES.update(intermediate_size=19, pad_token_id=2, bos_token_id=1, eos_token_id=None, initializer_range=0.2)
+GROUPED = {**SIZES, "num_key_value_heads": 3, "head_dim": 4}
+DECODERS = {
+    "gpt2": {**SIZES, "num_attention_heads": 3, "n_inner": 19},
+    "llama": {**GROUPED, "tie_word_embeddings": True, "attention_bias": True},
+    "mistral": GROUPED,
+    "qwen2": GROUPED,
+    "qwen3": GROUPED,
+    "gemma2": GROUPED,
+    "gpt_neox": {**SIZES, "rotary_pct": 0.5},
+    "phi3": {**SIZES, "num_key_value_heads": 3},
+}
+IDS = torch.randint(37, (2, 5), generator=torch.Generator().manual_seed(0))
+
+
+def tiny(family, kind=transformers.AutoModelForCausalLM, **options):
+    return kind.from_config(transformers.AutoConfig.for_model(family, **{**DECODERS.get(family, SIZES), **options}))
+
+
+def line():
+    return ps.Mesh.from_shape((-1,))
+
+
+@pytest.mark.parametrize("replicas", [2, 4])
+@pytest.mark.parametrize("family", DECODERS)
+def test_decoders_match_dense(family, replicas):
+    # These models compute their loss, and most their norms, in float32 whatever the dtype.
+    inputs, tolerance = {"input_ids": IDS, "labels": IDS}, 1e-4
+    ps.testing.assert_matches_dense(lambda: tiny(family), inputs, replicas, tolerance=tolerance)
+
+
+@pytest.mark.parametrize(
+    ("family", "kind", "options"),
+    [
+        ("gpt2", transformers.AutoModel, {"add_cross_attention": True}),
+        ("gpt2", transformers.AutoModelForCausalLM, {"attn_implementation": "eager"}),
+        ("bert", transformers.AutoModelForMaskedLM, {}),
+        ("bert", transformers.AutoModelForSequenceClassification, {}),
+        ("bert", transformers.AutoModel, {}),
+        ("roberta", transformers.AutoModelForMaskedLM, {}),
+        ("xlm-roberta", transformers.AutoModel, {}),
+    ],
+)
+def test_built_in_plans_match_dense_in_float64(family, kind, options):
+    inputs = {
+        "input_ids": IDS,
+        **({"encoder_hidden_states": torch.randn(2, 3, 24)} if "add_cross_attention" in options else {}),
+    }
+    ps.testing.assert_matches_dense(lambda: tiny(family, kind, **options), inputs, 4, tolerance=1e-11)
+
+
+@pytest.mark.parametrize("family", DECODERS)
+def test_all_matrices_are_split_and_ties_kept(family):
+    def body(_):
+        model = tiny(family)
+        count, config = len(list(model.parameters())), model.config.to_dict()
+        table = ps.describe(ps.parallelize(model, line()), quiet=True)
+        assert len(list(model.parameters())) == count and model.config.to_dict() == config
+        return {row.split()[0] for row in table.splitlines() if "Replicate" in row and ",)" not in row}
+
+    assert run(body, 2)[0] <= {"transformer.wpe.weight"}
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"num_beams": 2}, {"do_sample": True}, {"cache_implementation": "static"}], ids=str
+)
+@pytest.mark.parametrize("family", ["gpt2", "llama"])
+def test_generation_matches_dense_with_an_idle_replica(family, options):
+    def body(group):
+        torch.manual_seed(group.rank)
+        model = tiny(family).eval()
+        if group.size > 1:
+            ps.parallelize(model, line())
+        cache = model(IDS[:, :3]).past_key_values
+        logits = model(IDS[:, 3:], past_key_values=cache).logits
+        return logits.detach(), model.generate(IDS, attention_mask=torch.ones_like(IDS), max_new_tokens=6, **options)
+
+    assert_close(run(body, 4), run(body, 1) * 4)
+
+
+def test_siblings_sum_their_input_gradient_once():
+    def body(_):
+        loss = ps.parallelize(tiny("llama"), line())(IDS, labels=IDS).loss
+        with ps.collectives.record() as calls:
+            loss.backward()
+        return len(calls)
+
+    assert run(body, 3) == [2 * 2 + 1] * 3
+
+
+@pytest.mark.parametrize("backend", ["simulator", "shm"])
+def test_three_heads_with_dropout_do_not_drift(backend):
+    def body(group, checkpointing):
+        torch.manual_seed(group.rank)
+        model, masks = tiny("gpt2", attn_pdrop=0.5, attn_implementation="eager").train(), []
+        mesh = line()
+        ps.parallelize(model, mesh)
+        if checkpointing:
+            model.gradient_checkpointing_enable()
+        model.transformer.h[0].attn.register_forward_hook(lambda _, __, out: masks.append(out[1][:, 0] == 0))
+        step = ps.training_model(model, torch.optim.AdamW(model.parameters(), lr=0.01), mesh)
+        losses = [step(IDS, labels=IDS) for _ in range(3)]
+        ps.testing.assert_replicas_agree(model)
+        return losses, masks[0]
+
+    (losses, mask), (_, other_mask) = run(body, 2, False, backend=backend)
+    assert not torch.equal(mask, other_mask)
+    assert_close(run(body, 2, True, backend=backend)[0][0], losses)
+
+
+def test_inference_joins_model_outputs_over_the_data_axis():
+    def body(group):
+        mesh = ps.Mesh.from_shape((2, 2) if group.size > 1 else (1, 1), ("data", "tensor"))
+        wrapped = torch.nn.Sequential(tiny("gpt2"))
+        output = ps.inference_model(ps.parallelize(wrapped, mesh), mesh)(IDS)
+        return output.logits, output["logits"]
+
+    assert_close(run(body, 4), run(body, 1) * 4)
+
+
+@pytest.mark.parametrize(
+    ("family", "kind"), [("gpt2", transformers.AutoModelForCausalLM), ("bert", transformers.AutoModelForMaskedLM)]
+)
+def test_checkpoints_and_save_pretrained_give_the_dense_model(tmp_path, family, kind):
+    def body(group):
+        model = tiny(family, kind)
+        dense = {name: value.clone() for name, value in model.state_dict().items()}
+        ps.parallelize(model, line())
+        for part in (model, model.base_model):
+            with pytest.raises(ps.ShardError, match="one replica's shards"):
+                part.save_pretrained(tmp_path / "wrong")
+        with pytest.raises(ps.ShardError, match="one replica's shards"):
+            model.save_pretrained(tmp_path / "wrong", state_dict=model.state_dict())
+        ps.save(model, tmp_path / "file")
+        state = ps.full_state_dict(model)
+        if group.rank == 0:
+            model.save_pretrained(tmp_path / "folder", state_dict=state)
+        other = ps.parallelize(tiny(family, kind), line())
+        ps.load(other, tmp_path / "file")
+        assert_close(other.state_dict(), model.state_dict(), rtol=0, atol=0)
+        return dense
+
+    expected, fresh = run(body, 3)[0], tiny(family, kind)
+    ps.load(fresh, tmp_path / "file")
+    assert_close(
+        [fresh.state_dict(), kind.from_pretrained(tmp_path / "folder").state_dict()], [expected] * 2, rtol=0, atol=0
+    )
+    assert not (tmp_path / "wrong").exists()
+
+
+def test_models_that_cannot_be_planned():
+    with pytest.raises(ps.ShardError, match="no plan is known for DistilBertModel"):
+        ps.parallelize(tiny("distilbert", transformers.AutoModel), line())
+    model = tiny("llama")
+    model._tp_plan = {**model._tp_plan, "model.layers.*.mlp": "moe_tp_experts"}
+    with pytest.raises(ps.ShardError, match="model.layers.0.mlp the style 'moe_tp_experts'"):
+        ps.parallelize(model, line())
