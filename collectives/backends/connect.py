@@ -6,6 +6,7 @@ import atexit
 import os
 import socket
 import sys
+import time
 import warnings
 from datetime import timedelta
 from typing import Any
@@ -66,6 +67,9 @@ class Connector:
         self._timeout = _timeout_of(self.world) if timeout is None else timeout
         self._departures = departures
         self._warned = False
+        # gloo's threads free a finished call's tensors a moment later, which takes the GIL. If the
+        # interpreter is exiting by then, the process aborts.
+        atexit.register(time.sleep, 0.05)
 
     def __call__(self, ranks: tuple[int, ...]) -> tuple[Channel, Channel] | None:
         """A member's channels for CPU tensors and for others. Every replica calls this, member or not."""

@@ -1,0 +1,76 @@
+"""Run the benchmarks one after the other, and write results.json and results.png."""
+
+from __future__ import annotations
+
+import argparse
+import importlib.util
+import json
+import platform
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import torch
+from common import Results
+
+HERE = Path(__file__).parent
+NAMES = ["collectives", "matmuls", "memory", "models", "scaling"]
+COLOURS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00"]
+
+
+def plot(panels: dict[str, Results], path: Path) -> None:
+    """Each contender's time as a multiple of ours."""
+    import matplotlib
+
+    matplotlib.use("Agg")
+    from matplotlib import pyplot
+
+    heights = [len(results) + 2 for results in panels.values()]
+    figure, axes = pyplot.subplots(
+        len(panels), figsize=(9, 1 + 0.24 * sum(heights)), height_ratios=heights, sharex=True, squeeze=False
+    )
+    for axis, (title, results) in zip(axes[:, 0], panels.items()):
+        names = dict.fromkeys(name for row in results.values() for name in row if name != "ours" and row[name])
+        for name, colour, marker in zip(names, COLOURS, "osD^v"):
+            points = [(row[name] / row["ours"], y) for y, row in enumerate(results.values()) if row.get(name)]
+            axis.scatter(*zip(*points), label=name, color=colour, marker=marker, s=24, zorder=3)
+        axis.axvline(1, color="black", linewidth=1)
+        axis.set_xscale("log")
+        axis.set_yticks(range(len(results)), list(results), fontsize=8)
+        axis.set_ylim(len(results) - 0.3, -0.7)
+        axis.set_title(title, loc="left", fontsize=10)
+        axis.grid(color="0.9")
+        axis.legend(fontsize=8, loc="center left", bbox_to_anchor=(1, 0.5), frameon=False)
+    axis.set_xticks([0.5, 1, 2, 5, 10, 20, 50], ["0.5", "1", "2", "5", "10", "20", "50"])
+    axis.set_xlabel("time as a multiple of ours: right of the line, ours is faster")
+    figure.tight_layout()
+    figure.savefig(path, dpi=110)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=NAMES, default=NAMES)
+    parser.add_argument("--rounds", default="15")
+    parser.add_argument("--out", type=Path, default=HERE / "results")
+    options = parser.parse_args()
+    options.out.mkdir(parents=True, exist_ok=True)
+    results = {}
+    with tempfile.TemporaryDirectory() as scratch:
+        for name in options.only:
+            print(f"\n{name}", flush=True)
+            path = Path(scratch, name)
+            subprocess.run(
+                [sys.executable, HERE / f"{name}.py", "--rounds", options.rounds, "--json", path], check=True
+            )
+            results[name] = json.loads(path.read_text()) if path.exists() else {}
+    machine = {"platform": platform.platform(), "python": platform.python_version(), "torch": torch.__version__}
+    (options.out / "results.json").write_text(json.dumps({"machine": machine, **results}, indent=1))
+    panels = {name: results[name] for name in ("collectives", "matmuls", "models") if results.get(name)}
+    if panels and importlib.util.find_spec("matplotlib"):
+        plot(panels, options.out / "results.png")
+    print(f"\nwrote {', '.join(sorted(path.name for path in options.out.iterdir()))} in {options.out}")
+
+
+if __name__ == "__main__":
+    main()
