@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import argparse
 import itertools
+import os
 
 import torch
 from common import parse, report
@@ -33,6 +34,7 @@ def peak_bytes(group: ps.collectives.Group, chunks: int) -> int:
 
 
 def main(options: argparse.Namespace) -> None:
+    os.environ["KINETO_LOG_LEVEL"] = "6"  # the profiler announces every start and stop
     results = {}
     for backend in ("shm", "gloo"):
         with ps.ReplicaPool(REPLICAS, backend) as pool:

@@ -45,8 +45,9 @@ def load(transposed: bool = False) -> Any:
 
 
 def generator(model: Any, ids: Tensor) -> Callable[[], Tensor]:
-    lengths = {"max_new_tokens": NEW_TOKENS, "min_new_tokens": NEW_TOKENS}
-    return partial(model.generate, ids[:1, :8], do_sample=False, pad_token_id=0, **lengths)
+    return partial(
+        model.generate, ids[:1, :8], do_sample=False, pad_token_id=0, eos_token_id=None, max_new_tokens=NEW_TOKENS
+    )
 
 
 def dense_trainer(model: Any, ids: Tensor) -> Callable[[], Tensor]:

@@ -100,6 +100,24 @@ def test_siblings_sum_their_input_gradient_once():
     assert run(body, 3) == [2 * 2 + 1] * 3
 
 
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"num_items_in_batch": 7}, {"shift_labels": IDS}, {"ignore_index": IDS[0, 2].item()}],
+    ids=lambda o: str(list(o)),
+)
+def test_the_built_in_loss_is_split_and_keeps_its_options(options):
+    def body(group):
+        model = tiny("llama")
+        model = ps.parallelize(model, line()) if group.size > 1 else model
+        with ps.collectives.record() as calls:
+            output = model(IDS, labels=IDS, **options)
+        assert group.size == 1 or [call.op for call in calls[-3:]] == ["all_gather", "all_reduce", "all_reduce"]
+        (output.loss + output.logits.square().mean()).backward()
+        return output.loss, model.model.norm.weight.grad
+
+    assert_close(run(body, 3), run(body, 1) * 3)
+
+
 @pytest.mark.parametrize("backend", ["simulator", "shm"])
 def test_three_heads_with_dropout_do_not_drift(backend):
     def body(group, checkpointing):

@@ -10,7 +10,7 @@ from __future__ import annotations
 import ctypes
 import math
 import mmap
-from typing import NamedTuple, Sequence
+from typing import Callable, NamedTuple, Sequence
 
 import torch
 from torch import Tensor
@@ -29,11 +29,11 @@ _CACHED_ROUTES = 512
 
 
 class _Route(NamedTuple):
-    """What repeats between equal calls. `mine` and `parts` are views by buffer, for one-round transfers."""
+    """What repeats between equal calls. For a transfer of one round, by buffer: where to write, and how to read."""
 
     header: bytes
     mine: list[Tensor]
-    parts: list[list[Tensor]]
+    read: list[Callable[[], Tensor]]
 
 
 class ShmChannel(Channel):
@@ -71,15 +71,14 @@ class ShmChannel(Channel):
             self._departures.check(ranks, self.key, self.calls, header)
 
     def _run(self, transfer: Transfer, x: Tensor) -> Tensor:
-        header, mine, parts = self._routes.get(transfer) or self._route(transfer)
-        if not parts:
+        header, mine, read = self._routes.get(transfer) or self._route(transfer)
+        if not read:
             return self._run_large(transfer, x, header)
         buffer = self._buffer
         if mine:
             mine[buffer].copy_(x)
-        out = x.new_empty(transfer.shape)
         self._meet(transfer, header)
-        return transfer.combine(parts[buffer], out)
+        return read[buffer]()
 
     def _route(self, transfer: Transfer) -> _Route:
         if len(self._routes) >= _CACHED_ROUTES:
@@ -92,7 +91,7 @@ class ShmChannel(Channel):
         with torch.inference_mode(False):
             for buffer in (0, 1):
                 inputs = {i: self._slot(buffer, i, transfer.dtype, 0, transfer.inputs[i]) for i in transfer.senders}
-                route.parts.append([transfer.outgoing(x, i)[self.rank] for i, x in inputs.items()])
+                route.read.append(transfer.combiner([transfer.outgoing(x, i)[self.rank] for i, x in inputs.items()]))
                 if self.rank in inputs:
                     route.mine.append(inputs[self.rank])
         return route

@@ -7,9 +7,9 @@ joins the parts that it received, or reduces them. A back end only has to delive
 from __future__ import annotations
 
 import math
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import accumulate
-from typing import NamedTuple, Sequence, Tuple
+from typing import Callable, NamedTuple, Sequence, Tuple
 
 import torch
 from torch import Tensor
@@ -206,6 +206,16 @@ class Transfer:
         if self.join.dim is None:
             return torch.stack(list(parts), out=out)
         return torch.cat(list(parts), self.join.dim, out=out)
+
+    def combiner(self, parts: Sequence[Tensor]) -> Callable[[], Tensor]:
+        """A function that combines `parts` into a new tensor: in one torch call, where that is safe."""
+        if self.reduce == "sum" and len(parts) == 2:
+            return partial(torch.add, *parts)
+        # Under autocast these two refuse narrow floats.
+        if self.join is not None and (self.itemsize > 2 or not self.dtype.is_floating_point):
+            dim = self.join.dim
+            return partial(torch.stack, list(parts)) if dim is None else partial(torch.cat, list(parts), dim)
+        return lambda: self.combine(parts, parts[0].new_empty(self.shape))
 
 
 def reduce_parts(how: str, parts: Sequence[Tensor], out: Tensor) -> Tensor:

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from ..collectives.errors import ShardValueError
 from ..tensor.mesh import Mesh
 from . import families
+from .causal_loss import split_causal_loss
 from .parameters import full_name
 from .styles import Column, Row, Style, Vocab, can_split, features, is_plain, sum_gradients
 
@@ -69,7 +70,9 @@ def _plan_of(model: nn.Module) -> dict[str, Style]:
             heads = _head_count(path, config, getattr(model, "config", None)) if owners else None
             plan[path] = _Linear(kind, dict(options), heads)
             attention.update({owner: _Attention(heads) for owner in owners if heads})
-    return {**plan, **attention, **_vocabulary(model, modules, plan)}
+    vocabulary = _vocabulary(model, modules, plan)
+    loss: dict[str, Style] = {"": split_causal_loss} if vocabulary and hasattr(model, "get_output_embeddings") else {}
+    return {**plan, **attention, **vocabulary, **loss}
 
 
 def _attention_around(path: str, modules: dict[str, nn.Module]) -> list[str]:

@@ -48,5 +48,7 @@ ATTENTION_WORD = "Attention"
 HEAD_COUNTS = ("num_key_value_heads", "num_attention_heads")
 # Attributes of attention modules that must shrink in proportion to a replica's share of the heads.
 HEAD_ATTRIBUTES = ("split_size", "num_heads", "num_attention_heads", "num_key_value_heads", "all_head_size")
+# The values of `model.loss_type` under which the built-in loss is the next token's cross-entropy.
+CAUSAL_LOSS_TYPES = (None, "ForCausalLM")
 # The attribute by which a subclass of nn.Embedding scales its output.
 EMBEDDING_SCALE = "embed_scale"

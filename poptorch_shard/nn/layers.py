@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from itertools import accumulate
-from typing import Any, Sequence
+from typing import Any, Callable, Sequence
 
 import torch
 import torch.nn.functional as F
@@ -117,6 +117,7 @@ class ColumnParallelLinear(ParallelLayer):
 
     bias: nn.Parameter | None
     siblings: Siblings | None = None
+    on_gather: Callable[[Tensor, Tensor], None] | None = None  # is told the whole output, and the local one
 
     def __init__(
         self,
@@ -176,7 +177,12 @@ class ColumnParallelLinear(ParallelLayer):
         else:
             y = self._product(x, Split(group, X, cut))
             y = y if self.bias is None else y + self.bias.to(y.dtype)
-        return self.shares.gather(y, -1, group) if self.gather_output else self.shares.mask(y, self.weight, group)
+        if not self.gather_output:
+            return self.shares.mask(y, self.weight, group)
+        whole = self.shares.gather(y, -1, group)
+        if self.on_gather is not None:
+            self.on_gather(whole, y)
+        return whole
 
     def extra_repr(self) -> str:
         return f"{self.in_features}, {self.out_features} as {self.shares.sizes}, gather_output={self.gather_output}"

@@ -69,7 +69,7 @@ def cross_entropy(
         picked = x.gather(-1, index.unsqueeze(-1)).squeeze(-1)
     else:
         top, picked = pairs.maximum(x.new_full(target.shape, -math.inf), group), x.sum(-1)
-    terms = [(classes - top.unsqueeze(-1)).exp().sum(-1), (picked - top).masked_fill(~(mine & counted), 0)]
+    terms = [(classes - top.unsqueeze(-1)).exp_().sum(-1), (picked - top).masked_fill(~(mine & counted), 0)]
     if label_smoothing:
         terms.append(shares.mask(x - top.unsqueeze(-1), logits, group).sum(-1))
     totals = pairs.total(torch.stack(terms), group)

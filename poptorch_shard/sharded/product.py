@@ -139,7 +139,8 @@ def _factors(tensors: Tensors, role: int) -> tuple[Tensor, Tensor]:
         return _given(tensors, X), _given(tensors, Y)
     if role == X:
         return _given(tensors, OUT), _given(tensors, Y).mH
-    return _given(tensors, X).flatten(0, -2).mH, _given(tensors, OUT).flatten(0, -2)
+    x, g = _given(tensors, X), _given(tensors, OUT)
+    return (x.mH, g) if x.ndim == 2 else (x.flatten(0, -2).mH, g.flatten(0, -2))
 
 
 def _multiply(tensors: Tensors, role: int, total: Tensor | None = None) -> Tensor:

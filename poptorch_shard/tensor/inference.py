@@ -27,7 +27,7 @@ def spec_of_local(
         raise ShardValueError(
             f"sharding_shapes must be 'infer', 'chunk' or a dict of mesh axis to shapes, got {sharding_shapes!r}"
         )
-    outside = mesh._is_live() and mesh.get_coordinate() is None
+    outside = mesh._is_outside()
     if mode == "chunk" or outside:
         if global_shape is None:
             raise ShardValueError(f"{'a replica outside the mesh' if outside else mode!r} needs global_shape=")

@@ -38,7 +38,7 @@ def from_dtensor(dtensor: Any) -> Block:
     spec = ShardSpec(mesh, dtensor.placements, meta_of(dtensor.shape, dtensor.dtype))
     # The gradient of a Partial is replicated here, where DTensor would take it for Partial.
     local = dtensor.to_local(grad_placements=[theirs.Replicate() if p.is_partial() else p for p in dtensor.placements])
-    if local.shape != spec.local_shape and not spec._is_outside():
+    if local.shape != spec.local_shape and not spec.mesh._is_outside():
         raise ShardValueError(
             f"the DTensor's block has shape {tuple(local.shape)}, but {spec} gives this replica "
             f"{tuple(spec.local_shape)}; use ShardTensor.from_local(d.to_local(), ...), which takes any sizes"

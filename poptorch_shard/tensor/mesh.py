@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from typing import Any, Sequence, Tuple, Union
+from typing import Any, Sequence, Tuple, Union, cast
 
 import numpy
 import torch
@@ -86,7 +86,7 @@ class Mesh:
             raise ShardValueError(f"device_type must be None, 'cpu', 'cuda', 'ipu' or the like, got {device_type!r}")
         self.device_type = device_type
         self._parent: Mesh | None = None
-        self._memo: dict[Any, Any] = {}  # sub-meshes, plans and the DeviceMesh
+        self._memo: dict[Any, Any] = {}  # live groups, sub-meshes, plans and the DeviceMesh
 
     @classmethod
     def from_shape(
@@ -171,14 +171,14 @@ class Mesh:
     def get_group(self, axis: Axis | None = None) -> Group:
         """The replicas in line with this one along `axis`, which a 1-D mesh may leave out."""
         index = self._index(axis)
-        if not self._is_live():
+        groups = self._own_groups()
+        if groups is None:
             return self._groups[index]
-        group = find(self._groups[index]) if self._groups else None
-        if group is None:
+        if not groups:
             raise ShardValueError(
                 f"replica {current().rank} is not in {self}; skip this where mesh.get_coordinate() is None"
             )
-        return group
+        return groups[index]
 
     def get_local_rank(self, axis: Axis | None = None) -> int:
         """This replica's position along `axis`."""
@@ -193,8 +193,7 @@ class Mesh:
         """This replica's position on each axis; None if it is outside the mesh, or none are running."""
         if is_tracing():
             return (self._groups[0].rank,)  # raises, and says why
-        groups = [find(group) for group in self._groups] if self._is_live() else []
-        return tuple(group.rank for group in groups if group is not None) or None
+        return tuple(group.rank for group in self._own_groups() or ()) or None
 
     def __getitem__(self, axis: Axis) -> Mesh:
         """The 1-D mesh through this replica along `axis`; the first such line if it has no coordinate."""
@@ -234,10 +233,22 @@ class Mesh:
 
     def _is_live(self) -> bool:
         """Whether replicas that this mesh can name are running, outside a PopTorch trace."""
-        return self.device_type != "ipu" and not is_tracing() and (current() is not ALONE or self._is_single())
+        if self.device_type == "ipu" or is_tracing():
+            return False
+        return current() is not ALONE or (self._parent or self).ranks == (0,)
 
-    def _is_single(self) -> bool:
-        return (self._parent or self).ranks == (0,)
+    def _own_groups(self) -> list[Group] | None:
+        """This replica's group on each axis: none outside the mesh, and None if the mesh is not live."""
+        runtime, groups = self._memo.get("groups", (None, None))
+        if runtime is None or is_tracing() or runtime is not current():
+            if not self._is_live():
+                return None
+            groups = [group for group in map(find, self._groups) if group is not None]
+            self._memo["groups"] = current(), groups
+        return cast("list[Group]", groups)
+
+    def _is_outside(self) -> bool:
+        return self._own_groups() == []
 
     def _index(self, axis: Axis | None) -> int:
         if axis is None and self.ndim == 1:

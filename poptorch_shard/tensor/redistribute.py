@@ -40,7 +40,7 @@ class Move(NamedTuple):
 
 def planned(mesh: Mesh, make: Callable[..., T], *key: Any) -> tuple[T, list[Group]]:
     """`make(coordinate, *key)`, which is worked out once, and this replica's group on each axis."""
-    groups = [resolve(mesh.get_group(axis)) for axis in range(mesh.ndim)]
+    groups = mesh._own_groups() or [resolve(mesh.get_group(axis)) for axis in range(mesh.ndim)]
     traced = groups[0]._planned  # all IPU replicas follow the first one's plan; uneven sizes raise when run
     at = tuple(0 if traced else group.rank for group in groups)
     plans = mesh._memo.setdefault("plans", {})
@@ -122,6 +122,6 @@ def _route(source: ShardSpec, target: ShardSpec) -> Iterator[tuple[int, Placemen
 
 def redistribute(local: Tensor, source: ShardSpec, target: ShardSpec) -> Tensor:
     """This replica's block under `target`. Replicas outside the mesh keep their empty one."""
-    if source == target or source._is_outside():
+    if source is target or source.mesh._is_outside():
         return local
     return run(local, *planned(source.mesh, plan_moves, source, target))

@@ -53,12 +53,11 @@ def shard_tensor(
     if isinstance(data, ShardTensor):
         data = data.detach().full_tensor()
 
-    at = mesh.get_coordinate() if mesh._is_live() else None
-    if src is None or is_tracing() or (at is None and mesh._is_live()):
+    if src is None or is_tracing() or mesh._is_outside():
         whole = _tensor(data, wanted, place)
         spec = ShardSpec(mesh, listed, meta_of(whole.shape, whole.dtype))
         local = redistribute(whole, spec._like([Replicate()] * mesh.ndim), spec)
-        local = local.new_empty(0) if spec._is_outside() else local
+        local = local.new_empty(0) if spec.mesh._is_outside() else local
     else:
         local, spec, inherited = _scatter(data, mesh, listed, wanted, place, src, inherited)
 

@@ -20,7 +20,7 @@ from .mesh import Mesh, as_mesh
 from .ops import Block
 from .placements import Placement, Replicate
 from .redistribute import redistribute
-from .spec import ShardSpec, as_placements, meta_of
+from .spec import ShardSpec, meta_of
 
 _WAYS_OUT = "use to_local() for this replica's block, full_tensor() for the whole tensor, or to_dtensor()"
 
@@ -59,7 +59,7 @@ class ShardTensor:
         """
         pairs.check_tensor(local, "local")
         spec = spec_of_local(local, as_mesh(mesh), placements, sharding_shapes, global_shape)
-        return ShardTensor(local.new_empty(0) if spec._is_outside() else local, spec)
+        return ShardTensor(local.new_empty(0) if spec.mesh._is_outside() else local, spec)
 
     @staticmethod
     def from_dtensor(dtensor: Any) -> ShardTensor:
@@ -77,7 +77,7 @@ class ShardTensor:
         `Partial()` in `grad_placements`, so that its gradient is summed.
         """
         local, spec = self._block
-        if grad_placements is None or spec._is_outside():
+        if grad_placements is None or spec.mesh._is_outside():
             return local
         for axis, (held, grad) in enumerate(zip(spec.placements, spec._like(grad_placements).placements)):
             if getattr(held, "dim", None) != getattr(grad, "dim", None):
@@ -92,7 +92,7 @@ class ShardTensor:
     def redistribute(self, placements: Sequence[Placement]) -> ShardTensor:
         """The same tensor under other placements, differentiably."""
         local, spec = self._block
-        target = spec._like(as_placements(placements, spec.mesh))
+        target = spec._like(placements)
         return ShardTensor(redistribute(local, spec, target), target)
 
     def full_tensor(self) -> Tensor:

@@ -35,7 +35,7 @@ def meta_of(shape: Iterable[int], dtype: torch.dtype) -> TensorMeta:
 
 def as_placements(placements: Any, mesh: Mesh) -> tuple[Placement, ...]:
     """One of our placements for each axis of `mesh`."""
-    listed = tuple(map(as_placement, placements if isinstance(placements, Iterable) else [placements]))
+    listed = tuple(map(as_placement, placements if hasattr(placements, "__iter__") else [placements]))
     if len(listed) != mesh.ndim:
         raise ShardValueError(
             f"a mesh of shape {mesh.shape} needs {mesh.ndim} placement(s), one for each of its axes, got "
@@ -156,11 +156,11 @@ class ShardSpec:
     @property
     def local_shape(self) -> torch.Size:
         """The shape of this replica's block; `(0,)` outside the mesh."""
-        return torch.Size((0,) if self._is_outside() else self._here(self._shape_at))
+        return torch.Size((0,) if self.mesh._is_outside() else self._here(self._shape_at))
 
     def local_slices(self, rank: int | None = None) -> tuple[slice, ...]:
         """Where in the whole tensor this replica's block lies, or that of `rank`. Empty outside the mesh."""
-        if rank is None and not self._is_outside():
+        if rank is None and not self.mesh._is_outside():
             return self._here(self._slices_at)
         if rank is None or check_count("rank", rank, 0) not in self.mesh.ranks:
             return (slice(0, 0),) * self.ndim
@@ -226,8 +226,19 @@ class ShardSpec:
             raise ShardValueError(f"{self} has no tensor_meta; add one with shallow_copy_with_tensor_meta")
         return self.tensor_meta
 
-    def _like(self, placements: Sequence[Placement]) -> ShardSpec:
-        return ShardSpec(self.mesh, placements, self.tensor_meta)
+    @cached_property
+    def _relatives(self) -> dict[tuple[Placement, ...], ShardSpec]:
+        return {self.placements: self}
+
+    def _like(self, placements: Any) -> ShardSpec:
+        """The same tensor under other placements. Made once, which also lets plans be found by identity."""
+        key = as_placements(placements, self.mesh)
+        found = self._relatives.get(key)
+        if found is None:
+            if len(self._relatives) >= 64:
+                self._relatives.clear()
+            found = self._relatives[key] = ShardSpec(self.mesh, key, self.tensor_meta)
+        return found
 
     def _axes(self, dim: int) -> list[int]:
         """The mesh axes that split `dim`, outermost first."""
@@ -256,9 +267,6 @@ class ShardSpec:
 
     def _shape_at(self, at: Coordinate) -> Shape:
         return tuple(part.stop - part.start for part in self._slices_at(at))
-
-    def _is_outside(self) -> bool:
-        return self.mesh._is_live() and self.mesh.get_coordinate() is None
 
     def _here(self, value_at: Callable[[Coordinate], T]) -> T:
         """The value for this replica; without a coordinate, the one that all members share."""

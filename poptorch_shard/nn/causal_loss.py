@@ -1,0 +1,70 @@
+"""The built-in loss of a transformers language model, computed from each replica's own logits.
+
+The model still returns whole logits, but the softmax and its backward pass are shared out.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ..tensor.mesh import Mesh
+from .families import CAUSAL_LOSS_TYPES
+from .layers import ColumnParallelLinear
+from .loss import cross_entropy
+
+
+def split_causal_loss(model: Any, mesh: Mesh) -> nn.Module:
+    """A plan's entry for the model itself. It leaves any other loss alone."""
+    head = model.get_output_embeddings()
+    built_in = hasattr(type(model), "loss_function") and "_loss_function" not in model.__dict__
+    causal = built_in and getattr(model, "loss_type", None) in CAUSAL_LOSS_TYPES
+    if causal and isinstance(head, ColumnParallelLinear) and mesh.device_type != "ipu":
+        model.loss_function = loss = CausalLoss(mesh)
+        head.on_gather = loss.remember
+        model.register_forward_hook(loss.forget)
+    same: nn.Module = model
+    return same
+
+
+class CausalLoss:
+    """The mean cross-entropy of each position's next token, with the arguments that transformers passes."""
+
+    def __init__(self, mesh: Mesh) -> None:
+        self._mesh = mesh
+        self._last: tuple[Tensor, int, Tensor] | None = None
+
+    def remember(self, whole: Tensor, local: Tensor) -> None:
+        """Note which local logits `whole` was gathered from."""
+        self._last = (whole, whole._version, local) if whole.requires_grad else None
+
+    def forget(self, *_: object) -> None:
+        """Let go of them."""
+        self._last = None
+
+    def __call__(
+        self,
+        logits: Tensor,
+        labels: Tensor,
+        vocab_size: int,
+        num_items_in_batch: Tensor | int | None = None,
+        ignore_index: int = -100,
+        shift_labels: Tensor | None = None,
+        **_: object,
+    ) -> Tensor:
+        target = F.pad(labels[..., 1:], (0, 1), value=ignore_index) if shift_labels is None else shift_labels
+        target = target.flatten().to(logits.device)
+        options: Any = {"ignore_index": ignore_index, "reduction": "mean" if num_items_in_batch is None else "sum"}
+        if self._last is not None and self._last[0] is logits and self._last[1] == logits._version:
+            local = self._last[2].flatten(0, -2).float()
+            loss = cross_entropy(local, target, self._mesh, vocab_size=vocab_size, **options)
+        else:  # the model has capped or scaled the logits since
+            loss = F.cross_entropy(logits.float().reshape(-1, vocab_size), target, **options)
+        if isinstance(num_items_in_batch, Tensor):
+            num_items_in_batch = num_items_in_batch.to(loss.device)
+        return loss if num_items_in_batch is None else loss / num_items_in_batch
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return CausalLoss, (self._mesh,)
