@@ -44,6 +44,19 @@ def load(transposed: bool = False) -> Any:
     return model
 
 
+def halved(model: Any) -> Any:
+    """The transposed model with half of every matrix: a replica's work, if communication were free."""
+    for name, layer in model.named_modules():
+        if isinstance(layer, nn.Linear):
+            dim = int(name.endswith("c_proj"))
+            layer.weight = nn.Parameter(layer.weight.chunk(2, dim)[0].clone())
+            if layer.bias is not None and dim == 0:
+                layer.bias = nn.Parameter(layer.bias.chunk(2)[0].clone())
+        elif hasattr(layer, "split_size"):
+            layer.split_size //= 2
+    return model
+
+
 def generator(model: Any, ids: Tensor) -> Callable[[], Tensor]:
     return partial(
         model.generate, ids[:1, :8], do_sample=False, pad_token_id=0, eos_token_id=None, max_new_tokens=NEW_TOKENS
@@ -86,7 +99,9 @@ def measure(group: ps.collectives.Group, options: argparse.Namespace) -> Results
             contenders[name] = (
                 asleep if group.rank else Contender(partial(with_threads, threads, make(load(transposed), ids)), check)
             )
-        times = race(contenders, max(3, options.rounds // 2))
+        if work == "token":  # its tokens mean nothing, so there is nothing to check
+            contenders["half, no communication"] = Contender(generator(halved(load(True)), ids), lambda _: None)
+        times = race(contenders, options.rounds if work == "token" else max(3, options.rounds // 2))
         results[work] = {name: time and time / (NEW_TOKENS if work == "token" else 1) for name, time in times.items()}
     return results
 

@@ -29,11 +29,22 @@ class ParallelLayer(nn.Module):
     mesh: Mesh
     shares: Shares
     sequence_dim: int | None
+    on_output: Callable[[ParallelLayer], None] | None = None  # a forward hook would cost far more
 
     @property
     def output_is_split(self) -> bool:
         """Whether the replicas' outputs differ."""
         return self.sequence_dim is not None
+
+    @eager
+    def forward(self, input: Tensor) -> Tensor:
+        out = self._forward(input)
+        if self.on_output is not None:
+            self.on_output(self)
+        return out
+
+    def _forward(self, input: Tensor, /) -> Tensor:
+        raise NotImplementedError
 
     def _hold(self, name: str, dense: Tensor, dim: int, transposed: bool = False) -> None:
         layout = Layout(self.mesh, tuple(dense.shape), dim, self.shares, transposed)
@@ -43,7 +54,7 @@ class ParallelLayer(nn.Module):
         """The group, after checking the input, whose last dim must have `width` (-1: this replica's share)."""
         pairs.check_tensor(x, "the input")
         group = resolve(self.mesh)
-        if self.weight.ndim != 2:
+        if self.mesh.device_type == "ipu" and self.weight.ndim != 2:
             raise ShardValueError(
                 f"this {type(self).__name__} holds the stacked shards of an IPU mesh; "
                 "call the model through ps.training_model or ps.inference_model"
@@ -166,9 +177,8 @@ class ColumnParallelLinear(ParallelLayer):
     def output_is_split(self) -> bool:
         return not self.gather_output
 
-    @eager
-    def forward(self, input: Tensor) -> Tensor:
-        x, group = input, self._group(input, self.in_features)
+    def _forward(self, x: Tensor) -> Tensor:
+        group = self._group(x, self.in_features)
         cut = self._sequence_cut(x.shape, group, held=True)
         if cut is None and not (torch.is_grad_enabled() and (x.requires_grad or group._planned)):
             y = F.linear(x, self.weight, self.bias)
@@ -238,8 +248,7 @@ class RowParallelLinear(ParallelLayer):
         self.register_parameter("bias", dense.bias)
         return self
 
-    @eager
-    def forward(self, input: Tensor) -> Tensor:
+    def _forward(self, input: Tensor) -> Tensor:
         group = self._group(input, -1 if self.input_is_sharded else self.in_features)
         x = (
             self.shares.mask(input, self.weight, group)
@@ -247,7 +256,10 @@ class RowParallelLinear(ParallelLayer):
             else self.shares.slice(input, -1, group)
         )
         cut = self._sequence_cut(x.shape, group, held=False)
-        y = self._product(x, Split(group, OUT, cut))
+        if torch.is_grad_enabled():
+            y = self._product(x, Split(group, OUT, cut))
+        else:
+            y = pairs.total(F.linear(x, self.weight), group, cut)
         if self.bias is None:
             return y
         return y + (self.bias if cut is None else pairs.spread(self.bias, group)).to(y.dtype)
@@ -290,8 +302,7 @@ class VocabParallelEmbedding(ParallelLayer):
         self._hold("weight", dense.weight, 0)
         return self
 
-    @eager
-    def forward(self, input: Tensor) -> Tensor:
+    def _forward(self, input: Tensor) -> Tensor:
         group = self._group(input)
         if not group._planned:  # a masked lookup would give zeros
             check_range(input, self.num_embeddings, "token id", "VocabParallelEmbedding")

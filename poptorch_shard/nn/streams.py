@@ -95,7 +95,7 @@ class Streams:
         self.synchronise(device_of(model))
         for module in model.modules():
             if isinstance(module, ParallelLayer) and module.mesh == self._mesh:
-                module.register_forward_hook(self.after_layer)
+                module.on_output = self.after_layer
         # At every call, in case code outside the model has drawn numbers on some replicas only.
         model.register_forward_pre_hook(self.before_model)
         model.register_forward_hook(self.after_model)
@@ -105,8 +105,7 @@ class Streams:
         if not is_tracing():
             self.synchronise(device_of(model))
 
-    @eager
-    def after_layer(self, layer: ParallelLayer, *_: object) -> None:
+    def after_layer(self, layer: ParallelLayer) -> None:
         if layer.training and layer.output_is_split and not is_tracing():
             self.enter(layer.weight.device)
         elif self._shared:
