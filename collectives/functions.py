@@ -22,6 +22,7 @@ def _cut(dim: int | None, sizes: Sequence[int] | None) -> tuple[Cut]:
     return (Cut(dim, tuple(check_count("each of sizes", size, 0) for size in sizes)),)
 
 
+@eager
 def all_gather_cross_replica(
     x: Tensor, replication_factor: Replicas, *, dim: int | None = None, sizes: Sequence[int] | None = None
 ) -> Tensor:
@@ -33,9 +34,10 @@ def all_gather_cross_replica(
     >>> ps.run_replicas(lambda g: ps.collectives.all_gather_cross_replica(torch.tensor(g.rank), g), 2)
     [tensor([0, 1]), tensor([0, 1])]
     """
-    return pairs.apply("all_gather", x, replication_factor, _cut(dim, sizes))
+    return pairs.call("all_gather", x, replication_factor, _cut(dim, sizes))
 
 
+@eager
 def reduce_scatter_cross_replica_sum(
     x: Tensor, replication_factor: Replicas, *, dim: int | None = None, sizes: Sequence[int] | None = None
 ) -> Tensor:
@@ -45,16 +47,18 @@ def reduce_scatter_cross_replica_sum(
     >>> ps.run_replicas(lambda g: ps.collectives.reduce_scatter_cross_replica_sum(x * (g.rank + 1), g), 2)
     [tensor(3), tensor(30)]
     """
-    return pairs.apply("reduce_scatter", x, replication_factor, _cut(dim, sizes))
+    return pairs.call("reduce_scatter", x, replication_factor, _cut(dim, sizes))
 
 
+@eager
 def all_gather_cross_replica_identical_grads_in(
     x: Tensor, replication_factor: Replicas, *, dim: int | None = None, sizes: Sequence[int] | None = None
 ) -> Tensor:
     """As `all_gather_cross_replica`, for a result that stays replicated. Backward: this replica's slice."""
-    return pairs.apply("unshard", x, replication_factor, _cut(dim, sizes))
+    return pairs.call("unshard", x, replication_factor, _cut(dim, sizes))
 
 
+@eager
 def slice_cross_replica(
     x: Tensor, replication_factor: Replicas, *, dim: int | None = None, sizes: Sequence[int] | None = None
 ) -> Tensor:
@@ -63,9 +67,10 @@ def slice_cross_replica(
     >>> ps.run_replicas(lambda g: ps.collectives.slice_cross_replica(torch.arange(3), g, dim=0, sizes=(2, 1)), 2)
     [tensor([0, 1]), tensor([2])]
     """
-    return pairs.apply("slice", x, replication_factor, _cut(dim, sizes))
+    return pairs.call("slice", x, replication_factor, _cut(dim, sizes))
 
 
+@eager
 def all_reduce_cross_replica_sum(x: Tensor, replication_factor: Replicas, insert_in_grad_graph: bool = False) -> Tensor:
     """The sum of every replica's `x`. Backward: the gradient as it is, since the sum is replicated.
 
@@ -76,10 +81,11 @@ def all_reduce_cross_replica_sum(x: Tensor, replication_factor: Replicas, insert
     [tensor(3), tensor(3)]
     """
     if insert_in_grad_graph:
-        return pairs.apply("fan_out", x, replication_factor).clone()
-    return pairs.apply("all_reduce", x, replication_factor)
+        return pairs.call("fan_out", x, replication_factor).clone()
+    return pairs.call("all_reduce", x, replication_factor)
 
 
+@eager
 def all_to_all_single_cross_replica(
     x: Tensor, replication_factor: Replicas, *, split_dim: int = 0, concat_dim: int = 0
 ) -> Tensor:
@@ -93,7 +99,7 @@ def all_to_all_single_cross_replica(
     """
     if split_dim is None or concat_dim is None:
         raise ShardTypeError(f"split_dim and concat_dim must be ints, got {split_dim} and {concat_dim}")
-    return pairs.apply("all_to_all", x, replication_factor, (Cut(split_dim), Cut(concat_dim)))
+    return pairs.call("all_to_all", x, replication_factor, (Cut(split_dim), Cut(concat_dim)))
 
 
 @eager
@@ -102,9 +108,10 @@ def broadcast_cross_replica(x: Tensor, replication_factor: Replicas, *, src: int
     group, src = resolve(replication_factor), check_count("src", src, 0)
     if src >= group.size:
         raise ShardValueError(f"src={src} is no position in a group of {group.size}; use 0 to {group.size - 1}")
-    return pairs.apply("broadcast", x, group, src)
+    return pairs.call("broadcast", x, group, src)
 
 
+@eager
 def all_reduce_cross_replica_max(x: Tensor, replication_factor: Replicas) -> Tensor:
     """The elementwise maximum of every replica's `x`, detached."""
     return pairs.maximum(x, replication_factor)

@@ -99,9 +99,8 @@ def check_tensor(x: object, name: str = "x") -> None:
         raise ShardTypeError(f"{name} is sparse or quantized; pass its to_dense() or dequantize()")
 
 
-@eager
-def apply(name: str, x: Tensor, replication_factor: Replicas, args: Any = _SUM) -> Tensor:
-    """Run the collective `name` differentiably. `fan_out` returns an alias of `x`."""
+def call(name: str, x: Tensor, replication_factor: Replicas, args: Any = _SUM) -> Tensor:
+    """Run the collective `name` differentiably. `fan_out` returns an alias of `x`. Only for `eager` callers."""
     check_tensor(x)
     group = resolve(replication_factor)
     if group._planned:  # PopTorch would ignore a Function's backward
@@ -111,6 +110,9 @@ def apply(name: str, x: Tensor, replication_factor: Replicas, args: Any = _SUM) 
         return out
     refuse_forward_mode(x)
     return PAIRS[name].forward(x, group, args)
+
+
+apply = eager(call)
 
 
 def spread(x: Tensor, group: Replicas, cut: Cut | None = None) -> Tensor:
@@ -129,7 +131,6 @@ def refuse_forward_mode(*tensors: Tensor) -> None:
         raise ShardTypeError("collectives have no forward-mode derivative; use backward or torch.autograd.grad")
 
 
-@eager
 def maximum(x: Tensor, replication_factor: Replicas) -> Tensor:
     """The elementwise maximum over the group, detached."""
     check_tensor(x)

@@ -279,7 +279,7 @@ def test_modes_do_not_leak_between_calls_or_replicas(backend):
         with torch.no_grad():
             third = C.all_gather_cross_replica(x, 3)
         second.mul_(2).sum().backward()
-        return first.is_inference(), second.dtype, third.requires_grad, x.grad.unique().tolist()
+        return first.is_inference(), second.dtype, third.requires_grad, x.grad.float().unique().tolist()
 
     assert run(body, 3, backend=backend) == [(r != 1, torch.float16, False, [6]) for r in range(3)]
 

@@ -360,7 +360,8 @@ def soak(world, rounds):
             assert torch.equal(function(x, group), expected), f"round {index}"
         if index + 1 in (rounds // 2, rounds):
             gc.collect()
-            usage.append((len(os.listdir("/proc/self/fd")), sys.getallocatedblocks()))
+            files = min(time.sleep(0.01) or len(os.listdir("/proc/self/fd")) for _ in range(5))  # a poll may hold one
+            usage.append((files, sys.getallocatedblocks()))
     return usage
 
 

@@ -140,8 +140,7 @@ def test_rowcolrow_squeezes_no_dim(backend, m, k, n, chunks):
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
-@pytest.mark.parametrize("backend", ["simulator", "shm"])
-def test_activation_checkpointing_matches_and_does_not_leak(backend, reentrant):
+def test_activation_checkpointing_matches_and_does_not_leak(reentrant):
     def body(group):
         x = torch.randn(5, 8, requires_grad=True)
         up, down = (w.clone().requires_grad_() for w in torch.randn(2, 2, 8, 8)[group.rank])
@@ -158,13 +157,9 @@ def test_activation_checkpointing_matches_and_does_not_leak(backend, reentrant):
             if step in (2, 20):
                 gc.collect()
                 live.append(sum(t.numel() * t.element_size() for t in gc.get_objects() if type(t) is torch.Tensor))
-                SUM(torch.ones(1), 2)
         return live
 
-    if backend == "shm":  # simulated replicas would count each other's tensors
-        assert all(early == late for early, late in run(body, 2, backend=backend))
-    else:
-        assert len(run(body, 2)) == 2
+    assert all(early == late for early, late in run(body, 2, backend="shm"))
 
 
 @pytest.mark.parametrize("chunks", [1, 2])

@@ -307,10 +307,8 @@ class VocabParallelEmbedding(ParallelLayer):
         if not group._planned:  # a masked lookup would give zeros
             check_range(input, self.num_embeddings, "token id", "VocabParallelEmbedding")
         rows, mine = own_indices(input, self.shares.sections[0], self.weight, group)
-        if len(self.weight):
-            found = F.embedding(rows, self.weight)
-        else:  # zeros, through which backward still reaches the weight
-            found = self.weight.sum(0).expand(*input.shape, -1)
+        # An empty shard sums to a row of zeros, through which backward still reaches it.
+        found = F.embedding(rows, self.weight if len(self.weight) else self.weight.sum(0, keepdim=True))
         if self.padding_idx is not None:
             found = torch.where((input == self.padding_idx).unsqueeze(-1), found.detach(), found)
         found = found.masked_fill(~mine.unsqueeze(-1), 0)
