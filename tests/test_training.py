@@ -138,11 +138,12 @@ def test_training_goes_on_after_a_bad_batch_that_all_replicas_saw():
 
 def test_bad_set_ups():
     class Lamb(torch.optim.SGD):
-        pass
+        def step(self):  # its own, since torch 2.0's compile strips the step hooks of the built-in optimizers
+            super().step()
 
     def body(group):
         mesh, model = ps.Mesh.from_shape((2, 2), ("batch", "tensor")), build()
-        early = adam(model)
+        early = Lamb(model.parameters(), lr=0.1)
         ps.parallelize(model, mesh, plan())
         for call, words in [
             (lambda: ps.training_model(model, early, mesh), "embed.weight as it was.*after ps.parallelize"),

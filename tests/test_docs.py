@@ -1,0 +1,82 @@
+"""The code in the README, the manual and the docstrings runs, and prints what they show."""
+
+import contextlib
+import doctest
+import importlib
+import inspect
+import pkgutil
+import re
+
+import pytest
+import torch
+from harness import ROOT
+from ipu_fixture import poptorch_double
+
+import poptorch_shard as ps
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+BLOCK = re.compile(r"(?:<!-- (.*?) -->\n)?```python\n((?s:.*?))```(?:\n\n```text\n((?s:.*?))```)?")
+
+
+def execute(page, capsys, downloading):
+    scope, count = {"__name__": "__main__"}, 0
+    for need, code, shown in BLOCK.findall(page.read_text()):
+        if (need == "downloads a model") == downloading:
+            with poptorch_double() if need == "needs poptorch" else contextlib.nullcontext():
+                exec(compile(code, str(page), "exec"), scope)
+            for name in re.findall(r"^def (test_\w+)", code, re.MULTILINE):
+                scope[name]()
+            printed, count = capsys.readouterr().out, count + 1
+            assert printed == shown or downloading
+    return count
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if "```python" in page.read_text()], ids=lambda page: page.name
+)
+def test_pages(page, capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert execute(page, capsys, downloading=False)
+
+
+@pytest.mark.models
+def test_the_page_that_downloads_a_model(capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert execute(ROOT / "docs" / "models.md", capsys, downloading=True)
+
+
+def test_links_lead_somewhere():
+    for page in PAGES:
+        for target, anchor in re.findall(r"\]\(([\w/.]+)(?:#([\w-]+))?\)", page.read_text()):
+            assert (page.parent / target).exists(), f"{page.name}: {target}"
+            headings = re.findall(r"^#+ (.*)", (page.parent / target).read_text(), re.MULTILINE) if anchor else [""]
+            assert anchor in [heading.lower().replace(" ", "-") for heading in headings], f"{page.name}: {anchor}"
+        assert page.name == "README.md" or f"docs/{page.name}" in PAGES[0].read_text()
+
+
+def test_the_table_of_layouts_is_the_planners():
+    rows = re.findall(r"^\| `(\w{9})` \| (.*) \|$", (ROOT / "docs" / "matmuls.md").read_text(), re.MULTILINE)
+    assert len(dict(rows)) == 27
+    for name, cells in rows:
+        square, small = (ps.sharded.plan_matmul(name, m, 1024, 1024, 4) for m in (1024, 4))
+        traffic = [f"{count / 2**22:.2f}" for count in (square.forward_bytes, square.backward_bytes)]
+        assert cells.split(" | ") == [square.strategy, *traffic, small.strategy]
+
+
+def test_docstring_examples():
+    names = [module.name for module in pkgutil.walk_packages(ps.__path__, "poptorch_shard.")]
+    results = [doctest.testmod(importlib.import_module(name), extraglobs={"ps": ps, "torch": torch}) for name in names]
+    assert sum(result.attempted for result in results) > 30 and not any(result.failed for result in results)
+
+
+@pytest.mark.parametrize(
+    "module", [ps, ps.collectives, ps.sharded, ps.nn, ps.testing], ids=lambda module: module.__name__
+)
+def test_public_names_are_documented(module):
+    for name in module.__all__:
+        value = getattr(module, name)
+        assert value.__doc__, name
+        for member in vars(value) if isinstance(value, type) else ():
+            attribute = vars(value)[member]
+            if not member.startswith("_") and (callable(attribute) or isinstance(attribute, property)):
+                assert inspect.getdoc(getattr(value, member)), f"{name}.{member}"
