@@ -32,6 +32,7 @@ class Runtime:
         self.groups: dict[Any, Any] = {}  # by replication_factor or partition
         self.opened: dict[Ranks, Channels | None] = {}
         self.channels: dict[Channel, None] = {}  # an ordered set
+        self.state: dict[str, Any] = {}  # what higher layers keep for each replica, simulated or not
         self._pid = os.getpid()
 
     def open(self, ranks: Ranks) -> Channels | None:

@@ -43,8 +43,9 @@ def replica(world: ps.collectives.Group, options: argparse.Namespace) -> None:
     for index in (progress := trange(done, options.steps, disable=world.rank > 0)):
         batch = windows[torch.randint(len(windows), (options.batch,), generator=torch.Generator().manual_seed(index))]
         progress.set_postfix(loss=f"{step(batch, labels=batch).item():.3f}")
+        if (index + 1) % options.save_every == 0 or index + 1 == options.steps:
+            ps.save(model, options.checkpoint, optimizer, extra={"step": index + 1})
     if done < options.steps:
-        ps.save(model, options.checkpoint, optimizer, extra={"step": options.steps})
         say(f"saved step {options.steps} to {options.checkpoint}")
 
     prompt = tokenizer(options.prompt, return_tensors="pt").to(device)
@@ -59,6 +60,7 @@ def main() -> None:
     parser.add_argument("--checkpoint", type=Path, default=Path("finetuned.safetensors"))
     parser.add_argument("--prompt", default="Tensor parallelism")
     parser.add_argument("--steps", type=int, default=20, help="the step to train up to")
+    parser.add_argument("--save-every", type=int, default=100)
     parser.add_argument("--batch", type=int, default=4)
     parser.add_argument("--length", type=int, default=64)
     parser.add_argument("--lr", type=float, default=1e-4, help="a resumed run keeps its checkpoint's")
@@ -66,6 +68,8 @@ def main() -> None:
     parser.add_argument("--backend", default="shm", choices=["shm", "gloo", "nccl", "simulator"])
     parser.add_argument("--data-parallel", type=int, default=1, help="the size of the mesh's data axis")
     options = parser.parse_args()
+    if min(options.save_every, options.batch, options.length - 1) < 1:
+        parser.error("--save-every and --batch must be at least 1, and --length at least 2")
     if not options.text.is_file():
         parser.error(f"there is no text file at {options.text}")
     if "WORLD_SIZE" in os.environ:

@@ -43,7 +43,7 @@ def assert_matches_dense(
     Args:
         inputs: a tensor, a tuple of arguments or a dict of keyword arguments.
         tolerance: the error allowed, as a fraction of each dense tensor's largest value. By default it suits
-            `dtype`; a model that computes parts in float32 whatever its dtype needs that one's, 1e-4.
+            `dtype`, or the outputs' dtype if that is narrower: 1e-9 for float64 and 1e-4 for float32.
 
     >>> def mlp():
     ...     return torch.nn.Sequential(torch.nn.Linear(4, 7), torch.nn.Tanh(), torch.nn.Linear(7, 5))
@@ -54,10 +54,13 @@ def assert_matches_dense(
     if dtype not in _TOLERANCES:
         raise ShardValueError(f"dtype must be one of {list(_TOLERANCES)}, got {dtype}")
     (expected,) = run_replicas(_measure, 1, make_model, inputs, None, dtype, False)
+    if tolerance is None:
+        dtypes = [dtype, *(x.dtype for name, x in expected.items() if x is not None and name.startswith("output"))]
+        tolerance = max(_TOLERANCES.get(each, 0.0) for each in dtypes)
     for rank, actual in enumerate(
         run_replicas(_measure, replicas, make_model, inputs, plan, dtype, True, backend=backend)
     ):
-        _compare(actual, expected, rank, replicas, _TOLERANCES[dtype] if tolerance is None else tolerance)
+        _compare(actual, expected, rank, replicas, tolerance)
 
 
 def _measure(
@@ -102,12 +105,12 @@ def _measure(
     results.update({f"the gradient of {path}": x.grad for path, x in leaves.items()})
     torch.optim.SGD(model.parameters(), lr=0.1).step()
     results.update({f"the updated {name}": dense(p, p.detach()) for name, p in model.named_parameters()})
-    return {name: None if value is None else value.to("cpu", torch.float64) for name, value in results.items()}
+    return {name: None if value is None else value.cpu() for name, value in results.items()}
 
 
 def _compare(actual: _Results, expected: _Results, rank: int, replicas: int, tolerance: float) -> None:
     def size(x: Tensor | None) -> float:
-        return float(x.nan_to_num(0, 0, 0).abs().max()) if x is not None and x.numel() else 0.0
+        return float(x.double().nan_to_num(0, 0, 0).abs().max()) if x is not None and x.numel() else 0.0
 
     # A gradient that is zero in theory, as a key bias's is, holds the rounding errors of the larger ones.
     floor = 0.01 * max((size(x) for name, x in expected.items() if name.startswith("the gradient")), default=0)
@@ -118,6 +121,7 @@ def _compare(actual: _Results, expected: _Results, rank: int, replicas: int, tol
             if found != wanted:
                 raise AssertionError(f"{name} is {found} on replica {rank}, but {wanted} in the dense model")
             continue
+        ours, theirs = ours.double(), theirs.double()
         allowed = tolerance * max(size(theirs), 0.0 if name.startswith("output") else floor)
         factors = {1.0: "", float(replicas): f"{replicas} times", 1 / replicas: f"1/{replicas} of"}
         close = [f for f in factors if torch.allclose(ours / f, theirs, rtol=0, atol=allowed, equal_nan=True)]
@@ -126,6 +130,8 @@ def _compare(actual: _Results, expected: _Results, rank: int, replicas: int, tol
                 f". It is {factors[close[0]]} the dense value, so it is off by the replica count: a sum over the "
                 "replicas is missing, or done twice"
                 if close
+                else ". If the model computes parts in float32, pass tolerance=1e-4"
+                if torch.allclose(ours, theirs, rtol=0, atol=1e-4 * size(theirs))
                 else ""
             )
             raise AssertionError(

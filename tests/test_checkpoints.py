@@ -13,6 +13,7 @@ from harness import run
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from torch import nn
+from torch.nn.utils import prune
 from torch.testing import assert_close
 from toy_model import Toy, batch, build, plan, train_dense
 
@@ -206,3 +207,36 @@ def test_a_failed_save_leaves_the_previous_checkpoint(tmp_path, fault):
     if fault == "killed":  # nothing could clean up then, so the next save does
         ps.save(model, path)
     assert os.listdir(tmp_path) == ["file"]
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        (lambda model: prune.identity(model.mlp[0], "weight"), "mlp.0.weight has been pruned"),
+        (lambda model: model._register_state_dict_hook(lambda _, s, *__: {k: v + 0 for k, v in s.items()}), "hook"),
+        (lambda model: model.norm.to("meta"), "norm.weight is on the meta device"),
+    ],
+)
+def test_a_shard_is_never_taken_for_a_whole_weight(tmp_path, change, words):
+    ps.save(build(), tmp_path / "file")
+
+    def body(_):
+        model, _, _ = sharded((1, 2))
+        change(model)
+        for call in (ps.save, ps.load, lambda model, _: ps.full_state_dict(model)):
+            with pytest.raises(ps.ShardError, match=words):
+                call(model, tmp_path / "file")
+
+    run(body, 2)
+
+
+def test_extra_is_refused_if_json_would_change_it(tmp_path):
+    model = nn.Linear(1, 1)
+    with pytest.raises(ps.ShardError, match=r"extra\['milestones'\] has the key 2"):
+        ps.save(model, tmp_path / "file", extra=torch.optim.lr_scheduler.MultiStepLR(adam(model), [2]).state_dict())
+
+
+def test_a_compiled_model_saves_plain_names(tmp_path):
+    model = build()
+    ps.save(torch.compile(model), tmp_path / "file", adam(model), extra=1)
+    assert ps.load(model, tmp_path / "file", adam(model)) == 1

@@ -229,3 +229,17 @@ def test_bad_input_raises_on_every_replica(call, words):
             call(group)
 
     run(body, 3)
+
+
+def test_shard_parameter_keeps_ties_and_stops_an_earlier_optimizer():
+    def body(group):
+        first, second, third = Scale(), Scale(), Scale()
+        second.scale = third.scale = first.scale
+        early = torch.optim.Rprop(first.parameters())
+        assert shard_scale(first, group).scale is shard_scale(second, group).scale
+        with pytest.raises(ps.ShardError, match="are tied"):
+            ps.nn.shard_parameter(third, "scale", group, ps.Shard(0))
+        with pytest.raises(ps.ShardError, match="scale as it was before it was sharded"):
+            ps.training_model(first, early, ps.Mesh([0, 1, 2]))
+
+    run(body, 3)

@@ -198,3 +198,30 @@ def test_assert_replicas_agree_names_the_parameter_on_all_replicas():
 
     assert run(body, 4, "norm.bias") == ["norm.bias differs between replicas 0 and 3"] * 4
     assert run(body, 4, "mlp.0.bias") == ["mlp.0.bias differs between replicas 1 and 3"] * 4
+
+
+class SideBranch(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.up, self.down, self.skip = nn.Linear(4, 7), nn.Linear(7, 4), nn.Linear(4, 4)
+
+    def forward(self, x, fail=False):
+        hidden = torch.dropout(self.up(x), 0.5, True)
+        with ps.nn.shared_random():
+            side = self.skip(torch.dropout(x, 0.5, True))
+        assert not fail
+        return (self.down(torch.dropout(hidden, 0.5, True)) + torch.dropout(side, 0.5, True)).square().mean()
+
+
+def test_shared_random_and_an_error_inside_a_split_region():
+    def body(_):
+        model = ps.parallelize(SideBranch(), line(), {"up": Column(), "down": Row()})
+        step = ps.training_model(model, torch.optim.SGD(model.parameters(), lr=0.1), line())
+        with pytest.raises(AssertionError):
+            step(torch.randn(5, 4), fail=True)
+        losses = [step(torch.randn(5, 4)).item() for _ in range(3)]
+        ps.testing.assert_replicas_agree(model)
+        return losses
+
+    first, *others = run(body, 3)
+    assert others == [first] * 2

@@ -129,6 +129,8 @@ def test_training_goes_on_after_a_bad_batch_that_all_replicas_saw():
             step(*batch(0, 3))
         with pytest.raises(ps.ShardError, match=r"one batch size.*args\[1\]"):
             step(batch(0, 2)[0], batch(0)[1])
+        with pytest.raises(ps.ShardError, match="labels is a list as long as the batch"):
+            step(batch(0)[0], labels=[1, 2, 3, 4])
         with pytest.raises(IndexError, match=f"token id {VOCABULARY}"):
             step(torch.full((4, 5), VOCABULARY), batch(0)[1])
         return step(*batch(0))

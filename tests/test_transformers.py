@@ -36,9 +36,50 @@ def line():
 @pytest.mark.parametrize("replicas", [2, 4])
 @pytest.mark.parametrize("family", DECODERS)
 def test_decoders_match_dense(family, replicas):
-    # These models compute their loss, and most their norms, in float32 whatever the dtype.
-    inputs, tolerance = {"input_ids": IDS, "labels": IDS}, 1e-4
-    ps.testing.assert_matches_dense(lambda: tiny(family), inputs, replicas, tolerance=tolerance)
+    ps.testing.assert_matches_dense(lambda: tiny(family), {"input_ids": IDS, "labels": IDS}, replicas)
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [("llama", {"hidden_act": "prelu"}), ("phi", {"qk_layernorm": True}), ("apertus", {"num_key_value_heads": 3})],
+)
+def test_parameters_that_a_tp_plan_forgets_get_summed_gradients(family, options):
+    ps.testing.assert_matches_dense(lambda: tiny(family, **options), {"input_ids": IDS, "labels": IDS}, 3)
+
+
+def test_a_block_with_unknown_parameters_stays_whole():
+    def make():
+        return tiny("cohere", use_qk_norm=True, num_key_value_heads=3)
+
+    with pytest.warns(UserWarning, match="q_norm.weight acts on split features, so model.layers...self_attn stays"):
+        ps.testing.assert_matches_dense(make, {"input_ids": IDS, "labels": IDS}, 3)
+
+
+@pytest.mark.parametrize("options", [{}, {"num_items_in_batch": 9}], ids=["mean", "num_items_in_batch"])
+@pytest.mark.parametrize("family", ["llama", "bert"])
+def test_ignored_labels_give_the_dense_step(family, options):
+    ids = torch.randint(37, (4, 5))
+    labels = ids.masked_fill(torch.arange(5) >= torch.tensor([[5], [2], [0], [4]]), -100)
+
+    def body(group):
+        mesh = ps.Mesh.from_shape((2, 2) if group.size > 1 else (1, 1), ("data", "tensor"))
+        model = tiny(family, *[transformers.AutoModelForMaskedLM] * (family == "bert")).eval()
+        model = ps.parallelize(model, mesh) if group.size > 1 else model
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        step = ps.training_model(model, optimizer, mesh, accumulation_steps=min(2, group.size))
+        return step(ids, labels=labels, **options), ps.full_state_dict(model)
+
+    assert_close(run(body, 4), run(body, 1) * 4)
+
+
+def test_a_wrapped_model_samples_alike_after_replicas_reseed():
+    def body(group):
+        wrapper = ps.parallelize(torch.nn.Sequential(tiny("gpt2").eval()), line())
+        torch.manual_seed(group.rank)
+        return wrapper[0].generate(IDS, do_sample=True, max_new_tokens=6).tolist()
+
+    first, second = run(body, 2)
+    assert first == second
 
 
 @pytest.mark.parametrize(
@@ -124,9 +165,9 @@ def test_three_heads_with_dropout_do_not_drift(backend):
         torch.manual_seed(group.rank)
         model, masks = tiny("gpt2", attn_pdrop=0.5, attn_implementation="eager").train(), []
         mesh = line()
-        ps.parallelize(model, mesh)
         if checkpointing:
             model.gradient_checkpointing_enable()
+        ps.parallelize(model, mesh)
         model.transformer.h[0].attn.register_forward_hook(lambda _, __, out: masks.append(out[1][:, 0] == 0))
         step = ps.training_model(model, torch.optim.AdamW(model.parameters(), lr=0.01), mesh)
         losses = [step(IDS, labels=IDS) for _ in range(3)]

@@ -3,6 +3,7 @@
 from .layers import ColumnParallelLinear, RowParallelLinear, VocabParallelEmbedding
 from .loss import cross_entropy
 from .parameters import shard_parameter
+from .streams import shared_random
 from .styles import Column, Row, Vocab, sum_gradients
 
 __all__ = [
@@ -14,5 +15,6 @@ __all__ = [
     "VocabParallelEmbedding",
     "cross_entropy",
     "shard_parameter",
+    "shared_random",
     "sum_gradients",
 ]

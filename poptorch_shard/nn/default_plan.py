@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Any, Iterator
@@ -14,7 +15,7 @@ from ..tensor.mesh import Mesh
 from . import families
 from .causal_loss import split_causal_loss
 from .parameters import full_name
-from .styles import Column, Row, Style, Vocab, can_split, features, is_plain, sum_gradients
+from .styles import Column, Row, Style, Vocab, can_split, carry_hooks, features, is_plain, sum_gradients
 
 
 def default_plan(model: nn.Module) -> dict[str, Style]:
@@ -70,9 +71,40 @@ def _plan_of(model: nn.Module) -> dict[str, Style]:
             heads = _head_count(path, config, getattr(model, "config", None)) if owners else None
             plan[path] = _Linear(kind, dict(options), heads)
             attention.update({owner: _Attention(heads) for owner in owners if heads})
+    _settle_bystanders(modules, plan, attention)
     vocabulary = _vocabulary(model, modules, plan)
     loss: dict[str, Style] = {"": split_causal_loss} if vocabulary and hasattr(model, "get_output_embeddings") else {}
     return {**plan, **attention, **vocabulary, **loss}
+
+
+def _settle_bystanders(modules: dict[str, nn.Module], plan: dict[str, Style], attention: dict[str, Style]) -> None:
+    """Deal with the parameters that the plan leaves out, in blocks where they may act on split features."""
+    units: dict[str, int] = {}  # by block, the fewest features that stay together
+    for path, style in plan.items():
+        if isinstance(style, _Linear) and style.kind == "column" and "gather_output" not in style.options:
+            block, unit = path.rpartition(".")[0], style.unit(modules[path])
+            units[block] = min(units.get(block, unit), unit)
+    for block, unit in units.items():
+        inside = [path for path in plan if path.startswith(f"{block}.")]
+        unknown = []
+        for name, parameter in modules[block].named_parameters(prefix=block):
+            child = name[len(block) + 1 :].partition(".")[0]
+            if any(name.startswith(f"{path}.") for path in inside):
+                continue
+            small = parameter.ndim <= 1 and parameter.numel() <= unit
+            if small and child in families.PER_HEAD_MODULES and f"{block}.{child}" in modules:
+                plan[f"{block}.{child}"] = sum_gradients
+            else:
+                unknown.append(name)
+        if not unknown:
+            continue
+        problem = f"the model's plan does not say whether {unknown[0]} acts on split features"
+        if not any(getattr(plan[path], "kind", None) == "row" for path in inside):
+            raise ShardValueError(f"{problem}; pass your own plan")
+        warnings.warn(f"{problem}, so {block} stays whole on every replica", stacklevel=5)
+        for styles in (plan, attention):
+            for path in [path for path in styles if f"{path}.".startswith(f"{block}.")]:
+                del styles[path]
 
 
 def _attention_around(path: str, modules: dict[str, nn.Module]) -> list[str]:
@@ -122,6 +154,7 @@ def _scaled_embedding(module: nn.Embedding, mesh: Mesh) -> nn.Module:
     else:
         setattr(layer, families.EMBEDDING_SCALE, scale)
     layer.register_forward_hook(_scale)
+    carry_hooks(module, layer)
     return layer
 
 
@@ -143,12 +176,16 @@ class _Linear:
     options: dict[str, Any]
     heads: int | None
 
+    def unit(self, module: nn.Module) -> int:
+        width = features(module)[self.kind == "column"]
+        return int(width // self.options.get("fused", 1) // self.heads) if self.heads else 1
+
     def __call__(self, module: nn.Module, mesh: Mesh) -> nn.Module:
         options = dict(self.options)
         fused, width = options.pop("fused", 1), features(module)[self.kind == "column"]
         if self.heads and width % (fused * self.heads):
             raise ShardValueError(f"{width} features do not make {self.heads} equal heads; pass your own plan")
-        unit = width // fused // self.heads if self.heads else 1
+        unit = self.unit(module)
         if self.kind == "column":
             layer = Column(unit, [width // fused] * fused, **options)(module, mesh)
         else:

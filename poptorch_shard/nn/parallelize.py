@@ -17,7 +17,7 @@ from ..collectives.errors import ShardError, ShardTypeError, ShardValueError, mi
 from ..tensor.mesh import Axis, Mesh, as_mesh, exchange_over
 from .default_plan import default_plan
 from .layers import ColumnParallelLinear, ParallelLayer, Siblings
-from .parameters import conflict, full_name, holders, layouts_of, mark_replaced, own_layouts, set_shard
+from .parameters import conflict, full_name, holders, layouts_of, mark_replaced, own_layouts, set_shard, unmark
 from .streams import Streams
 from .styles import Column, Style, Vocab
 
@@ -245,4 +245,6 @@ def _undone_on_error(model: nn.Module) -> Iterator[list[tuple[Tensor, Tensor]]]:
             module.__dict__.update(attributes)
         for tensor, value in reversed(old_values):
             tensor.data = value
+        for parameter in model.parameters():
+            unmark(parameter)
         raise

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Callable, Iterator, Sequence
+from typing import Any, Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.utils.weak import WeakIdKeyDictionary
 
 from ..collectives.backends.transfer import Shape, with_extent
 from ..collectives.errors import ShardValueError
 from ..collectives.group import resolve
+from ..collectives.runtime import current
 from ..sharded.chunks import Range
 from ..tensor.mesh import Mesh, as_line
 from ..tensor.placements import Placement, Shard
@@ -98,6 +100,13 @@ def full_name(path: str, name: str) -> str:
 
 def layouts_of(model: nn.Module) -> dict[Tensor, Layout]:
     """The layout of every sharded parameter of `model`."""
+    for path, module in model.named_modules():
+        for name in own_layouts(module):
+            if module._parameters.get(name) is None:  # under a new name it would pass for a replicated one
+                raise ShardValueError(
+                    f"the shard {full_name(path, name)} has been pruned, parametrized or removed, so its layout is "
+                    "lost; make that permanent first, as prune.remove and remove_parametrizations do"
+                )
     found: dict[nn.Parameter, tuple[str, Layout]] = {}
     for path, module, name, parameter in holders(model):
         layout = own_layouts(module).get(name)
@@ -126,6 +135,16 @@ def mark_replaced(parameter: nn.Parameter, name: str) -> None:
 
 
 _watching = False
+
+
+def unmark(parameter: nn.Parameter) -> None:
+    """Forget that `parameter` was sharded."""
+    parameter.__dict__.pop("_replaced_by_shard", None)
+    _shards_made().pop(parameter, None)
+
+
+def _shards_made() -> Any:
+    return current().state.setdefault("shards", WeakIdKeyDictionary())
 
 
 def refuse_stale(optimizer: torch.optim.Optimizer) -> None:
@@ -167,4 +186,11 @@ def shard_parameter(module: nn.Module, name: str, mesh: Mesh, placement: Placeme
         )
     if isinstance(placement, Shard):
         layout = Layout(mesh, tuple(dense.shape), placement.dim, Shares.over(mesh, spec._blocks[0]))
-        set_shard(module, name, layout.shard(dense), layout)
+        shards = _shards_made()
+        if dense not in shards:
+            shards[dense] = name, layout, layout.shard(dense)
+        first, known, shard = shards[dense]  # a tied weight's other holder gets the same shard
+        if known != layout:
+            raise conflict(first, known, name, layout)
+        set_shard(module, name, shard, layout)
+        mark_replaced(dense, name)

@@ -42,15 +42,22 @@ def features(module: nn.Module) -> tuple[int, int, bool]:
     return (rows, columns, True) if transposed else (columns, rows, False)
 
 
-def _weight(module: nn.Module) -> nn.Parameter:
+def _weight(module: nn.Module, carrying_hooks: bool = False) -> nn.Parameter:
     weight = module._parameters.get("weight")
-    hooks = module._forward_hooks or module._forward_pre_hooks or module._backward_hooks
-    if weight is None or hooks or "forward" in module.__dict__:
+    if weight is None:
+        raise ShardTypeError(f"this {type(module).__name__} is pruned or parametrized; make that permanent first")
+    hooks = module._forward_pre_hooks or module._backward_hooks or (module._forward_hooks and not carrying_hooks)
+    if hooks or "forward" in module.__dict__:
         raise ShardTypeError(
-            f"this {type(module).__name__} has hooks or a parametrized weight, which its sharded form would "
-            "lose; add them after ps.parallelize"
+            f"this {type(module).__name__} has hooks, which its sharded form would lose; add them after ps.parallelize"
         )
     return weight
+
+
+def carry_hooks(dense: nn.Module, layer: nn.Module) -> None:
+    """Give `layer`, whose output is that of `dense`, its forward hooks. Gradient checkpointing adds one."""
+    for key, hook in dense._forward_hooks.items():
+        layer.register_forward_hook(hook, with_kwargs=key in dense._forward_hooks_with_kwargs)
 
 
 @dataclass(frozen=True)
@@ -104,8 +111,10 @@ class Vocab:
                 f"this {type(module).__name__} has its own forward, max_norm, scale_grad_by_freq or sparse "
                 "gradients, which a split embedding lacks; leave it out of the plan"
             )
-        _weight(module)
-        return VocabParallelEmbedding.__new__(VocabParallelEmbedding)._setup(module, mesh, self.sequence_dim)
+        _weight(module, carrying_hooks=self.sequence_dim is None)
+        embedding = VocabParallelEmbedding.__new__(VocabParallelEmbedding)._setup(module, mesh, self.sequence_dim)
+        carry_hooks(module, embedding)
+        return embedding
 
 
 def can_split(embedding: nn.Embedding) -> bool:

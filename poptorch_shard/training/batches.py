@@ -7,9 +7,10 @@ import dataclasses
 from typing import Any, Callable, Mapping, MutableMapping
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..collectives.errors import ShardTypeError, ShardValueError
+from ..nn.families import CAUSAL_CLASSES
 
 
 def map_tensors(fn: Callable[..., Any], value: Any, path: str = "") -> Any:
@@ -43,6 +44,12 @@ def batch_size(args: tuple[Any, ...], kwargs: dict[str, Any], parts: int, why: s
             "expand those that lack it"
         )
     size = next(iter(sizes.values()))
+    for name, value in {**{f"args[{i}]": value for i, value in enumerate(args)}, **kwargs}.items():
+        if isinstance(value, list) and len(value) == size and not any(path.startswith(f"{name}[") for path in sizes):
+            raise ShardValueError(
+                f"{name} is a list as long as the batch, but only tensors are split over {why}; make it a tensor, "
+                "or a tuple if every part should get all of it"
+            )
     if size % parts or not size:
         raise ShardValueError(
             f"a batch of {size} cannot be split equally over {why}; use a multiple of {parts}, "
@@ -54,6 +61,27 @@ def batch_size(args: tuple[Any, ...], kwargs: dict[str, Any], parts: int, why: s
 def part_of(batch: Any, index: int, parts: int) -> Any:
     """Part `index` of each tensor's dim 0."""
     return batch if parts == 1 else map_tensors(lambda x, _: x.chunk(parts)[index] if x.ndim else x, batch)
+
+
+def loss_weights(model: nn.Module | None, kwargs: dict[str, Any], parts: int) -> list[float]:
+    """What to multiply each part's loss by, so that their mean is the whole batch's loss.
+
+    A transformers model averages over the labels that it does not ignore, and parts may differ in those.
+    """
+    labels = kwargs.get("shift_labels", kwargs.get("labels"))
+    pretrained = (
+        [m for m in model.modules() if hasattr(type(m), "save_pretrained")] if model is not None and parts > 1 else []
+    )
+    if not pretrained or not isinstance(labels, Tensor) or labels.is_floating_point() or not labels.ndim:
+        return [1.0] * parts
+    causal = type(pretrained[0]).__name__.endswith(CAUSAL_CLASSES)
+    if causal and kwargs.get("num_items_in_batch") is not None:  # it divides by the whole batch's count
+        return [float(parts)] * parts
+    counted = (labels[..., 1:] if causal and "shift_labels" not in kwargs else labels) != kwargs.get(
+        "ignore_index", -100
+    )
+    counts = counted.reshape(parts, -1).sum(1).tolist() if counted.numel() else [0]
+    return [count * parts / sum(counts) for count in counts] if sum(counts) else [1.0] * parts
 
 
 def loss_of(output: Any, loss_fn: Callable[[Any], Tensor] | None) -> Tensor:

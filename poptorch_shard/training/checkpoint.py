@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import os
 from contextlib import contextmanager
 from typing import Any, Iterator
@@ -28,13 +27,31 @@ def _dense(value: Tensor, layout: Layout | None) -> Tensor:
     return layout.gather(value).cpu()
 
 
+def _plain(name: str) -> str:
+    return name.replace("_orig_mod.", "")  # torch.compile's wrapper
+
+
+def _state(model: nn.Module) -> dict[str, Any]:
+    """The state dict, in which shards are recognised by being the parameters themselves."""
+    state, layouts = model.state_dict(keep_vars=True), layouts_of(model)
+    held = set(map(id, state.values()))
+    for name, parameter in model.named_parameters():
+        if parameter in layouts and id(parameter) not in held:
+            raise ShardValueError(
+                f"a state-dict hook replaces the shard {name}, so its layout is lost; remove the hook"
+            )
+        if parameter.is_meta:
+            raise ShardValueError(f"{name} is on the meta device and holds no values; call model.to_empty(device=...)")
+    return {_plain(name): value for name, value in state.items()}
+
+
 def full_state_dict(model: nn.Module) -> dict[str, Any]:
     """A copy of the dense model's state dict, on the CPU of every replica. All must call this.
 
     Tied weights are one tensor under each of their names.
     """
     ipu.fetch_weights(model)
-    state, layouts = model.state_dict(keep_vars=True), layouts_of(model)
+    state, layouts = _state(model), layouts_of(model)
     tensors = {id(value): value for value in state.values() if isinstance(value, Tensor)}
     dense = {key: _dense(value, layouts.get(value)) for key, value in tensors.items()}
     return {name: dense.get(id(value), value) for name, value in state.items()}
@@ -51,10 +68,7 @@ def save(
     mesh, layouts = _live_mesh(model), layouts_of(model)
     writes = mesh is None or not any(mesh.get_coordinate() or ())
     with _on_all_or_none(mesh, f"cannot save {path}"):
-        try:
-            json.dumps(extra)
-        except (TypeError, ValueError) as error:
-            raise ShardTypeError(f"extra must hold JSON values only ({error}); convert tensors with .item()") from error
+        file_format.check_json(extra)
         ipu.fetch_weights(model)
         entries, aliases = _model_entries(model)
         sources = {name: (value, layouts.get(value)) for name, value in entries.items()}
@@ -136,7 +150,7 @@ def _model_entries(model: nn.Module) -> tuple[dict[str, Tensor], dict[str, str]]
     """The state dict with each tensor under its first name, and the other names of tied ones."""
     entries, aliases = {}, {}
     first_names: dict[int, str] = {}
-    for name, value in model.state_dict(keep_vars=True).items():
+    for name, value in _state(model).items():
         if not isinstance(value, Tensor):
             raise ShardTypeError(f"{name} is a {type(value).__name__}, not a tensor; keep such state in extra=")
         first = first_names.setdefault(id(value), name)
@@ -191,7 +205,7 @@ def _named_groups(model: nn.Module, optimizer: Optimizer) -> list[dict[str, nn.P
     check_optimizer(model, optimizer)
     if ipu.is_on_ipu(model):
         raise ShardValueError("PopTorch keeps the optimizer's state in its own form on the IPU; leave out optimizer")
-    names = {parameter: name for name, parameter in model.named_parameters()}
+    names = {parameter: _plain(name) for name, parameter in model.named_parameters()}
     return [{names[parameter]: parameter for parameter in group["params"]} for group in optimizer.param_groups]
 
 

@@ -36,6 +36,22 @@ def state_key(parameter: str, name: str) -> str:
     return f"optimizer/{parameter}/{name}"
 
 
+def check_json(value: Any, path: str = "extra") -> None:
+    """Raise unless JSON gives `value` back, if with lists for tuples. It would turn an int key into a string."""
+    if isinstance(value, dict):
+        for key, item in value.items():
+            if not isinstance(key, str):
+                raise ShardTypeError(
+                    f"extra must hold JSON values, but {path} has the key {key!r}; store a list of pairs"
+                )
+            check_json(item, f"{path}[{key!r}]")
+    elif isinstance(value, (list, tuple)):
+        for index, item in enumerate(value):
+            check_json(item, f"{path}[{index}]")
+    elif value is not None and not isinstance(value, (bool, int, float, str)):
+        raise ShardTypeError(f"extra must hold JSON values, but {path} is a {type(value).__name__}; try its tolist()")
+
+
 def encode(value: Any, what: str) -> Any:
     """An optimizer's setting as JSON, in a form that keeps tuples and small tensors apart from lists."""
     if isinstance(value, Tensor) and value.numel() == 1:

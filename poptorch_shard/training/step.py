@@ -13,10 +13,10 @@ from ..collectives.backends.transfer import WIDER, Cut
 from ..collectives.errors import ReplicaMismatchError, ShardValueError, check_count
 from ..collectives.runtime import current
 from ..nn.parallelize import MESH, attach_streams, broadcast_weights
-from ..nn.streams import Streams, device_of
+from ..nn.streams import device_of, leave, private_random
 from ..tensor.mesh import Axis, Mesh, as_mesh
 from . import ipu
-from .batches import batch_size, loss_of, map_tensors, part_of
+from .batches import batch_size, loss_of, loss_weights, map_tensors, part_of
 from .gradients import (
     average,
     check_max_norm,
@@ -59,22 +59,23 @@ def training_model(
         return ipu.Training(model, optimizer, mesh, data, loss_fn, max_grad_norm, steps, options)
     _start_on(model, mesh, data)
     first, parts = (data.rank * steps, data.size() * steps) if data else (0, steps)
-    streams = Streams(data) if data else None
 
     def step(*args: Any, **kwargs: Any) -> Tensor:
         if parts > 1:
             batch_size(args, kwargs, parts, f"{parts // steps} data replica(s) x {steps} accumulation step(s)")
+        weights = loss_weights(model if loss_fn is None else None, kwargs, parts)
         device, losses = device_of(model), []
         with _noting_failure(mesh), torch.enable_grad():
             model.zero_grad(set_to_none=True)
             # Different examples get different masks, while the stream that makes batches stays shared.
-            with streams.private(device) if streams else nullcontext():
+            with private_random(data.rank, device) if data else nullcontext():
                 for index in range(first, first + steps):
                     own_args, own_kwargs = _on(device, part_of((args, kwargs), index, parts))
                     loss = loss_of(model(*own_args, **own_kwargs), loss_fn)
-                    (loss / steps if steps > 1 else loss).backward()
-                    losses.append(loss.detach())
-            mean = torch.stack([each.to(WIDER.get(each.dtype, each.dtype)) for each in losses]).mean()
+                    loss = loss.to(WIDER.get(loss.dtype, loss.dtype)) * (weights[index] / steps)
+                    loss.backward()
+                    losses.append(loss.detach() if weights[index] else torch.zeros_like(loss))  # else NaN
+            mean = torch.stack(losses).sum()
             if data is not None:
                 average(model, data)
                 mean = pairs.total(mean, data) / data.size()
@@ -159,3 +160,5 @@ def _noting_failure(mesh: Mesh) -> Iterator[None]:
             if set(channel.ranks) <= set(mesh.ranks):
                 channel.step_failed()
         raise
+    finally:
+        leave()  # an error between a column and a row layer leaves a private stream on
