@@ -51,11 +51,16 @@ def mismatch(ranks: Iterable[int], sides: Iterable[str]) -> ReplicaMismatchError
     )
 
 
-def check_count(name: str, value: object, least: int = 1) -> int:
-    """Return `value` if it is an int of at least `least`."""
+def check_int(name: str, value: object) -> int:
+    """`value` as an int, if it is any kind of integer."""
     if isinstance(value, bool) or not hasattr(value, "__index__"):
         raise ShardTypeError(f"{name} must be an int, got {value!r}")
-    count: int = value.__index__()
+    return int(value.__index__())
+
+
+def check_count(name: str, value: object, least: int = 1) -> int:
+    """`value` as an int, if it is at least `least`."""
+    count = check_int(name, value)
     if count < least:
         raise ShardValueError(f"{name} must be at least {least}, got {count}")
     return count

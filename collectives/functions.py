@@ -10,11 +10,12 @@ from torch import Tensor
 from . import pairs
 from .backends.transfer import Cut
 from .eager import eager
-from .errors import ShardTypeError, ShardValueError, check_count
+from .errors import ShardTypeError, ShardValueError, check_count, check_int
 from .group import Replicas, resolve
 
 
 def _cut(dim: int | None, sizes: Sequence[int] | None) -> tuple[Cut]:
+    dim = None if dim is None else check_int("dim", dim)
     if sizes is None:
         return (Cut(dim),)
     if not hasattr(sizes, "__iter__"):
@@ -97,9 +98,8 @@ def all_to_all_single_cross_replica(
     >>> ps.run_replicas(lambda g: ps.collectives.all_to_all_single_cross_replica(x + 10 * g.rank, g), 2)
     [tensor([ 0, 10]), tensor([ 1, 11])]
     """
-    if split_dim is None or concat_dim is None:
-        raise ShardTypeError(f"split_dim and concat_dim must be ints, got {split_dim} and {concat_dim}")
-    return pairs.call("all_to_all", x, replication_factor, (Cut(split_dim), Cut(concat_dim)))
+    cuts = Cut(check_int("split_dim", split_dim)), Cut(check_int("concat_dim", concat_dim))
+    return pairs.call("all_to_all", x, replication_factor, cuts)
 
 
 @eager

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import zlib
 from typing import TYPE_CHECKING, Any, Iterable, NoReturn, Protocol, Tuple, Union
 
 import torch.distributed as dist
@@ -9,7 +10,7 @@ from torch import Tensor
 
 from .backends.channel import Channel, exchange_values
 from .backends.connect import Connector
-from .errors import ShardError, ShardTypeError, ShardValueError, check_count
+from .errors import ShardError, ShardTypeError, ShardValueError, check_count, mismatch
 from .runtime import ALONE, HOW_TO_START, Channels, Ranks, Runtime, current, is_tracing
 
 Partition = Tuple[Ranks, ...]
@@ -126,7 +127,13 @@ def new_group(*members: Iterable[int]) -> Group | None:
         raise ShardValueError(f"groups must not be empty or repeat a rank, got {[list(g) for g in partition]}")
     if is_tracing() or (current() is ALONE and everyone != [0]):
         return PlannedGroup(partition)
-    return bind(current(), partition)
+    runtime = current()
+    if partition not in runtime.groups and max(map(len, partition)) > 1:
+        summary = f"{[list(ranks) for ranks in partition]!s:.40}"
+        asked = exchange(resolve(runtime.size), f"{summary} ({zlib.crc32(repr(partition).encode()):x})")
+        if len(set(asked)) > 1:
+            raise mismatch(range(runtime.size), [f"a group or mesh axis of {groups}" for groups in asked])
+    return bind(runtime, partition)
 
 
 def bind(runtime: Runtime, partition: Partition) -> Group | None:
@@ -180,7 +187,7 @@ def exchange(group: Group, value: Any) -> list[Any]:
     return exchange_values(group._host, value)
 
 
-def refuse(group: Group, what: str, error: ShardError) -> NoReturn:
+def refuse(group: Group, x: Tensor, what: str, error: ShardError) -> NoReturn:
     """Raise `error`, which perhaps only this member has found, in such a way that no member is left waiting.
 
     If the others went ahead, or found something else, all raise a `ReplicaMismatchError` instead.
@@ -188,7 +195,7 @@ def refuse(group: Group, what: str, error: ShardError) -> NoReturn:
     error.args = (f"{what}: {error}",)
     if not group._planned:
         try:
-            group._host.compare(str(error))
+            group._channel(x).compare(str(error))
         except ShardValueError as disagreement:
             raise disagreement from error
         except ShardError:

@@ -21,7 +21,7 @@ def _plan(op: str, x: Tensor, group: Group, args: Any) -> Transfer:
     try:
         transfer = plan_transfer(op, x.shape, x.dtype, group.size, group.rank, args)
     except ShardError as error:
-        refuse(group, f"{op} of {str(x.dtype)[6:]} {tuple(x.shape)}", error)
+        refuse(group, x, f"{op} of {str(x.dtype)[6:]} {tuple(x.shape)}", error)
     if group._runtime.recorders:
         log(op, transfer.bytes)
     return transfer
@@ -92,9 +92,9 @@ class _Collective(torch.autograd.Function):
 
 def check_tensor(x: object, name: str = "x") -> None:
     """Raise unless `x` is an ordinary dense tensor."""
-    if not isinstance(x, Tensor):
+    if type(x) is not Tensor and (not isinstance(x, Tensor) or hasattr(x, "to_local")):
         hint = "pass its to_local()" if hasattr(x, "to_local") else "make it one with torch.as_tensor"
-        raise ShardTypeError(f"{name} must be a torch.Tensor, got {type(x).__name__}; {hint}")
+        raise ShardTypeError(f"{name} must be a plain torch.Tensor, got {type(x).__name__}; {hint}")
     if x.layout is not torch.strided or x.is_quantized:
         raise ShardTypeError(f"{name} is sparse or quantized; pass its to_dense() or dequantize()")
 

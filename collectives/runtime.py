@@ -31,7 +31,7 @@ class Runtime:
         self.recorders = _process_recorders if recorders is None else recorders
         self.groups: dict[Any, Any] = {}  # by replication_factor or partition
         self.opened: dict[Ranks, Channels | None] = {}
-        self.channels: dict[Channel, None] = {}  # an ordered set
+        self.channels: list[Channel] = []
         self.state: dict[str, Any] = {}  # what higher layers keep for each replica, simulated or not
         self._pid = os.getpid()
 
@@ -50,7 +50,10 @@ class Runtime:
 
     def keep(self, channels: Channels | None) -> Channels | None:
         """Count `channels` among this replica's."""
-        self.channels.update(dict.fromkeys(channels or ()))
+        for channel in dict.fromkeys(channels or ()):
+            twins = sum((other.name, other.ranks) == (channel.name, channel.ranks) for other in self.channels)
+            channel.key = f"{channel.name}{channel.ranks}{f' number {twins + 1}' * bool(twins)}"
+            self.channels.append(channel)
         return channels
 
 
@@ -59,6 +62,7 @@ class _Thread(threading.local):
 
 
 thread = _Thread()  # set in a simulated replica
+simulations: list[object] = []  # those that are running
 ALONE = Runtime(0, 1, lambda ranks: (Channel(ranks, 0),) * 2)
 _process: Runtime | None = None
 _default_group: object = None
@@ -82,6 +86,8 @@ def current() -> Runtime:
     runtime = thread.runtime
     if runtime is not None:
         return runtime
+    if simulations and threading.current_thread() is not threading.main_thread():
+        raise ShardError("a thread that a simulated replica starts belongs to no replica; pass it the Group")
     if _process is not None and dist.group.WORLD is _default_group:
         return _process
     if dist.is_available():

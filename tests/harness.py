@@ -5,6 +5,7 @@ import os
 import socket
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -132,3 +133,16 @@ def free_port():
 def torchrun(replicas, *arguments, env=None):
     launch = ["--nproc_per_node", replicas, "--master_addr", "127.0.0.1", "--master_port", free_port()]
     return python("-m", "torch.distributed.run", *launch, *arguments, env={"GLOO_SOCKET_IFNAME": "lo", **(env or {})})
+
+
+def is_running(pid):
+    with contextlib.suppress(OSError), open(f"/proc/{pid}/stat") as file:
+        return file.read().rpartition(")")[2].split()[0] != "Z"
+    return False
+
+
+def eventually(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)

@@ -15,7 +15,7 @@ import warnings
 
 import pytest
 import torch
-from harness import CPU_BACKENDS, ROOT, free_port, run
+from harness import CPU_BACKENDS, ROOT, eventually, free_port, is_running, run
 
 import poptorch_shard as ps
 from poptorch_shard import collectives as C
@@ -121,8 +121,18 @@ def test_a_replica_that_leaves_frees_the_others(tmp_path, backend, work):
 
 
 def test_a_replica_that_never_makes_a_group_frees_the_others():
+    mesh = ps.Mesh([1, 0])  # made out here, so it connects at its first use
     with pytest.raises(ps.ReplicaLostError, match="replica 1 returned.*making of a group"):
-        run(lambda group: group.rank == 1 or C.new_group([1, 0]), 2, backend="gloo")
+        run(lambda group: group.rank == 1 or mesh.rank, 2, backend="gloo")
+
+
+def test_two_groups_of_the_same_replicas_are_counted_apart():
+    def body(group):
+        [total(torch.distributed.group.WORLD) for _ in range(30)]
+        return_early(group)
+
+    with pytest.raises(ps.ReplicaLostError, match="replica 1 returned"):
+        run(body, 2, backend="shm")
 
 
 @pytest.mark.parametrize("backend", CPU_BACKENDS)
@@ -165,19 +175,6 @@ def test_a_slow_replica_is_waited_for_up_to_the_timeout(backend):
         with pytest.raises(ps.ReplicaTimeoutError, match="after 1.5 s waiting for replica 2 in all_reduce"):
             pool.run(body if backend == "simulator" else stopped, 60)
         assert pool.run(total) == [3] * 3
-
-
-def is_running(pid):
-    with contextlib.suppress(OSError), open(f"/proc/{pid}/stat") as file:
-        return file.read().rpartition(")")[2].split()[0] != "Z"
-    return False
-
-
-def eventually(condition, seconds=60):
-    deadline = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
 
 
 @contextlib.contextmanager

@@ -117,3 +117,9 @@ def test_a_direct_cpu_call_never_gives_zeros(poptorch):
     with pytest.raises(ps.ShardError, match="no replicas are running.*poptorch.trainingModel"):
         C.all_gather_cross_replica(torch.ones(3), 2)
     assert C.all_reduce_cross_replica_sum(torch.ones(3), 1).tolist() == [1, 1, 1]
+
+
+def test_a_cpu_tensor_in_the_real_tracer_is_refused(poptorch):
+    poptorch.poptorch_core, poptorch.isRunningOnIpu = object(), lambda: True
+    with pytest.raises(ps.ShardError, match="CPU tensor into zeros"):
+        C.all_gather_cross_replica(torch.ones(3), 2)

@@ -3,13 +3,15 @@
 import functools
 import os
 import random
+import subprocess
 import threading
 import traceback
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy
 import pytest
 import torch
-from harness import CPU_BACKENDS, pool, python, run, torchrun
+from harness import CPU_BACKENDS, eventually, is_running, pool, python, run, torchrun
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
@@ -52,6 +54,44 @@ def test_captured_models_are_not_shared(backend):
     fn = functools.partial(body, weight=torch.ones(1, requires_grad=True))
     assert run(fn, 3, backend=backend) == [(1, 1, 1)] * 3
     assert layer.bias.grad is None and WEIGHT.grad is None
+
+
+LAYER = torch.nn.Linear(1, 1)
+
+
+def helper(x):
+    return LAYER(x).sum()
+
+
+def test_the_simulator_copies_models_however_the_function_reaches_them():
+    class Trainer:
+        def __init__(self):
+            self.weights, self.lock = [torch.ones(1, requires_grad=True)], threading.Lock()
+
+        def go(self, group, loss_fn):
+            (self.weights[0] * 2 + loss_fn(torch.ones(1))).backward()
+            meet(group)
+            return self.weights[0].grad.item()
+
+    log, trainer = [], Trainer()
+
+    def body(group):
+        helper(torch.ones(1)).backward()
+        log.append(trainer.go(group, helper))
+        return LAYER.bias.grad.item()
+
+    assert run(body, 3) == [2] * 3 and log == [2] * 3
+    assert run(trainer.go, 3, helper) == [2] * 3
+    assert LAYER.bias.grad is None and trainer.weights[0].grad is None
+
+
+def test_a_thread_of_a_simulated_replica_is_not_a_world_of_one():
+    def body(group):
+        with ThreadPoolExecutor() as threads:
+            assert "pass it the Group" in str(threads.submit(C.world).exception(60))
+            return threads.submit(C.all_reduce_cross_replica_sum, torch.tensor(1), group).result(60).item()
+
+    assert run(body, 3) == [3] * 3
 
 
 def draws(group):
@@ -134,8 +174,11 @@ def test_an_exception_arrives_with_its_type_traceback_and_replica(backend, make)
 def test_a_pool_keeps_its_processes_until_it_is_closed():
     with ps.ReplicaPool(2) as replicas:
         pids = replicas.run(lambda g: os.getpid())
-        assert replicas.run(lambda g: os.getpid()) == pids and os.getpid() not in pids
-    assert not any(os.path.exists(f"/proc/{pid}") for pid in pids)
+        replicas.run(lambda g: torch.set_default_device("meta"))
+        assert replicas.run(lambda g: (os.getpid(), torch.ones(1).is_cpu)) == [(pid, True) for pid in pids]
+        children = replicas.run(lambda g: subprocess.Popen(["sleep", "60"]).pid)
+    assert not any(map(is_running, pids))
+    eventually(lambda: not any(map(is_running, children)), 10)
     with pytest.raises(ps.ShardError, match="closed"):
         replicas.run(meet)
 
@@ -214,7 +257,7 @@ def test_bad_launches(call, words):
         (lambda x: C.all_gather_cross_replica(x, 1), "replication_factor=1 does not fit"),
         (lambda x: C.all_gather_cross_replica(x, "3"), "must be an int, a Group"),
         (lambda x: C.all_gather_cross_replica(x, ps.Mesh([[0, 1, 2]])), "2 axes; pick one"),
-        (lambda x: C.all_gather_cross_replica([1.0], 3), "must be a torch.Tensor"),
+        (lambda x: C.all_gather_cross_replica([1.0], 3), "must be a plain torch.Tensor"),
         (lambda x: C.all_gather_cross_replica(x.to_sparse(), 3), "to_dense"),
         (lambda x: C.all_gather_cross_replica(x, 3, dim=2), r"dim 2 is out of range for shape \(4, 5\)"),
         (lambda x: C.all_gather_cross_replica(x, 3, sizes=(4, 4, 4)), "pass dim="),
@@ -229,6 +272,8 @@ def test_bad_launches(call, words):
         (lambda x: C.all_reduce_cross_replica_max(x.cfloat(), 3), "cannot take the max"),
         (lambda x: C.new_group([0, 3]), "rank 3 does not fit the 3"),
         (lambda x: C.new_group([0, 1], [1, 2]), "repeat a rank"),
+        (lambda x: C.new_group([1, 0] if C.world().rank else [0, 1]), r"replica 0: .*\[\[0, 1]].*\n.*\[\[1, 0]]"),
+        (lambda x: C.all_gather_cross_replica(x, 3, dim=[0]), "dim must be an int"),
         (lambda x: C.new_group(0, 1), "lists of ranks"),
     ],
 )

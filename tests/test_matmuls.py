@@ -116,6 +116,7 @@ def test_the_planner_moves_the_smaller_operand():
     assert plan_matmul("rowcolrow", 2048, 2048, 2048, 4).strategy == "row @ rep"
     assert plan_matmul("rowcolrow", 8, 768, 768, 2, ipu=True).strategy == "row @ rep"
     assert plan_matmul("colrowcol", 4096, 1024, 4096, 1024).strategy == "col @ row"  # fits, however costly
+    assert plan_matmul("rowcolrow", 8, 10**12, 8, 2, num_chunks=10**18).forward_bytes == 16 * 10**12
     assert plan_matmul("repreprep", 5, 7, 11, 3).strategy == "local"
 
 

@@ -231,6 +231,46 @@ def test_a_partial_is_never_taken_for_complete():
     assert run(body, 2) == [(55, 45, 1, math.inf)] * 2
 
 
+def test_narrow_floats_are_summed_in_float32():
+    def body(_):
+        cases = [([6e4, 6e4, -6e4, -6e4], torch.float16), ([256, 1, -256, 0], torch.bfloat16)]
+        sums = [shard_tensor(data, Mesh([0, 1]), [Shard(0)], dtype).sum(numpy.int64(0)) for data, dtype in cases]
+        return [(total.item(), total.dtype) for total in sums]
+
+    assert run(body, 2) == [[(0, torch.float16), (1, torch.bfloat16)]] * 2
+
+
+def test_in_place_operators():
+    def body(_):
+        mesh = Mesh([0, 1])
+        leaf = alias = shard_tensor([1.0, 2, 3], mesh, [Shard(0)], requires_grad=True)
+        product = leaf + 0
+        product *= leaf
+        product.sum().backward()
+        with pytest.raises(ps.ShardError, match="no_grad"):
+            alias -= 1
+        with torch.no_grad():
+            alias -= 0.25 * leaf.grad.redistribute([Replicate()])
+        return leaf.full_tensor().tolist(), leaf.requires_grad, f"{abs(-leaf).sum():.1f}", leaf.size(0)
+
+    assert run(body, 2) == [([0.5, 1, 1.5], True, "3.0", 3)] * 2
+
+
+def test_moving_between_meshes_and_a_line_taken_before_the_start():
+    early = Mesh.from_shape((2, 2), ("a", "b"))["b"]
+
+    def body(_):
+        held = shard_tensor([1, 2, 3], Mesh([3, 1]), [Shard(0)])
+        with pytest.raises(ps.ShardError, match="no member of Mesh"):
+            shard_tensor(held, Mesh([0, 2]), [Shard(0)])
+        line = Mesh.from_shape((2, 2), ("a", "b"))["b"]
+        total = shard_tensor([1, 2], early, [Shard(0)]) + shard_tensor([1, 2], line, [Shard(0)])
+        moved = shard_tensor(held, Mesh([0, 1, 2]), [Shard(0)])
+        return moved.shape, moved.to_local().tolist(), total.full_tensor().tolist()
+
+    assert run(body, 4) == [((3,), block, [2, 4]) for block in ([1], [2], [3], [])]
+
+
 def test_backward_and_grad():
     whole, upstream = torch.randn(5, 4), torch.randn(5, 4)
 
@@ -356,6 +396,13 @@ def test_device_meshes_serve_as_groups_and_meshes():
         ours = shard_tensor([1.0, 2.0, 3.0], Mesh.from_shape((2, 2), ("a", "b"))["a"], [Shard(0)])
         with pytest.raises(ps.ShardError, match="ranks ascend"):
             shard_tensor([1], Mesh([1, 0, 2, 3]), [Shard(0)]).to_dtensor()
+        unordered = torch.distributed.device_mesh.DeviceMesh("cpu", [1, 0, 3, 2])
+        d = torch.distributed.tensor.distribute_tensor(
+            torch.arange(8.0), unordered, [torch.distributed.tensor.Shard(0)]
+        )
+        with pytest.raises(ps.ShardError, match="ranks ascend"):
+            ShardTensor.from_dtensor(d)
+        assert shard_tensor(d, Mesh([0, 1, 2, 3]), [Shard(0)]).full_tensor().tolist() == list(range(8))
         return total.item(), t.mesh.ranks, t.sum().item(), ours.to_dtensor().full_tensor().tolist()
 
     assert run(body, 4, backend="gloo") == [
@@ -400,6 +447,12 @@ def of(use):
         (of(lambda t: torch.ones(2, 4) @ t), "block or the whole"),
         (of(lambda t: torch.cat([t, t])), r"torch's cat.*to_local\(\).*full_tensor\(\).*to_dtensor\(\)"),
         (of(lambda t: F.relu(t, inplace=True)), "in place"),
+        (of(lambda t: t[0]), "does not support indexing"),
+        (of(numpy.asarray), "does not support"),
+        (
+            lambda mesh, r: ShardTensor.from_local(torch.ones(1, requires_grad=r > 0), mesh, [Shard(0)] * 2),
+            "requires grad",
+        ),
         (of(lambda t: t == 1), "does not support =="),
         (of(lambda t: t.item()), "one element"),
         (of(lambda t: t.backward()), "needs a gradient"),

@@ -34,17 +34,13 @@ class Channel:
 
     def __init__(self, ranks: tuple[int, ...], rank: int) -> None:
         self.ranks, self.rank, self.size = ranks, rank, len(ranks)
+        self.key = f"{self.name}{ranks}"  # names this channel alike on all members
         self.calls = 0
         self.broken: ShardError | None = None
         self._failed_steps = 0
         self._idle = threading.Lock()
         if self.size > 1:
             _shared_channels.add(self)
-
-    @property
-    def key(self) -> str:
-        """Names this channel alike on all members."""
-        return f"{self.name}{self.ranks}"
 
     def _run(self, transfer: Transfer, x: Tensor) -> Tensor:
         """The collective's result, in new contiguous memory. Autograd is not recording."""

@@ -86,7 +86,7 @@ class Connector:
         """The channels over an existing process group. Its members call this."""
         name = str(dist.get_backend(process_group))
         options = (process_group, ranks, self._timeout, self._departures)
-        if name == "nccl":
+        if name == "nccl" or _cpu_backend(process_group) is None:  # the default on a GPU host is NCCL alone
             return (NcclChannel(*options),) * 2
         gloo = DistributedChannel(*options)
         nccl = torch.cuda.is_available() and ("nccl" in name or name == "undefined")
@@ -117,8 +117,15 @@ class Connector:
         return ShmChannel(arena, gloo.ranks, gloo.rank, self._timeout, spin, self._departures)
 
 
+def _cpu_backend(process_group: Any) -> Any:
+    try:
+        return process_group._get_backend(torch.device("cpu"))  # torch has no public way to ask
+    except RuntimeError:
+        return None
+
+
 def _timeout_of(process_group: Any) -> float:
     try:
-        return float(process_group._get_backend(torch.device("cpu")).options._timeout.total_seconds())
-    except (AttributeError, RuntimeError):  # torch has no public way to ask
+        return float(_cpu_backend(process_group).options._timeout.total_seconds())
+    except AttributeError:
         return DEFAULT_TIMEOUT

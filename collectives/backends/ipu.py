@@ -109,6 +109,11 @@ class Recipes:
             raise ShardTypeError(
                 f"PopART's collectives have no {x.dtype}; cast the tensor to float32, float16 or int32"
             )
+        if x.device.type == "cpu" and hasattr(sys.modules["poptorch"], "poptorch_core"):  # its compiled tracer
+            raise ShardValueError(
+                "PopTorch turns a collective of a CPU tensor into zeros; make the tensor a model input, "
+                "a parameter or a float buffer"
+            )
         out: Tensor = getattr(self, name)(x, args)
         return out if _is_differentiable(x) else out.detach()
 

@@ -14,7 +14,7 @@ from typing import Callable, NamedTuple, Sequence, Tuple
 import torch
 from torch import Tensor
 
-from ..errors import ShardIndexError, ShardTypeError, ShardValueError
+from ..errors import ShardIndexError, ShardTypeError, ShardValueError, check_int
 
 Shape = Tuple[int, ...]
 
@@ -51,7 +51,8 @@ def with_extent(shape: Sequence[int], dim: int, extent: int) -> Shape:
 
 def check_dim(dim: int, shape: Sequence[int]) -> int:
     """`dim` counted from the front."""
-    if not isinstance(dim, int) or not -len(shape) <= dim < len(shape):
+    dim = check_int("dim", dim)
+    if not -len(shape) <= dim < len(shape):
         way_out = f"use {-len(shape)} to {len(shape) - 1}" if shape else "a 0-d tensor has no dims"
         raise ShardIndexError(f"dim {dim!r} is out of range for shape {tuple(shape)}; {way_out}")
     return dim % len(shape)

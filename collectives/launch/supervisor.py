@@ -42,7 +42,9 @@ def supervise(fd: int, caller: int, folder: str) -> None:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
         _kill(children)
         shutil.rmtree(folder, ignore_errors=True)
-    os._exit(0)  # tearing torch down takes longer than many jobs
+    # This process leads its own group. Ending that also ends what the replicas started, and skips torch's
+    # teardown, which takes longer than many jobs.
+    os.killpg(os.getpid(), signal.SIGKILL)
 
 
 def _fork(setup: Setup, control: Connection, children: dict[int, int]) -> None:

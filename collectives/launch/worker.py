@@ -84,6 +84,7 @@ class Worker:
                 f"a replica process cannot import what the job refers to ({error}); put that module on "
                 "sys.path, or pass it to cloudpickle.register_pickle_by_value"
             ) from error
+        torch.set_default_device(None)  # the last job may have set one
         job.prepare()
         with torch.enable_grad():  # also undoes a set_grad_enabled(False) of this job
             return job.fn(resolve(self.setup.size), *job.args)

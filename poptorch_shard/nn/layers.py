@@ -65,7 +65,7 @@ class ParallelLayer(nn.Module):
                 f"the input has shape {tuple(x.shape)}, but this replica needs a last dim of {width}; a row "
                 "layer must follow a column layer with the same unit, or have input_is_sharded=False"
             )
-            refuse(group, f"{type(self).__name__}({self.extra_repr()})", problem)
+            refuse(group, x, f"{type(self).__name__}({self.extra_repr()})", problem)
         return group
 
     def _sequence_cut(self, shape: Sequence[int], group: Group, *, held: bool) -> Cut | None:

@@ -27,6 +27,11 @@ class Chunk(NamedTuple):
     cut: Cut | None  # how the chunk is spread over the replicas
 
 
+def count_chunks(extent: int, most: int) -> int:
+    """Into how many chunks a dim is cut."""
+    return max(1, min(most, extent))
+
+
 def even_ranges(extent: int, count: int) -> list[Range]:
     """`count` consecutive ranges that cover `extent` and differ in length by at most 1."""
     return [(extent * i // count, extent * (i + 1) // count - extent * i // count) for i in range(count)]
@@ -36,10 +41,10 @@ def even_ranges(extent: int, count: int) -> list[Range]:
 def plan_chunks(axis: int, extent: int, cut: Cut | None, members: int, rank: int, most: int) -> list[Chunk]:
     """At most `most` chunks along `axis`, whose whole `extent` the replicas may share as `cut` says."""
     if cut is None or cut.dim != axis:
-        return [Chunk(span, (span,), cut) for span in even_ranges(extent, max(1, min(most, extent)))]
+        return [Chunk(span, (span,), cut) for span in even_ranges(extent, count_chunks(extent, most))]
     # The chunked dim is the split one: a chunk is a piece of every replica's part.
     sizes = cut.sizes or (extent // members,) * members
-    starts, count = [0, *accumulate(sizes)], max(1, min(most, max(sizes)))
+    starts, count = [0, *accumulate(sizes)], count_chunks(max(sizes), most)
     chunks = []
     for pieces in zip(*(even_ranges(size, count) for size in sizes)):
         spans = tuple((start + offset, length) for start, (offset, length) in zip(starts, pieces))

@@ -62,11 +62,11 @@ def _run(x: Tensor, y: Tensor, replication_factor: Replicas, name: str, num_chun
         num_chunks = check_count("num_chunks", num_chunks)
         if x.dtype != y.dtype:
             raise ShardTypeError(f"X is {x.dtype} but Y is {y.dtype}; cast one of them")
-        if x.device != y.device and not group._planned:  # PopTorch takes CPU tensors as constants
+        if x.device != y.device:
             raise ShardValueError(f"X is on {x.device} but Y is on {y.device}; move one of them")
         whole, cut, moves = _schedule(name, x.shape, y.shape, group.size, num_chunks, group._planned)
     except ShardError as error:
-        refuse(group, f"{name}_sharded_matmul of local shapes {tuple(x.shape)} and {tuple(y.shape)}", error)
+        refuse(group, x, f"{name}_sharded_matmul of local shapes {tuple(x.shape)} and {tuple(y.shape)}", error)
     if whole is None:
         return x @ y
 

@@ -9,10 +9,10 @@ from typing import Iterator, NamedTuple
 
 import torch
 
-from ..collectives.backends.transfer import Cut, itemsize
+from ..collectives.backends.transfer import itemsize
 from ..collectives.errors import ShardTypeError, ShardValueError, check_count
 from ..collectives.pairs import PAIRS
-from .chunks import AXES, OUT, X, Y, plan_chunks
+from .chunks import AXES, OUT, X, Y, count_chunks
 
 DIMS = {"row": -2, "col": -1}
 LAYOUTS = {"".join(triple): triple for triple in itertools.product(("rep", "row", "col"), repeat=3)}
@@ -107,12 +107,13 @@ class Problem(NamedTuple):
         """The size of X, Y or the output, unsplit."""
         return (self.batch * self.m * self.k, self.k * self.n, self.batch * self.m * self.n)[role]
 
-    def pieces(self, role: int, held: str) -> list[int]:
-        """The sizes of the chunks in which that tensor is transferred."""
-        axis, extent = AXES[role][role], self.m if role == OUT else self.k
-        cut = None if held == "rep" else Cut(DIMS[held])
-        chunks = plan_chunks(axis, extent, cut, self.replicas, 0, self.num_chunks)
-        return [self.elements(role) // max(extent, 1) * sum(n for _, n in chunk.spans) for chunk in chunks]
+    def pieces(self, role: int, held: str) -> dict[int, int]:
+        """The sizes of the chunks in which that tensor is transferred, and how many have each."""
+        extent = self.m if role == OUT else self.k
+        extent //= self.replicas if DIMS.get(held) == AXES[role][role] else 1  # each replica's part is cut
+        count = count_chunks(extent, self.num_chunks)
+        (length, longer), step = divmod(extent, count), self.elements(role) // max(extent, 1)
+        return {length * step: count - longer, **({(length + 1) * step: longer} if longer and step else {})}
 
     def traffic(self, name: str, whole: int) -> tuple[int, int]:
         """The elements that a replica receives for a collective, and for its backward."""
@@ -135,8 +136,11 @@ def cost(layout: tuple[str, ...], strategy: str, problem: Problem) -> tuple[list
         name, tensor = conversion(role, held, used), _TENSORS[role][0]
         if name is None:
             continue
-        pieces = problem.pieces(role, held) if used == "all" else [problem.elements(role)]
-        there, back = (problem.itemsize * sum(way) for way in zip(*(problem.traffic(name, p) for p in pieces)))
+        pieces = problem.pieces(role, held) if used == "all" else {problem.elements(role): 1}
+        there, back = (
+            problem.itemsize * sum(times * problem.traffic(name, size)[way] for size, times in pieces.items())
+            for way in (0, 1)
+        )
         forward += _steps(name, tensor, there)
         steps = _steps(PAIRS[name].partner, f"d{tensor}", back)
         if name == "all_gather" and not problem.ipu:  # only the shard is saved

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any, Mapping, Sequence
 
+import torch
 from torch import Tensor
 
 from ..collectives.backends.transfer import check_dim
@@ -27,6 +28,7 @@ def spec_of_local(
         raise ShardValueError(
             f"sharding_shapes must be 'infer', 'chunk' or a dict of mesh axis to shapes, got {sharding_shapes!r}"
         )
+    global_shape = None if global_shape is None else meta_of(global_shape, local.dtype).shape
     outside = mesh._is_outside()
     if mode == "chunk" or outside:
         if global_shape is None:
@@ -49,7 +51,8 @@ def spec_of_local(
 
 
 def _inferred(local: Tensor, mesh: Mesh, placements: tuple[Placement, ...]) -> ShardSpec:
-    mine: list[Any] = [list(local.shape), f"{local.ndim}-d {local.dtype} as {list(placements)}"]
+    tracked = " that requires grad" * (local.requires_grad and torch.is_grad_enabled())
+    mine: list[Any] = [list(local.shape), f"{local.ndim}-d {local.dtype} tensor{tracked} as {list(placements)}"]
     held = [mine] * mesh.size() if is_tracing() else exchange_over(mesh, mine)
     if any(kind != mine[1] for _, kind in held):
         raise mismatch(mesh.ranks, [f"from_local of a {kind}" for _, kind in held])
@@ -86,7 +89,10 @@ def _from_shapes(
     sharding_shapes: Mapping[Any, Any],
     global_shape: Sequence[int] | None,
 ) -> ShardSpec:
-    given = {mesh._index(axis): tuple(map(tuple, shapes)) for axis, shapes in sharding_shapes.items()}
+    given = {
+        mesh._index(axis): tuple(tuple(meta_of(shape, local.dtype).shape) for shape in shapes)
+        for axis, shapes in sharding_shapes.items()
+    }
     dims = {a: check_dim(p.dim, local.shape) for a, p in enumerate(placements) if isinstance(p, Shard)}
     sized, shape = list(placements), list(local.shape)
     for axis, dim in dims.items():

@@ -15,7 +15,7 @@ from .spec import ShardSpec, meta_of
 def to_dtensor(block: Block) -> Any:
     """The DTensor with the same whole value."""
     local, spec = block
-    _check_order(spec.mesh)
+    _check_order(spec.mesh, "distribute its full_tensor()")
     device_mesh = spec.mesh.to_device_mesh()
     import torch.distributed.tensor as theirs
 
@@ -33,6 +33,7 @@ def from_dtensor(dtensor: Any) -> Block:
     if type(dtensor).__name__ != "DTensor":
         raise ShardTypeError(f"expected a DTensor, got {type(dtensor).__name__}; for a tensor use from_local")
     mesh = Mesh.from_device_mesh(dtensor.device_mesh)
+    _check_order(mesh, "pass the DTensor to ps.shard_tensor")
     import torch.distributed.tensor as theirs
 
     spec = ShardSpec(mesh, dtensor.placements, meta_of(dtensor.shape, dtensor.dtype))
@@ -46,9 +47,11 @@ def from_dtensor(dtensor: Any) -> Block:
     return Block(local, spec)
 
 
-def _check_order(mesh: Mesh) -> None:
-    if any(list(line) != sorted(line) for axis in range(mesh.ndim) for line in mesh._lines(axis)):
+def _check_order(mesh: Mesh, way_out: str) -> None:
+    # All lines of the whole mesh, so that every replica comes to the same verdict.
+    whole = mesh._parent or mesh
+    if any(list(line) != sorted(line) for axis in range(whole.ndim) for line in whole._lines(axis)):
         raise ShardValueError(
-            f"DTensor would join the blocks of {mesh} in rank order, not the mesh's; first move the tensor "
-            "to a mesh whose ranks ascend along every axis, with ps.shard_tensor"
+            f"DTensor orders the blocks of {whole} by rank, not as the mesh does; use a mesh whose ranks ascend "
+            f"along every axis, or {way_out}"
         )

@@ -157,6 +157,7 @@ class Mesh:
             kind = self.device_type or ("cuda" if resolve(current().size).backend == "nccl" else "cpu")
             whole = self._parent or self
             if whole is self:
+                exchange(resolve(current().size), None)  # torch's wait for the others would ignore our timeout
                 made = DeviceMesh(kind, torch.tensor(self.ranks).view(self.shape), mesh_dim_names=self.names)
             else:
                 process_group = whole.to_device_mesh().get_group(whole._groups.index(self._groups[0]))
@@ -172,13 +173,9 @@ class Mesh:
         """The replicas in line with this one along `axis`, which a 1-D mesh may leave out."""
         index = self._index(axis)
         groups = self._own_groups()
-        if groups is None:
-            return self._groups[index]
         if not groups:
-            raise ShardValueError(
-                f"replica {current().rank} is not in {self}; skip this where mesh.get_coordinate() is None"
-            )
-        return groups[index]
+            self._refuse_outsider()
+        return (groups or self._groups)[index]
 
     def get_local_rank(self, axis: Axis | None = None) -> int:
         """This replica's position along `axis`."""
@@ -207,6 +204,11 @@ class Mesh:
             mesh._groups, mesh._parent = self._groups[index : index + 1], self
         made: Mesh = self._memo[index, line]
         return made
+
+    def __contains__(self, rank: object) -> bool:
+        return rank in self.ranks
+
+    __iter__ = None  # or Python would iterate through __getitem__
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Mesh) and (self.ranks, self.shape, self.names) == (
@@ -250,6 +252,12 @@ class Mesh:
     def _is_outside(self) -> bool:
         return self._own_groups() == []
 
+    def _refuse_outsider(self) -> None:
+        if self._is_outside():
+            raise ShardValueError(
+                f"replica {current().rank} is not in {self}; skip this where mesh.get_coordinate() is None"
+            )
+
     def _index(self, axis: Axis | None) -> int:
         if axis is None and self.ndim == 1:
             return 0
@@ -284,7 +292,8 @@ def _is_device_type(name: str) -> bool:
 def as_mesh(value: Any) -> Mesh:
     """Our mesh, from ours or torch's."""
     if isinstance(value, Mesh):
-        return value
+        parent = value._parent  # a line that was taken before the replicas started is not this replica's yet
+        return value if parent is None or not value._groups else parent[parent._groups.index(value._groups[0])]
     if hasattr(value, "mesh_dim_names"):
         return Mesh.from_device_mesh(value)
     raise ShardTypeError(f"expected a ps.Mesh, got {value!r}; make one with ps.Mesh.from_shape((-1,))")

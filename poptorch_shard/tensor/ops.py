@@ -39,6 +39,11 @@ class _Plan(NamedTuple):
     last: tuple[int, int, Cut | None] | None = None  # the axis, operand and cut that `product` handles
 
 
+def is_inexact(x: Tensor) -> bool:
+    """Whether `x` holds floats or complex numbers."""
+    return x.is_floating_point() or x.is_complex()
+
+
 def _result(local: Tensor, spec: ShardSpec) -> Block:
     if local.dtype != spec._meta.dtype:
         spec = spec.shallow_copy_with_tensor_meta(meta_of(spec.shape, local.dtype))
@@ -104,7 +109,7 @@ def _check_meshes(*specs: ShardSpec) -> None:
     if any(spec.mesh != specs[0].mesh for spec in specs):
         raise ShardValueError(
             f"the operands are on different meshes, {specs[0].mesh} and {specs[-1].mesh}; "
-            "move one with ps.shard_tensor(t, mesh, placements)"
+            "ps.shard_tensor(t, mesh, placements) copies one over, as a new leaf"
         )
 
 
@@ -126,8 +131,7 @@ def _plan_elementwise(at: Coordinate, linear: bool, *specs: ShardSpec) -> _Plan:
 def elementwise(fn: Callable[..., Tensor], operands: Sequence[Any], linear: bool = False) -> Block:
     """`fn(*operands)`, of blocks and numbers. Unless `fn` is `linear` in the blocks, Partials are summed."""
     blocks = [operand for operand in operands if isinstance(operand, Block)]
-    dtype = blocks[0].local.dtype
-    linear = linear and (dtype.is_floating_point or dtype.is_complex) and dtype == blocks[-1].local.dtype
+    linear = linear and is_inexact(blocks[0].local) and blocks[0].local.dtype == blocks[-1].local.dtype
     plan, groups = planned(blocks[0].spec.mesh, _plan_elementwise, linear, *(block.spec for block in blocks))
     local = (run(block.local, moves, groups) for block, moves in zip(blocks, plan.moves))
     return _result(fn(*(next(local) if isinstance(o, Block) else o for o in operands)), plan.result)
@@ -218,20 +222,20 @@ def permute(x: Block, dims: Sequence[int]) -> Block:
 def reduce(x: Block, dim: int | Sequence[int] | None, keepdim: bool, dtype: torch.dtype | None, mean: bool) -> Block:
     """The sum or mean over `dim`. Axes that split a reduced dim become Partial."""
     shape = x.spec.shape
-    listed = [dim] if isinstance(dim, int) else dim or range(len(shape))
+    listed = (list(dim) if isinstance(dim, Sequence) else [] if dim is None else [dim]) or list(range(len(shape)))
     dims = [check_dim(each, shape or (1,)) for each in listed][: len(shape)]
     if len(set(dims)) != len(listed) and shape:
         raise ShardValueError(f"dim={dim} names a dim twice")
     x = x if dtype is None else cast(x, dtype)
-    inexact = x.local.is_floating_point() or x.local.is_complex()
-    if mean and not inexact:
+    if mean and not is_inexact(x.local):
         raise ShardTypeError(f"the mean of {x.local.dtype} values needs a float dtype; pass dtype=torch.float32")
-    local, spec = x if inexact else replicate(x, Placement.is_partial)  # the sum of these widens them
+    if x.local.dtype in WIDER and any(p.is_shard(d) for p in x.spec.placements for d in dims):
+        # As terms of a Partial, narrow floats would each round or overflow.
+        return cast(reduce(x, dims, keepdim, WIDER[x.local.dtype], mean), x.local.dtype)
+    local, spec = x if is_inexact(x.local) else replicate(x, Placement.is_partial)  # their sum widens them
+    local = local.sum(dims, keepdim, dtype=WIDER.get(local.dtype) if mean else dtype)
     if mean:  # by the whole count: a local mean would be wrong for uneven blocks, and NaN for empty ones
-        wide = local.sum(dims, keepdim, dtype=WIDER.get(local.dtype))
-        local = (wide / math.prod(shape[d] for d in dims)).to(local.dtype)
-    else:
-        local = local.sum(dims, keepdim, dtype=dtype)
+        local = (local / math.prod(shape[d] for d in dims)).to(x.local.dtype)
     kept = [d for d in range(len(shape)) if keepdim or d not in dims]
     placements = [
         (Partial() if p.dim in dims else Shard(kept.index(p.dim), p.sizes)) if isinstance(p, Shard) else p

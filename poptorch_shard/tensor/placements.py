@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any, Sequence
 
-from ..collectives.errors import ShardTypeError, ShardValueError, check_count
+from ..collectives.errors import ShardTypeError, ShardValueError, check_count, check_int
 
 
 class Placement:
@@ -36,12 +36,10 @@ class Shard(Placement):
     sizes: tuple[int, ...] | None = None
 
     def __init__(self, dim: int, sizes: Sequence[int] | None = None) -> None:
-        if isinstance(dim, bool) or not isinstance(dim, int):
-            raise ShardTypeError(f"Shard's dim must be an int, got {dim!r}")
         if sizes is not None and not hasattr(sizes, "__iter__"):
             raise ShardTypeError(f"Shard's sizes must list one size for each replica, got {sizes!r}")
         checked = None if sizes is None else tuple(check_count("each of sizes", size, 0) for size in sizes)
-        object.__setattr__(self, "dim", dim)
+        object.__setattr__(self, "dim", check_int("Shard's dim", dim))
         object.__setattr__(self, "sizes", checked)
 
     def __repr__(self) -> str:

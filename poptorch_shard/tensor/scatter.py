@@ -11,9 +11,10 @@ from torch import Tensor
 from ..collectives import pairs
 from ..collectives.backends.transfer import Cut
 from ..collectives.eager import eager
-from ..collectives.errors import ShardError, ShardTypeError, ShardValueError, check_count, mismatch
+from ..collectives.errors import ShardTypeError, ShardValueError, check_count, mismatch
 from ..collectives.runtime import is_tracing
 from .mesh import Mesh, as_mesh, exchange_over
+from .ops import is_inexact
 from .placements import Placement, Replicate
 from .redistribute import cut_of, redistribute
 from .shard_tensor import ShardTensor
@@ -34,7 +35,7 @@ def shard_tensor(
     """Spread whole `data` over `mesh`, as a new leaf. A Partial axis gets it at position 0, zeros elsewhere.
 
     Args:
-        data: a scalar, tuple, list, ndarray, Tensor or ShardTensor.
+        data: a scalar, tuple, list, ndarray, Tensor, ShardTensor or DTensor.
         dtype: a torch or NumPy dtype, or its name. By default the data's.
         device: a torch device, "gpu:0" or "gpu_pinned". By default the mesh's type, else the data's device.
         requires_grad: by default the data's.
@@ -51,7 +52,12 @@ def shard_tensor(
     place, pinned = _device(device, mesh)
     inherited = getattr(data, "requires_grad", False)
     if isinstance(data, ShardTensor):
+        src, whole = _holder(data, mesh, src), data.detach().full_tensor()
+        data = whole.new_zeros(()).expand(data.shape) if data.mesh._is_outside() else whole
+    elif hasattr(data, "full_tensor"):  # a DTensor
         data = data.detach().full_tensor()
+    if data is None and mesh._is_outside():
+        raise ShardValueError(f"a replica outside {mesh} is sent nothing, so it must pass data of the whole shape")
 
     if src is None or is_tracing() or mesh._is_outside():
         whole = _tensor(data, wanted, place)
@@ -61,8 +67,8 @@ def shard_tensor(
     else:
         local, spec, inherited = _scatter(data, mesh, listed, wanted, place, src, inherited)
 
-    if (inherited and requires_grad is None and _is_inexact(local)) or requires_grad:
-        if not _is_inexact(local):
+    if (inherited and requires_grad is None and is_inexact(local)) or requires_grad:
+        if not is_inexact(local):
             raise ShardTypeError(f"a {local.dtype} tensor cannot require grad; pass dtype=torch.float32")
         requires_grad = True
     local = local.clone(memory_format=torch.contiguous_format)
@@ -85,7 +91,7 @@ def _scatter(
         try:
             local = _tensor(data, dtype, device)
             facts = [list(local.shape), str(local.dtype)[6:], local.device.type, requires_grad]
-        except ShardError as error:
+        except Exception as error:
             facts = [str(error)]
     told = exchange_over(mesh, [f"shard_tensor as {list(placements)} from member {src}", facts])
     if len({call for call, _ in told}) > 1:
@@ -111,8 +117,15 @@ def _scatter(
     return local, spec, requires_grad
 
 
-def _is_inexact(x: Tensor) -> bool:
-    return x.is_floating_point() or x.is_complex()
+def _holder(data: ShardTensor, mesh: Mesh, src: int | None) -> int | None:
+    """`src`, or another member of `mesh` if that one does not hold `data`."""
+    holders = [place for place, rank in enumerate(mesh.ranks) if rank in data.mesh]
+    if not holders or (src is None and len(holders) < mesh.size()):
+        raise ShardValueError(
+            f"{'not every' if holders else 'no'} member of {mesh} is in the tensor's {data.mesh}; "
+            f"{'leave out src=None' if holders else 'go by way of a mesh that has members of both'}"
+        )
+    return src if src is None or src in holders else holders[0]
 
 
 def _tensor(data: Any, dtype: torch.dtype | None, device: torch.device | None) -> Tensor:
@@ -122,7 +135,7 @@ def _tensor(data: Any, dtype: torch.dtype | None, device: torch.device | None) -
     try:
         # torch takes neither the negative strides nor the read-only memory of some arrays.
         return torch.as_tensor(data.copy() if isinstance(data, numpy.ndarray) else data, dtype=dtype, device=device)
-    except (TypeError, ValueError, RuntimeError) as error:
+    except (TypeError, ValueError, RuntimeError, OverflowError) as error:
         raise ShardTypeError(
             f"data must be a number, a rectangular nest of numbers, an ndarray or a tensor, got {data!r:.80} ({error})"
         ) from error
@@ -144,8 +157,9 @@ def _dtype(dtype: Any) -> torch.dtype | None:
 
 def _device(device: Any, mesh: Mesh) -> tuple[torch.device | None, bool]:
     """The device, or None for the data's own, and whether to pin the memory."""
+    device = mesh.device_type if device is None and mesh.device_type != "ipu" else device
     if device is None:
-        return None if mesh.device_type in (None, "ipu") else torch.device(str(mesh.device_type)), False
+        return None, False
     pinned = device == "gpu_pinned"
     try:
         place = torch.device("cpu" if pinned else device.replace("gpu", "cuda") if isinstance(device, str) else device)

@@ -25,6 +25,14 @@ from .spec import ShardSpec, meta_of
 _WAYS_OUT = "use to_local() for this replica's block, full_tensor() for the whole tensor, or to_dtensor()"
 
 
+def _unsupported(name: str) -> NoReturn:
+    raise ShardTypeError(f"ShardTensor does not support {name}; {_WAYS_OUT}")
+
+
+def _refusing(name: str) -> Callable[..., NoReturn]:
+    return lambda *_, **__: _unsupported(name)
+
+
 class ShardTensor:
     """A tensor that is spread over a mesh. Make one with `ps.shard_tensor` or `from_local`.
 
@@ -57,6 +65,8 @@ class ShardTensor:
         `sharding_shapes` is "infer", which exchanges the shapes; "chunk", for the default split of
         `global_shape`; or a dict of mesh axis to its members' shapes. The last two do not communicate.
         """
+        if type(local).__name__ == "DTensor":
+            raise ShardTypeError("from_local takes a plain tensor; for a DTensor use ShardTensor.from_dtensor")
         pairs.check_tensor(local, "local")
         spec = spec_of_local(local, as_mesh(mesh), placements, sharding_shapes, global_shape)
         return ShardTensor(local.new_empty(0) if spec.mesh._is_outside() else local, spec)
@@ -109,6 +119,8 @@ class ShardTensor:
         """The replicas that hold the tensor."""
         return self.spec.mesh
 
+    device_mesh = mesh
+
     @property
     def placements(self) -> tuple[Placement, ...]:
         """What each mesh axis does to the tensor."""
@@ -118,6 +130,10 @@ class ShardTensor:
     def shape(self) -> torch.Size:
         """The whole tensor's shape."""
         return self.spec.shape
+
+    def size(self, dim: int | None = None) -> Any:
+        """The whole tensor's shape, or its size along `dim`."""
+        return self.shape if dim is None else self.shape[check_dim(dim, self.shape)]
 
     @property
     def ndim(self) -> int:
@@ -166,7 +182,7 @@ class ShardTensor:
         create_graph: bool = False,
     ) -> None:
         """As `Tensor.backward`. `gradient` is a ShardTensor in any layout, or the whole gradient."""
-        self.mesh.get_group(0)  # refuses replicas outside the mesh
+        self.mesh._refuse_outsider()
         local = self._block.local
         if gradient is None and math.prod(self.shape) != 1:
             raise ShardValueError(f"backward of shape {tuple(self.shape)} needs a gradient; pass one, or sum() first")
@@ -177,7 +193,7 @@ class ShardTensor:
         """The value of a tensor with one element, on every member."""
         if math.prod(self.shape) != 1:
             raise ShardValueError(f"item() needs one element, got shape {tuple(self.shape)}; use full_tensor()")
-        self.mesh.get_group(0)
+        self.mesh._refuse_outsider()
         return self.detach().full_tensor().item()
 
     def detach(self) -> ShardTensor:
@@ -198,7 +214,7 @@ class ShardTensor:
         dtype: torch.dtype | None = None,
     ) -> ShardTensor:
         """As `Tensor.sum`. Summing a split dim gives a Partial, without communication."""
-        self.mesh.get_group(0)
+        self.mesh._refuse_outsider()
         return ShardTensor(*ops.reduce(self._block, dim, keepdim, dtype, mean=False))
 
     def mean(
@@ -209,7 +225,7 @@ class ShardTensor:
         dtype: torch.dtype | None = None,
     ) -> ShardTensor:
         """As `Tensor.mean`, also for uneven and empty blocks."""
-        self.mesh.get_group(0)
+        self.mesh._refuse_outsider()
         return ShardTensor(*ops.reduce(self._block, dim, keepdim, dtype, mean=True))
 
     def transpose(self, dim0: int, dim1: int) -> ShardTensor:
@@ -224,7 +240,7 @@ class ShardTensor:
         return self._permute(range(self.ndim)[::-1])
 
     def _permute(self, order: Sequence[int]) -> ShardTensor:
-        self.mesh.get_group(0)
+        self.mesh._refuse_outsider()
         return ShardTensor(*ops.permute(self._block, order))
 
     def _gradient_spec(self) -> ShardSpec:
@@ -274,6 +290,45 @@ class ShardTensor:
 
     __radd__, __rmul__ = __add__, __mul__
 
+    def __iadd__(self, other: Any) -> ShardTensor:
+        return self._assign(self + other)
+
+    def __isub__(self, other: Any) -> ShardTensor:
+        return self._assign(self - other)
+
+    def __imul__(self, other: Any) -> ShardTensor:
+        return self._assign(self * other)
+
+    def __itruediv__(self, other: Any) -> ShardTensor:
+        return self._assign(self / other)
+
+    def _assign(self, value: ShardTensor) -> ShardTensor:
+        if value.shape != self.shape or not torch.can_cast(value.dtype, self.dtype):
+            raise ShardValueError(
+                f"a result of {value.dtype} {tuple(value.shape)} does not fit in {self.dtype} {tuple(self.shape)}; "
+                "write t = t + x in place of t += x"
+            )
+        if value.requires_grad and self.requires_grad and self.is_leaf:
+            raise ShardValueError("a leaf that requires grad cannot change in place; update it under torch.no_grad()")
+        block = value.to(self.dtype).redistribute(self.placements)._block
+        if value.requires_grad:  # backward may need the old values
+            self._block = block
+        else:
+            self._block.local.copy_(block.local)
+        return self
+
+    def __abs__(self) -> ShardTensor:
+        return ShardTensor(*ops.elementwise(torch.abs, [self._block]))
+
+    def __int__(self) -> int:
+        return int(self.item())
+
+    def __format__(self, spec: str) -> str:
+        return format(self.item(), spec) if spec else str(self)
+
+    __getitem__, __setitem__, __len__, __array__ = map(_refusing, ("indexing", "indexing", "len()", "NumPy"))
+    __lt__ = __le__ = __gt__ = __ge__ = _refusing("comparisons")
+
     def __bool__(self) -> bool:
         return bool(self.item())
 
@@ -309,10 +364,6 @@ _ACTIVATIONS = "relu relu6 leaky_relu gelu silu elu selu mish softplus sigmoid t
 _ELEMENTWISE = {*_BINARY, *_ACTIVATIONS.split(), "neg", "abs", "exp", "log", "sqrt", "rsqrt", "square"}
 _ALONG_A_DIM = {"softmax", "log_softmax"}
 _METHODS = {"sum", "mean", "transpose", "detach"}
-
-
-def _unsupported(name: str) -> NoReturn:
-    raise ShardTypeError(f"ShardTensor does not support {name}; {_WAYS_OUT}")
 
 
 def _replicated(tensor: Tensor, mesh: Mesh) -> Block:
@@ -362,16 +413,18 @@ def _call(func: Any, name: str, *args: Any, **kwargs: Any) -> Any:
     """A torch function or Tensor method, called `name`, of ShardTensors."""
     if kwargs.get("out") is not None or kwargs.get("inplace"):
         _unsupported(f"{name} in place")
-    for keyword in ("input", "other", "exponent"):
+    for keyword in ("input", "other", "mat2", "exponent"):
         args += (kwargs.pop(keyword),) if keyword in kwargs else ()
+    if "axis" in kwargs:
+        kwargs["dim"] = kwargs.pop("axis")
+    if name == "linear":
+        return _linear(*args, **kwargs)
     if name in ("matmul", "mm", "__matmul__"):
         return _matmul(*args)
     if name in _BINARY and len(args) == 2:
         return _arithmetic("" if kwargs else name, lambda a, b: func(a, b, **kwargs), *args)
     x, *rest = args or (None,)
     if isinstance(x, ShardTensor):
-        if name == "linear":
-            return _linear(x, *rest, **kwargs)
         if name in _METHODS:
             return getattr(x, name)(*rest, **kwargs)
         if name in _ALONG_A_DIM:

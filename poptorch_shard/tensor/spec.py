@@ -29,6 +29,8 @@ class TensorMeta(NamedTuple):
 
 def meta_of(shape: Iterable[int], dtype: torch.dtype) -> TensorMeta:
     """The meta of a C-contiguous tensor."""
+    if not hasattr(shape, "__iter__"):
+        raise ShardTypeError(f"a shape must be a tuple of sizes, got {shape!r}")
     size = torch.Size([check_count("each size of a shape", extent, 0) for extent in shape])
     return TensorMeta(size, tuple(math.prod(max(n, 1) for n in size[d + 1 :]) for d in range(len(size))), dtype)
 
@@ -201,6 +203,9 @@ class ShardSpec:
 
     def __setattr__(self, name: str, value: object) -> None:
         raise FrozenInstanceError(f"a ShardSpec is frozen; make a new one to change {name}")
+
+    def __delattr__(self, name: str) -> None:
+        self.__setattr__(name, None)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return ShardSpec, self._key
