@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
+WORKERS ?= -n 2 --dist loadfile
 FLOOR := $(CURDIR)/.venv-floor
 
 .PHONY: run test test-floor test-models test-hosts test-packaging test-ipu lint bench
@@ -8,11 +9,11 @@ run: .venv/ready
 	$(BIN)/python examples/train_mlp.py $(ARGS)
 
 test: .venv/ready
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest $(WORKERS) $(ARGS)
 
 # The oldest Python and torch that the package supports. Needs micromamba.
 test-floor: .venv-floor/ready
-	$(FLOOR)/bin/python -m pytest $(ARGS)
+	$(FLOOR)/bin/python -m pytest $(WORKERS) $(ARGS)
 
 test-models test-hosts test-packaging: test-%: .venv/ready
 	$(BIN)/python -m pytest -m $* $(ARGS)

@@ -12,7 +12,8 @@ from torch import Tensor, nn
 from .collectives.errors import ShardValueError
 from .collectives.group import Group, world
 from .collectives.launch.pool import run_replicas
-from .nn.parallelize import mesh_of, parallelize
+from .nn.meshes import mesh_of
+from .nn.parallelize import parallelize
 from .nn.parameters import layouts_of
 from .nn.styles import Style
 from .tensor.mesh import Mesh, exchange_over

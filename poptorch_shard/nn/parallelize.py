@@ -3,28 +3,23 @@
 from __future__ import annotations
 
 import copy
-import hashlib
 from contextlib import contextmanager
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Any, Iterator, Mapping, TypeVar
 
-import torch
 from torch import Tensor, nn
 
-from ..collectives import pairs
-from ..collectives.errors import ShardError, ShardTypeError, ShardValueError, mismatch
-from ..tensor.mesh import Axis, Mesh, as_mesh, exchange_over
+from ..collectives.errors import ShardError, ShardTypeError, ShardValueError
+from ..tensor.mesh import Axis, Mesh, as_mesh
 from .default_plan import default_plan
 from .layers import ColumnParallelLinear, ParallelLayer, Siblings
+from .meshes import MESH, TENSOR_AXIS, broadcast_weights
 from .parameters import conflict, full_name, holders, layouts_of, mark_replaced, own_layouts, set_shard, unmark
-from .streams import Streams
+from .streams import attach_streams
 from .styles import Column, Style, Vocab
 
 M = TypeVar("M", bound=nn.Module)
-
-MESH = "_shard_mesh"  # a model's attribute: the whole mesh that it runs on
-_TENSOR_AXIS = "_shard_axis"
 
 
 def parallelize(model: M, mesh: Mesh, plan: Mapping[str, Style] | None = None, *, axis: Axis = "tensor") -> M:
@@ -50,7 +45,7 @@ def parallelize(model: M, mesh: Mesh, plan: Mapping[str, Style] | None = None, *
     mesh = as_mesh(mesh)
     line = mesh if mesh.ndim == 1 else mesh[axis]
     for path, module in model.named_modules():
-        if _TENSOR_AXIS in module.__dict__:
+        if TENSOR_AXIS in module.__dict__:
             raise ShardValueError(f"{path or type(model).__name__} is already parallelized; start from a dense model")
     styles = default_plan(model) if plan is None else _match(model, plan)
     before = list(holders(model))
@@ -65,47 +60,9 @@ def parallelize(model: M, mesh: Mesh, plan: Mapping[str, Style] | None = None, *
         if parameter not in kept:
             mark_replaced(parameter, full_name(path, name))
     _finish(model)
-    model.__dict__.update({MESH: mesh, _TENSOR_AXIS: line})
+    model.__dict__.update({MESH: mesh, TENSOR_AXIS: line})
     attach_streams(model)
     return model
-
-
-def tensor_meshes(model: nn.Module) -> list[Mesh]:
-    """The 1-D meshes over which parts of `model` are sharded."""
-    found = [module.__dict__[_TENSOR_AXIS] for module in model.modules() if _TENSOR_AXIS in module.__dict__]
-    return list(dict.fromkeys([*found, *(layout.mesh for layout in layouts_of(model).values())]))
-
-
-def mesh_of(model: nn.Module) -> Mesh | None:
-    """The whole mesh that `model` is known to run on."""
-    given = next((module.__dict__[MESH] for module in model.modules() if MESH in module.__dict__), None)
-    return given or next((line._parent or line for line in tensor_meshes(model)), None)
-
-
-def broadcast_weights(model: nn.Module, mesh: Mesh, old_values: list[tuple[Tensor, Tensor]] | None = None) -> None:
-    """Give all replicas the first one's parameters and buffers, except along the axis that shards one."""
-    if mesh.device_type == "ipu":
-        return
-    layouts = layouts_of(model)
-    tensors: dict[str, Tensor] = {**dict(model.named_parameters()), **dict(model.named_buffers())}
-    for name, tensor in tensors.items():
-        if tensor.is_meta or nn.parameter.is_lazy(tensor):
-            raise ShardValueError(f"{name} has no values yet; load or initialise the weights first")
-    shapes = [(name, tuple((layouts.get(t) or t).shape), t.dtype) for name, t in tensors.items()]
-    digest = hashlib.blake2b(repr(shapes).encode(), digest_size=4).hexdigest()
-    summaries = exchange_over(
-        mesh, f"a model of {len(shapes)} tensors, whose names, shapes and dtypes hash to {digest}"
-    )
-    if len(set(summaries)) > 1:
-        raise mismatch(mesh.ranks, summaries)
-    for line in (mesh[axis] for axis in range(mesh.ndim) if mesh.shape[axis] > 1):
-        for tensor in tensors.values():
-            if tensor not in layouts or set(layouts[tensor].mesh.ranks) != set(line.ranks):
-                first = pairs.apply("broadcast", tensor.detach(), line, 0)
-                if not torch.equal(first, tensor):
-                    if old_values is not None:
-                        old_values.append((tensor, tensor.data))
-                    tensor.data = torch.empty_like(tensor).copy_(first)
 
 
 def _match(model: nn.Module, plan: Mapping[str, Style]) -> dict[str, Style]:
@@ -199,15 +156,6 @@ def _finish(model: nn.Module) -> None:
             module.activation_relu_or_gelu = 0  # turns off the fused path, which reads the weights itself
         if hasattr(type(module), "save_pretrained") and layouts_of(module):
             module.__dict__["save_pretrained"] = _DenseOnlySave(module)
-
-
-def attach_streams(model: nn.Module) -> None:
-    """Give the replicas that share `model` one random stream, and their own inside split work."""
-    hooks = (hook for module in model.modules() for hook in module._forward_pre_hooks.values())
-    if not any(isinstance(getattr(hook, "__self__", None), Streams) for hook in hooks):
-        for line in tensor_meshes(model):
-            if line.size() > 1 and line.device_type != "ipu":
-                Streams(line).attach(model)
 
 
 @dataclass

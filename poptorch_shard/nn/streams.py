@@ -22,6 +22,7 @@ from ..collectives.group import resolve
 from ..collectives.runtime import current, is_tracing
 from ..tensor.mesh import Mesh
 from .layers import ParallelLayer
+from .meshes import tensor_meshes
 
 _REMEMBERED = 1024  # regions, for checkpoints that start inside one and recompute its end
 
@@ -148,3 +149,12 @@ class Streams:
     def after_model(self, *_: object) -> None:
         """Switch back, even if the model's own output is split."""
         leave()
+
+
+def attach_streams(model: nn.Module) -> None:
+    """Give the replicas that share `model` one random stream, and their own inside split work."""
+    hooks = (hook for module in model.modules() for hook in module._forward_pre_hooks.values())
+    if not any(isinstance(getattr(hook, "__self__", None), Streams) for hook in hooks):
+        for line in tensor_meshes(model):
+            if line.size() > 1 and line.device_type != "ipu":
+                Streams(line).attach(model)

@@ -14,23 +14,17 @@ from ..collectives import pairs
 from ..collectives.backends.transfer import check_dim
 from ..collectives.eager import eager
 from ..collectives.errors import ShardTypeError, ShardValueError
-from . import interop, ops
+from . import dispatch, interop, ops
 from .inference import spec_of_local
 from .mesh import Mesh, as_mesh
 from .ops import Block
 from .placements import Placement, Replicate
 from .redistribute import redistribute
-from .spec import ShardSpec, meta_of
-
-_WAYS_OUT = "use to_local() for this replica's block, full_tensor() for the whole tensor, or to_dtensor()"
-
-
-def _unsupported(name: str) -> NoReturn:
-    raise ShardTypeError(f"ShardTensor does not support {name}; {_WAYS_OUT}")
+from .spec import ShardSpec
 
 
 def _refusing(name: str) -> Callable[..., NoReturn]:
-    return lambda *_, **__: _unsupported(name)
+    return lambda *_, **__: dispatch.unsupported(name)
 
 
 class ShardTensor:
@@ -247,7 +241,7 @@ class ShardTensor:
         return self.spec._like([Replicate() if p.is_partial() else p for p in self.placements])
 
     def _as_gradient(self, gradient: ShardTensor | Tensor) -> Tensor:
-        local, spec = gradient._block if isinstance(gradient, ShardTensor) else _replicated(gradient, self.mesh)
+        local, spec = gradient._block if isinstance(gradient, ShardTensor) else dispatch.replicated(gradient, self.mesh)
         if (spec.shape, spec.mesh) != (self.shape, self.mesh):
             raise ShardValueError(
                 f"a gradient needs the whole shape {tuple(self.shape)} on {self.mesh}, "
@@ -256,34 +250,34 @@ class ShardTensor:
         return redistribute(local, spec, spec._like(self._gradient_spec().placements))
 
     def __matmul__(self, other: ShardTensor) -> ShardTensor:
-        return _matmul(self, other)
+        return _call(torch.matmul, "matmul", self, other)
 
     def __rmatmul__(self, other: Any) -> ShardTensor:
-        return _matmul(other, self)
+        return _call(torch.matmul, "matmul", other, self)
 
     def __add__(self, other: Any) -> ShardTensor:
-        return _arithmetic("add", operator.add, self, other)
+        return _call(operator.add, "add", self, other)
 
     def __sub__(self, other: Any) -> ShardTensor:
-        return _arithmetic("sub", operator.sub, self, other)
+        return _call(operator.sub, "sub", self, other)
 
     def __mul__(self, other: Any) -> ShardTensor:
-        return _arithmetic("mul", operator.mul, self, other)
+        return _call(operator.mul, "mul", self, other)
 
     def __truediv__(self, other: Any) -> ShardTensor:
-        return _arithmetic("div", operator.truediv, self, other)
+        return _call(operator.truediv, "div", self, other)
 
     def __pow__(self, other: Any) -> ShardTensor:
-        return _arithmetic("pow", operator.pow, self, other)
+        return _call(operator.pow, "pow", self, other)
 
     def __rsub__(self, other: Any) -> ShardTensor:
-        return _arithmetic("sub", operator.sub, other, self)
+        return _call(operator.sub, "sub", other, self)
 
     def __rtruediv__(self, other: Any) -> ShardTensor:
-        return _arithmetic("div", operator.truediv, other, self)
+        return _call(operator.truediv, "div", other, self)
 
     def __rpow__(self, other: Any) -> ShardTensor:
-        return _arithmetic("pow", operator.pow, other, self)
+        return _call(operator.pow, "pow", other, self)
 
     def __neg__(self) -> ShardTensor:
         return self * -1
@@ -318,7 +312,7 @@ class ShardTensor:
         return self
 
     def __abs__(self) -> ShardTensor:
-        return ShardTensor(*ops.elementwise(torch.abs, [self._block]))
+        return _call(torch.abs, "abs", self)
 
     def __int__(self) -> int:
         return int(self.item())
@@ -337,7 +331,7 @@ class ShardTensor:
 
     def __eq__(self, other: object) -> bool:
         if other is not self and isinstance(other, (ShardTensor, Tensor, Number)):
-            _unsupported("==")
+            dispatch.unsupported("==")
         return other is self
 
     __hash__ = object.__hash__
@@ -349,87 +343,28 @@ class ShardTensor:
     def __torch_function__(
         cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        return _call(func, getattr(func, "__name__", str(func)), *args, **(kwargs or {}))
+        name, options = getattr(func, "__name__", str(func)), dict(kwargs or {})
+        args += tuple(options.pop(key) for key in ("input", "other", "mat2", "exponent") if key in options)
+        if "axis" in options:
+            options["dim"] = options.pop("axis")
+        if name in ("sum", "mean", "transpose", "detach") and isinstance(args[0], ShardTensor):
+            return getattr(args[0], name)(*args[1:], **options)
+        return _linear(*args, **options) if name == "linear" else _call(func, name, *args, **options)
 
     if not TYPE_CHECKING:
 
         def __getattr__(self, name):
-            if name in _ELEMENTWISE | _ALONG_A_DIM | {"matmul"} and hasattr(Tensor, name):
-                return lambda *args, **kwargs: _call(getattr(Tensor, name), name, self, *args, **kwargs)
-            raise AttributeError(f"ShardTensor has no {name!r}; {_WAYS_OUT}")
-
-
-_BINARY = {"add", "sub", "mul", "div", "true_divide", "pow", "maximum", "minimum"}
-_ACTIVATIONS = "relu relu6 leaky_relu gelu silu elu selu mish softplus sigmoid tanh hardtanh hardswish"
-_ELEMENTWISE = {*_BINARY, *_ACTIVATIONS.split(), "neg", "abs", "exp", "log", "sqrt", "rsqrt", "square"}
-_ALONG_A_DIM = {"softmax", "log_softmax"}
-_METHODS = {"sum", "mean", "transpose", "detach"}
-
-
-def _replicated(tensor: Tensor, mesh: Mesh) -> Block:
-    return Block(tensor, ShardSpec(mesh, [Replicate()] * mesh.ndim, meta_of(tensor.shape, tensor.dtype)))
-
-
-def _operand(value: Any, mesh: Mesh) -> Any:
-    if isinstance(value, ShardTensor):
-        return value._block
-    if isinstance(value, Tensor) and not value.ndim:
-        return _replicated(value, mesh)
-    if isinstance(value, Number):
-        return value
-    got = f"a plain tensor of shape {tuple(value.shape)}" if isinstance(value, Tensor) else repr(value)
-    raise ShardTypeError(
-        f"cannot combine a ShardTensor with {got}, which might be a block or the whole; say which with "
-        "ShardTensor.from_local(x, mesh, placements) or ps.shard_tensor(x, mesh, placements)"
-    )
+            if name in dispatch.NAMES and hasattr(Tensor, name):
+                return lambda *args, **kwargs: self.__torch_function__(getattr(Tensor, name), (), (self, *args), kwargs)
+            raise AttributeError(f"ShardTensor has no {name!r}; {dispatch.WAYS_OUT}")
 
 
 @eager
-def _matmul(x: Any, y: Any) -> ShardTensor:
-    for operand in (x, y):
-        if not isinstance(operand, ShardTensor):
-            _operand(operand, (y if operand is x else x).mesh)
-            raise ShardTypeError(f"matmul needs two ShardTensors, got {operand!r}; to scale, use *")
-    return ShardTensor(*ops.matmul(x._block, y._block))
+def _call(func: Any, name: str, *args: Any, **kwargs: Any) -> ShardTensor:
+    blocks = [value._block if isinstance(value, ShardTensor) else value for value in args]
+    return ShardTensor(*dispatch.call(func, name, *blocks, **kwargs))
 
 
-@eager
-def _arithmetic(name: str, fn: Callable[[Any, Any], Tensor], a: Any, b: Any) -> ShardTensor:
-    mesh = (a if isinstance(a, ShardTensor) else b).mesh
-    a, b = _operand(a, mesh), _operand(b, mesh)
-    factor = a if name == "mul" and isinstance(b, Block) else b
-    # Not for 0 or infinity, which would turn the terms of a Partial into NaN.
-    scales = name in ("mul", "div") and isinstance(factor, (int, float)) and 0 < abs(factor) < math.inf
-    adds = name in ("add", "sub") and isinstance(a, Block) and isinstance(b, Block)
-    return ShardTensor(*ops.elementwise(fn, (a, b), linear=scales or adds))
-
-
-def _linear(x: ShardTensor, weight: ShardTensor, bias: ShardTensor | None = None) -> ShardTensor:
-    return x @ weight.T if bias is None else x @ weight.T + bias
-
-
-@eager
-def _call(func: Any, name: str, *args: Any, **kwargs: Any) -> Any:
-    """A torch function or Tensor method, called `name`, of ShardTensors."""
-    if kwargs.get("out") is not None or kwargs.get("inplace"):
-        _unsupported(f"{name} in place")
-    for keyword in ("input", "other", "mat2", "exponent"):
-        args += (kwargs.pop(keyword),) if keyword in kwargs else ()
-    if "axis" in kwargs:
-        kwargs["dim"] = kwargs.pop("axis")
-    if name == "linear":
-        return _linear(*args, **kwargs)
-    if name in ("matmul", "mm", "__matmul__"):
-        return _matmul(*args)
-    if name in _BINARY and len(args) == 2:
-        return _arithmetic("" if kwargs else name, lambda a, b: func(a, b, **kwargs), *args)
-    x, *rest = args or (None,)
-    if isinstance(x, ShardTensor):
-        if name in _METHODS:
-            return getattr(x, name)(*rest, **kwargs)
-        if name in _ALONG_A_DIM:
-            dim: Any = rest[0] if rest else kwargs.get("dim")
-            return ShardTensor(*ops.along(lambda local: func(local, *rest, **kwargs), x._block, dim))
-        if name in _ELEMENTWISE - _BINARY:
-            return ShardTensor(*ops.elementwise(lambda local: func(local, *rest, **kwargs), [x._block]))
-    _unsupported(f"torch's {name}")
+def _linear(x: Any, weight: Any, bias: Any = None) -> Any:
+    product = _call(torch.matmul, "matmul", x, weight.T)
+    return product if bias is None else product + bias

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ..collectives.errors import ReplicaLostError, ShardError, ShardTypeError, ShardValueError
-from ..nn.parallelize import mesh_of
+from ..nn.meshes import mesh_of
 from ..nn.parameters import Layout, layouts_of
 from ..tensor.mesh import Mesh, exchange_over
 from . import checkpoint_format as file_format

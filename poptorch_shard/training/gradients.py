@@ -12,7 +12,7 @@ from ..collectives import pairs
 from ..collectives.backends.transfer import WIDER
 from ..collectives.errors import ShardValueError
 from ..collectives.group import exchange, resolve
-from ..nn.parallelize import mesh_of, tensor_meshes
+from ..nn.meshes import mesh_of, tensor_meshes
 from ..nn.parameters import layouts_of, refuse_stale
 from ..nn.streams import device_of
 from ..tensor.mesh import Axis, Mesh, as_mesh

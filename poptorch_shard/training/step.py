@@ -12,8 +12,8 @@ from ..collectives import pairs
 from ..collectives.backends.transfer import WIDER, Cut
 from ..collectives.errors import ReplicaMismatchError, ShardValueError, check_count
 from ..collectives.runtime import current
-from ..nn.parallelize import MESH, attach_streams, broadcast_weights
-from ..nn.streams import device_of, leave, private_random
+from ..nn.meshes import MESH, broadcast_weights
+from ..nn.streams import attach_streams, device_of, leave, private_random
 from ..tensor.mesh import Axis, Mesh, as_mesh
 from . import ipu
 from .batches import batch_size, loss_of, loss_weights, map_tensors, part_of
