@@ -152,7 +152,9 @@ def measure(group: ps.collectives.Group, options: argparse.Namespace) -> Results
         makers.update({"ShardTensor": shard_tensor} if shape == SHAPES[0] else {})
         problem = Problem(group, layout, shape, options.device)
         contenders = {name: make(problem) for name, make in makers.items()}
-        results[f"{layout} {'x'.join(map(str, shape))}"] = race(contenders, options.rounds, seconds=0.06)
+        results[f"{layout} {'x'.join(map(str, shape))}"] = race(
+            contenders, options.rounds * (1 if shape == SHAPES[-1] else 3)
+        )
     return results
 
 

@@ -42,7 +42,8 @@ def plot(panels: dict[str, Results], path: Path) -> None:
         axis.set_title(title, loc="left", fontsize=10)
         axis.grid(color="0.9")
         axis.legend(fontsize=8, loc="center left", bbox_to_anchor=(1, 0.5), frameon=False)
-    axis.set_xticks([0.5, 1, 2, 5, 10, 20, 50], ["0.5", "1", "2", "5", "10", "20", "50"])
+    ticks = [0.5, 1, 2, 5, 10, 20, 50, 100]
+    axis.set_xticks(ticks, list(map(str, ticks)))
     axis.set_xlabel("time as a multiple of ours: right of the line, ours is faster")
     figure.tight_layout()
     figure.savefig(path, dpi=110)

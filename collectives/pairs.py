@@ -72,11 +72,16 @@ PAIRS = {
 }
 
 
+def partner_of(name: str, group: Group, args: Any) -> tuple[str, Group, Any]:
+    """The call that is the backward of this one."""
+    return PAIRS[name].partner, group, args[::-1] if isinstance(args, tuple) else args
+
+
 class _Collective(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, name: str, group: Group, args: Any) -> Tensor:
         # The group goes on ctx because backward may run on a thread that knows no replica.
-        ctx.call = (PAIRS[name].partner, group, args[::-1] if isinstance(args, tuple) else args)
+        ctx.call = partner_of(name, group, args)
         return PAIRS[name].forward(x, group, args)
 
     @staticmethod

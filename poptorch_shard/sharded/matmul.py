@@ -69,11 +69,9 @@ def _run(x: Tensor, y: Tensor, replication_factor: Replicas, name: str, num_chun
         refuse(group, x, f"{name}_sharded_matmul of local shapes {tuple(x.shape)} and {tuple(y.shape)}", error)
     if whole is None:
         return x @ y
-
-    def convert(role: int, tensor: Tensor) -> Tensor:
-        return pairs.apply(moves[role][0], tensor, group, moves[role][1]) if role in moves else tensor
-
-    return convert(OUT, product(convert(X, x), convert(Y, y), Split(group, whole, cut, num_chunks)))
+    x = pairs.call(moves[X][0], x, group, moves[X][1]) if X in moves else x
+    y = pairs.call(moves[Y][0], y, group, moves[Y][1]) if Y in moves else y
+    return product(x, y, Split(group, whole, cut, num_chunks, moves.get(OUT)))
 
 
 def sharded_matmul(X: Tensor, Y: Tensor, replication_factor: Replicas, layout: str, num_chunks: int = 1) -> Tensor:

@@ -32,13 +32,15 @@ class Split(NamedTuple):
     """How a product's work is split.
 
     `whole` is the tensor that each replica needs, or adds to, all of. `cut` says how the replicas hold it,
-    with its dim counted from the end, or is None if it is replicated.
+    with its dim counted from the end, or is None if it is replicated. `then` is a collective, with its
+    cuts, that the output goes through; as a Function of its own it would cost a small product a tenth more.
     """
 
     group: Group
     whole: int
     cut: Cut | None = None
     num_chunks: int = 1
+    then: tuple[str, tuple[Cut, ...]] | None = None
 
     def chunks(self, tensors: Tensors, most: int) -> tuple[list[Chunk], int]:
         """The chunks, and the whole extent of the dim that they cut."""
@@ -58,11 +60,15 @@ class Split(NamedTuple):
 def product(x: Tensor, y: Tensor, split: Split) -> Tensor:
     """`x @ y`, differentiable. The operands have one dtype; see `autocast`."""
     if split.group._planned:
-        return compose(x, y, split)
+        return _finish(compose(x, y, split), split)
     if torch.is_grad_enabled() and (x.requires_grad or y.requires_grad):
         return _differentiable(x, y, None, split, OUT)
     pairs.refuse_forward_mode(x, y)
-    return _contract((x, y, None), split, (OUT,))[OUT]
+    return _finish(_contract((x, y, None), split, (OUT,))[OUT], split)
+
+
+def _finish(out: Tensor, split: Split) -> Tensor:
+    return out if split.then is None else pairs.call(split.then[0], out, split.group, split.then[1])
 
 
 def autocast(*tensors: Tensor) -> tuple[Tensor, ...]:
@@ -106,7 +112,7 @@ class _Product(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor | None, y: Tensor | None, g: Tensor | None, split: Split, role: int) -> Tensor:
         ctx.split, ctx.role = split, role
         ctx.save_for_backward(x, y, g)
-        return _contract((x, y, g), split, (role,))[role]
+        return _finish(_contract((x, y, g), split, (role,))[role], split)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
@@ -118,13 +124,16 @@ _differentiable: Callable[..., Tensor] = _Product.apply
 
 @eager
 def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    tensors = list(ctx.saved_tensors)
+    tensors, split = list(ctx.saved_tensors), ctx.split
+    if split.then is not None:
+        name, group, cuts = pairs.partner_of(split.then[0], split.group, split.then[1])
+        grad, split = pairs.call(name, grad, group, cuts), Split(*split[:-1])
     tensors[ctx.role] = grad
     wanted = [role for role in (X, Y, OUT) if ctx.needs_input_grad[role]]
     if torch.is_grad_enabled():  # create_graph
-        grads = {r: _differentiable(*tensors[:r], None, *tensors[r + 1 :], ctx.split, r) for r in wanted}
+        grads = {r: _differentiable(*tensors[:r], None, *tensors[r + 1 :], split, r) for r in wanted}
     else:
-        grads = _contract(tensors, ctx.split, wanted)
+        grads = _contract(tensors, split, wanted)
     return grads.get(X), grads.get(Y), grads.get(OUT), None, None
 
 
@@ -158,7 +167,7 @@ def _multiply(tensors: Tensors, role: int, total: Tensor | None = None) -> Tenso
 
 def _contract(tensors: Tensors, split: Split, wanted: Sequence[int]) -> dict[int, Tensor]:
     """The `wanted` tensors, each from the other two. A transfer starts before the product that hides it."""
-    group, whole, cut, most = split
+    group, whole, cut, most, _ = split
     local = [role for role in wanted if role != whole]
     gathering, reducing = bool(local) and cut is not None, whole in wanted
     if most > 1 and (gathering or reducing):
