@@ -19,6 +19,7 @@ from harness import CPU_BACKENDS, ROOT, eventually, free_port, is_running, run
 
 import poptorch_shard as ps
 from poptorch_shard import collectives as C
+from poptorch_shard.collectives.backends.transfer import plan_transfer
 
 PROCESSES = ["shm", "gloo"]
 
@@ -356,6 +357,11 @@ def soak(world, rounds):
             ][op]
             assert torch.equal(function(x, group), expected), f"round {index}"
         if index + 1 in (rounds // 2, rounds):
+            # Caches of bounded size are still filling, and would hide a leak.
+            plan_transfer.cache_clear()
+            for each in filter(None, groups):
+                for cache in ("_routes", "_slots"):
+                    getattr(each._host, cache, {}).clear()
             gc.collect()
             files = min(time.sleep(0.01) or len(os.listdir("/proc/self/fd")) for _ in range(5))  # a poll may hold one
             usage.append((files, sys.getallocatedblocks()))
@@ -367,5 +373,4 @@ def test_soak(backend):
     rounds = int(os.environ.get("SOAK_ROUNDS", 1500))
     for (early_files, early_blocks), (files, blocks) in run(soak, 4, rounds, backend=backend):
         assert files == early_files
-        # Bounded caches are still filling in the short form.
-        assert blocks - early_blocks < (5_000 if rounds >= 20_000 else 60_000)
+        assert blocks - early_blocks < 500  # fewer than one for each round
