@@ -52,7 +52,7 @@ class Row(NamedTuple):
 
 
 _SUM = "sum"
-# The arguments are a tuple of cuts (which the partner gets reversed), a source, or the reduction.
+# The arguments are a tuple of cuts or blocks (which the partner gets reversed), a source, or the reduction.
 PAIRS = {
     # The gathered tensor goes on into work that differs between replicas.
     "all_gather": Row(partial(_move, "all_gather"), "reduce_scatter"),
@@ -118,6 +118,15 @@ def call(name: str, x: Tensor, replication_factor: Replicas, args: Any = _SUM) -
 
 
 apply = eager(call)
+
+
+def needs_gradient(x: Tensor, group: Group) -> bool:
+    """Whether a backward pass may reach `x` from what is computed now."""
+    if group._planned:
+        from .backends.ipu import is_differentiable
+
+        return is_differentiable(x)
+    return x.requires_grad and torch.is_grad_enabled()
 
 
 def spread(x: Tensor, group: Replicas, cut: Cut | None = None) -> Tensor:

@@ -48,11 +48,26 @@ def test_replica_index_in_a_strided_group():
     assert indices.tolist() == [0, 0, 1, 1, 2, 2]
 
 
-def test_without_gradients_the_forward_op_runs_alone():
-    xs = torch.tensor([[torch.inf, 1.0], [1.0, 2.0]])
+@pytest.mark.parametrize(("backend", "n"), BACKENDS)
+@pytest.mark.parametrize("grad_mode", [True, False])
+def test_inference_runs_the_forward_op_alone(backend, n, grad_mode):
+    xs = torch.randn(n, n, 2)
+    xs[0, :, 0] = torch.inf  # a graft would turn this into NaN
+    with torch.set_grad_enabled(grad_mode):
+        totals, _ = infer(backend, lambda x: C.all_reduce_cross_replica_sum(x, n), xs)
+        parts, _ = infer(backend, lambda x: C.reduce_scatter_cross_replica_sum(x, n), xs)
+    assert_close([totals, parts], [xs.sum(0).expand_as(xs), xs.sum(0)])
+
+
+@pytest.mark.parametrize(("backend", "n"), BACKENDS)
+def test_a_training_model_first_called_under_no_grad_still_passes_gradients(backend, n):
+    def fn(group, x):
+        return C.reduce_scatter_cross_replica_sum(C.all_gather_cross_replica(x, group), group)
+
+    inputs, upstream = [[x] for x in torch.randn(n, 5)], list(torch.randn(n, 5))
     with torch.no_grad():
-        totals, _ = infer("double", lambda x: C.all_reduce_cross_replica_sum(x, 2), xs)
-    assert totals.tolist() == [[torch.inf, 3.0]] * 2  # a graft would turn the infinity into NaN
+        results = differentiate(backend, fn, inputs, upstream)
+    assert_close(results, [[n * x, n * grad] for (x,), grad in zip(inputs, upstream)])
 
 
 def test_grafting_does_not_round_in_float16():

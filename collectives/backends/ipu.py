@@ -16,6 +16,7 @@ from __future__ import annotations
 import os
 import sys
 from functools import lru_cache
+from types import FrameType
 from typing import Callable, Iterator, NamedTuple
 
 import torch
@@ -91,10 +92,21 @@ def _graft(value: Tensor, proxy: Tensor) -> Tensor:
     return value.detach() + (proxy - proxy.detach())
 
 
-def _is_differentiable(x: Tensor) -> bool:
-    # A trace is not told whether it is for training, so no_grad is the sign of inference.
-    # `requires_grad` is none: PopTorch works that out again after tracing.
-    return x.is_floating_point() and torch.is_grad_enabled()
+def _is_training() -> bool:
+    """Whether the trace is for `poptorch.trainingModel`. Only the executor that is tracing knows."""
+    frame: FrameType | None = sys._getframe()
+    while frame is not None:
+        if frame.f_globals.get("__package__") == "poptorch":
+            caller = frame.f_locals.get("self")
+            if isinstance(caller, sys.modules["poptorch"].PoplarExecutor):
+                return bool(getattr(caller, "_training", True))
+        frame = frame.f_back
+    return True  # the recipes with gradients also serve inference
+
+
+def is_differentiable(x: Tensor) -> bool:
+    """Whether `x` may get a gradient. PopTorch settles that after tracing, whatever torch's flags say."""
+    return x.is_floating_point() and _is_training()
 
 
 class Recipes:
@@ -115,7 +127,7 @@ class Recipes:
                 "a parameter or a float buffer"
             )
         out: Tensor = getattr(self, name)(x, args)
-        return out if _is_differentiable(x) else out.detach()
+        return out if is_differentiable(x) else out.detach()
 
     # The stock ops.
 
@@ -168,7 +180,7 @@ class Recipes:
     # One recipe for each row of the table of pairs.
 
     def all_gather(self, x: Tensor, cuts: tuple[Cut]) -> Tensor:
-        if not _is_differentiable(x):
+        if not is_differentiable(x):
             return self.unshard(x, cuts)
         flat = x.flatten()
         for stage in self._stages():
@@ -181,7 +193,7 @@ class Recipes:
         self._log("reduce_scatter", (self._n - 1) * count * x.element_size())
         # PopART refuses a gradient at this op's output, so that is always detached.
         total = self._op("ReplicatedReduceScatter", flat, count, _ADD).detach()
-        return (_graft(total, self._own(flat)) if _is_differentiable(x) else total).reshape(part)
+        return (_graft(total, self._own(flat)) if is_differentiable(x) else total).reshape(part)
 
     def unshard(self, x: Tensor, cuts: tuple[Cut]) -> Tensor:
         return self._join(self._gather(x.flatten()), x.shape, cuts[0])
@@ -192,10 +204,10 @@ class Recipes:
 
     def all_reduce(self, x: Tensor, _: object) -> Tensor:
         total = self._reduce(x, _ADD)
-        return _graft(total, x) if _is_differentiable(x) else total
+        return _graft(total, x) if is_differentiable(x) else total
 
     def fan_out(self, x: Tensor, _: object) -> Tensor:
-        if not _is_differentiable(x):
+        if not is_differentiable(x):
             return x
         flat = x.flatten()
         for stage in self._stages():
@@ -215,7 +227,7 @@ class Recipes:
 
     def to_partial(self, x: Tensor, src: int) -> Tensor:
         kept = torch.where(self.index(x, None) == src, x, torch.zeros_like(x))
-        return _graft(kept, x) if _is_differentiable(x) else kept
+        return _graft(kept, x) if is_differentiable(x) else kept
 
     def maximum(self, x: Tensor, _: object) -> Tensor:
         return self._reduce(x.detach(), _MAX).detach()

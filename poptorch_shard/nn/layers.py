@@ -180,7 +180,7 @@ class ColumnParallelLinear(ParallelLayer):
     def _forward(self, x: Tensor) -> Tensor:
         group = self._group(x, self.in_features)
         cut = self._sequence_cut(x.shape, group, held=True)
-        if cut is None and not (torch.is_grad_enabled() and (x.requires_grad or group._planned)):
+        if cut is None and not pairs.needs_gradient(x, group):
             y = F.linear(x, self.weight, self.bias)
         elif cut is None and self.siblings is not None:
             y = F.linear(self.siblings.spread(x, group), self.weight, self.bias)

@@ -156,7 +156,7 @@ class Training(_Executor):
         if _settings(self._optimizer) != self._settings:  # a scheduler has stepped
             self.wrapped.setOptimizer(self._optimizer)
             self._settings = _settings(self._optimizer)
-        with torch.enable_grad():  # the recipes leave gradients out otherwise
+        with torch.enable_grad():  # as on the other back ends
             losses: Tensor = self._run(args, kwargs, self._steps)
         self.has_trained = True
         return losses.detach().float().mean()

@@ -88,7 +88,7 @@ class Device:
             if keep_state:
                 self.optimizers[-1].state = previous[replica].state
 
-    def run(self, args, kwargs):
+    def run(self, args, kwargs, dispatch):
         """One call of the model: its outputs, its anchored tensors and its traffic."""
         options, accumulation = self.options, self.options.Training.gradient_accumulation
         grouping = Grouping.of_type(self.total, options.input_cgt, options.input_group_size)
@@ -107,7 +107,7 @@ class Device:
         for step in range(options.device_iterations * accumulation):
             link, batches = Link(self.total), [inputs(step, r) for r in range(self.total)]
             with function_backward_ignored():
-                steps.append(link.run(lambda r, link=link, batches=batches: self._step(r, link, *batches[r])))
+                steps.append(link.run(lambda r, link=link, own=batches: dispatch(self._step, r, link, *own[r])))
             self._check_one_program(steps[-1])
             if self.training and (step + 1) % accumulation == 0:
                 self._update(steps[-accumulation:])

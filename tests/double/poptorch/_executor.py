@@ -59,9 +59,13 @@ class PoplarExecutor:
                 raise Error(f"the model was compiled for inputs {self._inputs}, and got {inputs}")
             else:
                 self._follow_trainer()
-            output, self._anchors, self.traffic = device.run(bound.args, bound.kwargs)
+            output, self._anchors, self.traffic = device.run(bound.args, bound.kwargs, self._dispatch)
         self._device, self._inputs, self._host_is_stale = device, inputs, self._training
         return output
+
+    def _dispatch(self, step, *args):
+        """Puts the executor on the stack of the code that it traces, as the SDK's is."""
+        return step(*args)
 
     def _follow_trainer(self):
         """Inference sees new weights by itself only if the very same module is being trained."""
