@@ -153,6 +153,7 @@ SQUARE = Mesh.from_shape((2, 2))
         (lambda: ShardSpec(SQUARE, [Shard(0), Shard(2)], meta(4, 4)), "dim 2 is out of range"),
         (lambda: ShardSpec(SQUARE, [Shard(0, (1, 2)), Shard(1)], meta(4, 4)), "add up to 3.*size 4"),
         (lambda: ShardSpec(SQUARE, [Shard(0, (1, 2, 1)), Shard(1)], meta(4, 4)), "axis's 2 replicas"),
+        (lambda: ShardSpec(SQUARE, [Shard(0, (1, 2, 1)), Shard(1)]), "axis's 2 replicas"),
         (lambda: ShardSpec(SQUARE, [Shard(0), Shard(0)]).shape, "no tensor_meta"),
         (lambda: ShardSpec(SQUARE, [Shard(0), Shard(0)], meta(4)).dim_map, "all split dim 0"),
         (lambda: ShardSpec(SQUARE, [Shard(0), Shard(0)], meta(5)).local_shape, r"local_slices\(rank\)"),

@@ -76,6 +76,11 @@ class ShardSpec:
                     dim = check_dim(placement.dim, tensor_meta.shape)
                     listed[axis], blocks[axis] = _subdivide(so_far[dim], dim, placement.sizes, mesh.shape[axis])
                     so_far[dim] = blocks[axis]
+        else:
+            for axis, placement in enumerate(listed):
+                sizes = placement.sizes if isinstance(placement, Shard) else None
+                if sizes is not None and (not sizes or len(sizes) % mesh.shape[axis]):
+                    raise _wrong_count(sizes, mesh.shape[axis])
         self.__dict__.update(mesh=mesh, placements=tuple(listed), tensor_meta=tensor_meta, _blocks=blocks)
 
     @classmethod
@@ -288,6 +293,10 @@ class ShardSpec:
         return value
 
 
+def _wrong_count(sizes: tuple[int, ...] | None, members: int) -> ShardValueError:
+    return ShardValueError(f"sizes={sizes} must have one entry for each of the axis's {members} replicas")
+
+
 def _subdivide(
     parents: tuple[int, ...], dim: int, sizes: tuple[int, ...] | None, members: int
 ) -> tuple[Shard, tuple[int, ...]]:
@@ -295,7 +304,7 @@ def _subdivide(
     default = tuple(size for parent in parents for size in chunk_sizes(parent, members))
     blocks = default if sizes is None else sizes * len(parents) if len(sizes) == members else sizes
     if len(blocks) != len(default):
-        raise ShardValueError(f"sizes={sizes} must have one entry for each of the axis's {members} replicas")
+        raise _wrong_count(sizes, members)
     totals = tuple(sum(blocks[i : i + members]) for i in range(0, len(blocks), members))
     if totals != parents:
         raise ShardValueError(
