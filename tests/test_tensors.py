@@ -187,6 +187,76 @@ def test_redistribute_takes_the_cheapest_collective(source, target, ops):
     assert run(body, 3) == [ops] * 3
 
 
+@pytest.mark.parametrize(
+    ("source", "target", "expected"),
+    [
+        ([Shard(0), Shard(1)], [Shard(1), Shard(0)], [("all_to_all", 24)]),
+        ([Shard(0), Shard(0)], [Shard(1), Shard(1)], [("all_to_all", 20)]),
+        ([Replicate(), Shard(0)], [Shard(0), Shard(0)], [("all_to_all", 24)]),
+        ([Partial(), Shard(0)], [Shard(0), Shard(0)], [("reduce_scatter", 24), ("all_to_all", 24)]),
+        ([Shard(0), Shard(0)], [Replicate(), Shard(0)], [("all_to_all", 24), ("all_gather", 24)]),
+        ([Shard(0), Shard(1)], [Partial(), Replicate()], [("all_gather", 48)]),
+    ],
+    ids=str,
+)
+def test_elements_received_on_a_2d_mesh(source, target, expected):
+    def body(_):
+        t = shard_tensor(torch.ones(12, 12), Mesh.from_shape((2, 3)), source)
+        with record() as calls:
+            t.redistribute(target)
+        return [(op, size // 4) for op, size in calls]
+
+    assert run(body, 6)[2] == expected
+
+
+@settings(max_examples=60)
+@given(data=st.data())
+def test_shard_to_shard_receives_just_what_is_missing(data):
+    grid, shape = data.draw(grids()), (5, 7, 4)
+    split = layouts(grid, shape).filter(lambda placements: all(p.is_shard() for p in placements))
+    source, target = data.draw(split), data.draw(split)
+
+    def body(_):
+        t = shard_tensor(torch.arange(math.prod(shape)).view(shape), Mesh(grid), source, src=None)
+        with record() as calls:
+            moved = t.redistribute(target)
+        missing = int((~torch.isin(moved.to_local(), t.to_local())).sum())
+        assert calls == [("all_to_all", 8 * missing)] or not (calls or missing)
+
+    run(body, grid.numel())
+
+
+@pytest.mark.parametrize("backend", CPU_BACKENDS)
+@pytest.mark.parametrize("shape", [(5, 3), (1500, 1501)])
+def test_axes_swap_dims_on_a_mesh_of_some_replicas(backend, shape):
+    early = Mesh([[4, 0], [1, 3]])
+
+    def body(_):
+        whole = torch.arange(math.prod(shape)).view(shape)
+        for mesh in (early, Mesh([[2, 1], [0, 4]])):
+            t = shard_tensor(whole, mesh, [Shard(0), Shard(1, (1, shape[1] - 1))], src=None)
+            moved = t.redistribute([Shard(1), Shard(0)])
+            assert torch.equal(moved.to_local().flatten(), whole[moved.spec.local_slices()].flatten())
+
+    run(body, 5, backend=backend)
+
+
+@needs_dtensor
+def test_axes_swap_dims_on_device_meshes():
+    def body(_):
+        whole, ops = torch.arange(15).view(5, 3), []
+        cube = torch.distributed.device_mesh.init_device_mesh("cpu", (2, 1, 2), mesh_dim_names=("a", "b", "c"))
+        for mesh in (cube["a", "c"], cube["b", "c"]):
+            t = shard_tensor(whole, mesh, [Shard(0), Shard(1)], src=None)
+            with record() as calls:
+                moved = t.redistribute([Shard(1), Shard(0)])
+            assert_close(moved.to_local(), whole[moved.spec.local_slices()])
+            ops.append([call.op for call in calls])
+        return ops
+
+    assert run(body, 4, backend="gloo") == [[["all_to_all"], ["all_gather", "all_to_all"]]] * 4
+
+
 def test_matmul_moves_the_smaller_operand_and_nothing_that_fits():
     def body(_):
         mesh = Mesh([0, 1, 2])

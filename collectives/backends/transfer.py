@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from functools import lru_cache, partial
 from itertools import accumulate
-from typing import Callable, NamedTuple, Sequence, Tuple
+from typing import Any, Callable, Iterator, NamedTuple, Sequence, Tuple
 
 import torch
 from torch import Tensor
@@ -17,6 +17,7 @@ from torch import Tensor
 from ..errors import ShardIndexError, ShardTypeError, ShardValueError, check_int
 
 Shape = Tuple[int, ...]
+Box = Tuple[Tuple[int, int], ...]  # a start and a stop for each dim
 
 # The dtypes in which narrow floats are added.
 WIDER = {torch.float16: torch.float32, torch.bfloat16: torch.float32, torch.complex32: torch.complex64}
@@ -34,6 +35,12 @@ class Cut(NamedTuple):
             return whole.unbind(0)
         assert self.sizes is not None
         return whole.split_with_sizes(self.sizes, self.dim)
+
+
+class Blocks(NamedTuple):
+    """Where each member's block lies in a whole tensor. No two overlap."""
+
+    boxes: tuple[Box, ...]
 
 
 @lru_cache(maxsize=None)
@@ -103,11 +110,6 @@ def join_shape(shape: Shape, cut: Cut, members: int, rank: int) -> tuple[Cut, li
     return Cut(dim, sizes), [with_extent(shape, dim, s) for s in sizes], with_extent(shape, dim, sum(sizes))
 
 
-def _overlaps(size: int, end: int, others: Shape) -> Shape:
-    """How much of the range of `size` that stops at `end` lies in each of the consecutive `others`."""
-    return tuple(max(0, min(end, e) - max(end - size, e - s)) for s, e in zip(others, accumulate(others)))
-
-
 class Transfer:
     """One collective as member `rank` of `members` sees it. `header` is equal on members that agree.
 
@@ -132,7 +134,6 @@ class Transfer:
         self.senders = range(members) if src is None else range(src, src + 1)
         self.inputs = self.outputs = [tuple(shape)] * members  # every member's shapes
         self.split, self.join = split, join
-        self._resizing = False
         self._resolve_cuts(tuple(shape))
         self.shape = self.outputs[rank]
 
@@ -145,14 +146,6 @@ class Transfer:
 
     def _resolve_cuts(self, shape: Shape) -> None:
         split, join, members, rank = self.split, self.join, self.members, self.rank
-        if split is not None and join is not None and split.sizes and join.sizes:
-            assert split.dim is not None and join.dim is not None
-            self._resizing = check_dim(split.dim, shape) == check_dim(join.dim, shape)
-        if self._resizing:  # from join's sizes to split's sizes, along one dim
-            assert split is not None and join is not None
-            self.join, self.inputs, whole = join_shape(shape, join, members, rank)
-            self.split, self.outputs = split_shape(whole, split, members)
-            return
         if split is not None:
             self.split, self.outputs = split_shape(shape, split, members)
         if join is not None:
@@ -171,17 +164,11 @@ class Transfer:
             return 2 * (self.members - 1) * math.prod(self.shape) // self.members
         return sum(math.prod(self.part(peer, self.rank)) for peer in self.senders if peer != self.rank)
 
-    def _narrowed(self, cut: Cut, other: Cut | None, member: int) -> Cut:
-        if not self._resizing:
-            return cut
-        assert other is not None and other.sizes is not None and cut.sizes is not None
-        return Cut(cut.dim, _overlaps(other.sizes[member], sum(other.sizes[: member + 1]), cut.sizes))
-
     def part(self, sender: int, receiver: int) -> Shape:
         """The shape of what `sender` sends to `receiver`."""
         if self.split is None:
             return self.inputs[sender] if sender in self.senders else (0,)
-        dim, sizes = self._narrowed(self.split, self.join, sender)
+        dim, sizes = self.split
         if dim is None or sizes is None:
             return self.inputs[sender][1:]
         return with_extent(self.inputs[sender], dim, sizes[receiver])
@@ -190,13 +177,13 @@ class Transfer:
         """For each receiver, the view of `sender`'s input `x` that it gets."""
         if self.split is None:
             return [x] * self.members
-        return self._narrowed(self.split, self.join, sender).parts(x)
+        return self.split.parts(x)
 
     def incoming(self, out: Tensor) -> Sequence[Tensor]:
         """For each of `senders`, the view of this member's output that it fills. Not for reductions."""
         if self.join is None:
             return [out]
-        return self._narrowed(self.join, self.split, self.rank).parts(out)
+        return self.join.parts(out)
 
     def combine(self, parts: Sequence[Tensor], out: Tensor) -> Tensor:
         """Fill `out` from the parts that `senders` sent. `out=` also keeps autocast away."""
@@ -217,6 +204,56 @@ class Transfer:
             dim = self.join.dim
             return partial(torch.stack, list(parts)) if dim is None else partial(torch.cat, list(parts), dim)
         return lambda: self.combine(parts, parts[0].new_empty(self.shape))
+
+
+class BlockTransfer(Transfer):
+    """An all-to-all from any blocks of a tensor to any others: each pair of members trades their overlap."""
+
+    def __init__(self, shape: Shape, dtype: torch.dtype, rank: int, new: Blocks, old: Blocks) -> None:
+        self._old, self._new = old.boxes, new.boxes
+        if _extents(self._old[rank]) != tuple(shape):
+            raise ShardValueError(f"this replica's block must have shape {_extents(self._old[rank])}; do not resize it")
+        super().__init__("all_to_all", shape, dtype, len(self._old), rank)
+        self.split = Cut()  # tells the back ends that parts differ by receiver
+        self.inputs, self.outputs = list(map(_extents, self._old)), list(map(_extents, self._new))
+        self.shape = self.outputs[rank]
+        self.header = f"all_to_all of {str(dtype)[6:]} blocks {self._old} to {self._new}"
+
+    def part(self, sender: int, receiver: int) -> Shape:
+        return _extents(_overlap(self._old[sender], self._new[receiver]))
+
+    def outgoing(self, x: Tensor, sender: int) -> Sequence[Tensor]:
+        return _views(x, self._old[sender], self._new)
+
+    def incoming(self, out: Tensor) -> Sequence[Tensor]:
+        return _views(out, self._new[self.rank], self._old)
+
+    def combine(self, parts: Sequence[Tensor], out: Tensor) -> Tensor:
+        for view, part in zip(self.incoming(out), parts):
+            view.copy_(part)
+        return out
+
+
+def _extents(box: Box) -> Shape:
+    return tuple(stop - start for start, stop in box)
+
+
+def _overlap(own: Box, other: Box) -> Box:
+    """The part of `own` that lies in `other`, counted from `own`'s corner."""
+    return tuple((min(max(c, a), b) - a, min(max(d, a), b) - a) for (a, b), (c, d) in zip(own, other))
+
+
+def _views(block: Tensor, own: Box, others: Sequence[Box]) -> list[Tensor]:
+    return [block[tuple(slice(*span) for span in _overlap(own, other))] for other in others]
+
+
+def _as_blocks(shape: Shape, split: Cut, join: Cut, members: int, rank: int) -> Iterator[Blocks]:
+    """The new and the old blocks of an all-to-all that only changes the sizes along one dim."""
+    join, _, whole = join_shape(shape, join, members, rank)
+    for dim, sizes in (split_shape(whole, split, members)[0], join):
+        assert sizes is not None
+        spans = [(stop - size, stop) for size, stop in zip(sizes, accumulate(sizes))]
+        yield Blocks(tuple(tuple(span if d == dim else (0, n) for d, n in enumerate(whole)) for span in spans))
 
 
 def reduce_parts(how: str, parts: Sequence[Tensor], out: Tensor) -> Tensor:
@@ -243,9 +280,9 @@ def _can_reduce(how: str, dtype: torch.dtype) -> bool:
 
 @lru_cache(maxsize=4096)
 def plan_transfer(
-    op: str, shape: Shape, dtype: torch.dtype, members: int, rank: int, args: tuple[Cut, ...] | int | str
+    op: str, shape: Shape, dtype: torch.dtype, members: int, rank: int, args: tuple[Any, ...] | int | str
 ) -> Transfer:
-    """Check a call and describe it. `args` is the op's cuts, its reduction or its source."""
+    """Check a call and describe it. `args` is the op's cuts or blocks, its reduction or its source."""
     if isinstance(args, int):
         return Transfer(op, shape, dtype, members, rank, src=args)
     how = args if isinstance(args, str) else "sum" if op == "reduce_scatter" else None
@@ -253,5 +290,9 @@ def plan_transfer(
         raise ShardTypeError(f"torch cannot take the {how} of {dtype} tensors; cast them to float32 first")
     if isinstance(args, str):
         return Transfer(op, shape, dtype, members, rank, reduce=how)
+    if isinstance(args[0], Blocks):
+        return BlockTransfer(shape, dtype, rank, *args)
+    if op == "all_to_all" and all(cut.sizes for cut in args) and len({check_dim(cut.dim, shape) for cut in args}) == 1:
+        return BlockTransfer(shape, dtype, rank, *_as_blocks(shape, args[0], args[1], members, rank))
     split = None if op == "all_gather" else args[0]
     return Transfer(op, shape, dtype, members, rank, split, None if how else args[-1], how)

@@ -41,6 +41,8 @@ class Mesh:
     ((2, 3), 3)
     """
 
+    _everyone: Group | None  # an N-D mesh's members by rank, for moves that cross axes
+
     def __init__(self, ranks: Any, names: Sequence[str] | None = None, device_type: str | None = None) -> None:
         try:
             grid = numpy.array(ranks.tolist() if hasattr(ranks, "tolist") else ranks)  # torch would be traced
@@ -65,8 +67,9 @@ class Mesh:
             raise ShardValueError(f"a mesh must not repeat a rank, got {list(flat)}")
         self._describe(flat, shape, names, device_type)
         self._groups = tuple(PlannedGroup(self._lines(axis)) for axis in range(self.ndim))
+        self._everyone = PlannedGroup((tuple(sorted(flat)),)) if self.ndim > 1 else None
         if self._is_live():
-            for group in self._groups:
+            for group in filter(None, (*self._groups, self._everyone)):
                 new_group(*group._partition)
 
     def _describe(
@@ -86,6 +89,7 @@ class Mesh:
             raise ShardValueError(f"device_type must be None, 'cpu', 'cuda', 'ipu' or the like, got {device_type!r}")
         self.device_type = device_type
         self._parent: Mesh | None = None
+        self._everyone = None
         self._memo: dict[Any, Any] = {}  # live groups, sub-meshes, plans and the DeviceMesh
 
     @classmethod
@@ -136,6 +140,8 @@ class Mesh:
             for axis, line in enumerate(lines):
                 adopt(device_mesh.get_group(axis), line)
             mesh._groups = tuple(PlannedGroup((line,)) for line in lines)
+            if mesh.ndim > 1 and mesh.size() == current().size:  # a new group would need the other replicas too
+                mesh._everyone = PlannedGroup(resolve(mesh.size())._partition)
         else:
             mesh._groups = ()
         mesh._memo["device mesh"] = device_mesh
@@ -246,6 +252,8 @@ class Mesh:
             if not self._is_live():
                 return None
             groups = [group for group in map(find, self._groups) if group is not None]
+            if self._everyone is not None:
+                find(self._everyone)  # connects it now, while replicas outside the mesh take part too
             self._memo["groups"] = current(), groups
         return cast("list[Group]", groups)
 

@@ -171,8 +171,9 @@ def _plan_matmul(at: Coordinate, x: ShardSpec, y: ShardSpec) -> _Plan:
     last = None
     for operand, (_, entering) in enumerate(prepared):
         if entering and last is None and x.ndim >= 2 and y.ndim == 2:
-            axis, name, args = entering.pop()
-            last = axis, operand, args[0] if name == "all_gather" else None
+            over, name, args = entering.pop()
+            assert isinstance(over, int)
+            last = over, operand, args[0] if name == "all_gather" else None
     result = ShardSpec(x.mesh, layout(labels, Partial()), meta_of((*batch, *rows, *columns), x._meta.dtype))
     return _Plan([moves + entering for moves, entering in prepared], result, last)
 

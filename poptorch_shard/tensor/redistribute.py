@@ -1,4 +1,4 @@
-"""Moves a tensor between layouts, one mesh axis at a time, by the cheapest collectives."""
+"""Moves a tensor between layouts, by the cheapest collectives."""
 
 from __future__ import annotations
 
@@ -8,32 +8,32 @@ import torch
 from torch import Tensor
 
 from ..collectives import pairs
-from ..collectives.backends.transfer import Cut, with_extent
+from ..collectives.backends.transfer import Blocks, Box, Cut, with_extent
 from ..collectives.group import Group, resolve
 from ..collectives.runtime import is_tracing
 from .mesh import Coordinate, Mesh
-from .placements import Placement, Replicate, Shard
+from .placements import Placement, Replicate, Shard, chunk_sizes
 from .spec import ShardSpec
 
 T = TypeVar("T")
 
-# From one kind of placement to another. Moves that shrink the local block come first, and run first.
+# From one kind of placement to another. They run in this order, so that transfers find the block small.
 MOVES = {
     "RS": "slice",
     "PS": "reduce_scatter",
     "SS": "all_to_all",
     "PR": "all_reduce",
     "RP": "to_partial",
-    "SP": "pad",
     "SR": "unshard",
+    "SP": "pad",
 }
 _PLANS_PER_MESH = 1024
 
 
 class Move(NamedTuple):
-    """A row of the table of collectives, or "pad", on one mesh axis."""
+    """A row of the table of collectives, or "pad", on one mesh axis or over a group."""
 
-    axis: int
+    axis: int | Group
     name: str
     args: Any = "sum"
 
@@ -55,7 +55,7 @@ def planned(mesh: Mesh, make: Callable[..., T], *key: Any) -> tuple[T, list[Grou
 def run(local: Tensor, moves: Sequence[Move], groups: Sequence[Group]) -> Tensor:
     """Apply `moves` differentiably."""
     for axis, name, args in moves:
-        group = groups[axis]
+        group = groups[axis] if isinstance(axis, int) else axis
         local = _pad(local, args[0], group.rank) if name == "pad" else pairs.apply(name, local, group, args)
     return local
 
@@ -76,9 +76,15 @@ def cut_of(spec: ShardSpec, axis: int, at: Coordinate) -> Cut:
 
 def plan_moves(at: Coordinate, source: ShardSpec, target: ShardSpec) -> list[Move]:
     """The moves from `source` to `target` for the member `at`."""
+    route = list(_route(source, target))
+    detours = len(route) > len({axis for axis, _, _ in route})
+    if detours or sum(_kind(old, new) == "SS" for _, old, new in route) > 1:
+        everyone = source.mesh._everyone
+        if everyone is not None and not is_tracing():  # an IPU's replicas cannot each send different parts
+            return _moves_across_axes(at, source, target, everyone)
     moves = []
-    for axis, old, new in _route(source, target):
-        name = MOVES[str(old)[0] + str(new)[0]]
+    for axis, old, new in route:
+        name = MOVES[_kind(old, new)]
         cuts = tuple(cut_of(spec, axis, at) for spec, p in ((target, new), (source, old)) if p.is_shard())
         if name == "pad" and is_tracing():  # padding depends on the rank
             moves += [Move(axis, "unshard", cuts), Move(axis, "to_partial", 0)]
@@ -87,8 +93,66 @@ def plan_moves(at: Coordinate, source: ShardSpec, target: ShardSpec) -> list[Mov
     return moves
 
 
+def _kind(old: Placement, new: Placement) -> str:
+    return str(old)[0] + str(new)[0]
+
+
+def _moves_across_axes(at: Coordinate, source: ShardSpec, target: ShardSpec, everyone: Group) -> list[Move]:
+    """The moves around one all-to-all over the whole mesh.
+
+    Axes that begin to split the tensor do so first, inside the source's blocks, and those that cease to do so
+    last, inside the target's. In between, the same axes split it before and after, so blocks only trade parts.
+    """
+    mesh = source.mesh
+    kinds = [_kind(old, new) for old, new in zip(source.placements, target.placements)]
+
+    def axes(*wanted: str) -> list[int]:
+        return [axis for kind in wanted for axis in range(mesh.ndim) if kinds[axis] == kind]
+
+    entering, leaving, unsplit = axes("RS", "PS"), axes("SP", "SR"), axes("RR", "RP", "PR", "PP")
+    members = [coordinate for _, coordinate in sorted(zip(mesh.ranks, mesh._coordinates()))]
+
+    def blocks(spec: ShardSpec, other: ShardSpec, inner: list[int]) -> Blocks:
+        boxes = []
+        for member in members:
+            (start, stop), *rest = _split_further(spec, other, inner, member)[0]
+            # Copies and terms of the tensor lie end to end, so that parts stay within their own.
+            shift = spec._block(unsplit, member) * spec.shape[0]
+            boxes.append(((start + shift, stop + shift), *rest))
+        return Blocks(tuple(boxes))
+
+    def local(spec: ShardSpec, other: ShardSpec, inner: list[int]) -> list[Move]:
+        cuts = _split_further(spec, other, inner, at)[1]
+        return [Move(axis, MOVES[kinds[axis]], (cut,)) for axis, cut in zip(inner, cuts)]
+
+    old, new = blocks(source, target, entering), blocks(target, source, leaving)
+    return [
+        *local(source, target, entering),
+        *([] if old == new else [Move(everyone, "all_to_all", (new, old))]),
+        *(Move(axis, "all_reduce") for axis in axes("PR")),
+        *(Move(axis, "to_partial", 0) for axis in axes("RP")),
+        *reversed(local(target, source, leaving)),
+    ]
+
+
+def _split_further(spec: ShardSpec, other: ShardSpec, axes: list[int], at: Coordinate) -> tuple[Box, list[Cut]]:
+    """The block of the member `at` once `axes` have each split it along their dim in `other`, and their cuts."""
+    box, cuts = [(part.start, part.stop) for part in spec._slices_at(at)], []
+    for axis in axes:
+        placement = other.placements[axis]
+        assert isinstance(placement, Shard)
+        start, stop = box[placement.dim]
+        sizes = chunk_sizes(stop - start, spec.mesh.shape[axis])
+        box[placement.dim] = start + sum(sizes[: at[axis]]), start + sum(sizes[: at[axis] + 1])
+        cuts.append(Cut(placement.dim - spec.ndim, sizes))
+    return tuple(box), cuts
+
+
 def _route(source: ShardSpec, target: ShardSpec) -> Iterator[tuple[int, Placement, Placement]]:
-    """Axes that split one dim nest, so only the innermost can leave it, and they must enter it in order."""
+    """A way by one axis at a time, with a detour through Replicate where no axis can go straight.
+
+    Axes that split one dim nest, so only the innermost can leave it, and they must enter it in order.
+    """
     state, goal = list(source.placements), target.placements
 
     def on(placements: Sequence[Placement], like: Placement) -> list[int]:
@@ -111,7 +175,7 @@ def _route(source: ShardSpec, target: ShardSpec) -> Iterator[tuple[int, Placemen
         left = [axis for axis in range(len(goal)) if axis not in done]
         ready = [axis for axis in left if can_finish(axis)]
         if ready:
-            axis = min(ready, key=lambda a: list(MOVES).index(str(state[a])[0] + str(goal[a])[0]))
+            axis = min(ready, key=lambda a: list(MOVES).index(_kind(state[a], goal[a])))
             new = goal[axis]
             done.add(axis)
         else:
