@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-WORKERS ?= -n 2 --dist loadfile
+WORKERS ?= -n 2 --dist worksteal
 FLOOR := $(CURDIR)/.venv-floor
 
 .PHONY: run test test-floor test-models test-hosts test-packaging test-ipu lint bench
