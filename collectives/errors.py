@@ -64,3 +64,12 @@ def check_count(name: str, value: object, least: int = 1) -> int:
     if count < least:
         raise ShardValueError(f"{name} must be at least {least}, got {count}")
     return count
+
+
+def check_sizes(name: str, sizes: Iterable[int] | None) -> tuple[int, ...] | None:
+    """Uneven shards' `sizes` as a tuple of ints, if they are given."""
+    if sizes is None:
+        return None
+    if not hasattr(sizes, "__iter__"):
+        raise ShardTypeError(f"{name} must list one size for each replica, got {sizes!r}")
+    return tuple(check_count("each of sizes", size, 0) for size in sizes)

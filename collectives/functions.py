@@ -10,17 +10,12 @@ from torch import Tensor
 from . import pairs
 from .backends.transfer import Cut
 from .eager import eager
-from .errors import ShardTypeError, ShardValueError, check_count, check_int
+from .errors import ShardValueError, check_count, check_int, check_sizes
 from .group import Replicas, resolve
 
 
 def _cut(dim: int | None, sizes: Sequence[int] | None) -> tuple[Cut]:
-    dim = None if dim is None else check_int("dim", dim)
-    if sizes is None:
-        return (Cut(dim),)
-    if not hasattr(sizes, "__iter__"):
-        raise ShardTypeError(f"sizes must list one size for each replica, got {sizes!r}")
-    return (Cut(dim, tuple(check_count("each of sizes", size, 0) for size in sizes)),)
+    return (Cut(None if dim is None else check_int("dim", dim), check_sizes("sizes", sizes)),)
 
 
 @eager

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from .backends.channel import Pending
-from .backends.transfer import Cut, Transfer, plan_transfer, split_shape
+from .backends.transfer import Cut, Transfer, dtype_name, plan_transfer, split_shape
 from .eager import eager
 from .errors import ShardError, ShardTypeError
 from .group import Group, Replicas, refuse, resolve
@@ -21,7 +21,7 @@ def _plan(op: str, x: Tensor, group: Group, args: Any) -> Transfer:
     try:
         transfer = plan_transfer(op, x.shape, x.dtype, group.size, group.rank, args)
     except ShardError as error:
-        refuse(group, x, f"{op} of {str(x.dtype)[6:]} {tuple(x.shape)}", error)
+        refuse(group, x, f"{op} of {dtype_name(x.dtype)} {tuple(x.shape)}", error)
     if group._runtime.recorders:
         log(op, transfer.bytes)
     return transfer

@@ -52,7 +52,8 @@ class Runtime:
         """Count `channels` among this replica's."""
         for channel in dict.fromkeys(channels or ()):
             twins = sum((other.name, other.ranks) == (channel.name, channel.ranks) for other in self.channels)
-            channel.key = f"{channel.name}{channel.ranks}{f' number {twins + 1}' * bool(twins)}"
+            if twins:
+                channel.key += f" number {twins + 1}"
             self.channels.append(channel)
         return channels
 

@@ -24,7 +24,7 @@ from einops import rearrange, repeat
 from torch import Tensor
 
 from ..errors import ShardTypeError, ShardValueError
-from .transfer import Cut, Shape, join_shape, split_shape
+from .transfer import Cut, Shape, dtype_name, join_shape, split_shape
 
 _ADD, _MAX, _LOCAL = 0, 4, 8  # PopART's CollectiveOperator
 # PopTorch narrows the 64-bit types itself.
@@ -117,7 +117,7 @@ class Recipes:
 
     def run(self, name: str, x: Tensor, args: object) -> Tensor:
         """Trace the recipe `name`."""
-        if str(x.dtype)[6:] not in _DTYPES:
+        if dtype_name(x.dtype) not in _DTYPES:
             raise ShardTypeError(
                 f"PopART's collectives have no {x.dtype}; cast the tensor to float32, float16 or int32"
             )

@@ -49,6 +49,11 @@ def itemsize(dtype: torch.dtype) -> int:
     return torch.empty(0, dtype=dtype, device="cpu").element_size()
 
 
+def dtype_name(dtype: torch.dtype) -> str:
+    """'float32' for `torch.float32`."""
+    return str(dtype)[len("torch.") :]
+
+
 def with_extent(shape: Sequence[int], dim: int, extent: int) -> Shape:
     """`shape` with another size along `dim`."""
     resized = list(shape)
@@ -137,7 +142,7 @@ class Transfer:
         self._resolve_cuts(tuple(shape))
         self.shape = self.outputs[rank]
 
-        text = f"{op}{' (max)' * (reduce == 'max')} of {str(dtype)[6:]} {self.inputs[0]}"
+        text = f"{op}{' (max)' * (reduce == 'max')} of {dtype_name(dtype)} {self.inputs[0]}"
         for verb, cut in (("split", self.split), ("joined", self.join)):
             if cut is not None and cut.dim is not None:
                 text += f", {verb} along dim {cut.dim} in sizes {cut.sizes}"
@@ -211,16 +216,16 @@ class BlockTransfer(Transfer):
 
     def __init__(self, shape: Shape, dtype: torch.dtype, rank: int, new: Blocks, old: Blocks) -> None:
         self._old, self._new = old.boxes, new.boxes
-        if _extents(self._old[rank]) != tuple(shape):
-            raise ShardValueError(f"this replica's block must have shape {_extents(self._old[rank])}; do not resize it")
+        if extents(self._old[rank]) != tuple(shape):
+            raise ShardValueError(f"this replica's block must have shape {extents(self._old[rank])}; do not resize it")
         super().__init__("all_to_all", shape, dtype, len(self._old), rank)
         self.split = Cut()  # tells the back ends that parts differ by receiver
-        self.inputs, self.outputs = list(map(_extents, self._old)), list(map(_extents, self._new))
+        self.inputs, self.outputs = list(map(extents, self._old)), list(map(extents, self._new))
         self.shape = self.outputs[rank]
-        self.header = f"all_to_all of {str(dtype)[6:]} blocks {self._old} to {self._new}"
+        self.header = f"all_to_all of {dtype_name(dtype)} blocks {self._old} to {self._new}"
 
     def part(self, sender: int, receiver: int) -> Shape:
-        return _extents(_overlap(self._old[sender], self._new[receiver]))
+        return extents(_overlap(self._old[sender], self._new[receiver]))
 
     def outgoing(self, x: Tensor, sender: int) -> Sequence[Tensor]:
         return _views(x, self._old[sender], self._new)
@@ -234,7 +239,8 @@ class BlockTransfer(Transfer):
         return out
 
 
-def _extents(box: Box) -> Shape:
+def extents(box: Box) -> Shape:
+    """The shape of the block in `box`."""
     return tuple(stop - start for start, stop in box)
 
 

@@ -15,6 +15,7 @@ from ..tensor.mesh import Mesh
 from . import families
 from .causal_loss import split_causal_loss
 from .parameters import full_name
+from .shares import Shares
 from .styles import Column, Row, Style, Vocab, can_split, carry_hooks, features, is_plain, sum_gradients
 
 
@@ -164,8 +165,7 @@ def _scale(layer: nn.Module, _: object, output: Tensor) -> Tensor:
 
 
 def _own_heads(heads: int, mesh: Mesh) -> int:
-    members = mesh.size()
-    return (heads + members - 1 - (0 if mesh.device_type == "ipu" else mesh.rank)) // members
+    return Shares.in_units(mesh, heads, 1).sizes[0 if mesh.device_type == "ipu" else mesh.rank]
 
 
 @dataclass(frozen=True)

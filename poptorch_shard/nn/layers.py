@@ -26,10 +26,11 @@ class ParallelLayer(nn.Module):
     """What the layers share. `_setup` builds one from dense parameters, for a constructor or a plan."""
 
     weight: nn.Parameter
-    mesh: Mesh
-    shares: Shares
-    sequence_dim: int | None
     on_output: Callable[[ParallelLayer], None] | None = None  # a forward hook would cost far more
+
+    def __init__(self, mesh: Mesh, shares: Shares, sequence_dim: int | None) -> None:
+        super().__init__()
+        self.mesh, self.shares, self.sequence_dim = mesh, shares, sequence_dim
 
     @property
     def output_is_split(self) -> bool:
@@ -158,13 +159,8 @@ class ColumnParallelLinear(ParallelLayer):
         gather_output: bool,
         sequence_dim: int | None,
     ) -> ColumnParallelLinear:
-        super().__init__()
-        self.mesh, self.shares, self.gather_output, self.sequence_dim = (
-            mesh,
-            shares,
-            gather_output,
-            sequence_dim,
-        )
+        super().__init__(mesh, shares, sequence_dim)
+        self.gather_output = gather_output
         self.out_features, self.in_features = (dense.weight.T if transposed else dense.weight).shape
         self._hold("weight", dense.weight, int(transposed), transposed)
         if dense.bias is None:
@@ -236,13 +232,8 @@ class RowParallelLinear(ParallelLayer):
         input_is_sharded: bool,
         sequence_dim: int | None,
     ) -> RowParallelLinear:
-        super().__init__()
-        self.mesh, self.shares, self.input_is_sharded, self.sequence_dim = (
-            mesh,
-            shares,
-            input_is_sharded,
-            sequence_dim,
-        )
+        super().__init__(mesh, shares, sequence_dim)
+        self.input_is_sharded = input_is_sharded
         self.out_features, self.in_features = (dense.weight.T if transposed else dense.weight).shape
         self._hold("weight", dense.weight, int(not transposed), transposed)
         self.register_parameter("bias", dense.bias)
@@ -295,10 +286,9 @@ class VocabParallelEmbedding(ParallelLayer):
         )
 
     def _setup(self, dense: nn.Embedding, mesh: Mesh, sequence_dim: int | None) -> VocabParallelEmbedding:
-        super().__init__()
+        super().__init__(mesh, vocabulary_shares(mesh, len(dense.weight)), sequence_dim)
         self.num_embeddings, self.embedding_dim = dense.weight.shape
-        self.mesh, self.shares = mesh, vocabulary_shares(mesh, self.num_embeddings)
-        self.padding_idx, self.sequence_dim = dense.padding_idx, sequence_dim
+        self.padding_idx = dense.padding_idx
         self._hold("weight", dense.weight, 0)
         return self
 

@@ -17,7 +17,7 @@ from .layers import ColumnParallelLinear, ParallelLayer, Siblings
 from .meshes import MESH, TENSOR_AXIS, broadcast_weights
 from .parameters import conflict, full_name, holders, layouts_of, mark_replaced, own_layouts, set_shard, unmark
 from .streams import attach_streams
-from .styles import Column, Style, Vocab
+from .styles import Column, Style, Vocab, is_pretrained
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -154,7 +154,7 @@ def _finish(model: nn.Module) -> None:
             isinstance(c, ParallelLayer) for c in module.children()
         ):
             module.activation_relu_or_gelu = 0  # turns off the fused path, which reads the weights itself
-        if hasattr(type(module), "save_pretrained") and layouts_of(module):
+        if is_pretrained(module) and layouts_of(module):
             module.__dict__["save_pretrained"] = _DenseOnlySave(module)
 
 

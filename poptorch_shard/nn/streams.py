@@ -23,6 +23,7 @@ from ..collectives.runtime import current, is_tracing
 from ..tensor.mesh import Mesh
 from .layers import ParallelLayer
 from .meshes import tensor_meshes
+from .styles import is_pretrained
 
 _REMEMBERED = 1024  # regions, for checkpoints that start inside one and recompute its end
 
@@ -123,7 +124,7 @@ class Streams:
             if isinstance(module, ParallelLayer) and module.mesh == self._mesh:
                 module.on_output = self.after_layer
             # A pretrained model inside another is also called by itself, for instance by its `generate`.
-            if module is model or hasattr(type(module), "save_pretrained"):
+            if module is model or is_pretrained(module):
                 module.register_forward_pre_hook(self.synchronise)
                 module.register_forward_hook(self.after_model)
 

@@ -30,6 +30,11 @@ def is_plain(module: nn.Module, kind: type[nn.Module]) -> bool:
     return isinstance(module, kind) and type(module).forward is kind.forward
 
 
+def is_pretrained(module: nn.Module) -> bool:
+    """Whether `module` is a transformers model."""
+    return hasattr(type(module), "save_pretrained")
+
+
 def features(module: nn.Module) -> tuple[int, int, bool]:
     """A linear layer's input and output features, and whether its weight is `(in, out)`."""
     transposed = type(module).__name__ in TRANSPOSED_LINEARS

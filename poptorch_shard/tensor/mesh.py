@@ -41,7 +41,7 @@ class Mesh:
     ((2, 3), 3)
     """
 
-    _everyone: Group | None  # an N-D mesh's members by rank, for moves that cross axes
+    _everyone: Group | None = None  # an N-D mesh's members by rank, for moves that cross axes
 
     def __init__(self, ranks: Any, names: Sequence[str] | None = None, device_type: str | None = None) -> None:
         try:
@@ -89,7 +89,6 @@ class Mesh:
             raise ShardValueError(f"device_type must be None, 'cpu', 'cuda', 'ipu' or the like, got {device_type!r}")
         self.device_type = device_type
         self._parent: Mesh | None = None
-        self._everyone = None
         self._memo: dict[Any, Any] = {}  # live groups, sub-meshes, plans and the DeviceMesh
 
     @classmethod

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any, Sequence
 
-from ..collectives.errors import ShardTypeError, ShardValueError, check_count, check_int
+from ..collectives.errors import ShardTypeError, ShardValueError, check_int, check_sizes
 
 
 class Placement:
@@ -36,11 +36,8 @@ class Shard(Placement):
     sizes: tuple[int, ...] | None = None
 
     def __init__(self, dim: int, sizes: Sequence[int] | None = None) -> None:
-        if sizes is not None and not hasattr(sizes, "__iter__"):
-            raise ShardTypeError(f"Shard's sizes must list one size for each replica, got {sizes!r}")
-        checked = None if sizes is None else tuple(check_count("each of sizes", size, 0) for size in sizes)
+        object.__setattr__(self, "sizes", check_sizes("Shard's sizes", sizes))
         object.__setattr__(self, "dim", check_int("Shard's dim", dim))
-        object.__setattr__(self, "sizes", checked)
 
     def __repr__(self) -> str:
         return f"Shard({self.dim})" if self.sizes is None else f"Shard({self.dim}, sizes={self.sizes})"

@@ -137,7 +137,7 @@ def _moves_across_axes(at: Coordinate, source: ShardSpec, target: ShardSpec, eve
 
 def _split_further(spec: ShardSpec, other: ShardSpec, axes: list[int], at: Coordinate) -> tuple[Box, list[Cut]]:
     """The block of the member `at` once `axes` have each split it along their dim in `other`, and their cuts."""
-    box, cuts = [(part.start, part.stop) for part in spec._slices_at(at)], []
+    box, cuts = list(spec._box_at(at)), []
     for axis in axes:
         placement = other.placements[axis]
         assert isinstance(placement, Shard)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..collectives import pairs
-from ..collectives.backends.transfer import Cut
+from ..collectives.backends.transfer import Cut, dtype_name
 from ..collectives.eager import eager
 from ..collectives.errors import ShardTypeError, ShardValueError, check_count, mismatch
 from ..collectives.runtime import is_tracing
@@ -67,10 +67,10 @@ def shard_tensor(
     else:
         local, spec, inherited = _scatter(data, mesh, listed, wanted, place, src, inherited)
 
-    if (inherited and requires_grad is None and is_inexact(local)) or requires_grad:
-        if not is_inexact(local):
-            raise ShardTypeError(f"a {local.dtype} tensor cannot require grad; pass dtype=torch.float32")
-        requires_grad = True
+    if requires_grad is None:
+        requires_grad = inherited and is_inexact(local)
+    elif requires_grad and not is_inexact(local):
+        raise ShardTypeError(f"a {local.dtype} tensor cannot require grad; pass dtype=torch.float32")
     local = local.clone(memory_format=torch.contiguous_format)
     return ShardTensor((local.pin_memory() if pinned else local).requires_grad_(bool(requires_grad)), spec)
 
@@ -90,7 +90,7 @@ def _scatter(
     if at == source:
         try:
             local = _tensor(data, dtype, device)
-            facts = [list(local.shape), str(local.dtype)[6:], local.device.type, requires_grad]
+            facts = [list(local.shape), dtype_name(local.dtype), local.device.type, requires_grad]
         except Exception as error:
             facts = [str(error)]
     told = exchange_over(mesh, [f"shard_tensor as {list(placements)} from member {src}", facts])
@@ -98,8 +98,8 @@ def _scatter(
         raise mismatch(mesh.ranks, [call for call, _ in told])
     if len(told[src][1]) == 1:
         raise ShardTypeError(told[src][1][0])
-    shape, dtype_name, device_type, requires_grad = told[src][1]
-    spec = ShardSpec(mesh, placements, meta_of(shape, getattr(torch, dtype_name)))
+    shape, name, device_type, requires_grad = told[src][1]
+    spec = ShardSpec(mesh, placements, meta_of(shape, getattr(torch, name)))
     if at != source:
         own = data.device if isinstance(data, Tensor) and data.device.type == device_type else device_type
         local = torch.zeros((), dtype=spec._meta.dtype, device=device or own).expand(shape)

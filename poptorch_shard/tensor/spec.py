@@ -10,7 +10,7 @@ from typing import Any, Callable, Iterable, NamedTuple, Sequence, TypeVar
 
 import torch
 
-from ..collectives.backends.transfer import Shape, check_dim
+from ..collectives.backends.transfer import Box, Shape, check_dim, extents
 from ..collectives.errors import ShardTypeError, ShardValueError, check_count
 from ..collectives.runtime import is_tracing
 from .mesh import Axis, Coordinate, Mesh, as_mesh
@@ -267,16 +267,19 @@ class ShardSpec:
         parent = self._block((a for a in self._axes(placement.dim) if a < axis), at)
         return self._blocks[axis][parent * members : (parent + 1) * members]
 
-    def _slices_at(self, at: Coordinate) -> tuple[slice, ...]:
-        slices = []
+    def _box_at(self, at: Coordinate) -> Box:
+        spans = []
         for dim, extent in enumerate(self._meta.shape):
             axes = self._axes(dim)
             blocks, index = self._blocks[axes[-1]] if axes else (extent,), self._block(axes, at)
-            slices.append(slice(sum(blocks[:index]), sum(blocks[: index + 1])))
-        return tuple(slices)
+            spans.append((sum(blocks[:index]), sum(blocks[: index + 1])))
+        return tuple(spans)
+
+    def _slices_at(self, at: Coordinate) -> tuple[slice, ...]:
+        return tuple(slice(*span) for span in self._box_at(at))
 
     def _shape_at(self, at: Coordinate) -> Shape:
-        return tuple(part.stop - part.start for part in self._slices_at(at))
+        return extents(self._box_at(at))
 
     def _here(self, value_at: Callable[[Coordinate], T]) -> T:
         """The value for this replica; without a coordinate, the one that all members share."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import html
 
+from ..collectives.backends.transfer import Box
 from ..collectives.errors import ShardTypeError
 from .shard_tensor import ShardTensor
 from .spec import ShardSpec
@@ -34,10 +35,9 @@ def visualize(spec_or_tensor: ShardSpec | ShardTensor) -> Drawing:
     spec = spec_or_tensor.spec if isinstance(spec_or_tensor, ShardTensor) else spec_or_tensor
     if not isinstance(spec, ShardSpec):
         raise ShardTypeError(f"visualize takes a ShardSpec or a ShardTensor, got {type(spec).__name__}")
-    holders: dict[tuple[tuple[int, int], ...], list[int]] = {}
+    holders: dict[Box, list[int]] = {}
     for rank, at in zip(spec.mesh.ranks, spec.mesh._coordinates()):
-        spans = tuple((part.start, part.stop) for part in spec._slices_at(at))
-        holders.setdefault(((-1, -1),) * (2 - spec.ndim) + spans, []).append(rank)
+        holders.setdefault(((-1, -1),) * (2 - spec.ndim) + spec._box_at(at), []).append(rank)
 
     def name(span: tuple[int, int]) -> str:
         return "" if span[0] < 0 else f"{span[0]}:{span[1]}"

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from ..collectives.errors import ShardTypeError, ShardValueError
 from ..nn.families import CAUSAL_CLASSES
+from ..nn.styles import is_pretrained
 
 
 def map_tensors(fn: Callable[..., Any], value: Any, path: str = "") -> Any:
@@ -69,12 +70,12 @@ def loss_weights(model: nn.Module | None, kwargs: dict[str, Any], parts: int) ->
     A transformers model averages over the labels that it does not ignore, and parts may differ in those.
     """
     labels = kwargs.get("shift_labels", kwargs.get("labels"))
-    pretrained = (
-        [m for m in model.modules() if hasattr(type(m), "save_pretrained")] if model is not None and parts > 1 else []
-    )
-    if not pretrained or not isinstance(labels, Tensor) or labels.is_floating_point() or not labels.ndim:
+    if model is None or parts == 1 or not isinstance(labels, Tensor) or labels.is_floating_point() or not labels.ndim:
         return [1.0] * parts
-    causal = type(pretrained[0]).__name__.endswith(CAUSAL_CLASSES)
+    pretrained = next(filter(is_pretrained, model.modules()), None)
+    if pretrained is None:
+        return [1.0] * parts
+    causal = type(pretrained).__name__.endswith(CAUSAL_CLASSES)
     if causal and kwargs.get("num_items_in_batch") is not None:  # it divides by the whole batch's count
         return [float(parts)] * parts
     counted = (labels[..., 1:] if causal and "shift_labels" not in kwargs else labels) != kwargs.get(

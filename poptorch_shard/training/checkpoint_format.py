@@ -17,6 +17,7 @@ from typing import Any, Iterator, NamedTuple
 import torch
 from torch import Tensor
 
+from ..collectives.backends.transfer import dtype_name
 from ..collectives.errors import ShardTypeError, ShardValueError
 
 VERSION = 1
@@ -55,7 +56,7 @@ def check_json(value: Any, path: str = "extra") -> None:
 def encode(value: Any, what: str) -> Any:
     """An optimizer's setting as JSON, in a form that keeps tuples and small tensors apart from lists."""
     if isinstance(value, Tensor) and value.numel() == 1:
-        return {"tensor": value.tolist(), "dtype": str(value.dtype)[6:]}
+        return {"tensor": value.tolist(), "dtype": dtype_name(value.dtype)}
     if isinstance(value, (tuple, list)):
         items = [encode(item, what) for item in value]
         return {"tuple": items} if isinstance(value, tuple) else items
