@@ -178,6 +178,17 @@ def test_a_slow_replica_is_waited_for_up_to_the_timeout(backend):
         assert pool.run(total) == [3] * 3
 
 
+def test_a_timeout_is_reported_before_the_losses_that_it_causes():
+    def body(group):
+        if group.rank == 0:
+            raise ps.ReplicaLostError("its reply arrives first")
+        time.sleep(0.1)
+        raise ps.ReplicaTimeoutError("the cause")
+
+    with pytest.raises(ps.ReplicaTimeoutError, match="the cause"):
+        run(body, 2, backend="gloo")
+
+
 @contextlib.contextmanager
 def started(script, **env):
     command, env = [sys.executable, "-c", script], {**os.environ, "OMP_NUM_THREADS": "1", **env}

@@ -8,7 +8,7 @@ from typing import Any, Callable, NamedTuple, NoReturn, Sequence
 import numpy
 import torch
 
-from ..errors import ReplicaLostError
+from ..errors import ReplicaLostError, ReplicaTimeoutError
 
 
 class Job(NamedTuple):
@@ -47,9 +47,16 @@ def how_it_ended(error: BaseException | None) -> str:
     return "returned" if error is None else f"raised {error!r:.200}"
 
 
+def _steps_from_cause(failure: Failure) -> int:
+    if not isinstance(failure.error, ReplicaLostError):
+        return 0
+    # A timeout or a death, which leaves no trace, makes the others raise too, and their replies may come first.
+    return 1 if isinstance(failure.error, ReplicaTimeoutError) or not failure.trace else 2
+
+
 def raise_first_cause(failures: Sequence[Failure]) -> NoReturn:
     """Raise the earliest failure that is not just the result of another, naming its replica."""
-    rank, error, trace = min(failures, key=lambda failure: isinstance(failure.error, ReplicaLostError))
+    rank, error, trace = min(failures, key=_steps_from_cause)
     if isinstance(error, SystemExit):
         raise ReplicaLostError(f"replica {rank} called sys.exit({error.code!r}); return instead") from error
     named = len(error.args) == 1 and error.args[0] == str(error)
