@@ -11,7 +11,8 @@ from .functions import (
     replica_index,
     slice_cross_replica,
 )
-from .group import Group, new_group, world
+from .group import Group
+from .membership import new_group, world
 from .recording import record
 
 __all__ = [

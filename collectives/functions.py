@@ -7,15 +7,32 @@ from typing import Sequence
 import torch
 from torch import Tensor
 
-from . import pairs
-from .backends.transfer import Cut
-from .eager import eager
-from .errors import ShardValueError, check_count, check_int, check_sizes
-from .group import Replicas, resolve
+from .compat import eager
+from .cuts import Cut
+from .errors import ShardTypeError, ShardValueError, check_count, check_int, check_sizes
+from .membership import Replicas, resolve
+from .pairs import ALL_REDUCE, FAN_OUT, MAXIMUM, Collective
 
 
-def _cut(dim: int | None, sizes: Sequence[int] | None) -> tuple[Cut]:
-    return (Cut(None if dim is None else check_int("dim", dim), check_sizes("sizes", sizes)),)
+def check_tensor(x: object, name: str = "x") -> None:
+    """Raise unless `x` is an ordinary dense tensor."""
+    if type(x) is not Tensor and (not isinstance(x, Tensor) or hasattr(x, "to_local")):
+        hint = "pass its to_local()" if hasattr(x, "to_local") else "make it one with torch.as_tensor"
+        raise ShardTypeError(f"{name} must be a plain torch.Tensor, got {type(x).__name__}; {hint}")
+    if x.layout is not torch.strided or x.is_quantized:
+        raise ShardTypeError(f"{name} is sparse or quantized; pass its to_dense() or dequantize()")
+
+
+def _run(collective: Collective, x: Tensor, replication_factor: Replicas) -> Tensor:
+    check_tensor(x)
+    return resolve(replication_factor).run(collective, x)
+
+
+apply = eager(_run)  # any row of the table, for the layers above
+
+
+def _cut(dim: int | None, sizes: Sequence[int] | None) -> Cut:
+    return Cut(None if dim is None else check_int("dim", dim), check_sizes("sizes", sizes))
 
 
 @eager
@@ -30,7 +47,7 @@ def all_gather_cross_replica(
     >>> ps.run_replicas(lambda g: ps.collectives.all_gather_cross_replica(torch.tensor(g.rank), g), 2)
     [tensor([0, 1]), tensor([0, 1])]
     """
-    return pairs.call("all_gather", x, replication_factor, _cut(dim, sizes))
+    return _run(Collective("all_gather", None, _cut(dim, sizes)), x, replication_factor)
 
 
 @eager
@@ -43,7 +60,7 @@ def reduce_scatter_cross_replica_sum(
     >>> ps.run_replicas(lambda g: ps.collectives.reduce_scatter_cross_replica_sum(x * (g.rank + 1), g), 2)
     [tensor(3), tensor(30)]
     """
-    return pairs.call("reduce_scatter", x, replication_factor, _cut(dim, sizes))
+    return _run(Collective("reduce_scatter", _cut(dim, sizes)), x, replication_factor)
 
 
 @eager
@@ -51,7 +68,7 @@ def all_gather_cross_replica_identical_grads_in(
     x: Tensor, replication_factor: Replicas, *, dim: int | None = None, sizes: Sequence[int] | None = None
 ) -> Tensor:
     """As `all_gather_cross_replica`, for a result that stays replicated. Backward: this replica's slice."""
-    return pairs.call("unshard", x, replication_factor, _cut(dim, sizes))
+    return _run(Collective("unshard", None, _cut(dim, sizes)), x, replication_factor)
 
 
 @eager
@@ -63,7 +80,7 @@ def slice_cross_replica(
     >>> ps.run_replicas(lambda g: ps.collectives.slice_cross_replica(torch.arange(3), g, dim=0, sizes=(2, 1)), 2)
     [tensor([0, 1]), tensor([2])]
     """
-    return pairs.call("slice", x, replication_factor, _cut(dim, sizes))
+    return _run(Collective("slice", _cut(dim, sizes)), x, replication_factor)
 
 
 @eager
@@ -77,8 +94,8 @@ def all_reduce_cross_replica_sum(x: Tensor, replication_factor: Replicas, insert
     [tensor(3), tensor(3)]
     """
     if insert_in_grad_graph:
-        return pairs.call("fan_out", x, replication_factor).clone()
-    return pairs.call("all_reduce", x, replication_factor)
+        return _run(FAN_OUT, x, replication_factor).clone()
+    return _run(ALL_REDUCE, x, replication_factor)
 
 
 @eager
@@ -94,7 +111,7 @@ def all_to_all_single_cross_replica(
     [tensor([ 0, 10]), tensor([ 1, 11])]
     """
     cuts = Cut(check_int("split_dim", split_dim)), Cut(check_int("concat_dim", concat_dim))
-    return pairs.call("all_to_all", x, replication_factor, cuts)
+    return _run(Collective("all_to_all", *cuts), x, replication_factor)
 
 
 @eager
@@ -103,13 +120,14 @@ def broadcast_cross_replica(x: Tensor, replication_factor: Replicas, *, src: int
     group, src = resolve(replication_factor), check_count("src", src, 0)
     if src >= group.size:
         raise ShardValueError(f"src={src} is no position in a group of {group.size}; use 0 to {group.size - 1}")
-    return pairs.call("broadcast", x, group, src)
+    return _run(Collective("broadcast", src=src), x, group)
 
 
 @eager
 def all_reduce_cross_replica_max(x: Tensor, replication_factor: Replicas) -> Tensor:
     """The elementwise maximum of every replica's `x`, detached."""
-    return pairs.maximum(x, replication_factor)
+    check_tensor(x)
+    return _run(MAXIMUM, x.detach(), replication_factor)
 
 
 @eager
@@ -118,8 +136,5 @@ def replica_index(x: Tensor, replication_factor: Replicas) -> Tensor:
 
     Unlike `group.rank` this works on the IPU, where `x` must depend on a model input or a parameter.
     """
-    pairs.check_tensor(x)
-    group = resolve(replication_factor)
-    if group._planned:
-        return pairs.trace("index", x.detach().flatten()[:1].to(torch.float32), group)
-    return torch.full((), group.rank, dtype=torch.int32, device=x.device)
+    check_tensor(x)
+    return resolve(replication_factor).index(x)

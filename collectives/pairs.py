@@ -1,164 +1,106 @@
-"""Every collective beside its backward, and the one point that sends a call to its back end."""
+"""The table of collectives: each beside its backward, what it moves, and how much."""
 
 from __future__ import annotations
 
-from functools import partial
-from typing import Any, Callable, NamedTuple
+from typing import Callable, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
-from .backends.channel import Pending
-from .backends.transfer import Cut, Transfer, dtype_name, plan_transfer, split_shape
-from .eager import eager
-from .errors import ShardError, ShardTypeError
-from .group import Group, Replicas, refuse, resolve
-from .recording import log
+from .cuts import Cut, join_shape, split_shape
 
 
-def _plan(op: str, x: Tensor, group: Group, args: Any) -> Transfer:
-    try:
-        transfer = plan_transfer(op, x.shape, x.dtype, group.size, group.rank, args)
-    except ShardError as error:
-        refuse(group, x, f"{op} of {dtype_name(x.dtype)} {tuple(x.shape)}", error)
-    if group._runtime.recorders:
-        log(op, transfer.bytes)
-    return transfer
+class Collective(NamedTuple):
+    """A row of the table, with its arguments."""
+
+    name: str
+    split: Cut | None = None  # how the input is cut into a part for each member
+    join: Cut | None = None  # how the output is made of a part from each member
+    src: int | None = None  # the position of the one member whose input counts
+
+    def partner(self) -> Collective:
+        """The collective that is this one's backward."""
+        return Collective(PAIRS[self.name].partner, self.join, self.split, self.src)
 
 
-def _move(op: str, x: Tensor, group: Group, args: Any) -> Tensor:
-    return group._channel(x).run(_plan(op, x, group, args), x)
+ALL_REDUCE, FAN_OUT, MAXIMUM = Collective("all_reduce"), Collective("fan_out"), Collective("maximum")
 
 
-def _slice(x: Tensor, group: Group, cuts: tuple[Cut]) -> Tensor:
-    cut, _ = split_shape(tuple(x.shape), cuts[0], group.size)
-    return cut.parts(x)[group.rank].clone(memory_format=torch.contiguous_format)
+def entering(cut: Cut | None) -> Collective:
+    """Gives all of a tensor to work that differs between replicas. It is held as `cut` says, else replicated."""
+    return FAN_OUT if cut is None else Collective("all_gather", None, cut)
 
 
-def _keep(x: Tensor, group: Group, src: int) -> Tensor:
-    return x.clone() if group.rank == src else torch.zeros_like(x)
+def summing(cut: Cut | None) -> Collective:
+    """Adds up the replicas' terms, to be held as `cut` says, else replicated."""
+    return ALL_REDUCE if cut is None else Collective("reduce_scatter", cut)
 
 
-def _same(x: Tensor, group: Group, args: Any) -> Tensor:
-    return x
+def _slice(x: Tensor, collective: Collective, members: int, rank: int) -> Tensor:
+    assert collective.split is not None
+    cut, _ = split_shape(tuple(x.shape), collective.split, members)
+    return cut.parts(x)[rank].clone(memory_format=torch.contiguous_format)
 
 
-class Row(NamedTuple):
-    """A collective's forward work, and the name of the collective that is its backward."""
+def _pad(x: Tensor, collective: Collective, members: int, rank: int) -> Tensor:
+    assert collective.join is not None
+    cut, _, whole = join_shape(tuple(x.shape), collective.join, members, rank)
+    cut.parts(out := x.new_zeros(whole))[rank].copy_(x)
+    return out
 
-    forward: Callable[[Tensor, Group, Any], Tensor]
+
+def _keep(x: Tensor, collective: Collective, members: int, rank: int) -> Tensor:
+    return x.clone() if rank == collective.src else torch.zeros_like(x)
+
+
+class Pair(NamedTuple):
+    """A collective's backward, and its forward: the transfer `op`, as `record()` names it, or `local` work.
+
+    `traffic(m, n)` is the elements that one of `n` members receives in a ring, if the unsplit tensor has `m`.
+    """
+
     partner: str
+    op: str = ""
+    traffic: Callable[[int, int], int] = lambda m, n: 0
+    reduce: str | None = None
+    local: Callable[[Tensor, Collective, int, int], Tensor] = lambda x, *_: x
 
 
-_SUM = "sum"
-# The arguments are a tuple of cuts or blocks (which the partner gets reversed), a source, or the reduction.
 PAIRS = {
     # The gathered tensor goes on into work that differs between replicas.
-    "all_gather": Row(partial(_move, "all_gather"), "reduce_scatter"),
-    "reduce_scatter": Row(partial(_move, "reduce_scatter"), "all_gather"),
+    "all_gather": Pair("reduce_scatter", "all_gather", lambda m, n: (n - 1) * m // n),
+    "reduce_scatter": Pair("all_gather", "reduce_scatter", lambda m, n: (n - 1) * m // n, "sum"),
     # The gathered tensor stays replicated.
-    "unshard": Row(partial(_move, "all_gather"), "slice"),
-    "slice": Row(_slice, "unshard"),
-    # `fan_out` marks where a replicated tensor enters work that differs.
-    "all_reduce": Row(partial(_move, "all_reduce"), "fan_out"),
-    "fan_out": Row(_same, "all_reduce"),
-    "all_to_all": Row(partial(_move, "all_to_all"), "all_to_all"),
-    "broadcast": Row(partial(_move, "broadcast"), "keep"),
-    "keep": Row(_keep, "broadcast"),
-    # Like `keep`, but as the terms of a sum, whose gradient is replicated.
-    "to_partial": Row(_keep, "from_partial"),
-    "from_partial": Row(_same, "to_partial"),
+    "unshard": Pair("slice", "all_gather", lambda m, n: (n - 1) * m // n),
+    "slice": Pair("unshard", local=_slice),
+    # `fan_out` marks where a replicated tensor enters work that differs. It returns an alias.
+    "all_reduce": Pair("fan_out", "all_reduce", lambda m, n: 2 * (n - 1) * m // n, "sum"),
+    "fan_out": Pair("all_reduce"),
+    "all_to_all": Pair("all_to_all", "all_to_all", lambda m, n: (n - 1) * m // n**2),
+    "broadcast": Pair("keep", "broadcast", lambda m, n: m),
+    "keep": Pair("broadcast", local=_keep),
+    # A replicated tensor, or a shard among zeros, as the terms of a sum, whose gradient is replicated.
+    "to_partial": Pair("from_partial", local=_keep),
+    "from_partial": Pair("to_partial"),
+    "pad": Pair("crop", local=_pad),
+    "crop": Pair("pad", local=_slice),
+    "maximum": Pair("", "all_reduce", lambda m, n: 2 * (n - 1) * m // n, "max"),  # it has no gradient
 }
 
 
-def partner_of(name: str, group: Group, args: Any) -> tuple[str, Group, Any]:
-    """The call that is the backward of this one."""
-    return PAIRS[name].partner, group, args[::-1] if isinstance(args, tuple) else args
+class Costs:
+    """What collectives cost a matmul's planner, in elements. The IPU has its own."""
 
+    repeated: tuple[str, ...] = ("all_gather",)  # what backward runs again, since only shards are saved
 
-class _Collective(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, name: str, group: Group, args: Any) -> Tensor:
-        # The group goes on ctx because backward may run on a thread that knows no replica.
-        ctx.call = partner_of(name, group, args)
-        return PAIRS[name].forward(x, group, args)
+    def forward(self, name: str, whole: int, members: int) -> int:
+        """What a member receives for the collective `name` of a tensor that has `whole` elements unsplit."""
+        return PAIRS[name].traffic(whole, members)
 
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Any:
-        partner, group, args = ctx.call
-        return (
-            apply(partner, grad if grad.layout is torch.strided else grad.to_dense(), group, args),
-            None,
-            None,
-            None,
-        )
+    def backward(self, name: str, whole: int, members: int) -> int:
+        """The same for its backward."""
+        return self.forward(PAIRS[name].partner, whole, members)
 
-
-def check_tensor(x: object, name: str = "x") -> None:
-    """Raise unless `x` is an ordinary dense tensor."""
-    if type(x) is not Tensor and (not isinstance(x, Tensor) or hasattr(x, "to_local")):
-        hint = "pass its to_local()" if hasattr(x, "to_local") else "make it one with torch.as_tensor"
-        raise ShardTypeError(f"{name} must be a plain torch.Tensor, got {type(x).__name__}; {hint}")
-    if x.layout is not torch.strided or x.is_quantized:
-        raise ShardTypeError(f"{name} is sparse or quantized; pass its to_dense() or dequantize()")
-
-
-def call(name: str, x: Tensor, replication_factor: Replicas, args: Any = _SUM) -> Tensor:
-    """Run the collective `name` differentiably. `fan_out` returns an alias of `x`. Only for `eager` callers."""
-    check_tensor(x)
-    group = resolve(replication_factor)
-    if group._planned:  # PopTorch would ignore a Function's backward
-        return trace(name, x, group, args)
-    if x.requires_grad and torch.is_grad_enabled():
-        out: Tensor = _Collective.apply(x, name, group, args)  # type: ignore[no-untyped-call]
-        return out
-    refuse_forward_mode(x)
-    return PAIRS[name].forward(x, group, args)
-
-
-apply = eager(call)
-
-
-def needs_gradient(x: Tensor, group: Group) -> bool:
-    """Whether a backward pass may reach `x` from what is computed now."""
-    if group._planned:
-        from .backends.ipu import is_differentiable
-
-        return is_differentiable(x)
-    return x.requires_grad and torch.is_grad_enabled()
-
-
-def spread(x: Tensor, group: Replicas, cut: Cut | None = None) -> Tensor:
-    """All of a tensor, for work that differs between replicas. It is held as `cut` says, else replicated."""
-    return apply("fan_out", x, group) if cut is None else apply("all_gather", x, group, (cut,))
-
-
-def total(x: Tensor, group: Replicas, cut: Cut | None = None) -> Tensor:
-    """The sum of every replica's term, to be held as `cut` says, else replicated."""
-    return apply("all_reduce", x, group) if cut is None else apply("reduce_scatter", x, group, (cut,))
-
-
-def refuse_forward_mode(*tensors: Tensor) -> None:
-    """Raise for dual tensors, whose tangents a back end would drop."""
-    if forward_ad._current_level >= 0 and any(forward_ad.unpack_dual(x).tangent is not None for x in tensors):
-        raise ShardTypeError("collectives have no forward-mode derivative; use backward or torch.autograd.grad")
-
-
-def maximum(x: Tensor, replication_factor: Replicas) -> Tensor:
-    """The elementwise maximum over the group, detached."""
-    check_tensor(x)
-    group = resolve(replication_factor)
-    return trace("maximum", x, group) if group._planned else _move("all_reduce", x.detach(), group, "max")
-
-
-def start(op: str, x: Tensor, group: Group, args: Any = _SUM) -> Pending:
-    """Begin a transfer that work may overlap. Not differentiable; `x` must not change until it is done."""
-    return group._channel(x).start(_plan(op, x, group, args), x)
-
-
-def trace(name: str, x: Tensor, group: Group, args: Any = None) -> Tensor:
-    """Add the IPU's recipe for `name` to the PopTorch trace."""
-    from .backends.ipu import Recipes, grouping_of
-
-    return Recipes(grouping_of(group._partition), log).run(name, x, args)
+    def temporary(self, name: str, whole: int, members: int) -> int:
+        """The largest tensor that it needs beside the caller's."""
+        return whole // members if name in ("slice", "unshard", "all_to_all") else whole

@@ -99,6 +99,13 @@ def current() -> Runtime:
     return ALONE
 
 
+def note_failed_step(ranks: Ranks) -> None:
+    """Tell the channels among `ranks` that this replica dropped out of a step, so its next call may be wrong."""
+    for channel in current().channels:
+        if set(channel.ranks) <= set(ranks):
+            channel.step_failed()
+
+
 def recorders() -> list[Any]:
     """The open `record()` lists. Unlike `current()`, this never waits for other replicas."""
     return (thread.runtime or ALONE).recorders

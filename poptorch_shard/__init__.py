@@ -1,17 +1,17 @@
 """Tensor parallelism for PyTorch and PopTorch: one model source for IPUs, GPUs, CPU processes and tests."""
 
 from . import collectives, nn, sharded, testing
+from .checkpoint.files import full_state_dict, load, save
 from .collectives.errors import ReplicaLostError, ReplicaMismatchError, ReplicaTimeoutError, ShardError
 from .collectives.launch.pool import ReplicaPool, run_replicas
-from .nn.describe import describe
-from .nn.parallelize import parallelize
-from .tensor.mesh import Mesh
-from .tensor.placements import Partial, Replicate, Shard
+from .layout.mesh import Mesh
+from .layout.placements import Partial, Replicate, Shard
+from .layout.spec import ShardSpec, TensorMeta, compute_sharding_shapes_from_chunking_global_shape
+from .plans.describe import describe
+from .plans.parallelize import parallelize
 from .tensor.scatter import shard_tensor
 from .tensor.shard_tensor import ShardTensor
-from .tensor.spec import ShardSpec, TensorMeta, compute_sharding_shapes_from_chunking_global_shape
 from .tensor.visualize import visualize
-from .training.checkpoint import full_state_dict, load, save
 from .training.gradients import clip_grad_norm_, reduce_gradients
 from .training.step import inference_model, training_model
 

@@ -10,13 +10,13 @@ import torch
 from torch import Tensor, nn
 
 from .collectives.errors import ShardValueError
-from .collectives.group import Group, world
+from .collectives.group import Group
 from .collectives.launch.pool import run_replicas
-from .nn.meshes import mesh_of
-from .nn.parallelize import parallelize
-from .nn.parameters import layouts_of
+from .collectives.membership import world
+from .layout.mesh import Mesh, exchange_over
+from .nn.record import record_of
 from .nn.styles import Style
-from .tensor.mesh import Mesh, exchange_over
+from .plans.parallelize import parallelize
 from .training.batches import map_tensors
 
 __all__ = ["assert_matches_dense", "assert_replicas_agree"]
@@ -58,25 +58,19 @@ def assert_matches_dense(
     if tolerance is None:
         dtypes = [dtype, *(x.dtype for name, x in expected.items() if x is not None and name.startswith("output"))]
         tolerance = max(_TOLERANCES.get(each, 0.0) for each in dtypes)
-    for rank, actual in enumerate(
-        run_replicas(_measure, replicas, make_model, inputs, plan, dtype, True, backend=backend)
-    ):
+    sharded = run_replicas(_measure, replicas, make_model, inputs, plan, dtype, True, backend=backend)
+    for rank, actual in enumerate(sharded):
         _compare(actual, expected, rank, replicas, tolerance)
 
 
 def _measure(
-    group: Group,
-    make_model: Callable[[], nn.Module],
-    inputs: Any,
-    plan: Mapping[str, Style] | None,
-    dtype: torch.dtype,
-    shard: bool,
+    group: Group, make_model: Callable[[], nn.Module], inputs: Any, plan: Any, dtype: torch.dtype, shard: bool
 ) -> _Results:
     device = torch.device("cuda" if group.backend == "nccl" else "cpu")
     model = make_model()
-    model = model if layouts_of(model) else copy.deepcopy(model)  # it may be one that the replicas share
+    model = model if record_of(model).specs else copy.deepcopy(model)  # it may be one that the replicas share
     model.to(device, dtype).eval()
-    if shard and (plan is not None or not layouts_of(model)):
+    if shard and (plan is not None or not record_of(model).specs):
         parallelize(model, Mesh.from_shape((-1,), ("tensor",)), plan)
     leaves: dict[str, Tensor] = {}
     outputs: dict[str, Tensor] = {}
@@ -97,10 +91,10 @@ def _measure(
     trained = [x for x in outputs.values() if x.requires_grad]
     torch.autograd.backward(trained, [torch.randn(x.shape, generator=generator).to(x) for x in trained])
 
-    layouts = layouts_of(model)
+    specs = record_of(model).specs
 
     def dense(parameter: Tensor, value: Tensor | None) -> Tensor | None:
-        return layouts[parameter].gather(value) if value is not None and parameter in layouts else value
+        return specs[parameter].gather(value) if value is not None and parameter in specs else value
 
     results.update({f"the gradient of {name}": dense(p, p.grad) for name, p in model.named_parameters()})
     results.update({f"the gradient of {path}": x.grad for path, x in leaves.items()})
@@ -146,8 +140,8 @@ def assert_replicas_agree(model: nn.Module) -> None:
 
     Those are the replicas of the model's mesh, or all of them if it has none. If any differ, all raise.
     """
-    mesh, layouts = mesh_of(model) or Mesh(world().ranks), layouts_of(model)
-    blocks = {name: layouts[p].mesh.rank if p in layouts else -1 for name, p in model.named_parameters()}
+    mesh, specs = record_of(model).mesh or Mesh(world().ranks), record_of(model).specs
+    blocks = {name: specs[p].mesh.rank if p in specs else -1 for name, p in model.named_parameters()}
     mine = {name: [blocks[name], _digest(p)] for name, p in model.named_parameters()}
     told = exchange_over(mesh, mine)
     for name in {name: None for theirs in told for name in theirs}:

@@ -13,12 +13,15 @@ from typing import Any, Callable, Iterable, NoReturn, TypeVar
 import torch
 from torch import Tensor
 
+from ..cuts import Cut
 from ..errors import ReplicaLostError, ReplicaMismatchError, ReplicaTimeoutError, ShardError, name_replicas
-from .transfer import Cut, Transfer, plan_transfer
+from ..pairs import ALL_REDUCE, Collective
+from .transfer import Transfer, plan_transfer
 
 T = TypeVar("T")
 Pending = Callable[[], Tensor]  # call it once, to wait for the result
 
+STACK = Collective("all_gather", join=Cut())
 HEADER_BYTES = 256
 POLL_SECONDS = 0.1  # how often a waiting replica checks that its peers are alive
 
@@ -69,7 +72,7 @@ class Channel:
     def compare(self, header: str) -> None:
         """Take a collective's turn without data, so that members learn whether they all say `header`."""
         if self.compares_headers:
-            transfer = Transfer("all_reduce", (0,), torch.uint8, self.size, self.rank, reduce="sum")
+            transfer = Transfer(ALL_REDUCE, (0,), torch.uint8, self.size, self.rank)
             transfer.header = header
             self.run(transfer, torch.empty(0, dtype=torch.uint8, device="cpu"))
 
@@ -109,7 +112,7 @@ def exchange_values(channel: Channel, value: Any) -> list[Any]:
 
     def gather(payload: bytes, length: int) -> list[bytes]:
         mine = torch.frombuffer(bytearray(payload[:length].ljust(length)), dtype=torch.uint8)
-        transfer = plan_transfer("all_gather", (length,), torch.uint8, channel.size, channel.rank, (Cut(),))
+        transfer = plan_transfer(STACK, (length,), torch.uint8, channel.size, channel.rank)
         return [bytes(row) for row in channel.run(transfer, mine).tolist()]
 
     rows = gather(len(data).to_bytes(4, "little") + data, 64)

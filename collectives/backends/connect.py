@@ -14,6 +14,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from ..compat import cpu_backend, timeout_of
 from ..errors import ShardValueError
 from .channel import Channel, exchange_values
 from .departures import Departures
@@ -64,7 +65,7 @@ class Connector:
     ) -> None:
         self.world: Any = dist.group.WORLD
         self._shm = not _gloo_only() if shm is None else shm
-        self._timeout = _timeout_of(self.world) if timeout is None else timeout
+        self._timeout = timeout or timeout_of(self.world) or DEFAULT_TIMEOUT
         self._departures = departures
         self._warned = False
         # gloo's threads free a finished call's tensors a moment later, which takes the GIL. If the
@@ -86,7 +87,7 @@ class Connector:
         """The channels over an existing process group. Its members call this."""
         name = str(dist.get_backend(process_group))
         options = (process_group, ranks, self._timeout, self._departures)
-        if name == "nccl" or _cpu_backend(process_group) is None:  # the default on a GPU host is NCCL alone
+        if name == "nccl" or cpu_backend(process_group) is None:  # the default on a GPU host is NCCL alone
             return (NcclChannel(*options),) * 2
         gloo = DistributedChannel(*options)
         nccl = torch.cuda.is_available() and ("nccl" in name or name == "undefined")
@@ -98,8 +99,9 @@ class Connector:
         wishes = exchange_values(gloo, [self._shm and sys.platform == "linux", host, usable_cores()])
         if not all(wish for wish, _, _ in wishes):
             return None
-        from .arena import attach  # these load libc's semaphores, which only Linux has
-        from .shm import ShmChannel
+        from .shm.arena import attach  # these load libc's semaphores, which only Linux has
+        from .shm.barrier import Barrier
+        from .shm.channel import ShmChannel
 
         arena = attach(gloo.size, gloo.rank, lambda value: exchange_values(gloo, value))
         if isinstance(arena, tuple):
@@ -114,18 +116,4 @@ class Connector:
             return None
         cores = {core for _, _, usable in wishes for core in usable}
         spin = int(os.environ.get("LOCAL_WORLD_SIZE", dist.get_world_size())) <= len(cores)
-        return ShmChannel(arena, gloo.ranks, gloo.rank, self._timeout, spin, self._departures)
-
-
-def _cpu_backend(process_group: Any) -> Any:
-    try:
-        return process_group._get_backend(torch.device("cpu"))  # torch has no public way to ask
-    except RuntimeError:
-        return None
-
-
-def _timeout_of(process_group: Any) -> float:
-    try:
-        return float(_cpu_backend(process_group).options._timeout.total_seconds())
-    except AttributeError:
-        return DEFAULT_TIMEOUT
+        return ShmChannel(Barrier(arena, gloo.ranks, gloo.rank, self._timeout, spin), self._departures)

@@ -17,10 +17,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from ..compat import default_store
+from ..cuts import Shape
 from ..errors import ReplicaLostError, mismatch, name_replicas
-from .channel import HEADER_BYTES, POLL_SECONDS, Channel, Pending, decode_header, encode_header, timed_out
+from .channel import HEADER_BYTES, POLL_SECONDS, STACK, Channel, Pending, decode_header, encode_header, timed_out
 from .departures import Departures
-from .transfer import Cut, Shape, Transfer
+from .transfer import Transfer
 
 Started = Tuple[Any, Callable[[], Tensor]]  # torch's Work, and what makes the result once that is done
 
@@ -50,11 +52,7 @@ class DistributedChannel(Channel):
     name = "gloo"
 
     def __init__(
-        self,
-        process_group: dist.ProcessGroup,
-        ranks: tuple[int, ...],
-        timeout: float,
-        departures: Departures | None,
+        self, process_group: dist.ProcessGroup, ranks: tuple[int, ...], timeout: float, departures: Departures | None
     ) -> None:
         super().__init__(ranks, ranks.index(dist.get_rank()))
         self.process_group = process_group
@@ -88,8 +86,7 @@ class DistributedChannel(Channel):
 
     def _compare_headers(self, header: str) -> None:
         mine = torch.frombuffer(bytearray(encode_header(header)), dtype=torch.uint8)
-        gather = Transfer("all_gather", (HEADER_BYTES,), torch.uint8, self.size, self.rank, join=Cut())
-        work, result = self._exchange(gather, mine)
+        work, result = self._exchange(Transfer(STACK, (HEADER_BYTES,), torch.uint8, self.size, self.rank), mine)
         self._wait(work, self._device(mine).type != "cpu", self.calls, header)
         headers = result()
         if not bool((headers == mine).all()):
@@ -167,8 +164,7 @@ class DistributedChannel(Channel):
     def _arrivals(self, rank: int, added: int) -> int:
         """Add to the store's count of how far `rank` has come. 0 if the store's host is gone."""
         with contextlib.suppress(RuntimeError):
-            store = dist.distributed_c10d._get_default_store()
-            return int(store.add(f"poptorch_shard/{self.key}/{rank}", added))
+            return int(default_store().add(f"poptorch_shard/{self.key}/{rank}", added))
         return 0
 
     def _report_arrival(self, call: int) -> None:

@@ -16,15 +16,16 @@ from __future__ import annotations
 import os
 import sys
 from functools import lru_cache
-from types import FrameType
 from typing import Callable, Iterator, NamedTuple
 
 import torch
 from einops import rearrange, repeat
 from torch import Tensor
 
+from ..compat import poptorch_has_its_tracer, poptorch_is_training
+from ..cuts import Cut, Shape, dtype_name, join_shape, split_shape
 from ..errors import ShardTypeError, ShardValueError
-from .transfer import Cut, Shape, dtype_name, join_shape, split_shape
+from ..pairs import Collective
 
 _ADD, _MAX, _LOCAL = 0, 4, 8  # PopART's CollectiveOperator
 # PopTorch narrows the 64-bit types itself.
@@ -69,64 +70,34 @@ def stages(size: int) -> list[int]:
     return factors
 
 
-def traffic(name: str, whole: int, size: int) -> tuple[int, int]:
-    """The elements that a replica receives forward and backward, where the unsplit tensor has `whole`."""
-    others = (size - 1) * whole // size  # all parts but one's own
-    gathered, staged = whole // size, 0
-    for factor in stages(size):
-        gathered *= factor
-        staged += (factor - 1) * gathered
-    return {
-        "all_gather": (others, staged),
-        "reduce_scatter": (others, others),
-        "unshard": (others, 0),
-        "slice": (0, others),
-        "all_reduce": (2 * (size - 1) * whole // size, 0),
-        "fan_out": (0, sum(factor - 1 for factor in stages(size)) * whole),
-        "all_to_all": (others, others),
-    }[name]
-
-
 def _graft(value: Tensor, proxy: Tensor) -> Tensor:
     # The bracket is exactly zero for finite numbers, so this does not round.
     return value.detach() + (proxy - proxy.detach())
 
 
-def _is_training() -> bool:
-    """Whether the trace is for `poptorch.trainingModel`. Only the executor that is tracing knows."""
-    frame: FrameType | None = sys._getframe()
-    while frame is not None:
-        if frame.f_globals.get("__package__") == "poptorch":
-            caller = frame.f_locals.get("self")
-            if isinstance(caller, sys.modules["poptorch"].PoplarExecutor):
-                return bool(getattr(caller, "_training", True))
-        frame = frame.f_back
-    return True  # the recipes with gradients also serve inference
-
-
 def is_differentiable(x: Tensor) -> bool:
     """Whether `x` may get a gradient. PopTorch settles that after tracing, whatever torch's flags say."""
-    return x.is_floating_point() and _is_training()
+    return x.is_floating_point() and poptorch_is_training()
 
 
 class Recipes:
-    """The collectives of one grouping. `log(op, bytes)` hears of each op that moves data forward."""
+    """The collectives of one grouping. `log(op, elements, members, itemsize)` hears of what moves forward."""
 
-    def __init__(self, grouping: Grouping, log: Callable[[str, int], None]) -> None:
+    def __init__(self, grouping: Grouping, log: Callable[[str, int, int, int], None]) -> None:
         self._grouping, self._n, self._log = grouping, grouping.size, log
 
-    def run(self, name: str, x: Tensor, args: object) -> Tensor:
-        """Trace the recipe `name`."""
+    def run(self, collective: Collective, x: Tensor) -> Tensor:
+        """Trace the collective's recipe."""
         if dtype_name(x.dtype) not in _DTYPES:
             raise ShardTypeError(
                 f"PopART's collectives have no {x.dtype}; cast the tensor to float32, float16 or int32"
             )
-        if x.device.type == "cpu" and hasattr(sys.modules["poptorch"], "poptorch_core"):  # its compiled tracer
+        if x.device.type == "cpu" and poptorch_has_its_tracer():
             raise ShardValueError(
                 "PopTorch turns a collective of a CPU tensor into zeros; make the tensor a model input, "
                 "a parameter or a float buffer"
             )
-        out: Tensor = getattr(self, name)(x, args)
+        out: Tensor = getattr(self, collective.name)(x, collective)
         return out if is_differentiable(x) else out.detach()
 
     # The stock ops.
@@ -146,14 +117,14 @@ class Recipes:
         return out
 
     def _gather(self, flat: Tensor) -> Tensor:
-        self._log("all_gather", (self._n - 1) * len(flat) * flat.element_size())
+        self._log("all_gather", self._n * len(flat), self._n, flat.element_size())
         return self._op("ReplicatedAllGather", flat, self._n * len(flat))
 
     def _own(self, flat: Tensor) -> Tensor:
         return self._op("ReplicatedReduceScatter", flat, len(flat) // self._n, _LOCAL)
 
     def _reduce(self, x: Tensor, operator: int) -> Tensor:
-        self._log("all_reduce", 2 * (self._n - 1) * x.numel() // self._n * x.element_size())
+        self._log("all_reduce", x.numel(), self._n, x.element_size())
         return self._op("ReplicatedAllReduce", x.flatten(), x.numel(), operator).reshape(x.shape)
 
     def _sum_gradient(self, flat: Tensor) -> Tensor:
@@ -167,46 +138,46 @@ class Recipes:
 
     # Between a tensor and its equal parts, flat and in member order.
 
-    def _split(self, x: Tensor, cut: Cut) -> tuple[Tensor, Shape]:
+    def _split(self, x: Tensor, cut: Cut | None) -> tuple[Tensor, Shape]:
         cut, shapes = split_shape(tuple(x.shape), _equal(cut), self._n)
         if cut.dim:
             x = x.reshape(x.shape[: cut.dim] + (self._n,) + shapes[0][cut.dim :]).movedim(cut.dim, 0)
         return x.flatten(), shapes[0]
 
-    def _join(self, flat: Tensor, part: Shape, cut: Cut) -> Tensor:
+    def _join(self, flat: Tensor, part: Shape, cut: Cut | None) -> Tensor:
         cut, _, whole = join_shape(tuple(part), _equal(cut), self._n, 0)
         return (flat.reshape(self._n, *part).movedim(0, cut.dim) if cut.dim else flat).reshape(whole)
 
     # One recipe for each row of the table of pairs.
 
-    def all_gather(self, x: Tensor, cuts: tuple[Cut]) -> Tensor:
+    def all_gather(self, x: Tensor, call: Collective) -> Tensor:
         if not is_differentiable(x):
-            return self.unshard(x, cuts)
+            return self.unshard(x, call)
         flat = x.flatten()
         for stage in self._stages():
             flat = stage._sum_gradient(stage._gather(flat))
-        return self._join(flat, x.shape, cuts[0])
+        return self._join(flat, x.shape, call.join)
 
-    def reduce_scatter(self, x: Tensor, cuts: tuple[Cut]) -> Tensor:
-        flat, part = self._split(x, cuts[0])
+    def reduce_scatter(self, x: Tensor, call: Collective) -> Tensor:
+        flat, part = self._split(x, call.split)
         count = len(flat) // self._n
-        self._log("reduce_scatter", (self._n - 1) * count * x.element_size())
+        self._log("reduce_scatter", len(flat), self._n, x.element_size())
         # PopART refuses a gradient at this op's output, so that is always detached.
         total = self._op("ReplicatedReduceScatter", flat, count, _ADD).detach()
         return (_graft(total, self._own(flat)) if is_differentiable(x) else total).reshape(part)
 
-    def unshard(self, x: Tensor, cuts: tuple[Cut]) -> Tensor:
-        return self._join(self._gather(x.flatten()), x.shape, cuts[0])
+    def unshard(self, x: Tensor, call: Collective) -> Tensor:
+        return self._join(self._gather(x.flatten()), x.shape, call.join)
 
-    def slice(self, x: Tensor, cuts: tuple[Cut]) -> Tensor:
-        flat, part = self._split(x, cuts[0])
+    def slice(self, x: Tensor, call: Collective) -> Tensor:
+        flat, part = self._split(x, call.split)
         return self._own(flat).reshape(part)
 
-    def all_reduce(self, x: Tensor, _: object) -> Tensor:
+    def all_reduce(self, x: Tensor, _: Collective) -> Tensor:
         total = self._reduce(x, _ADD)
         return _graft(total, x) if is_differentiable(x) else total
 
-    def fan_out(self, x: Tensor, _: object) -> Tensor:
+    def fan_out(self, x: Tensor, _: Collective) -> Tensor:
         if not is_differentiable(x):
             return x
         flat = x.flatten()
@@ -214,35 +185,39 @@ class Recipes:
             flat = stage._sum_gradient(flat)
         return flat.reshape(x.shape)
 
-    def all_to_all(self, x: Tensor, cuts: tuple[Cut, Cut]) -> Tensor:
-        flat, part = self._split(x, cuts[0])
+    def all_to_all(self, x: Tensor, call: Collective) -> Tensor:
+        flat, part = self._split(x, call.split)
         if len(flat):
             pattern = "(sender receiver m) -> (receiver sender m)"
             flat = self._own(rearrange(self._gather(flat), pattern, sender=self._n, receiver=self._n))
-        return self._join(flat, part, cuts[1])
+        return self._join(flat, part, call.join)
 
-    def broadcast(self, x: Tensor, src: int) -> Tensor:
+    def broadcast(self, x: Tensor, call: Collective) -> Tensor:
         # The gather's backward gives each replica its own row of the gradient: zeros, except on `src`.
-        return self.unshard(x, (Cut(),))[src]
+        return self.unshard(x, Collective("unshard", join=Cut()))[call.src]
 
-    def to_partial(self, x: Tensor, src: int) -> Tensor:
-        kept = torch.where(self.index(x, None) == src, x, torch.zeros_like(x))
+    def to_partial(self, x: Tensor, call: Collective) -> Tensor:
+        kept = torch.where(self.index(x, call) == (call.src or 0), x, torch.zeros_like(x))
         return _graft(kept, x) if is_differentiable(x) else kept
 
-    def maximum(self, x: Tensor, _: object) -> Tensor:
+    def pad(self, x: Tensor, call: Collective) -> Tensor:
+        return self.to_partial(self.unshard(x, call), Collective("to_partial", src=0))  # padding needs the rank
+
+    def maximum(self, x: Tensor, _: Collective) -> Tensor:
         return self._reduce(x.detach(), _MAX).detach()
 
-    def index(self, x: Tensor, _: object) -> Tensor:
+    def index(self, x: Tensor, _: Collective) -> Tensor:
         if not x.numel():
             raise ShardValueError("on the IPU, replica_index needs a tensor with an element; pass a weight")
         # A collective of constants is folded to zeros, so tie the numbers to `x`. Unlike adding 0 * x,
         # appending an element and cutting it off again lets no NaN through.
         numbers = torch.arange(self._n, dtype=torch.float32, device=x.device)
-        live = torch.cat([numbers, x.detach().flatten()[:1].to(torch.float32)])[: self._n]
-        return self._own(live).to(torch.int32).reshape(())
+        tied = torch.cat([numbers, x.detach().flatten()[:1].to(torch.float32)])[: self._n]
+        return self._own(tied).to(torch.int32).reshape(())
 
 
-def _equal(cut: Cut) -> Cut:
+def _equal(cut: Cut | None) -> Cut:
+    assert cut is not None
     if cut.sizes is not None and len(set(cut.sizes)) > 1:
         raise ShardValueError(
             f"sizes={cut.sizes} are uneven, but all IPU replicas run one program with one set of shapes; "

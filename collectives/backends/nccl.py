@@ -13,8 +13,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from ..cuts import Shape
 from .distributed import DistributedChannel, Started
-from .transfer import Shape, Transfer
+from .transfer import Transfer
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _SUMMABLE = (*_FLOATS, torch.int8, torch.uint8, torch.int32, torch.int64)

@@ -101,11 +101,7 @@ class ReplicaPool:
 
 
 def run_replicas(
-    fn: Callable[..., T],
-    replicas: int,
-    *args: Any,
-    backend: str = "simulator",
-    timeout: float = DEFAULT_TIMEOUT,
+    fn: Callable[..., T], replicas: int, *args: Any, backend: str = "simulator", timeout: float = DEFAULT_TIMEOUT
 ) -> list[T]:
     """Call `fn(group, *args)` on each of `replicas` new replicas. Returns the results in replica order.
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..backends.scheduler import Cancelled
-from ..backends.simulator import Simulation, SimulatorChannel
-from ..group import resolve
+from ..backends.simulator.channel import Simulation, SimulatorChannel
+from ..backends.simulator.scheduler import Cancelled
+from ..membership import resolve
 from ..runtime import Channels, Ranks, Runtime, simulations, thread
 from .copying import Copier
 from .job import Failure, Job, how_it_ended, raise_first_cause

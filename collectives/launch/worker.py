@@ -18,7 +18,7 @@ from ..backends.channel import POLL_SECONDS
 from ..backends.connect import Connector, init_process_group
 from ..backends.departures import Departures
 from ..errors import ReplicaLostError, ShardError, ShardTypeError
-from ..group import resolve
+from ..membership import resolve
 from ..runtime import Runtime, install
 from .job import Job, how_it_ended
 from .pickling import dumps, loads

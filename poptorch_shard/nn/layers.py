@@ -3,34 +3,48 @@
 from __future__ import annotations
 
 from itertools import accumulate
-from typing import Any, Callable, Sequence
+from typing import Any, Callable, Sequence, TypeVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..collectives import pairs
-from ..collectives.backends.transfer import Cut, check_dim
-from ..collectives.eager import eager
-from ..collectives.errors import ShardIndexError, ShardValueError
-from ..collectives.group import Group, Replicas, exchange, refuse, resolve
+from ..collectives.compat import carry_hooks, eager
+from ..collectives.cuts import Cut, Shape, check_dim
+from ..collectives.errors import ShardIndexError, ShardValueError, check_count
+from ..collectives.functions import apply, check_tensor
+from ..collectives.group import ActiveGroup
+from ..collectives.membership import Replicas, resolve
+from ..collectives.pairs import FAN_OUT, summing
+from ..layout.mesh import as_line
+from ..layout.parameter_spec import ParameterSpec
+from ..layout.placements import chunk_sizes, even_sizes
 from ..sharded.chunks import OUT, X
-from ..sharded.product import Split, autocast, product
-from ..tensor.mesh import Mesh, as_line
-from ..tensor.placements import chunk_sizes
-from .parameters import Layout, set_shard
-from .shares import Shares, own_value
+from ..sharded.product import Schedule, autocast, product
+from .dense import check_embedding, features
+from .parameters import set_shard
+
+L = TypeVar("L", bound="ParallelLayer")
+_Sizes = Sequence[Shape]  # for each section of a dim, each member's share
 
 
 class ParallelLayer(nn.Module):
-    """What the layers share. `_setup` builds one from dense parameters, for a constructor or a plan."""
+    """What the layers share. They keep nothing between calls; what a model must keep, its listeners do."""
 
     weight: nn.Parameter
-    on_output: Callable[[ParallelLayer], None] | None = None  # a forward hook would cost far more
+    # Not a forward hook, which a direct call of `forward` would skip, and a subclass's would run before.
+    on_output: Callable[[ParallelLayer], None] | None = None
 
-    def __init__(self, mesh: Mesh, shares: Shares, sequence_dim: int | None) -> None:
+    def __init__(self, replication_factor: Replicas, sequence_dim: int | None) -> None:
         super().__init__()
-        self.mesh, self.shares, self.sequence_dim = mesh, shares, sequence_dim
+        self.mesh, self.sequence_dim = as_line(replication_factor), sequence_dim
+
+    @classmethod
+    def from_dense(cls: type[L], dense: Any, *, replication_factor: Replicas, **options: Any) -> L:
+        """The layer that holds this replica's shard of an `nn.Linear` or `Conv1D`. `options` are the constructor's."""
+        make: Any = cls
+        layer: L = make(*features(dense)[:2], replication_factor=replication_factor, _dense=dense, **options)
+        return layer
 
     @property
     def output_is_split(self) -> bool:
@@ -47,15 +61,16 @@ class ParallelLayer(nn.Module):
     def _forward(self, input: Tensor, /) -> Tensor:
         raise NotImplementedError
 
-    def _hold(self, name: str, dense: Tensor, dim: int, transposed: bool = False) -> None:
-        layout = Layout(self.mesh, tuple(dense.shape), dim, self.shares, transposed)
-        set_shard(self, name, layout.shard(dense), layout)
+    def _hold(self, name: str, dense: Tensor, dim: int, sections: _Sizes, transposed: bool = False) -> None:
+        spec = ParameterSpec(self.mesh, dense.shape, dim, sections, transposed)
+        set_shard(self, name, nn.Parameter(spec.shard(dense), dense.requires_grad), spec)
+        self.shares = spec.split
 
-    def _group(self, x: Tensor, width: int | None = None) -> Group:
+    def _group(self, x: Tensor, width: int | None = None) -> ActiveGroup:
         """The group, after checking the input, whose last dim must have `width` (-1: this replica's share)."""
-        pairs.check_tensor(x, "the input")
+        check_tensor(x, "the input")
         group = resolve(self.mesh)
-        if self.mesh.device_type == "ipu" and self.weight.ndim != 2:
+        if self.weight.ndim != 2:
             raise ShardValueError(
                 f"this {type(self).__name__} holds the stacked shards of an IPU mesh; "
                 "call the model through ps.training_model or ps.inference_model"
@@ -66,48 +81,21 @@ class ParallelLayer(nn.Module):
                 f"the input has shape {tuple(x.shape)}, but this replica needs a last dim of {width}; a row "
                 "layer must follow a column layer with the same unit, or have input_is_sharded=False"
             )
-            refuse(group, x, f"{type(self).__name__}({self.extra_repr()})", problem)
+            group.refuse(x, f"{type(self).__name__}({self.extra_repr()})", problem)
         return group
 
-    def _sequence_cut(self, shape: Sequence[int], group: Group, *, held: bool) -> Cut | None:
+    def _sequence_cut(self, shape: Sequence[int], group: ActiveGroup, *, held: bool) -> Cut | None:
         """How the sequence is split, given the shape of an activation that has a share of it or all of it."""
         if self.sequence_dim is None:
             return None
         dim = check_dim(self.sequence_dim, shape) - len(shape)
         if dim == -1:
             raise ShardValueError(f"sequence_dim={self.sequence_dim} is the feature dim of shape {tuple(shape)}")
-        if not held:
-            return Cut(dim, chunk_sizes(shape[dim], group.size))
-        return Cut(dim, None if group._planned else tuple(exchange(group, shape[dim])))
+        return Cut(dim, tuple(group.exchange(shape[dim])) if held else chunk_sizes(shape[dim], group.size))
 
-    def _product(self, x: Tensor, split: Split) -> Tensor:
+    def _product(self, x: Tensor, schedule: Schedule) -> Tensor:
         x, weight = autocast(x, self.weight)
-        return product(x, weight.T, split) if x.ndim > 1 else product(x[None], weight.T, split)[0]
-
-
-class Siblings:
-    """Lets column layers that read the same tensor share one all-reduce of its gradient."""
-
-    def __init__(self, count: int) -> None:
-        self._count, self._uses = count, 0
-        self._last: tuple[Tensor, int, Tensor] | None = None
-
-    def spread(self, x: Tensor, group: Group) -> Tensor:
-        """`x`, marked as entering split work."""
-        if self._last is None or self._last[0] is not x or self._last[1] != x._version:
-            self._last, self._uses = (x, x._version, pairs.spread(x, group)), 0
-        entered = self._last[2]
-        self._uses += 1
-        if self._uses == self._count:
-            self.forget()
-        return entered
-
-    def forget(self, *_: object) -> None:
-        """Let go of the last input."""
-        self._last = None
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Siblings, (self._count,)
+        return product(x, weight.T, schedule) if x.ndim > 1 else product(x[None], weight.T, schedule)[0]
 
 
 class ColumnParallelLinear(ParallelLayer):
@@ -128,7 +116,7 @@ class ColumnParallelLinear(ParallelLayer):
     """
 
     bias: nn.Parameter | None
-    siblings: Siblings | None = None
+    siblings: Callable[[Tensor, ActiveGroup], Tensor] | None = None  # stands in for the `fan_out`
     on_gather: Callable[[Tensor, Tensor], None] | None = None  # is told the whole output, and the local one
 
     def __init__(
@@ -144,30 +132,18 @@ class ColumnParallelLinear(ParallelLayer):
         sequence_dim: int | None = None,
         device: Any = None,
         dtype: torch.dtype | None = None,
+        _dense: Any = None,
+        _sizes: tuple[int, ...] | None = None,
     ) -> None:
-        mesh = as_line(replication_factor)
-        shares = Shares.in_units(mesh, out_features, unit, sections)
-        dense = nn.Linear(in_features, out_features, bias, device, dtype)
-        self._setup(dense, False, mesh, shares, gather_output, sequence_dim)
-
-    def _setup(
-        self,
-        dense: Any,
-        transposed: bool,
-        mesh: Mesh,
-        shares: Shares,
-        gather_output: bool,
-        sequence_dim: int | None,
-    ) -> ColumnParallelLinear:
-        super().__init__(mesh, shares, sequence_dim)
+        super().__init__(replication_factor, sequence_dim)
+        sizes = [_sizes] if _sizes else _in_units(out_features, self.mesh.size(), unit, sections)
+        dense = _dense or nn.Linear(in_features, out_features, bias, device, dtype)
+        self.in_features, self.out_features, transposed = features(dense)
         self.gather_output = gather_output
-        self.out_features, self.in_features = (dense.weight.T if transposed else dense.weight).shape
-        self._hold("weight", dense.weight, int(transposed), transposed)
-        if dense.bias is None:
-            self.register_parameter("bias", None)
-        else:
-            self._hold("bias", dense.bias, 0)
-        return self
+        self._hold("weight", dense.weight, int(transposed), sizes, transposed)
+        self.register_parameter("bias", None)
+        if dense.bias is not None:
+            self._hold("bias", dense.bias, 0, sizes)
 
     @property
     def output_is_split(self) -> bool:
@@ -176,12 +152,12 @@ class ColumnParallelLinear(ParallelLayer):
     def _forward(self, x: Tensor) -> Tensor:
         group = self._group(x, self.in_features)
         cut = self._sequence_cut(x.shape, group, held=True)
-        if cut is None and not pairs.needs_gradient(x, group):
+        if cut is None and not group.needs_gradient(x):
             y = F.linear(x, self.weight, self.bias)
         elif cut is None and self.siblings is not None:
-            y = F.linear(self.siblings.spread(x, group), self.weight, self.bias)
+            y = F.linear(self.siblings(x, group), self.weight, self.bias)
         else:
-            y = self._product(x, Split(group, X, cut))
+            y = self._product(x, Schedule(group, X, cut))
             y = y if self.bias is None else y + self.bias.to(y.dtype)
         if not self.gather_output:
             return self.shares.mask(y, self.weight, group)
@@ -217,43 +193,27 @@ class RowParallelLinear(ParallelLayer):
         sequence_dim: int | None = None,
         device: Any = None,
         dtype: torch.dtype | None = None,
+        _dense: Any = None,
     ) -> None:
-        mesh = as_line(replication_factor)
-        shares = Shares.in_units(mesh, in_features, unit)
-        dense = nn.Linear(in_features, out_features, bias, device, dtype)
-        self._setup(dense, False, mesh, shares, input_is_sharded, sequence_dim)
-
-    def _setup(
-        self,
-        dense: Any,
-        transposed: bool,
-        mesh: Mesh,
-        shares: Shares,
-        input_is_sharded: bool,
-        sequence_dim: int | None,
-    ) -> RowParallelLinear:
-        super().__init__(mesh, shares, sequence_dim)
+        super().__init__(replication_factor, sequence_dim)
+        sizes = _in_units(in_features, self.mesh.size(), unit)
+        dense = _dense or nn.Linear(in_features, out_features, bias, device, dtype)
+        self.in_features, self.out_features, transposed = features(dense)
         self.input_is_sharded = input_is_sharded
-        self.out_features, self.in_features = (dense.weight.T if transposed else dense.weight).shape
-        self._hold("weight", dense.weight, int(not transposed), transposed)
+        self._hold("weight", dense.weight, int(not transposed), sizes, transposed)
         self.register_parameter("bias", dense.bias)
-        return self
 
     def _forward(self, input: Tensor) -> Tensor:
-        group = self._group(input, -1 if self.input_is_sharded else self.in_features)
-        x = (
-            self.shares.mask(input, self.weight, group)
-            if self.input_is_sharded
-            else self.shares.slice(input, -1, group)
-        )
+        group, sharded = self._group(input, -1 if self.input_is_sharded else self.in_features), self.input_is_sharded
+        x = self.shares.mask(input, self.weight, group) if sharded else self.shares.slice(input, -1, group)
         cut = self._sequence_cut(x.shape, group, held=False)
         if torch.is_grad_enabled():
-            y = self._product(x, Split(group, OUT, cut))
+            y = self._product(x, Schedule(group, OUT, cut))
         else:
-            y = pairs.total(F.linear(x, self.weight), group, cut)
+            y = group.run(summing(cut), F.linear(x, self.weight))
         if self.bias is None:
             return y
-        return y + (self.bias if cut is None else pairs.spread(self.bias, group)).to(y.dtype)
+        return y + (self.bias if cut is None else apply(FAN_OUT, self.bias, group)).to(y.dtype)
 
     def extra_repr(self) -> str:
         return f"{self.in_features} as {self.shares.sizes}, {self.out_features}"
@@ -275,54 +235,63 @@ class VocabParallelEmbedding(ParallelLayer):
         sequence_dim: int | None = None,
         device: Any = None,
         dtype: torch.dtype | None = None,
+        _dense: nn.Embedding | None = None,
     ) -> None:
-        mesh = as_line(replication_factor)
+        super().__init__(replication_factor, sequence_dim)
         if padding_idx is not None and not -num_embeddings <= padding_idx < num_embeddings:
             raise ShardIndexError(f"padding_idx={padding_idx} is outside the {num_embeddings} embeddings")
-        self._setup(
-            nn.Embedding(num_embeddings, embedding_dim, padding_idx, device=device, dtype=dtype),
-            mesh,
-            sequence_dim,
-        )
+        dense = _dense or nn.Embedding(num_embeddings, embedding_dim, padding_idx, device=device, dtype=dtype)
+        self.num_embeddings, self.embedding_dim, self.padding_idx = num_embeddings, embedding_dim, dense.padding_idx
+        self._hold("weight", dense.weight, 0, [chunk_sizes(num_embeddings, self.mesh.size())])
 
-    def _setup(self, dense: nn.Embedding, mesh: Mesh, sequence_dim: int | None) -> VocabParallelEmbedding:
-        super().__init__(mesh, vocabulary_shares(mesh, len(dense.weight)), sequence_dim)
-        self.num_embeddings, self.embedding_dim = dense.weight.shape
-        self.padding_idx = dense.padding_idx
-        self._hold("weight", dense.weight, 0)
-        return self
+    @classmethod
+    def from_dense(cls: type[L], dense: Any, *, replication_factor: Replicas, **options: Any) -> L:
+        """The layer that holds this replica's rows of an `nn.Embedding`. `options` are the constructor's."""
+        check_embedding(dense, carrying_hooks=options.get("sequence_dim") is None)
+        make: Any = cls
+        layer: L = make(*dense.weight.shape, replication_factor=replication_factor, _dense=dense, **options)
+        carry_hooks(dense, layer)
+        return layer
 
     def _forward(self, input: Tensor) -> Tensor:
         group = self._group(input)
-        if not group._planned:  # a masked lookup would give zeros
-            check_range(input, self.num_embeddings, "token id", "VocabParallelEmbedding")
+        check_range(input, self.num_embeddings, "VocabParallelEmbedding got token id", group)  # else it gives zeros
         rows, mine = own_indices(input, self.shares.sections[0], self.weight, group)
         # An empty shard sums to a row of zeros, through which backward still reaches it.
         found = F.embedding(rows, self.weight if len(self.weight) else self.weight.sum(0, keepdim=True))
         if self.padding_idx is not None:
             found = torch.where((input == self.padding_idx).unsqueeze(-1), found.detach(), found)
         found = found.masked_fill(~mine.unsqueeze(-1), 0)
-        return pairs.total(found, group, self._sequence_cut(found.shape, group, held=False))
+        return group.run(summing(self._sequence_cut(found.shape, group, held=False)), found)
 
     def extra_repr(self) -> str:
         return f"{self.num_embeddings} as {self.shares.sizes}, {self.embedding_dim}"
 
 
-def vocabulary_shares(mesh: Mesh, size: int) -> Shares:
-    """A vocabulary, split as `Shard` does."""
-    return Shares.over(mesh, chunk_sizes(size, mesh.size()))
+def _in_units(features: int, members: int, unit: int | Sequence[int], sections: Sequence[int] | None = None) -> _Sizes:
+    widths = [features] if sections is None else [check_count("each of sections", w) for w in sections]
+    units = list(unit) if isinstance(unit, Sequence) else [unit] * len(widths)
+    if sum(widths) != features or len(units) != len(widths):
+        raise ShardValueError(
+            f"sections={sections} must add up to the {features} features, and unit={unit} must be one int "
+            "or one for each section"
+        )
+    for width, step in zip(widths, units):
+        if width % check_count("unit", step):
+            raise ShardValueError(f"{width} features are no whole number of units of {step}; correct unit=")
+    return [even_sizes(width, members, step) for width, step in zip(widths, units)]
 
 
-def own_indices(ids: Tensor, sizes: Sequence[int], live: Tensor, group: Group) -> tuple[Tensor, Tensor]:
+def own_indices(ids: Tensor, sizes: Sequence[int], anchor: Tensor, group: ActiveGroup) -> tuple[Tensor, Tensor]:
     """`ids` counted from the start of this replica's share (0 for the others'), and which are its own."""
-    local = ids - own_value([0, *accumulate(sizes)][:-1], live, group)
-    mine = (local >= 0) & (local < own_value(sizes, live, group))
+    local = ids - group.own_value([0, *accumulate(sizes)][:-1], anchor)
+    mine = (local >= 0) & (local < group.own_value(sizes, anchor))
     return local.masked_fill(~mine, 0), mine
 
 
-def check_range(ids: Tensor, size: int, what: str, where: str) -> None:
-    """Raise unless all `ids` are from 0 to `size - 1`."""
-    if ids.numel() and not ids.is_meta:
+def check_range(ids: Tensor, size: int, what: str, group: ActiveGroup) -> None:
+    """Raise unless all `ids` are from 0 to `size - 1`, if they have values."""
+    if ids.numel() and not ids.is_meta and not group.is_traced:
         for value in torch.stack(torch.aminmax(ids)).tolist():
             if not 0 <= value < size:
-                raise ShardIndexError(f"{where} got {what} {value}, which is out of range; use 0 to {size - 1}")
+                raise ShardIndexError(f"{what} {value}, which is out of range; use 0 to {size - 1}")

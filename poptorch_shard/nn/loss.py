@@ -8,14 +8,16 @@ from typing import Sequence
 import torch
 from torch import Tensor
 
-from ..collectives import pairs
-from ..collectives.backends.transfer import WIDER
-from ..collectives.eager import eager
+from ..collectives.compat import eager, is_any_autocast_enabled
+from ..collectives.cuts import WIDER
 from ..collectives.errors import ShardTypeError, ShardValueError
-from ..collectives.group import Group, Replicas, exchange, resolve
-from ..tensor.placements import chunk_sizes
+from ..collectives.functions import apply, check_tensor
+from ..collectives.group import ActiveGroup
+from ..collectives.membership import Replicas, resolve
+from ..collectives.pairs import ALL_REDUCE, MAXIMUM
+from ..layout.placements import chunk_sizes
+from ..layout.sections import Sections
 from .layers import check_range, own_indices
-from .shares import Shares
 
 
 @eager
@@ -41,8 +43,8 @@ def cross_entropy(
     >>> ps.run_replicas(loss, 2)
     [0.4402, 0.4402]
     """
-    pairs.check_tensor(logits, "logits")
-    pairs.check_tensor(target, "target")
+    check_tensor(logits, "logits")
+    check_tensor(target, "target")
     group = resolve(replication_factor)
     if reduction not in ("mean", "sum", "none") or not 0 <= label_smoothing <= 1:
         raise ShardValueError(
@@ -57,22 +59,21 @@ def cross_entropy(
             f"{tuple(logits.shape[:-1])}, got {tuple(target.shape)}"
         )
     shares, counted = _shares(logits.shape[-1], group, vocab_size, sizes), target != ignore_index
-    if not group._planned:
-        target = target.long()
-        check_range(target[counted], vocab_size, "target", "cross_entropy")
+    target = target.long()
+    check_range(target.masked_fill(~counted, 0), vocab_size, "cross_entropy got target", group)
 
     x = logits.to(WIDER.get(logits.dtype, logits.dtype))
     classes = shares.mask(x, logits, group, -math.inf)
     index, mine = own_indices(target, shares.sections[0], logits, group)
     if x.shape[-1]:
-        top = pairs.maximum(classes.detach().max(-1).values, group)
+        top = group.run(MAXIMUM, classes.detach().max(-1).values)
         picked = x.gather(-1, index.unsqueeze(-1)).squeeze(-1)
     else:
-        top, picked = pairs.maximum(x.new_full(target.shape, -math.inf), group), x.sum(-1)
+        top, picked = group.run(MAXIMUM, x.new_full(target.shape, -math.inf)), x.sum(-1)
     terms = [(classes - top.unsqueeze(-1)).exp_().sum(-1), (picked - top).masked_fill(~(mine & counted), 0)]
     if label_smoothing:
         terms.append(shares.mask(x - top.unsqueeze(-1), logits, group).sum(-1))
-    totals = pairs.total(torch.stack(terms), group)
+    totals = apply(ALL_REDUCE, torch.stack(terms), group)
 
     loss = totals[0].log() - (1 - label_smoothing) * totals[1]
     if label_smoothing:
@@ -80,13 +81,13 @@ def cross_entropy(
     loss = loss.masked_fill(~counted, 0)
     if reduction != "none":
         loss = loss.sum() / counted.sum() if reduction == "mean" else loss.sum()
-    return loss if torch._C._is_any_autocast_enabled() else loss.to(logits.dtype)
+    return loss if is_any_autocast_enabled() else loss.to(logits.dtype)
 
 
-def _shares(width: int, group: Group, vocab_size: int, sizes: Sequence[int] | None) -> Shares:
-    widths = (width,) * group.size if group._planned else tuple(exchange(group, width))
-    real = tuple(sizes or (chunk_sizes(vocab_size, group.size) if group._planned else widths))
-    shares = Shares((real,), group._planned and len(set(real)) > 1)
+def _shares(width: int, group: ActiveGroup, vocab_size: int, sizes: Sequence[int] | None) -> Sections:
+    widths, padded = tuple(group.exchange(width)), group.is_traced
+    real = tuple(sizes or (chunk_sizes(vocab_size, group.size) if padded else widths))
+    shares = Sections(-1, [real], one_shape=padded)
     if shares.sizes != widths or sum(real) != vocab_size:
         raise ShardValueError(
             f"the replicas' logits have {widths} classes, which does not fit vocab_size={vocab_size}"

@@ -11,19 +11,18 @@ from __future__ import annotations
 
 import hashlib
 from contextlib import contextmanager
-from typing import Iterator, NamedTuple
+from typing import Iterable, Iterator, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
 
-from ..collectives.backends.transfer import plan_transfer
-from ..collectives.eager import eager
-from ..collectives.group import resolve
-from ..collectives.runtime import current, is_tracing
-from ..tensor.mesh import Mesh
+from ..collectives.compat import eager
+from ..collectives.membership import resolve
+from ..collectives.runtime import current
+from ..layout.mesh import Mesh
 from .layers import ParallelLayer
-from .meshes import tensor_meshes
-from .styles import is_pretrained
+from .patches import add_to_note, around_calls, note_of
+from .record import device_of
 
 _REMEMBERED = 1024  # regions, for checkpoints that start inside one and recompute its end
 
@@ -38,8 +37,7 @@ class _Region(NamedTuple):
 
 def _regions() -> dict[int, _Region]:
     """This replica's recent regions, by the seed of their private stream."""
-    regions: dict[int, _Region] = current().state.setdefault("random regions", {})
-    return regions
+    return cast("dict[int, _Region]", current().state.setdefault("random regions", {}))
 
 
 def _states(device: torch.device) -> list[Tensor]:
@@ -88,7 +86,7 @@ def shared_random() -> Iterator[None]:
     After a column layer each replica has its own stream, until the next row layer. Use this there for
     dropout on a replicated tensor, as in a side branch, which needs one mask on all replicas.
     """
-    region = None if is_tracing() else leave()
+    region = leave()
     yield
     if region is not None:
         _enter(region.rank, region.device)
@@ -106,27 +104,21 @@ def private_random(rank: int, device: torch.device) -> Iterator[None]:
         _restore(region.states, device)
 
 
-def device_of(model: nn.Module) -> torch.device:
-    """Where the first parameter is."""
-    return next((parameter.device for parameter in model.parameters()), torch.device("cpu"))
-
-
 class Streams:
     """Switches the streams of a 1-D mesh's members as a model runs."""
 
     def __init__(self, mesh: Mesh) -> None:
         self._mesh = mesh
 
-    def attach(self, model: nn.Module) -> None:
-        """Private after a layer whose output is split; shared after any other, and outside the model."""
+    def attach(self, model: nn.Module, callers: Iterable[nn.Module]) -> None:
+        """Private after a layer whose output is split; shared after any other, and around each of `callers`."""
         self.synchronise(model)
+        add_to_note(model, streams=(*note_of(model).streams, self))
         for module in model.modules():
             if isinstance(module, ParallelLayer) and module.mesh == self._mesh:
                 module.on_output = self.after_layer
-            # A pretrained model inside another is also called by itself, for instance by its `generate`.
-            if module is model or is_pretrained(module):
-                module.register_forward_pre_hook(self.synchronise)
-                module.register_forward_hook(self.after_model)
+        for module in callers:
+            around_calls(module, after=self.after_model, before=self.synchronise)
 
     @eager
     def synchronise(self, model: nn.Module, *_: object) -> None:
@@ -134,9 +126,7 @@ class Streams:
         leave()
         group, device = resolve(self._mesh), device_of(model)
         states = _states(device)
-        joined = torch.cat(states)
-        transfer = plan_transfer("broadcast", joined.shape, joined.dtype, group.size, group.rank, 0)
-        first = group._host.run(transfer, joined).split([len(state) for state in states])
+        first = group.from_first(torch.cat(states)).split([len(state) for state in states])
         _restore([state.clone() for state in first], device)
 
     def after_layer(self, layer: ParallelLayer) -> None:
@@ -150,12 +140,3 @@ class Streams:
     def after_model(self, *_: object) -> None:
         """Switch back, even if the model's own output is split."""
         leave()
-
-
-def attach_streams(model: nn.Module) -> None:
-    """Give the replicas that share `model` one random stream, and their own inside split work."""
-    hooks = (hook for module in model.modules() for hook in module._forward_pre_hooks.values())
-    if not any(isinstance(getattr(hook, "__self__", None), Streams) for hook in hooks):
-        for line in tensor_meshes(model):
-            if line.size() > 1 and line.device_type != "ipu":
-                Streams(line).attach(model)

@@ -4,19 +4,17 @@ from __future__ import annotations
 
 from functools import lru_cache
 from itertools import accumulate
-from typing import NamedTuple, Sequence, Tuple
+from typing import NamedTuple, Sequence
 
 import torch
 from torch import Tensor
 
-from ..collectives.backends.transfer import Cut
+from ..collectives.cuts import Cut, Range
 
 X, Y, OUT = 0, 1, 2
 
 # By the tensor that is transferred, the dim that chunks cut in X, Y and the output: k for an operand, else m.
 AXES = {X: (-1, -2, None), Y: (-1, -2, None), OUT: (-2, None, -2)}
-
-Range = Tuple[int, int]  # start, length
 
 
 class Chunk(NamedTuple):

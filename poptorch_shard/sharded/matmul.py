@@ -4,58 +4,55 @@ from __future__ import annotations
 
 import math
 from functools import lru_cache
-from typing import NamedTuple, Protocol
+from typing import Dict, Optional, Protocol, Tuple
 
 from torch import Tensor
 
-from ..collectives import pairs
-from ..collectives.backends.transfer import Cut, Shape
-from ..collectives.eager import eager
+from ..collectives.compat import eager
+from ..collectives.cuts import Cut, Shape
 from ..collectives.errors import ShardError, ShardTypeError, ShardValueError, check_count
-from ..collectives.group import Replicas, refuse, resolve
+from ..collectives.functions import check_tensor
+from ..collectives.membership import Replicas, resolve
+from ..collectives.pairs import Collective, Costs
+from ..layout.placements import Shard
 from .chunks import OUT, X, Y
-from .planner import DIMS, LAYOUTS, STRATEGIES, Problem, choose, conversion, parse_layout
-from .product import Split, autocast, product
+from .planner import COL, LAYOUTS, REP, ROW, WORDS, Problem, choose, conversions, parse_layout
+from .product import Schedule, autocast, product
 
-
-class _Schedule(NamedTuple):
-    whole: int | None  # None if the product is local
-    cut: Cut | None
-    moves: dict[int, tuple[str, tuple[Cut, ...]]]  # for the other two tensors: a collective and its cuts
+_Moves = Tuple[Optional[int], Optional[Cut], Dict[int, Collective]]
 
 
 @lru_cache(maxsize=4096)
-def _schedule(name: str, x: Shape, y: Shape, replicas: int, num_chunks: int, ipu: bool) -> _Schedule:
+def _plan_moves(name: str, x: Shape, y: Shape, replicas: int, num_chunks: int, costs: Costs) -> _Moves:
+    """The tensor that is transferred, if any, and its cut; and the changes of layout of the other two."""
     layout = parse_layout(name)
     if len(x) < 2 or len(y) != 2:
         raise ShardValueError("X must have 2 or more dims and Y exactly 2; reshape or unsqueeze them")
 
-    def whole_size(role: int, shape: Shape, kind: str) -> int:
-        return shape[DIMS[kind]] * (replicas if layout[role] == kind else 1)
+    def whole_size(role: int, shape: Shape, kind: Shard) -> int:
+        return shape[kind.dim] * (replicas if layout[role] == kind else 1)
 
-    m, k, n = whole_size(X, x, "row"), whole_size(X, x, "col"), whole_size(Y, y, "col")
-    if k != whole_size(Y, y, "row"):
+    m, k, n = whole_size(X, x, ROW), whole_size(X, x, COL), whole_size(Y, y, COL)
+    if k != whole_size(Y, y, ROW):
         raise ShardValueError(
-            f"the inner dims differ: over {replicas} replicas, a '{layout[X]}' X has k={k} and a "
-            f"'{layout[Y]}' Y has k={whole_size(Y, y, 'row')}. Pass each replica's own shard; "
+            f"the inner dims differ: over {replicas} replicas, a '{WORDS[layout[X]]}' X has k={k} and a "
+            f"'{WORDS[layout[Y]]}' Y has k={whole_size(Y, y, ROW)}. Pass each replica's own shard; "
             "'row' splits dim -2 and 'col' dim -1"
         )
-    strategy = choose(name, Problem(m, k, n, replicas, math.prod(x[:-2]), 1, num_chunks, ipu))
-    whole, cut, moves = None, None, {}
-    for role, (held, used) in enumerate(zip(layout, STRATEGIES.get(strategy, layout))):
-        collective = conversion(role, held, used)
-        if used == "all":
-            whole, cut = role, None if held == "rep" else Cut(DIMS[held])
-        elif collective is not None:
-            new_then_old = (held, used) if role == OUT else (used, held)
-            moves[role] = collective, tuple(Cut(DIMS[kind]) for kind in new_then_old if kind != "rep")
-    return _Schedule(whole, cut, moves)
+    strategy = choose(name, Problem(m, k, n, replicas, math.prod(x[:-2]), 1, num_chunks, costs))
+    transferred, cut, others = None, None, {}
+    for role, collective, needs_all in conversions(layout, strategy):
+        if needs_all:
+            transferred, cut = role, collective.split or collective.join
+        else:
+            others[role] = collective
+    return transferred, cut, others
 
 
 @eager
 def _run(x: Tensor, y: Tensor, replication_factor: Replicas, name: str, num_chunks: int) -> Tensor:
-    pairs.check_tensor(x, "X")
-    pairs.check_tensor(y, "Y")
+    check_tensor(x, "X")
+    check_tensor(y, "Y")
     group = resolve(replication_factor)
     x, y = autocast(x, y)
     try:
@@ -64,14 +61,14 @@ def _run(x: Tensor, y: Tensor, replication_factor: Replicas, name: str, num_chun
             raise ShardTypeError(f"X is {x.dtype} but Y is {y.dtype}; cast one of them")
         if x.device != y.device:
             raise ShardValueError(f"X is on {x.device} but Y is on {y.device}; move one of them")
-        whole, cut, moves = _schedule(name, x.shape, y.shape, group.size, num_chunks, group._planned)
+        transferred, cut, moves = _plan_moves(name, x.shape, y.shape, group.size, num_chunks, group.costs)
     except ShardError as error:
-        refuse(group, x, f"{name}_sharded_matmul of local shapes {tuple(x.shape)} and {tuple(y.shape)}", error)
-    if whole is None:
+        group.refuse(x, f"{name}_sharded_matmul of local shapes {tuple(x.shape)} and {tuple(y.shape)}", error)
+    if transferred is None:
         return x @ y
-    x = pairs.call(moves[X][0], x, group, moves[X][1]) if X in moves else x
-    y = pairs.call(moves[Y][0], y, group, moves[Y][1]) if Y in moves else y
-    return product(x, y, Split(group, whole, cut, num_chunks, moves.get(OUT)))
+    x = group.run(moves[X], x) if X in moves else x
+    y = group.run(moves[Y], y) if Y in moves else y
+    return product(x, y, Schedule(group, transferred, cut, num_chunks, moves.get(OUT)))
 
 
 def sharded_matmul(X: Tensor, Y: Tensor, replication_factor: Replicas, layout: str, num_chunks: int = 1) -> Tensor:
@@ -97,16 +94,19 @@ class NamedMatmul(Protocol):
     def __call__(self, X: Tensor, Y: Tensor, replication_factor: Replicas, num_chunks: int = 1) -> Tensor: ...
 
 
-def named(layout: str) -> NamedMatmul:
-    """The function `{layout}_sharded_matmul`."""
+def named(operands: str) -> list[NamedMatmul]:
+    """For operands such as "rowcol", the functions whose output is `rep`, `row` and `col`."""
+    return [_function(operands + word) for word in WORDS.values()]
 
+
+def _function(layout: str) -> NamedMatmul:
     def matmul(X: Tensor, Y: Tensor, replication_factor: Replicas, num_chunks: int = 1) -> Tensor:
         return _run(X, Y, replication_factor, layout, num_chunks)
 
-    words = {"rep": "replicated", "row": "split by rows", "col": "split by columns"}
+    words = {REP: "replicated", ROW: "split by rows", COL: "split by columns"}
     held = LAYOUTS[layout]
     x, y, out = (
-        f"{rows}{'/R' * (kind == 'row')}, {columns}{'/R' * (kind == 'col')}"
+        f"{rows}{'/R' * (kind == ROW)}, {columns}{'/R' * (kind == COL)}"
         for (rows, columns), kind in zip((("m", "k"), ("k", "n"), ("m", "n")), held)
     )
     matmul.__name__ = matmul.__qualname__ = f"{layout}_sharded_matmul"

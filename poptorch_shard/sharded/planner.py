@@ -5,28 +5,31 @@ from __future__ import annotations
 import itertools
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Iterator, NamedTuple
+from typing import Iterator, NamedTuple, Tuple
 
 import torch
 
-from ..collectives.backends.transfer import itemsize
+from ..collectives.cuts import itemsize
 from ..collectives.errors import ShardTypeError, ShardValueError, check_count
-from ..collectives.pairs import PAIRS
+from ..collectives.pairs import PAIRS, Collective, Costs
+from ..layout.placements import Partial, Placement, Replicate, Shard, move
 from .chunks import AXES, OUT, X, Y, count_chunks
 
-DIMS = {"row": -2, "col": -1}
-LAYOUTS = {"".join(triple): triple for triple in itertools.product(("rep", "row", "col"), repeat=3)}
+REP, ROW, COL = Replicate(), Shard(-2), Shard(-1)
+WORDS: dict[Placement, str] = {REP: "rep", ROW: "row", COL: "col"}
+Layout = Tuple[Placement, ...]  # of X, Y and the output
+LAYOUTS = {"".join(map(WORDS.__getitem__, triple)): triple for triple in itertools.product(WORDS, repeat=3)}
 
-# The layouts in which each strategy uses X and Y and makes the output. "all" is the whole tensor: an operand
-# that enters work that differs between replicas, or one replica's term of the output.
-STRATEGIES = {
-    "row @ rep": ("row", "all", "row"),
-    "rep @ col": ("all", "col", "col"),
-    "col @ row": ("col", "row", "all"),
+# The layouts in which each strategy uses X and Y and makes the output. Every replica works on all of one of
+# them: it makes a term of the output, or uses a whole operand and so makes a term of that one's gradient.
+STRATEGIES: dict[str, Layout] = {
+    "row @ rep": (ROW, Partial(), ROW),
+    "rep @ col": (Partial(), COL, COL),
+    "col @ row": (COL, ROW, Partial()),
 }
 _SPLIT_DIM = {"row @ rep": "m", "rep @ col": "n", "col @ row": "k"}
 _TENSORS = (("X", "mk"), ("Y", "kn"), ("out", "mn"))
-_WIRE_NAMES = {"unshard": "all_gather"}
+HOST_COSTS = Costs()
 
 
 class Step(NamedTuple):
@@ -71,7 +74,7 @@ def _readable(count: int) -> str:
     return f"{count / 1024**power:.1f} {'KMGT'[power - 1]}iB" if power else f"{count} B"
 
 
-def parse_layout(name: object) -> tuple[str, ...]:
+def parse_layout(name: object) -> Layout:
     """The three layouts of a name such as "rowcolrow"."""
     if not isinstance(name, str) or name not in LAYOUTS:
         raise ShardValueError(
@@ -80,15 +83,11 @@ def parse_layout(name: object) -> tuple[str, ...]:
     return LAYOUTS[name]
 
 
-def conversion(role: int, held: str, used: str) -> str | None:
-    """The collective between the layout in which the caller has a tensor and that of the strategy."""
-    if held == used:
-        return None
-    if used == "all":
-        names = ("fan_out", "all_reduce") if held == "rep" else ("all_gather", "reduce_scatter")
-    else:
-        names = ("slice", "unshard") if held == "rep" else ("all_to_all", "all_to_all")
-    return names[role == OUT]
+def conversions(layout: Layout, strategy: str) -> Iterator[tuple[int, Collective, bool]]:
+    """Each tensor that the strategy needs in another layout, its collective, and whether it needs all of it."""
+    for role, (held, used) in enumerate(zip(layout, STRATEGIES.get(strategy, layout))):
+        if held != used:
+            yield role, move(used, held) if role == OUT else move(used, held).partner(), used.is_partial()
 
 
 class Problem(NamedTuple):
@@ -101,99 +100,70 @@ class Problem(NamedTuple):
     batch: int = 1
     itemsize: int = 1
     num_chunks: int = 1
-    ipu: bool = False
+    costs: Costs = HOST_COSTS
 
     def elements(self, role: int) -> int:
         """The size of X, Y or the output, unsplit."""
         return (self.batch * self.m * self.k, self.k * self.n, self.batch * self.m * self.n)[role]
 
-    def pieces(self, role: int, held: str) -> dict[int, int]:
+    def pieces(self, role: int, held: Placement) -> dict[int, int]:
         """The sizes of the chunks in which that tensor is transferred, and how many have each."""
         extent = self.m if role == OUT else self.k
-        extent //= self.replicas if DIMS.get(held) == AXES[role][role] else 1  # each replica's part is cut
+        extent //= self.replicas if held.is_shard(AXES[role][role]) else 1  # each replica's part is cut
         count = count_chunks(extent, self.num_chunks)
         (length, longer), step = divmod(extent, count), self.elements(role) // max(extent, 1)
         return {length * step: count - longer, **({(length + 1) * step: longer} if longer and step else {})}
 
-    def traffic(self, name: str, whole: int) -> tuple[int, int]:
-        """The elements that a replica receives for a collective, and for its backward."""
-        n = self.replicas
-        if self.ipu:
-            from ..collectives.backends.ipu import traffic
 
-            return traffic(name, whole, n)
-        shares = {"all_gather": n, "unshard": n, "reduce_scatter": n, "all_reduce": 2 * n, "all_to_all": 1}
-        forward, backward = (shares.get(op, 0) * (n - 1) * whole // n**2 for op in (name, PAIRS[name].partner))
-        return forward, backward
-
-
-def cost(layout: tuple[str, ...], strategy: str, problem: Problem) -> tuple[list[Step], list[Step], int]:
+def cost(layout: Layout, strategy: str, problem: Problem) -> tuple[list[Step], list[Step], int]:
     """A strategy's forward steps, backward steps and largest temporary."""
     forward: list[Step] = []
     backward: list[Step] = []
     largest = 0
-    for role, (held, used) in enumerate(zip(layout, STRATEGIES.get(strategy, layout))):
-        name, tensor = conversion(role, held, used), _TENSORS[role][0]
-        if name is None:
-            continue
-        pieces = problem.pieces(role, held) if used == "all" else {problem.elements(role): 1}
+    for role, collective, transferred in conversions(layout, strategy):
+        name, tensor, costs = collective.name, _TENSORS[role][0], problem.costs
+        pieces = problem.pieces(role, layout[role]) if transferred else {problem.elements(role): 1}
         there, back = (
-            problem.itemsize * sum(times * problem.traffic(name, size)[way] for size, times in pieces.items())
-            for way in (0, 1)
+            problem.itemsize * sum(times * traffic(name, size, problem.replicas) for size, times in pieces.items())
+            for traffic in (costs.forward, costs.backward)
         )
         forward += _steps(name, tensor, there)
-        steps = _steps(PAIRS[name].partner, f"d{tensor}", back)
-        if name == "all_gather" and not problem.ipu:  # only the shard is saved
-            steps = _steps(name, f"{tensor} again", there) + steps
-        backward = steps + backward
-        largest = max(largest, _temporary(name, max(pieces), problem))
+        again = _steps(name, f"{tensor} again", there) if name in costs.repeated else []
+        backward = again + _steps(PAIRS[name].partner, f"d{tensor}", back) + backward
+        largest = max(largest, costs.temporary(name, max(pieces), problem.replicas))
     return forward, backward, largest * problem.itemsize
 
 
 def _steps(name: str, tensor: str, received: int) -> list[Step]:
-    return [] if name in ("slice", "fan_out") else [Step(_WIRE_NAMES.get(name, name), tensor, received)]
+    return [Step(PAIRS[name].op, tensor, received)] if PAIRS[name].op else []
 
 
-def _temporary(name: str, whole: int, problem: Problem) -> int:
-    if problem.ipu:
-        from ..collectives.backends.ipu import stages
-
-        return whole * max(stages(problem.replicas), default=1) if name in ("all_gather", "fan_out") else whole
-    return whole // problem.replicas if name in ("slice", "unshard", "all_to_all") else whole
-
-
-def fitting_strategy(x: str, y: str) -> str | None:
+def fitting_strategy(x: Placement, y: Placement) -> str | None:
     """The strategy whose operands are laid out like this already, if there is one."""
-    name = f"{x} @ {y}"
+    name = f"{WORDS[x]} @ {WORDS[y]}"
     return name if name in STRATEGIES else None
 
 
-def total_cost(layout: tuple[str, ...], strategy: str, problem: Problem) -> tuple[int, int]:
+def total_cost(layout: Layout, strategy: str, problem: Problem) -> tuple[int, int]:
     """What the planner minimises: bytes, and then the number of collectives."""
     forward, backward, _ = cost(layout, strategy, problem._replace(num_chunks=1))
     return sum(step.bytes for step in forward + backward), len(forward + backward)
-
-
-def _split_dims(layout: tuple[str, ...]) -> Iterator[tuple[str, str, str]]:
-    for (tensor, dims), held in zip(_TENSORS, layout):
-        if held != "rep":
-            yield tensor, held, dims[DIMS[held]]
 
 
 @lru_cache(maxsize=4096)
 def choose(name: str, problem: Problem) -> str:
     """The strategy for the layout `name`."""
     layout, replicas = parse_layout(name), problem.replicas
-    for tensor, held, dim in _split_dims(layout):
-        size = getattr(problem, dim)
-        if size % replicas:
+    for (tensor, dims), held in zip(_TENSORS, layout):
+        size = getattr(problem, dim := dims[held == COL])
+        if held != REP and size % replicas:
             raise ShardValueError(
-                f"{tensor} is '{held}', but {dim}={size} cannot be split equally over {replicas} replicas; "
+                f"{tensor} is '{WORDS[held]}', but {dim}={size} cannot be split equally over {replicas} replicas; "
                 f"pad {dim} to {size + -size % replicas}, or use ShardTensor, which takes uneven shards"
             )
     if name == "repreprep":
         return "local"
-    if name == "rowcolrow" and (problem.num_chunks > 1 or problem.ipu):
+    if name == "rowcolrow" and (problem.num_chunks > 1 or problem.costs is not HOST_COSTS):
         return "row @ rep"  # as Graphcore's add-on does, whose users chunk Y to bound memory
     possible = [s for s, dim in _SPLIT_DIM.items() if getattr(problem, dim) % replicas == 0]
     return fitting_strategy(layout[X], layout[Y]) or min(possible, key=lambda s: total_cost(layout, s, problem))
@@ -227,11 +197,10 @@ def plan_matmul(
         raise ShardTypeError(f"dtype must be a torch dtype such as torch.float32, got {dtype!r}")
     m, k, n = check_count("m", m, 0), check_count("k", k, 0), check_count("n", n, 0)
     counts = check_count("replicas", replicas), check_count("batch", batch, 0)
-    return _plan(name, Problem(m, k, n, *counts, itemsize(dtype), check_count("num_chunks", num_chunks), ipu))
-
-
-@lru_cache(maxsize=256)
-def _plan(name: str, problem: Problem) -> MatmulPlan:
+    costs = HOST_COSTS
+    if ipu:
+        from ..collectives.ipu import COSTS as costs
+    problem = Problem(m, k, n, *counts, itemsize(dtype), check_count("num_chunks", num_chunks), costs)
     strategy = choose(name, problem)
     forward, backward, largest = cost(LAYOUTS[name], strategy, problem)
     m, k, n, replicas, batch = problem[:5]

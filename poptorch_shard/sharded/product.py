@@ -8,6 +8,12 @@ With G in the output's place, each of the three is a product of the other two:
     out = X Y        dX = G Yᴴ        dY = Xᴴ G
 
 So one routine computes the forward pass, the backward pass and every higher derivative.
+
+For "rowcolrow" on R replicas, Y is the one that is transferred:
+
+    forward    gather Y         [k, n/R] -> [k, n]      out = X Y     [m/R, k] @ [k, n]     -> [m/R, n]
+    backward   gather Y again                           dX = G Yᴴ     [m/R, n] @ [n, k]     -> [m/R, k]
+               reduce-scatter   [k, n] -> [k, n/R]      dY = Xᴴ G     [k, m/R] @ [m/R, n]   -> a term of [k, n]
 """
 
 from __future__ import annotations
@@ -18,88 +24,77 @@ from typing import Any, Callable, NamedTuple, Optional, Sequence
 import torch
 from torch import Tensor
 
-from ..collectives import pairs
-from ..collectives.backends.channel import Pending
-from ..collectives.backends.transfer import WIDER, Cut, with_extent
-from ..collectives.eager import eager
-from ..collectives.group import Group
+from ..collectives.compat import autocast_dtype, eager, is_any_autocast_enabled
+from ..collectives.cuts import WIDER, Cut, with_extent
+from ..collectives.functions import apply
+from ..collectives.group import ActiveGroup, Pending, refuse_forward_mode
+from ..collectives.pairs import Collective, entering, summing
 from .chunks import AXES, OUT, Chunk, X, Y, plan_chunks, put, take
 
 Tensors = Sequence[Optional[Tensor]]  # X, Y and G; a result's place may be empty
 
 
-class Split(NamedTuple):
-    """How a product's work is split.
+class Schedule(NamedTuple):
+    """What a product moves, and in how many chunks."""
 
-    `whole` is the tensor that each replica needs, or adds to, all of. `cut` says how the replicas hold it,
-    with its dim counted from the end, or is None if it is replicated. `then` is a collective, with its
-    cuts, that the output goes through; as a Function of its own it would cost a small product a tenth more.
-    """
-
-    group: Group
-    whole: int
-    cut: Cut | None = None
+    group: ActiveGroup
+    transferred: int  # X, Y or OUT: the tensor that each replica needs, or adds to, all of
+    cut: Cut | None = None  # how the replicas hold it, with the dim counted from the end; None if replicated
     num_chunks: int = 1
-    then: tuple[str, tuple[Cut, ...]] | None = None
+    output_move: Collective | None = None  # as a Function of its own, it would cost a small product a tenth more
 
     def chunks(self, tensors: Tensors, most: int) -> tuple[list[Chunk], int]:
-        """The chunks, and the whole extent of the dim that they cut."""
-        axes, rank = AXES[self.whole], 0 if self.group._planned else self.group.rank
-        role = Y if self.whole == X else X  # a local tensor that has the chunked dim
-        axis, local_axis, local = axes[self.whole], axes[role], tensors[role]
+        """The chunks, and the full extent of the dim that they cut."""
+        axes, rank = AXES[self.transferred], self.group.position()
+        role = Y if self.transferred == X else X  # a local tensor that has the chunked dim
+        axis, local_axis, local = axes[self.transferred], axes[role], tensors[role]
         assert axis is not None and local_axis is not None
         if local is not None:
             extent = local.shape[local_axis]
         else:
-            extent = _given(tensors, self.whole).shape[axis]
+            extent = _given(tensors, self.transferred).shape[axis]
             if self.cut is not None and self.cut.dim == axis:
                 extent = sum(self.cut.sizes) if self.cut.sizes else extent * self.group.size
         return plan_chunks(axis, extent, self.cut, self.group.size, rank, most), extent
 
 
-def product(x: Tensor, y: Tensor, split: Split) -> Tensor:
+def product(x: Tensor, y: Tensor, schedule: Schedule) -> Tensor:
     """`x @ y`, differentiable. The operands have one dtype; see `autocast`."""
-    if split.group._planned:
-        return _finish(compose(x, y, split), split)
+    if schedule.group.is_traced:
+        return _finish(compose(x, y, schedule), schedule)
     if torch.is_grad_enabled() and (x.requires_grad or y.requires_grad):
-        return _differentiable(x, y, None, split, OUT)
-    pairs.refuse_forward_mode(x, y)
-    return _finish(_contract((x, y, None), split, (OUT,))[OUT], split)
+        return _differentiable(x, y, None, schedule, OUT)
+    refuse_forward_mode(x)
+    refuse_forward_mode(y)
+    return _finish(_contract((x, y, None), schedule, (OUT,))[OUT], schedule)
 
 
-def _finish(out: Tensor, split: Split) -> Tensor:
-    return out if split.then is None else pairs.call(split.then[0], out, split.group, split.then[1])
+def _finish(out: Tensor, schedule: Schedule) -> Tensor:
+    return out if schedule.output_move is None else schedule.group.run(schedule.output_move, out)
 
 
 def autocast(*tensors: Tensor) -> tuple[Tensor, ...]:
     """Cast a product's operands as autocast would. Inside a Function that would break the backward pass."""
-    if not torch._C._is_any_autocast_enabled():
+    if not is_any_autocast_enabled():
         return tensors
-    kind = tensors[0].device.type
-    if hasattr(torch, "get_autocast_dtype"):
-        on = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
-        dtype = torch.get_autocast_dtype(kind) if on else None
-    elif kind == "cpu":
-        dtype = torch.get_autocast_cpu_dtype() if torch.is_autocast_cpu_enabled() else None
-    else:
-        dtype = torch.get_autocast_gpu_dtype() if kind == "cuda" and torch.is_autocast_enabled() else None
+    dtype = autocast_dtype(tensors[0].device.type)
     eligible = [dtype is not None and t.is_floating_point() and t.dtype != torch.float64 for t in tensors]
     return tuple(t.to(dtype) if cast else t for t, cast in zip(tensors, eligible))
 
 
-def compose(x: Tensor, y: Tensor, split: Split) -> Tensor:
+def compose(x: Tensor, y: Tensor, schedule: Schedule) -> Tensor:
     """The product as a plain composition of collectives: what `_Product` means, and what the IPU runs."""
-    group, whole, axes = split.group, split.whole, AXES[split.whole]
+    group, transferred, axes = schedule.group, schedule.transferred, AXES[schedule.transferred]
     terms = []
-    for chunk in split.chunks((x, y, None), split.num_chunks)[0]:
-        operands = [take(t, axes[r], [chunk.held] if r == whole else chunk.spans) for r, t in enumerate((x, y))]
-        if whole != OUT:
-            operands[whole] = pairs.spread(operands[whole], group, chunk.cut)
+    for chunk in schedule.chunks((x, y, None), schedule.num_chunks)[0]:
+        operands = [take(t, axes[r], [chunk.held] if r == transferred else chunk.spans) for r, t in enumerate((x, y))]
+        if transferred != OUT:
+            operands[transferred] = apply(entering(chunk.cut), operands[transferred], group)
         term = operands[X] @ operands[Y]
-        terms.append(pairs.total(term, group, chunk.cut) if whole == OUT else term)
+        terms.append(apply(summing(chunk.cut), term, group) if transferred == OUT else term)
     if len(terms) == 1:
         return terms[0]
-    if whole == OUT:
+    if transferred == OUT:
         return torch.cat(terms, -2)
     wide = [term.to(WIDER.get(x.dtype, x.dtype)) for term in terms]
     return sum(wide[1:], wide[0]).to(x.dtype)
@@ -109,32 +104,29 @@ class _Product(torch.autograd.Function):
     """Computes tensor `role` from the other two, and saves just those shards."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor | None, y: Tensor | None, g: Tensor | None, split: Split, role: int) -> Tensor:
-        ctx.split, ctx.role = split, role
+    def forward(
+        ctx: Any, x: Tensor | None, y: Tensor | None, g: Tensor | None, schedule: Schedule, role: int
+    ) -> Tensor:
+        ctx.schedule, ctx.role = schedule, role
         ctx.save_for_backward(x, y, g)
-        return _finish(_contract((x, y, g), split, (role,))[role], split)
+        return _finish(_contract((x, y, g), schedule, (role,))[role], schedule)
 
     @staticmethod
+    @eager
     def backward(ctx: Any, grad: Tensor) -> Any:
-        return _backward(ctx, grad)
+        tensors, schedule = list(ctx.saved_tensors), ctx.schedule
+        if schedule.output_move is not None:
+            grad, schedule = schedule.group.run(schedule.output_move.partner(), grad), Schedule(*schedule[:-1])
+        tensors[ctx.role] = grad
+        wanted = [role for role in (X, Y, OUT) if ctx.needs_input_grad[role]]
+        if torch.is_grad_enabled():  # create_graph
+            grads = {r: _differentiable(*tensors[:r], None, *tensors[r + 1 :], schedule, r) for r in wanted}
+        else:
+            grads = _contract(tensors, schedule, wanted)
+        return grads.get(X), grads.get(Y), grads.get(OUT), None, None
 
 
 _differentiable: Callable[..., Tensor] = _Product.apply
-
-
-@eager
-def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    tensors, split = list(ctx.saved_tensors), ctx.split
-    if split.then is not None:
-        name, group, cuts = pairs.partner_of(split.then[0], split.group, split.then[1])
-        grad, split = pairs.call(name, grad, group, cuts), Split(*split[:-1])
-    tensors[ctx.role] = grad
-    wanted = [role for role in (X, Y, OUT) if ctx.needs_input_grad[role]]
-    if torch.is_grad_enabled():  # create_graph
-        grads = {r: _differentiable(*tensors[:r], None, *tensors[r + 1 :], split, r) for r in wanted}
-    else:
-        grads = _contract(tensors, split, wanted)
-    return grads.get(X), grads.get(Y), grads.get(OUT), None, None
 
 
 def _given(tensors: Tensors, role: int) -> Tensor:
@@ -165,48 +157,48 @@ def _multiply(tensors: Tensors, role: int, total: Tensor | None = None) -> Tenso
     return total
 
 
-def _contract(tensors: Tensors, split: Split, wanted: Sequence[int]) -> dict[int, Tensor]:
+def _contract(tensors: Tensors, schedule: Schedule, wanted: Sequence[int]) -> dict[int, Tensor]:
     """The `wanted` tensors, each from the other two. A transfer starts before the product that hides it."""
-    group, whole, cut, most, _ = split
-    local = [role for role in wanted if role != whole]
-    gathering, reducing = bool(local) and cut is not None, whole in wanted
+    group, transferred, cut, most, _ = schedule
+    local = [role for role in wanted if role != transferred]
+    gathering, reducing = bool(local) and cut is not None, transferred in wanted
     if most > 1 and (gathering or reducing):
-        chunks, extent = split.chunks(tensors, most)
+        chunks, extent = schedule.chunks(tensors, most)
         if len(chunks) > 1:
             kind = _given(tensors, (wanted[0] + 1) % 3).device.type
             # Chunks must add up in the operands' own dtype, also if backward is called under autocast.
             with torch.autocast(kind, enabled=False) if kind in ("cpu", "cuda") else nullcontext():
-                return _contract_in_chunks(tensors, split, wanted, chunks, extent)
+                return _contract_in_chunks(tensors, schedule, wanted, chunks, extent)
 
-    gathered = _start_gather(_given(tensors, whole), group, cut) if gathering else None
-    reduced = _start_reduce(_multiply(tensors, whole), group, cut) if reducing else None
+    gathered = group.start(entering(cut), _given(tensors, transferred)) if gathering else None  # [part] -> [all]
+    reduced = group.start(summing(cut), _multiply(tensors, transferred)) if reducing else None  # [all] -> [part]
     if gathered is not None:
-        tensors = [gathered() if role == whole else tensor for role, tensor in enumerate(tensors)]
+        tensors = [gathered() if role == transferred else tensor for role, tensor in enumerate(tensors)]
     results = {role: _multiply(tensors, role) for role in local}
     if reduced is not None:
-        results[whole] = reduced()
+        results[transferred] = reduced()
     return results
 
 
 def _contract_in_chunks(
-    tensors: Tensors, split: Split, wanted: Sequence[int], chunks: list[Chunk], extent: int
+    tensors: Tensors, schedule: Schedule, wanted: Sequence[int], chunks: list[Chunk], extent: int
 ) -> dict[int, Tensor]:
     """As `_contract`, with at most two gathered chunks and two unreduced ones alive."""
-    group, whole, axes = split.group, split.whole, AXES[split.whole]
-    local = [role for role in wanted if role != whole]
+    group, transferred, axes = schedule.group, schedule.transferred, AXES[schedule.transferred]
+    local = [role for role in wanted if role != transferred]
     results: dict[int, Tensor] = {}
 
     def fetch(chunk: Chunk) -> Pending:
-        held = take(_given(tensors, whole), axes[whole], [chunk.held])
-        return (lambda: held) if chunk.cut is None else _start_gather(held, group, chunk.cut)
+        held = take(_given(tensors, transferred), axes[transferred], [chunk.held])
+        return (lambda: held) if chunk.cut is None else group.start(entering(chunk.cut), held)
 
     def store(role: int, chunk: Chunk, piece: Tensor) -> None:
         axis = axes[role]
         assert axis is not None
         if role not in results:
-            length = sum(c.held[1] for c in chunks) if role == whole else extent
+            length = sum(c.held[1] for c in chunks) if role == transferred else extent
             results[role] = piece.new_empty(with_extent(piece.shape, axis, length))
-        put(results[role], axis, [chunk.held] if role == whole else chunk.spans, piece)
+        put(results[role], axis, [chunk.held] if role == transferred else chunk.spans, piece)
 
     def accumulate(role: int, pieces: Tensors) -> None:
         if role not in results:
@@ -217,15 +209,17 @@ def _contract_in_chunks(
     arriving = fetch(chunks[0]) if local else None
     leaving: Pending | None = None
     for index, chunk in enumerate(chunks):
-        pieces = [None if t is None or r == whole else take(t, axes[r], chunk.spans) for r, t in enumerate(tensors)]
-        if whole in wanted:
-            term = _multiply(pieces, whole)
+        pieces = [
+            None if t is None or r == transferred else take(t, axes[r], chunk.spans) for r, t in enumerate(tensors)
+        ]
+        if transferred in wanted:
+            term = _multiply(pieces, transferred)
             if leaving is not None:
-                store(whole, chunks[index - 1], leaving())
-            leaving = _start_reduce(term, group, chunk.cut)
+                store(transferred, chunks[index - 1], leaving())
+            leaving = group.start(summing(chunk.cut), term)
             del term
         if arriving is not None:
-            pieces[whole] = arriving()
+            pieces[transferred] = arriving()
             arriving = fetch(chunks[index + 1]) if index + 1 < len(chunks) else None
         for role in local:
             if axes[role] is None:
@@ -234,16 +228,6 @@ def _contract_in_chunks(
                 store(role, chunk, _multiply(pieces, role))
         del pieces
     if leaving is not None:
-        store(whole, chunks[-1], leaving())
+        store(transferred, chunks[-1], leaving())
     dtype = _given(tensors, (wanted[0] + 1) % 3).dtype
     return {role: result.to(dtype) for role, result in results.items()}
-
-
-def _start_gather(part: Tensor, group: Group, cut: Cut | None) -> Pending:
-    return pairs.start("all_gather", part, group, (cut,))
-
-
-def _start_reduce(term: Tensor, group: Group, cut: Cut | None) -> Pending:
-    if cut is None:
-        return pairs.start("all_reduce", term, group)
-    return pairs.start("reduce_scatter", term, group, (cut,))

@@ -1,1 +1,1 @@
-"""Meshes, placements, specs and sharded tensors. `poptorch_shard` itself exports the public names."""
+"""`ShardTensor` and its operations. `poptorch_shard` exports the public names."""

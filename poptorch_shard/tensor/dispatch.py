@@ -9,11 +9,11 @@ from typing import Any, Callable, NoReturn
 from torch import Tensor
 
 from ..collectives.errors import ShardTypeError
+from ..layout.mesh import Mesh
+from ..layout.placements import Replicate
+from ..layout.spec import ShardSpec, meta_of
 from . import ops
-from .mesh import Mesh
 from .ops import Block
-from .placements import Replicate
-from .spec import ShardSpec, meta_of
 
 WAYS_OUT = "use to_local() for this replica's block, full_tensor() for the whole tensor, or to_dtensor()"
 

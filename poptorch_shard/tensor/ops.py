@@ -12,15 +12,16 @@ from typing import Any, Callable, Hashable, NamedTuple, Optional, Sequence
 import torch
 from torch import Tensor
 
-from ..collectives.backends.transfer import WIDER, Cut, check_dim
+from ..collectives.cuts import WIDER, Cut, check_dim
 from ..collectives.errors import ShardTypeError, ShardValueError
-from ..collectives.runtime import is_tracing
-from ..sharded.planner import STRATEGIES, Problem, fitting_strategy, total_cost
-from ..sharded.product import Split, autocast, product
-from .mesh import Coordinate
-from .placements import Partial, Placement, Replicate, Shard
-from .redistribute import Move, cut_of, plan_moves, planned, redistribute, run
-from .spec import ShardSpec, meta_of
+from ..collectives.membership import resolve
+from ..collectives.pairs import FAN_OUT
+from ..layout.mesh import Coordinate, cached_plan, refuse_outsider
+from ..layout.placements import Partial, Placement, Replicate, Shard, move
+from ..layout.spec import ShardSpec, axes_splitting, dtype_of, meta_of, placement_at, with_placements
+from ..sharded.planner import COL, REP, ROW, STRATEGIES, Problem, fitting_strategy, total_cost
+from ..sharded.product import Schedule, autocast, product
+from .redistribute import Move, plan_moves, redistribute, run
 
 Labels = Sequence[Optional[Hashable]]  # None for a dim of size 1 that is broadcast
 _PARTIAL = "partial"  # in place of a label: the axis stays Partial
@@ -45,7 +46,7 @@ def is_inexact(x: Tensor) -> bool:
 
 
 def _result(local: Tensor, spec: ShardSpec) -> Block:
-    if local.dtype != spec._meta.dtype:
+    if local.dtype != dtype_of(spec):
         spec = spec.shallow_copy_with_tensor_meta(meta_of(spec.shape, local.dtype))
     return Block(local, spec)
 
@@ -62,8 +63,8 @@ def _layouts(
     sizes: dict[int, tuple[int, ...] | None] = {}
     for spec, own in zip(specs, labels):  # an operand that is already split as chosen sets the sizes
         for dim, label in enumerate(own):
-            if label is not None and spec._axes(dim) == [a for a, c in enumerate(choices) if c == label]:
-                for axis in spec._axes(dim):
+            if label is not None and axes_splitting(spec, dim) == [a for a, c in enumerate(choices) if c == label]:
+                for axis in axes_splitting(spec, dim):
                     sizes.setdefault(axis, getattr(spec.placements[axis], "sizes", None))
 
     def placements(own: Labels, lacking: Placement) -> list[Placement]:
@@ -84,13 +85,13 @@ def _prepare(
     for axis, held in enumerate(spec.placements):
         if choices[axis] is not None and placements[axis].is_replicate():
             # Gathering as it enters makes the backward pass a reduce-scatter, half the cost of an all-reduce.
-            alone = isinstance(held, Shard) and spec._axes(held.dim) == [axis]
+            alone = isinstance(held, Shard) and axes_splitting(spec, held.dim) == [axis]
             if alone and not any(p.is_shard(getattr(held, "dim", None)) for p in placements):
                 placements[axis] = held
-                entering.append(Move(axis, "all_gather", (cut_of(spec, axis, at),)))
+                entering.append(Move(axis, move(Partial(), placement_at(spec, axis, at)).partner()))
             else:
-                entering.append(Move(axis, "fan_out"))
-    return plan_moves(at, spec, spec._like(placements)), entering
+                entering.append(Move(axis, FAN_OUT))
+    return plan_moves(at, spec, with_placements(spec, placements)), entering
 
 
 def _broadcast(shapes: Sequence[Sequence[int]], whole: Sequence[ShardSpec]) -> tuple[list[int], list[list[Any]]]:
@@ -124,7 +125,7 @@ def _plan_elementwise(at: Coordinate, linear: bool, *specs: ShardSpec) -> _Plan:
         choices.append(_PARTIAL if stays else held[0] if held else None)
     layout = _layouts(*zip(*largest_first), choices)  # type: ignore[call-arg]
     prepared = [_prepare(at, spec, layout(own, Replicate()), choices) for spec, own in zip(specs, labels)]
-    result = ShardSpec(specs[0].mesh, layout(range(-len(shape), 0), Replicate()), meta_of(shape, specs[0]._meta.dtype))
+    result = ShardSpec(specs[0].mesh, layout(range(-len(shape), 0), Replicate()), meta_of(shape, dtype_of(specs[0])))
     return _Plan([moves + entering for moves, entering in prepared], result)
 
 
@@ -132,7 +133,7 @@ def elementwise(fn: Callable[..., Tensor], operands: Sequence[Any], linear: bool
     """`fn(*operands)`, of blocks and numbers. Unless `fn` is `linear` in the blocks, Partials are summed."""
     blocks = [operand for operand in operands if isinstance(operand, Block)]
     linear = linear and is_inexact(blocks[0].local) and blocks[0].local.dtype == blocks[-1].local.dtype
-    plan, groups = planned(blocks[0].spec.mesh, _plan_elementwise, linear, *(block.spec for block in blocks))
+    plan, groups = cached_plan(blocks[0].spec.mesh, _plan_elementwise, linear, *(block.spec for block in blocks))
     local = (run(block.local, moves, groups) for block, moves in zip(blocks, plan.moves))
     return _result(fn(*(next(local) if isinstance(o, Block) else o for o in operands)), plan.result)
 
@@ -141,11 +142,11 @@ def _matmul_choice(x: Hashable | None, y: Hashable | None, available: Labels, pr
     """The label that an axis splits, given those that it splits in X and in Y."""
     if isinstance(y, int) or (x is None and y is None):  # a batch dim of Y, or nothing
         return y
-    held = ("rep" if x is None else "col" if x == "k" else "row", {None: "rep", "k": "row", "n": "col"}[y])  # type: ignore[index]
-    splits = {"row @ rep": x if held[0] == "row" else "m", "rep @ col": "n", "col @ row": "k"}
+    held = (REP if x is None else COL if x == "k" else ROW, REP if y is None else ROW if y == "k" else COL)
+    splits = {"row @ rep": x if held[0] == ROW else "m", "rep @ col": "n", "col @ row": "k"}
 
     def cost(strategy: str) -> tuple[int, int]:  # a Partial result still owes its all-reduce
-        return total_cost((*held, STRATEGIES[strategy][2].replace("all", "rep")), strategy, problem)
+        return total_cost((*held, REP if splits[strategy] == "k" else STRATEGIES[strategy][2]), strategy, problem)
 
     return splits[fitting_strategy(*held) or min((s for s in splits if splits[s] in available), key=cost)]
 
@@ -163,7 +164,8 @@ def _plan_matmul(at: Coordinate, x: ShardSpec, y: ShardSpec) -> _Plan:
     labels = [*range(-len(batch), 0), *["m"] * len(rows), *["n"] * len(columns)]
     choices = []
     for axis, members in enumerate(x.mesh.shape):
-        problem = Problem(math.prod(rows), x.shape[-1], math.prod(columns), members, math.prod(batch), ipu=is_tracing())
+        costs = resolve(x.mesh.get_group(axis)).costs
+        problem = Problem(math.prod(rows), x.shape[-1], math.prod(columns), members, math.prod(batch), costs=costs)
         choices.append(_matmul_choice(_label(x, x_labels, axis), _label(y, y_labels, axis), [*labels, "k"], problem))
 
     layout = _layouts((x, y), (x_labels, y_labels), choices)
@@ -171,29 +173,29 @@ def _plan_matmul(at: Coordinate, x: ShardSpec, y: ShardSpec) -> _Plan:
     last = None
     for operand, (_, entering) in enumerate(prepared):
         if entering and last is None and x.ndim >= 2 and y.ndim == 2:
-            over, name, args = entering.pop()
+            over, collective = entering.pop()
             assert isinstance(over, int)
-            last = over, operand, args[0] if name == "all_gather" else None
-    result = ShardSpec(x.mesh, layout(labels, Partial()), meta_of((*batch, *rows, *columns), x._meta.dtype))
+            last = over, operand, collective.join
+    result = ShardSpec(x.mesh, layout(labels, Partial()), meta_of((*batch, *rows, *columns), dtype_of(x)))
     return _Plan([moves + entering for moves, entering in prepared], result, last)
 
 
 def matmul(x: Block, y: Block) -> Block:
     """`x @ y`. Where k is split, the result is Partial."""
-    plan, groups = planned(x.spec.mesh, _plan_matmul, x.spec, y.spec)
+    plan, groups = cached_plan(x.spec.mesh, _plan_matmul, x.spec, y.spec)
     a, b = autocast(x.local, y.local)
     if a.dtype != b.dtype:
         raise ShardTypeError(f"cannot multiply {a.dtype} by {b.dtype}; cast one with .to(dtype)")
     a, b = run(a, plan.moves[0], groups), run(b, plan.moves[1], groups)
     if plan.last is None:
         return _result(a @ b, plan.result)
-    axis, whole, cut = plan.last
-    return _result(product(a, b, Split(groups[axis], whole, cut)), plan.result)
+    axis, operand, cut = plan.last
+    return _result(product(a, b, Schedule(groups[axis], operand, cut)), plan.result)
 
 
 def replicate(x: Block, where: Callable[[Placement], bool]) -> Block:
     """`x`, replicated on the axes whose placement `where` picks."""
-    spec = x.spec._like([Replicate() if where(placement) else placement for placement in x.spec.placements])
+    spec = with_placements(x.spec, [Replicate() if where(placement) else placement for placement in x.spec.placements])
     return Block(redistribute(x.local, x.spec, spec), spec)
 
 
@@ -214,6 +216,7 @@ def along(fn: Callable[[Tensor], Tensor], x: Block, dim: int) -> Block:
 
 def permute(x: Block, dims: Sequence[int]) -> Block:
     """`x` with its dims in the order `dims`."""
+    refuse_outsider(x.spec.mesh)
     order = [check_dim(dim, x.spec.shape) for dim in dims]
     placements = [Shard(order.index(p.dim), p.sizes) if isinstance(p, Shard) else p for p in x.spec.placements]
     meta = meta_of([x.spec.shape[dim] for dim in order], x.local.dtype)
@@ -222,6 +225,7 @@ def permute(x: Block, dims: Sequence[int]) -> Block:
 
 def reduce(x: Block, dim: int | Sequence[int] | None, keepdim: bool, dtype: torch.dtype | None, mean: bool) -> Block:
     """The sum or mean over `dim`. Axes that split a reduced dim become Partial."""
+    refuse_outsider(x.spec.mesh)
     shape = x.spec.shape
     listed = (list(dim) if isinstance(dim, Sequence) else [] if dim is None else [dim]) or list(range(len(shape)))
     dims = [check_dim(each, shape or (1,)) for each in listed][: len(shape)]
@@ -242,7 +246,5 @@ def reduce(x: Block, dim: int | Sequence[int] | None, keepdim: bool, dtype: torc
         (Partial() if p.dim in dims else Shard(kept.index(p.dim), p.sizes)) if isinstance(p, Shard) else p
         for p in spec.placements
     ]
-    return Block(
-        local,
-        ShardSpec(spec.mesh, placements, meta_of([1 if d in dims else shape[d] for d in kept], local.dtype)),
-    )
+    meta = meta_of([1 if d in dims else shape[d] for d in kept], local.dtype)
+    return Block(local, ShardSpec(spec.mesh, placements, meta))

@@ -1,100 +1,54 @@
-"""Moves a tensor between layouts, by the cheapest collectives."""
+"""Moves a tensor between layouts, by the cheapest collectives.
+
+An (8, 6) tensor on a 2 x 3 mesh, from [Partial(), Shard(1)] to [Shard(0), Replicate()]:
+
+    axis 0   Partial -> Shard(0)     reduce_scatter   [8, 2] -> [4, 2]   first, since it shrinks the block
+    axis 1   Shard(1) -> Replicate   unshard          [4, 2] -> [4, 6]
+
+From [Shard(0), Shard(1)] to [Shard(1), Shard(0)] no axis can move by itself. One all-to-all over the whole
+mesh then gives each member the parts of its new block, [4, 2] -> [3 or 2, 3].
+"""
 
 from __future__ import annotations
 
-from typing import Any, Callable, Iterator, NamedTuple, Sequence, TypeVar
+from typing import Iterator, NamedTuple, Sequence
 
-import torch
 from torch import Tensor
 
-from ..collectives import pairs
-from ..collectives.backends.transfer import Blocks, Box, Cut, with_extent
-from ..collectives.group import Group, resolve
-from ..collectives.runtime import is_tracing
-from .mesh import Coordinate, Mesh
-from .placements import Placement, Replicate, Shard, chunk_sizes
-from .spec import ShardSpec
-
-T = TypeVar("T")
-
-# From one kind of placement to another. They run in this order, so that transfers find the block small.
-MOVES = {
-    "RS": "slice",
-    "PS": "reduce_scatter",
-    "SS": "all_to_all",
-    "PR": "all_reduce",
-    "RP": "to_partial",
-    "SR": "unshard",
-    "SP": "pad",
-}
-_PLANS_PER_MESH = 1024
+from ..collectives.cuts import Box, Cut
+from ..collectives.functions import apply
+from ..collectives.group import Group
+from ..collectives.pairs import Collective
+from ..layout.mesh import Coordinate, cached_plan, coordinates, everyone_in, is_outside
+from ..layout.placements import MOVES, Placement, Replicate, Shard, chunk_sizes, kind_of_move, move
+from ..layout.spec import ShardSpec, block_index, box_at, placement_at
 
 
 class Move(NamedTuple):
-    """A row of the table of collectives, or "pad", on one mesh axis or over a group."""
+    """A collective along one mesh axis, or over a group."""
 
     axis: int | Group
-    name: str
-    args: Any = "sum"
-
-
-def planned(mesh: Mesh, make: Callable[..., T], *key: Any) -> tuple[T, list[Group]]:
-    """`make(coordinate, *key)`, which is worked out once, and this replica's group on each axis."""
-    groups = mesh._own_groups() or [resolve(mesh.get_group(axis)) for axis in range(mesh.ndim)]
-    traced = groups[0]._planned  # all IPU replicas follow the first one's plan; uneven sizes raise when run
-    at = tuple(0 if traced else group.rank for group in groups)
-    plans = mesh._memo.setdefault("plans", {})
-    plan: T | None = plans.get((make, at, traced, key))
-    if plan is None:
-        if len(plans) >= _PLANS_PER_MESH:
-            plans.clear()
-        plan = plans[make, at, traced, key] = make(at, *key)
-    return plan, groups
+    collective: Collective
 
 
 def run(local: Tensor, moves: Sequence[Move], groups: Sequence[Group]) -> Tensor:
     """Apply `moves` differentiably."""
-    for axis, name, args in moves:
-        group = groups[axis] if isinstance(axis, int) else axis
-        local = _pad(local, args[0], group.rank) if name == "pad" else pairs.apply(name, local, group, args)
+    for axis, collective in moves:
+        local = apply(collective, local, groups[axis] if isinstance(axis, int) else axis)
     return local
-
-
-def _pad(local: Tensor, cut: Cut, rank: int) -> Tensor:
-    dim, sizes = cut
-    assert dim is not None and sizes is not None
-    zeros = local.new_zeros(with_extent(local.shape, dim, sum(sizes)))
-    return torch.slice_scatter(zeros, local, dim, sum(sizes[:rank]), sum(sizes[: rank + 1]))
-
-
-def cut_of(spec: ShardSpec, axis: int, at: Coordinate) -> Cut:
-    """How `axis` splits the block of the member `at`, with the dim counted from the end."""
-    placement = spec.placements[axis]
-    assert isinstance(placement, Shard)
-    return Cut(placement.dim - spec.ndim, spec._sizes(axis, at))
 
 
 def plan_moves(at: Coordinate, source: ShardSpec, target: ShardSpec) -> list[Move]:
     """The moves from `source` to `target` for the member `at`."""
-    route = list(_route(source, target))
+    route, everyone = list(_route(source, target)), everyone_in(source.mesh)
     detours = len(route) > len({axis for axis, _, _ in route})
-    if detours or sum(_kind(old, new) == "SS" for _, old, new in route) > 1:
-        everyone = source.mesh._everyone
-        if everyone is not None and not is_tracing():  # an IPU's replicas cannot each send different parts
-            return _moves_across_axes(at, source, target, everyone)
-    moves = []
-    for axis, old, new in route:
-        name = MOVES[_kind(old, new)]
-        cuts = tuple(cut_of(spec, axis, at) for spec, p in ((target, new), (source, old)) if p.is_shard())
-        if name == "pad" and is_tracing():  # padding depends on the rank
-            moves += [Move(axis, "unshard", cuts), Move(axis, "to_partial", 0)]
-        else:
-            moves.append(Move(axis, name, cuts or (0 if name == "to_partial" else "sum")))
-    return moves
+    if everyone is not None and (detours or sum(kind_of_move(old, new) == "SS" for _, old, new in route) > 1):
+        return _moves_across_axes(at, source, target, everyone)
 
+    def sized(spec: ShardSpec, axis: int, placement: Placement) -> Placement:
+        return placement_at(spec, axis, at) if placement.is_shard() else placement
 
-def _kind(old: Placement, new: Placement) -> str:
-    return str(old)[0] + str(new)[0]
+    return [Move(axis, move(sized(source, axis, old), sized(target, axis, new))) for axis, old, new in route]
 
 
 def _moves_across_axes(at: Coordinate, source: ShardSpec, target: ShardSpec, everyone: Group) -> list[Move]:
@@ -104,48 +58,45 @@ def _moves_across_axes(at: Coordinate, source: ShardSpec, target: ShardSpec, eve
     last, inside the target's. In between, the same axes split it before and after, so blocks only trade parts.
     """
     mesh = source.mesh
-    kinds = [_kind(old, new) for old, new in zip(source.placements, target.placements)]
+    kinds = [kind_of_move(old, new) for old, new in zip(source.placements, target.placements)]
 
     def axes(*wanted: str) -> list[int]:
         return [axis for kind in wanted for axis in range(mesh.ndim) if kinds[axis] == kind]
 
     entering, leaving, unsplit = axes("RS", "PS"), axes("SP", "SR"), axes("RR", "RP", "PR", "PP")
-    members = [coordinate for _, coordinate in sorted(zip(mesh.ranks, mesh._coordinates()))]
+    members = [coordinate for _, coordinate in sorted(zip(mesh.ranks, coordinates(mesh)))]
 
-    def blocks(spec: ShardSpec, other: ShardSpec, inner: list[int]) -> Blocks:
+    def blocks(spec: ShardSpec, other: ShardSpec, inner: list[int]) -> Cut:
         boxes = []
         for member in members:
             (start, stop), *rest = _split_further(spec, other, inner, member)[0]
             # Copies and terms of the tensor lie end to end, so that parts stay within their own.
-            shift = spec._block(unsplit, member) * spec.shape[0]
+            shift = block_index(mesh, unsplit, member) * spec.shape[0]
             boxes.append(((start + shift, stop + shift), *rest))
-        return Blocks(tuple(boxes))
-
-    def local(spec: ShardSpec, other: ShardSpec, inner: list[int]) -> list[Move]:
-        cuts = _split_further(spec, other, inner, at)[1]
-        return [Move(axis, MOVES[kinds[axis]], (cut,)) for axis, cut in zip(inner, cuts)]
+        return Cut(boxes=tuple(boxes))
 
     old, new = blocks(source, target, entering), blocks(target, source, leaving)
+    first = zip(entering, _split_further(source, target, entering, at)[1])
+    last = zip(leaving, _split_further(target, source, leaving, at)[1])
     return [
-        *local(source, target, entering),
-        *([] if old == new else [Move(everyone, "all_to_all", (new, old))]),
-        *(Move(axis, "all_reduce") for axis in axes("PR")),
-        *(Move(axis, "to_partial", 0) for axis in axes("RP")),
-        *reversed(local(target, source, leaving)),
+        *(Move(axis, move(source.placements[axis], split)) for axis, split in first),  # [old block] -> [a part of it]
+        *([] if old == new else [Move(everyone, Collective("all_to_all", new, old))]),  # -> [a part of the new]
+        *(Move(axis, move(source.placements[axis], target.placements[axis])) for axis in axes("PR", "RP")),
+        *reversed([Move(axis, move(split, target.placements[axis])) for axis, split in last]),  # -> [new block]
     ]
 
 
-def _split_further(spec: ShardSpec, other: ShardSpec, axes: list[int], at: Coordinate) -> tuple[Box, list[Cut]]:
-    """The block of the member `at` once `axes` have each split it along their dim in `other`, and their cuts."""
-    box, cuts = list(spec._box_at(at)), []
+def _split_further(spec: ShardSpec, other: ShardSpec, axes: list[int], at: Coordinate) -> tuple[Box, list[Shard]]:
+    """The block of the member `at` once `axes` have each split it along their dim in `other`, and how."""
+    box, splits = list(box_at(spec, at)), []
     for axis in axes:
         placement = other.placements[axis]
         assert isinstance(placement, Shard)
         start, stop = box[placement.dim]
         sizes = chunk_sizes(stop - start, spec.mesh.shape[axis])
         box[placement.dim] = start + sum(sizes[: at[axis]]), start + sum(sizes[: at[axis] + 1])
-        cuts.append(Cut(placement.dim - spec.ndim, sizes))
-    return tuple(box), cuts
+        splits.append(Shard(placement.dim - spec.ndim, sizes))
+    return tuple(box), splits
 
 
 def _route(source: ShardSpec, target: ShardSpec) -> Iterator[tuple[int, Placement, Placement]]:
@@ -175,7 +126,7 @@ def _route(source: ShardSpec, target: ShardSpec) -> Iterator[tuple[int, Placemen
         left = [axis for axis in range(len(goal)) if axis not in done]
         ready = [axis for axis in left if can_finish(axis)]
         if ready:
-            axis = min(ready, key=lambda a: list(MOVES).index(_kind(state[a], goal[a])))
+            axis = min(ready, key=lambda a: list(MOVES).index(kind_of_move(state[a], goal[a])))
             new = goal[axis]
             done.add(axis)
         else:
@@ -186,6 +137,6 @@ def _route(source: ShardSpec, target: ShardSpec) -> Iterator[tuple[int, Placemen
 
 def redistribute(local: Tensor, source: ShardSpec, target: ShardSpec) -> Tensor:
     """This replica's block under `target`. Replicas outside the mesh keep their empty one."""
-    if source is target or source.mesh._is_outside():
+    if source is target or is_outside(source.mesh):
         return local
-    return run(local, *planned(source.mesh, plan_moves, source, target))
+    return run(local, *cached_plan(source.mesh, plan_moves, source, target))

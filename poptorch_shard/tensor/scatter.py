@@ -8,17 +8,17 @@ import numpy
 import torch
 from torch import Tensor
 
-from ..collectives import pairs
-from ..collectives.backends.transfer import Cut, dtype_name
-from ..collectives.eager import eager
+from ..collectives.compat import eager
+from ..collectives.cuts import Cut, dtype_name
 from ..collectives.errors import ShardTypeError, ShardValueError, check_count, mismatch
-from ..collectives.runtime import is_tracing
-from .mesh import Mesh, as_mesh, exchange_over
+from ..collectives.functions import apply, check_tensor
+from ..collectives.pairs import Collective
+from ..layout.mesh import Mesh, as_mesh, coordinates, exchange_over, is_outside, is_running, torch_device
+from ..layout.placements import Partial, Placement, Replicate, Shard, move
+from ..layout.spec import ShardSpec, as_placements, dtype_of, meta_of, sizes_at, with_placements
 from .ops import is_inexact
-from .placements import Placement, Replicate
-from .redistribute import cut_of, redistribute
+from .redistribute import redistribute
 from .shard_tensor import ShardTensor
-from .spec import ShardSpec, as_placements, meta_of
 
 
 @eager
@@ -53,17 +53,17 @@ def shard_tensor(
     inherited = getattr(data, "requires_grad", False)
     if isinstance(data, ShardTensor):
         src, whole = _holder(data, mesh, src), data.detach().full_tensor()
-        data = whole.new_zeros(()).expand(data.shape) if data.mesh._is_outside() else whole
+        data = whole.new_zeros(()).expand(data.shape) if is_outside(data.mesh) else whole
     elif hasattr(data, "full_tensor"):  # a DTensor
         data = data.detach().full_tensor()
-    if data is None and mesh._is_outside():
+    if data is None and is_outside(mesh):
         raise ShardValueError(f"a replica outside {mesh} is sent nothing, so it must pass data of the whole shape")
 
-    if src is None or is_tracing() or mesh._is_outside():
+    if src is None or not is_running(mesh) or is_outside(mesh):
         whole = _tensor(data, wanted, place)
         spec = ShardSpec(mesh, listed, meta_of(whole.shape, whole.dtype))
-        local = redistribute(whole, spec._like([Replicate()] * mesh.ndim), spec)
-        local = local.new_empty(0) if spec.mesh._is_outside() else local
+        local = redistribute(whole, with_placements(spec, [Replicate()] * mesh.ndim), spec)
+        local = local.new_empty(0) if is_outside(spec.mesh) else local
     else:
         local, spec, inherited = _scatter(data, mesh, listed, wanted, place, src, inherited)
 
@@ -76,16 +76,10 @@ def shard_tensor(
 
 
 def _scatter(
-    data: Any,
-    mesh: Mesh,
-    placements: tuple[Placement, ...],
-    dtype: torch.dtype | None,
-    device: torch.device | None,
-    src: int,
-    requires_grad: bool,
+    data: Any, mesh: Mesh, placements: Any, dtype: Any, device: torch.device | None, src: int, requires_grad: bool
 ) -> tuple[Tensor, ShardSpec, bool]:
     """Send each member just its block of member `src`'s data."""
-    source, at = mesh._coordinates()[src], tuple(map(mesh.get_local_rank, range(mesh.ndim)))
+    source, at = coordinates(mesh)[src], tuple(map(mesh.get_local_rank, range(mesh.ndim)))
     local, facts = torch.empty(0), None
     if at == source:
         try:
@@ -102,18 +96,19 @@ def _scatter(
     spec = ShardSpec(mesh, placements, meta_of(shape, getattr(torch, name)))
     if at != source:
         own = data.device if isinstance(data, Tensor) and data.device.type == device_type else device_type
-        local = torch.zeros((), dtype=spec._meta.dtype, device=device or own).expand(shape)
+        local = torch.zeros((), dtype=dtype_of(spec), device=device or own).expand(shape)
 
     for axis, placement in enumerate(spec.placements):
         group, sender = mesh.get_group(axis), source[axis]
-        if placement.is_shard():  # an all-to-all along a new dim, in which only the sender has anything
+        if isinstance(placement, Shard):  # an all-to-all along a new dim, in which only the sender has anything
             senders = Cut(0, tuple(int(member == sender) for member in range(group.size)))
+            blocks = Cut(placement.dim - spec.ndim, sizes_at(spec, axis, at))
             part = local.unsqueeze(0)[: int(at[axis] == sender)]
-            local = pairs.apply("all_to_all", part, group, (cut_of(spec, axis, at), senders))[0]
+            local = apply(Collective("all_to_all", blocks, senders), part, group)[0]
         else:
-            local = pairs.apply("broadcast", local, group, sender)
+            local = apply(Collective("broadcast", src=sender), local, group)
     for axis in spec.sums:
-        local = pairs.apply("to_partial", local, mesh.get_group(axis), 0)
+        local = apply(move(Replicate(), Partial()), local, mesh.get_group(axis))
     return local, spec, requires_grad
 
 
@@ -130,7 +125,7 @@ def _holder(data: ShardTensor, mesh: Mesh, src: int | None) -> int | None:
 
 def _tensor(data: Any, dtype: torch.dtype | None, device: torch.device | None) -> Tensor:
     if isinstance(data, Tensor):
-        pairs.check_tensor(data, "data")
+        check_tensor(data, "data")
         return data.detach().to(device, dtype)
     try:
         # torch takes neither the negative strides nor the read-only memory of some arrays.
@@ -157,7 +152,7 @@ def _dtype(dtype: Any) -> torch.dtype | None:
 
 def _device(device: Any, mesh: Mesh) -> tuple[torch.device | None, bool]:
     """The device, or None for the data's own, and whether to pin the memory."""
-    device = mesh.device_type if device is None and mesh.device_type != "ipu" else device
+    device = torch_device(mesh) if device is None else device
     if device is None:
         return None, False
     pinned = device == "gpu_pinned"

@@ -10,21 +10,41 @@ from typing import TYPE_CHECKING, Any, Callable, NoReturn, Sequence
 import torch
 from torch import Tensor
 
-from ..collectives import pairs
-from ..collectives.backends.transfer import check_dim
-from ..collectives.eager import eager
+from ..collectives.compat import eager
+from ..collectives.cuts import check_dim
 from ..collectives.errors import ShardTypeError, ShardValueError
+from ..collectives.functions import apply, check_tensor
+from ..collectives.pairs import FAN_OUT
+from ..layout.mesh import Mesh, as_mesh, is_outside, refuse_outsider
+from ..layout.placements import Placement, Replicate
+from ..layout.spec import ShardSpec, with_placements
 from . import dispatch, interop, ops
-from .inference import spec_of_local
-from .mesh import Mesh, as_mesh
+from .from_local import spec_of_local
 from .ops import Block
-from .placements import Placement, Replicate
 from .redistribute import redistribute
-from .spec import ShardSpec
+
+_Operator = Callable[["ShardTensor", Any], "ShardTensor"]
 
 
 def _refusing(name: str) -> Callable[..., NoReturn]:
     return lambda *_, **__: dispatch.unsupported(name)
+
+
+def _of_item(convert: type) -> Callable[[ShardTensor], Any]:
+    return lambda t: convert(t.item())
+
+
+def _shown(path: str, doc: str) -> Any:
+    return property(operator.attrgetter(f"_block.{path}"), doc=doc)
+
+
+def _operators(func: Any, name: str) -> tuple[_Operator, _Operator, _Operator]:
+    """The methods behind `t + x`, `x + t` and `t += x`, or their like."""
+    return (
+        lambda t, x: _call(func, name, t, x),
+        lambda t, x: _call(func, name, x, t),
+        lambda t, x: t._assign(_call(func, name, t, x)),
+    )
 
 
 class ShardTensor:
@@ -61,9 +81,9 @@ class ShardTensor:
         """
         if type(local).__name__ == "DTensor":
             raise ShardTypeError("from_local takes a plain tensor; for a DTensor use ShardTensor.from_dtensor")
-        pairs.check_tensor(local, "local")
+        check_tensor(local, "local")
         spec = spec_of_local(local, as_mesh(mesh), placements, sharding_shapes, global_shape)
-        return ShardTensor(local.new_empty(0) if spec.mesh._is_outside() else local, spec)
+        return ShardTensor(local.new_empty(0) if is_outside(spec.mesh) else local, spec)
 
     @staticmethod
     def from_dtensor(dtensor: Any) -> ShardTensor:
@@ -81,78 +101,42 @@ class ShardTensor:
         `Partial()` in `grad_placements`, so that its gradient is summed.
         """
         local, spec = self._block
-        if grad_placements is None or spec.mesh._is_outside():
+        if grad_placements is None or is_outside(spec.mesh):
             return local
-        for axis, (held, grad) in enumerate(zip(spec.placements, spec._like(grad_placements).placements)):
+        for axis, (held, grad) in enumerate(zip(spec.placements, with_placements(spec, grad_placements).placements)):
             if getattr(held, "dim", None) != getattr(grad, "dim", None):
                 raise ShardValueError(
                     f"the gradient of a {held!r} block cannot be {grad!r}, which has another shape; redistribute first"
                 )
             if grad.is_partial():
-                local = pairs.apply("fan_out", local, spec.mesh.get_group(axis)).clone()
+                local = apply(FAN_OUT, local, spec.mesh.get_group(axis)).clone()
         return local
 
     @eager
     def redistribute(self, placements: Sequence[Placement]) -> ShardTensor:
         """The same tensor under other placements, differentiably."""
         local, spec = self._block
-        target = spec._like(placements)
+        target = with_placements(spec, placements)
         return ShardTensor(redistribute(local, spec, target), target)
 
     def full_tensor(self) -> Tensor:
         """The whole tensor, replicated and differentiable. Replicas outside the mesh get an empty one."""
         return self.redistribute([Replicate()] * self.mesh.ndim).to_local()
 
-    @property
-    def spec(self) -> ShardSpec:
-        """The layout."""
-        return self._block.spec
-
-    @property
-    def mesh(self) -> Mesh:
-        """The replicas that hold the tensor."""
-        return self.spec.mesh
-
+    spec: ShardSpec = _shown("spec", "The layout.")
+    mesh: Mesh = _shown("spec.mesh", "The replicas that hold the tensor.")
     device_mesh = mesh
-
-    @property
-    def placements(self) -> tuple[Placement, ...]:
-        """What each mesh axis does to the tensor."""
-        return self.spec.placements
-
-    @property
-    def shape(self) -> torch.Size:
-        """The whole tensor's shape."""
-        return self.spec.shape
+    placements: tuple[Placement, ...] = _shown("spec.placements", "What each mesh axis does to the tensor.")
+    shape: torch.Size = _shown("spec.shape", "The whole tensor's shape.")
+    ndim: int = _shown("spec.ndim", "The number of dims.")
+    dtype: torch.dtype = _shown("local.dtype", "The type of the elements.")
+    device: torch.device = _shown("local.device", "Where this replica's block is.")
+    requires_grad: bool = _shown("local.requires_grad", "Whether autograd follows this tensor.")
+    is_leaf: bool = _shown("local.is_leaf", "Whether `backward` stores a gradient here.")
 
     def size(self, dim: int | None = None) -> Any:
         """The whole tensor's shape, or its size along `dim`."""
         return self.shape if dim is None else self.shape[check_dim(dim, self.shape)]
-
-    @property
-    def ndim(self) -> int:
-        """The number of dims."""
-        return self.spec.ndim
-
-    @property
-    def dtype(self) -> torch.dtype:
-        """The type of the elements."""
-        return self._block.local.dtype
-
-    @property
-    def device(self) -> torch.device:
-        """Where this replica's block is."""
-        return self._block.local.device
-
-    @property
-    def requires_grad(self) -> bool:
-        """Whether autograd follows this tensor."""
-        return self._block.local.requires_grad
-
-    @property
-    def is_leaf(self) -> bool:
-        """Whether `backward` stores a gradient here."""
-        return self._block.local.is_leaf
 
     @property
     def grad(self) -> ShardTensor | None:
@@ -170,13 +154,10 @@ class ShardTensor:
         return self
 
     def backward(
-        self,
-        gradient: ShardTensor | Tensor | None = None,
-        retain_graph: bool | None = None,
-        create_graph: bool = False,
+        self, gradient: ShardTensor | Tensor | None = None, retain_graph: bool | None = None, create_graph: bool = False
     ) -> None:
         """As `Tensor.backward`. `gradient` is a ShardTensor in any layout, or the whole gradient."""
-        self.mesh._refuse_outsider()
+        refuse_outsider(self.mesh)
         local = self._block.local
         if gradient is None and math.prod(self.shape) != 1:
             raise ShardValueError(f"backward of shape {tuple(self.shape)} needs a gradient; pass one, or sum() first")
@@ -187,7 +168,7 @@ class ShardTensor:
         """The value of a tensor with one element, on every member."""
         if math.prod(self.shape) != 1:
             raise ShardValueError(f"item() needs one element, got shape {tuple(self.shape)}; use full_tensor()")
-        self.mesh._refuse_outsider()
+        refuse_outsider(self.mesh)
         return self.detach().full_tensor().item()
 
     def detach(self) -> ShardTensor:
@@ -201,44 +182,30 @@ class ShardTensor:
         return ShardTensor(local.to(*args, **kwargs), spec)
 
     def sum(
-        self,
-        dim: int | Sequence[int] | None = None,
-        keepdim: bool = False,
-        *,
-        dtype: torch.dtype | None = None,
+        self, dim: int | Sequence[int] | None = None, keepdim: bool = False, *, dtype: torch.dtype | None = None
     ) -> ShardTensor:
         """As `Tensor.sum`. Summing a split dim gives a Partial, without communication."""
-        self.mesh._refuse_outsider()
         return ShardTensor(*ops.reduce(self._block, dim, keepdim, dtype, mean=False))
 
     def mean(
-        self,
-        dim: int | Sequence[int] | None = None,
-        keepdim: bool = False,
-        *,
-        dtype: torch.dtype | None = None,
+        self, dim: int | Sequence[int] | None = None, keepdim: bool = False, *, dtype: torch.dtype | None = None
     ) -> ShardTensor:
         """As `Tensor.mean`, also for uneven and empty blocks."""
-        self.mesh._refuse_outsider()
         return ShardTensor(*ops.reduce(self._block, dim, keepdim, dtype, mean=True))
 
     def transpose(self, dim0: int, dim1: int) -> ShardTensor:
         """Swap two dims, without communication."""
         order, (a, b) = list(range(self.ndim)), (check_dim(dim, self.shape) for dim in (dim0, dim1))
         order[a], order[b] = b, a
-        return self._permute(order)
+        return ShardTensor(*ops.permute(self._block, order))
 
     @property
     def T(self) -> ShardTensor:
         """The dims reversed."""
-        return self._permute(range(self.ndim)[::-1])
-
-    def _permute(self, order: Sequence[int]) -> ShardTensor:
-        self.mesh._refuse_outsider()
-        return ShardTensor(*ops.permute(self._block, order))
+        return ShardTensor(*ops.permute(self._block, range(self.ndim)[::-1]))
 
     def _gradient_spec(self) -> ShardSpec:
-        return self.spec._like([Replicate() if p.is_partial() else p for p in self.placements])
+        return with_placements(self.spec, [Replicate() if p.is_partial() else p for p in self.placements])
 
     def _as_gradient(self, gradient: ShardTensor | Tensor) -> Tensor:
         local, spec = gradient._block if isinstance(gradient, ShardTensor) else dispatch.replicated(gradient, self.mesh)
@@ -247,54 +214,17 @@ class ShardTensor:
                 f"a gradient needs the whole shape {tuple(self.shape)} on {self.mesh}, "
                 f"got {tuple(spec.shape)} on {spec.mesh}"
             )
-        return redistribute(local, spec, spec._like(self._gradient_spec().placements))
+        return redistribute(local, spec, with_placements(spec, self._gradient_spec().placements))
 
-    def __matmul__(self, other: ShardTensor) -> ShardTensor:
-        return _call(torch.matmul, "matmul", self, other)
-
-    def __rmatmul__(self, other: Any) -> ShardTensor:
-        return _call(torch.matmul, "matmul", other, self)
-
-    def __add__(self, other: Any) -> ShardTensor:
-        return _call(operator.add, "add", self, other)
-
-    def __sub__(self, other: Any) -> ShardTensor:
-        return _call(operator.sub, "sub", self, other)
-
-    def __mul__(self, other: Any) -> ShardTensor:
-        return _call(operator.mul, "mul", self, other)
-
-    def __truediv__(self, other: Any) -> ShardTensor:
-        return _call(operator.truediv, "div", self, other)
-
-    def __pow__(self, other: Any) -> ShardTensor:
-        return _call(operator.pow, "pow", self, other)
-
-    def __rsub__(self, other: Any) -> ShardTensor:
-        return _call(operator.sub, "sub", other, self)
-
-    def __rtruediv__(self, other: Any) -> ShardTensor:
-        return _call(operator.truediv, "div", other, self)
-
-    def __rpow__(self, other: Any) -> ShardTensor:
-        return _call(operator.pow, "pow", other, self)
+    __add__, __radd__, __iadd__ = _operators(operator.add, "add")
+    __sub__, __rsub__, __isub__ = _operators(operator.sub, "sub")
+    __mul__, __rmul__, __imul__ = _operators(operator.mul, "mul")
+    __truediv__, __rtruediv__, __itruediv__ = _operators(operator.truediv, "div")
+    __pow__, __rpow__ = _operators(operator.pow, "pow")[:2]
+    __matmul__, __rmatmul__ = _operators(torch.matmul, "matmul")[:2]
 
     def __neg__(self) -> ShardTensor:
         return self * -1
-
-    __radd__, __rmul__ = __add__, __mul__
-
-    def __iadd__(self, other: Any) -> ShardTensor:
-        return self._assign(self + other)
-
-    def __isub__(self, other: Any) -> ShardTensor:
-        return self._assign(self - other)
-
-    def __imul__(self, other: Any) -> ShardTensor:
-        return self._assign(self * other)
-
-    def __itruediv__(self, other: Any) -> ShardTensor:
-        return self._assign(self / other)
 
     def _assign(self, value: ShardTensor) -> ShardTensor:
         if value.shape != self.shape or not torch.can_cast(value.dtype, self.dtype):
@@ -311,23 +241,16 @@ class ShardTensor:
             self._block.local.copy_(block.local)
         return self
 
+    __bool__, __int__, __float__ = map(_of_item, (bool, int, float))
+
     def __abs__(self) -> ShardTensor:
         return _call(torch.abs, "abs", self)
-
-    def __int__(self) -> int:
-        return int(self.item())
 
     def __format__(self, spec: str) -> str:
         return format(self.item(), spec) if spec else str(self)
 
     __getitem__, __setitem__, __len__, __array__ = map(_refusing, ("indexing", "indexing", "len()", "NumPy"))
     __lt__ = __le__ = __gt__ = __ge__ = _refusing("comparisons")
-
-    def __bool__(self) -> bool:
-        return bool(self.item())
-
-    def __float__(self) -> float:
-        return float(self.item())
 
     def __eq__(self, other: object) -> bool:
         if other is not self and isinstance(other, (ShardTensor, Tensor, Number)):

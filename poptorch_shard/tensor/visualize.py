@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import html
 
-from ..collectives.backends.transfer import Box
+from ..collectives.cuts import Box
 from ..collectives.errors import ShardTypeError
+from ..layout.mesh import coordinates
+from ..layout.spec import ShardSpec, box_at
 from .shard_tensor import ShardTensor
-from .spec import ShardSpec
 
 
 class Drawing(str):
@@ -36,8 +37,8 @@ def visualize(spec_or_tensor: ShardSpec | ShardTensor) -> Drawing:
     if not isinstance(spec, ShardSpec):
         raise ShardTypeError(f"visualize takes a ShardSpec or a ShardTensor, got {type(spec).__name__}")
     holders: dict[Box, list[int]] = {}
-    for rank, at in zip(spec.mesh.ranks, spec.mesh._coordinates()):
-        holders.setdefault(((-1, -1),) * (2 - spec.ndim) + spec._box_at(at), []).append(rank)
+    for rank, at in zip(spec.mesh.ranks, coordinates(spec.mesh)):
+        holders.setdefault(((-1, -1),) * (2 - spec.ndim) + box_at(spec, at), []).append(rank)
 
     def name(span: tuple[int, int]) -> str:
         return "" if span[0] < 0 else f"{span[0]}:{span[1]}"

@@ -1,1 +1,1 @@
-"""Steps, gradients and checkpoints. `poptorch_shard` itself exports the public names."""
+"""Steps and gradients. `poptorch_shard` exports the public names."""

@@ -7,11 +7,9 @@ import dataclasses
 from typing import Any, Callable, Mapping, MutableMapping
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from ..collectives.errors import ShardTypeError, ShardValueError
-from ..nn.families import CAUSAL_CLASSES
-from ..nn.styles import is_pretrained
 
 
 def map_tensors(fn: Callable[..., Any], value: Any, path: str = "") -> Any:
@@ -62,27 +60,6 @@ def batch_size(args: tuple[Any, ...], kwargs: dict[str, Any], parts: int, why: s
 def part_of(batch: Any, index: int, parts: int) -> Any:
     """Part `index` of each tensor's dim 0."""
     return batch if parts == 1 else map_tensors(lambda x, _: x.chunk(parts)[index] if x.ndim else x, batch)
-
-
-def loss_weights(model: nn.Module | None, kwargs: dict[str, Any], parts: int) -> list[float]:
-    """What to multiply each part's loss by, so that their mean is the whole batch's loss.
-
-    A transformers model averages over the labels that it does not ignore, and parts may differ in those.
-    """
-    labels = kwargs.get("shift_labels", kwargs.get("labels"))
-    if model is None or parts == 1 or not isinstance(labels, Tensor) or labels.is_floating_point() or not labels.ndim:
-        return [1.0] * parts
-    pretrained = next(filter(is_pretrained, model.modules()), None)
-    if pretrained is None:
-        return [1.0] * parts
-    causal = type(pretrained).__name__.endswith(CAUSAL_CLASSES)
-    if causal and kwargs.get("num_items_in_batch") is not None:  # it divides by the whole batch's count
-        return [float(parts)] * parts
-    counted = (labels[..., 1:] if causal and "shift_labels" not in kwargs else labels) != kwargs.get(
-        "ignore_index", -100
-    )
-    counts = counted.reshape(parts, -1).sum(1).tolist() if counted.numel() else [0]
-    return [count * parts / sum(counts) for count in counts] if sum(counts) else [1.0] * parts
 
 
 def loss_of(output: Any, loss_fn: Callable[[Any], Tensor] | None) -> Tensor:

@@ -8,14 +8,13 @@ from typing import Iterator
 import torch
 from torch import Tensor, nn
 
-from ..collectives import pairs
-from ..collectives.backends.transfer import WIDER
+from ..collectives.cuts import WIDER
 from ..collectives.errors import ShardValueError
-from ..collectives.group import exchange, resolve
-from ..nn.meshes import mesh_of, tensor_meshes
-from ..nn.parameters import layouts_of, refuse_stale
-from ..nn.streams import device_of
-from ..tensor.mesh import Axis, Mesh, as_mesh
+from ..collectives.functions import apply
+from ..collectives.membership import resolve
+from ..collectives.pairs import ALL_REDUCE
+from ..layout.mesh import Axis, Mesh, as_mesh, axis_index
+from ..nn.record import device_of, record_of
 
 BUCKET_BYTES = 16 << 20
 _NOT_ELEMENTWISE = ("adafactor", "lamb", "lars", "lbfgs", "muon", "novograd", "shampoo", "soap", "galore")
@@ -25,8 +24,8 @@ def data_mesh(model: nn.Module, mesh: Mesh, data_axis: Axis | None) -> Mesh | No
     """The 1-D mesh over which the batch is split, if any. Every other axis must shard the model."""
     lines = {axis: mesh[axis] for axis in range(mesh.ndim)}
     named = isinstance(data_axis, int) or data_axis in (mesh.names or ())
-    data = lines.pop(mesh._index(data_axis)) if named else None
-    sharding = [set(line.ranks) for line in tensor_meshes(model) if line.size() > 1]
+    data = lines.pop(axis_index(mesh, data_axis)) if named else None
+    sharding = [set(line.ranks) for line in record_of(model).axes if line.size() > 1]
     if data is not None and set(data.ranks) in sharding:
         raise ShardValueError(
             f"the model is sharded over the data axis {data_axis!r} of {mesh}; rename the axis, or pass data_axis=None"
@@ -49,7 +48,7 @@ def reduce_gradients(model: nn.Module, mesh: Mesh | None = None, *, data_axis: A
 
     `mesh` is by default the one that the model was sharded on.
     """
-    mesh = mesh_of(model) if mesh is None else as_mesh(mesh)
+    mesh = record_of(model).mesh if mesh is None else as_mesh(mesh)
     if mesh is None:
         raise ShardValueError(f"this {type(model).__name__} is not sharded, so its mesh is unknown; pass mesh=")
     data = data_mesh(model, mesh, data_axis)
@@ -60,7 +59,7 @@ def reduce_gradients(model: nn.Module, mesh: Mesh | None = None, *, data_axis: A
 def average(model: nn.Module, data: Mesh) -> None:
     """Average over the 1-D mesh `data`, a bucket at a time. A gradient that only others have counts as 0."""
     group, parameters = resolve(data), [p for p in model.parameters() if p.requires_grad]
-    missing = exchange(group, [i for i, parameter in enumerate(parameters) if parameter.grad is None])
+    missing = group.exchange([i for i, parameter in enumerate(parameters) if parameter.grad is None])
     unused = set.intersection(*map(set, missing))
     grads = []
     for parameter in (parameter for i, parameter in enumerate(parameters) if i not in unused):
@@ -74,18 +73,17 @@ def average(model: nn.Module, data: Mesh) -> None:
     with torch.no_grad():
         previous = None
         for bucket in _buckets(grads):  # the next is packed while the last is on its way
-            flat = bucket[0].new_empty(sum(g.numel() for g in bucket), dtype=_sum_dtype(bucket[0].dtype))
+            wide = (
+                torch.float32 if bucket[0].dtype == torch.float16 else None
+            )  # its sum could overflow, unlike its mean
+            flat = bucket[0].new_empty(sum(g.numel() for g in bucket), dtype=wide)
             for grad, place in zip(bucket, flat.split([grad.numel() for grad in bucket])):
                 place.view(grad.shape).copy_(grad)
             if previous is not None:
                 finish(previous[0], previous[1]())
-            previous = bucket, pairs.start("all_reduce", flat, group)
+            previous = bucket, group.start(ALL_REDUCE, flat)
         if previous is not None:
             finish(previous[0], previous[1]())
-
-
-def _sum_dtype(dtype: torch.dtype) -> torch.dtype:
-    return torch.float32 if dtype == torch.float16 else dtype  # a float16 sum could overflow, unlike its mean
 
 
 def _buckets(grads: list[Tensor]) -> Iterator[list[Tensor]]:
@@ -117,21 +115,17 @@ def clip_grad_norm_(model: nn.Module, max_norm: float) -> Tensor:
     if not isinstance(model, nn.Module):
         raise ShardValueError("clip_grad_norm_ takes the model, which knows the layouts, not its parameters")
     check_max_norm("max_norm", max_norm)
-    layouts, device = layouts_of(model), device_of(model)
-    wide = (
-        torch.float64
-        if any(p.dtype in (torch.float64, torch.complex128) for p in model.parameters())
-        else torch.float32
-    )
-    meshes = [None, *dict.fromkeys(layout.mesh for layout in layouts.values())]
+    specs, device = record_of(model).specs, device_of(model)
+    wide = torch.float64 if {p.dtype for p in model.parameters()} & {torch.float64, torch.complex128} else torch.float32
+    meshes = [None, *dict.fromkeys(spec.mesh for spec in specs.values())]
     squares = {mesh: torch.zeros((), dtype=wide, device=device) for mesh in meshes}
     grads = {parameter: parameter.grad for parameter in model.parameters() if parameter.grad is not None}
     for parameter, grad in grads.items():
         values = grad.coalesce().values() if grad.is_sparse else grad
         # By rows first: one long float32 sum loses several digits on the CPU.
         rows = torch.linalg.vector_norm(values, dim=-1 if values.ndim else None, dtype=WIDER.get(values.dtype))
-        squares[layouts[parameter].mesh if parameter in layouts else None] += rows.to(device, wide).square().sum()
-    norm = torch.stack([x if mesh is None else pairs.total(x, mesh) for mesh, x in squares.items()]).sum().sqrt()
+        squares[specs[parameter].mesh if parameter in specs else None] += rows.to(device, wide).square().sum()
+    norm = torch.stack([x if mesh is None else apply(ALL_REDUCE, x, mesh) for mesh, x in squares.items()]).sum().sqrt()
     scale = (max_norm / (norm + 1e-6)).clamp(max=1.0)
     if not scale.is_cpu or scale != 1:
         for grad in grads.values():
@@ -139,25 +133,10 @@ def clip_grad_norm_(model: nn.Module, max_norm: float) -> Tensor:
     return norm
 
 
-def check_optimizer(model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
-    """Raise unless `optimizer` updates parameters of `model` alone."""
-    if not hasattr(optimizer, "param_groups"):
-        raise ShardValueError(f"expected a torch optimizer, got {optimizer!r}")
-    refuse_stale(optimizer)
-    own = set(model.parameters())
-    for group in optimizer.param_groups:
-        for parameter in group["params"]:
-            if parameter not in own:
-                raise ShardValueError(
-                    f"the optimizer holds a parameter of shape {tuple(parameter.shape)} that is not the model's; "
-                    "build it from model.parameters(), after ps.parallelize"
-                )
-
-
 def warn_unless_elementwise(model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
     """Warn about an optimizer that would treat a shard as a whole weight."""
     names = [kind.__name__.lower() for kind in type(optimizer).__mro__]
-    if layouts_of(model) and any(word in name for word in _NOT_ELEMENTWISE for name in names):
+    if record_of(model).specs and any(word in name for word in _NOT_ELEMENTWISE for name in names):
         warnings.warn(
             f"{type(optimizer).__name__} is not elementwise: it takes norms or factors of each shard, so its "
             "updates will differ from the dense model's. SGD, Adam, AdamW, RMSprop and Adagrad are exact.",

@@ -12,9 +12,10 @@ import einops
 import torch
 from torch import Tensor, nn
 
+from ..collectives.compat import Dropout
 from ..collectives.errors import ShardError, ShardValueError
-from ..nn.parameters import layouts_of
-from ..tensor.mesh import Mesh
+from ..layout.mesh import Mesh
+from ..nn.record import record_of
 from .batches import batch_size, loss_of, map_tensors
 
 _executors: weakref.WeakKeyDictionary[nn.Module, weakref.WeakSet[_Executor]] = weakref.WeakKeyDictionary()
@@ -32,9 +33,10 @@ def weights_changed(model: nn.Module, but: object = None) -> None:
         executor.is_stale |= executor is not but
 
 
-def is_on_ipu(model: nn.Module) -> bool:
-    """Whether PopTorch runs `model`, and so holds its optimizer's state."""
-    return model in _executors or any(layout.mesh.device_type == "ipu" for layout in layouts_of(model).values())
+def refuse_optimizer_state(model: nn.Module) -> None:
+    """Raise if PopTorch runs `model`, and so holds its optimizer's state."""
+    if model in _executors or any(spec.mesh.device_type == "ipu" for spec in record_of(model).specs.values()):
+        raise ShardValueError("PopTorch keeps the optimizer's state in its own form on the IPU; leave out optimizer")
 
 
 def _poptorch() -> Any:
@@ -97,11 +99,11 @@ class _Executor:
             self.fetch()
 
     def _group_weights(self, wrapper: _Wrapper) -> None:
-        layouts, one_per_group = layouts_of(wrapper), _poptorch().VariableRetrievalMode.OnePerGroup
+        specs, one_per_group = record_of(wrapper).specs, _poptorch().VariableRetrievalMode.OnePerGroup
         for name, parameter in wrapper.named_parameters():
-            if parameter in layouts and layouts[parameter].mesh.device_type != "ipu":
+            if parameter in specs and specs[parameter].mesh.device_type != "ipu":
                 raise ShardValueError(f"{name[6:]} was sharded on a mesh without device_type='ipu'; use one mesh")
-            if parameter in layouts and layouts[parameter].stacked:
+            if parameter in specs and specs[parameter].stacked:
                 self.wrapped.per_replica_params[name] = (self._same_weight, self.data_size, one_per_group)
         _executors.setdefault(self.model, weakref.WeakSet()).add(self)
 
@@ -129,25 +131,25 @@ class Training(_Executor):
         data: Mesh | None,
         loss_fn: Callable[[Any], Tensor] | None,
         max_grad_norm: float | None,
-        accumulation_steps: int,
+        steps: int,
         options: Any,
     ) -> None:
         super().__init__(model, mesh, data, options)
         poptorch, training = _poptorch(), self.options.Training
         self._refuse_unsupported(optimizer, max_grad_norm)
-        if training.gradient_accumulation not in (1, accumulation_steps):
+        if training.gradient_accumulation not in (1, steps):
             raise ShardValueError(
                 f"the options' gradientAccumulation is {training.gradient_accumulation}; "
                 "pass that as accumulation_steps= instead"
             )
-        training.gradientAccumulation(accumulation_steps)
+        training.gradientAccumulation(steps)
         # The default divides every gradient by all replicas, which leaves a shard 1/T of its own.
         # A running mean divides by the replicas that share the weight.
         training.accumulationAndReplicationReductionType(poptorch.ReductionType.Mean)
         training.setMeanAccumulationAndReplicationReductionStrategy(poptorch.MeanReductionStrategy.Running)
         wrapper = _Wrapper(model, lambda out: poptorch.identity_loss(loss_of(out, loss_fn), reduction="none"))
         self.wrapped = poptorch.trainingModel(wrapper, self.options, optimizer)
-        self._optimizer, self._steps, self._settings = optimizer, accumulation_steps, _settings(optimizer)
+        self._optimizer, self._steps, self._settings = optimizer, steps, _settings(optimizer)
         self._group_weights(wrapper)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Tensor:
@@ -175,12 +177,7 @@ class Training(_Executor):
 
     def _refuse_dropout(self) -> None:
         for path, module in self.model.named_modules():
-            if (
-                isinstance(module, nn.modules.dropout._DropoutNd)
-                and module.training
-                and module.p
-                and self.tensor_size > 1
-            ):
+            if isinstance(module, Dropout) and module.training and module.p and self.tensor_size > 1:
                 raise ShardValueError(
                     f"{path} is dropout with p={module.p}, which is not supported on an IPU tensor axis: PopTorch "
                     "gives every replica its own mask, so replicated weights would drift. Set p to 0"

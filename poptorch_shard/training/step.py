@@ -8,23 +8,21 @@ from typing import Any, Callable, Iterator
 import torch
 from torch import Tensor, nn
 
-from ..collectives import pairs
-from ..collectives.backends.transfer import WIDER, Cut
+from ..collectives.cuts import WIDER, Cut
 from ..collectives.errors import ReplicaMismatchError, ShardValueError, check_count
-from ..collectives.runtime import current
-from ..nn.meshes import MESH, broadcast_weights
-from ..nn.streams import attach_streams, device_of, leave, private_random
-from ..tensor.mesh import Axis, Mesh, as_mesh
+from ..collectives.functions import apply
+from ..collectives.pairs import ALL_REDUCE, Collective
+from ..collectives.runtime import note_failed_step
+from ..layout.mesh import Axis, Mesh, as_mesh
+from ..nn.parameters import check_optimizer
+from ..nn.patches import add_to_note, note_of
+from ..nn.record import device_of
+from ..nn.streams import leave, private_random
+from ..plans.pretrained import loss_weights
+from ..plans.start import attach_streams, broadcast_weights
 from . import ipu
-from .batches import batch_size, loss_of, loss_weights, map_tensors, part_of
-from .gradients import (
-    average,
-    check_max_norm,
-    check_optimizer,
-    clip_grad_norm_,
-    data_mesh,
-    warn_unless_elementwise,
-)
+from .batches import batch_size, loss_of, map_tensors, part_of
+from .gradients import average, check_max_norm, clip_grad_norm_, data_mesh, warn_unless_elementwise
 
 
 def training_model(
@@ -78,7 +76,7 @@ def training_model(
             mean = torch.stack(losses).sum()
             if data is not None:
                 average(model, data)
-                mean = pairs.total(mean, data) / data.size()
+                mean = apply(ALL_REDUCE, mean, data) / data.size()
             if max_grad_norm is not None:
                 clip_grad_norm_(model, max_grad_norm)
             optimizer.step()
@@ -125,23 +123,23 @@ def inference_model(
 
 def _join(x: Tensor, path: str, rows: int, data: Mesh) -> Tensor:
     if not x.ndim:
-        return pairs.total(x, data) / data.size()
+        return apply(ALL_REDUCE, x, data) / data.size()
     if len(x) % rows:
         raise ShardValueError(
             f"{path} has shape {tuple(x.shape)}, so dim 0 is not this replica's {rows} of the batch and cannot "
             "be joined; leave it out of the output, or pass data_axis=None"
         )
-    return pairs.apply("unshard", x, data, (Cut(0),))
+    return apply(Collective("unshard", join=Cut(0)), x, data)
 
 
 def _start_on(model: nn.Module, mesh: Mesh, data: Mesh | None) -> None:
     """Arrange the first weights and the random streams, unless `parallelize` has."""
-    if model.__dict__.get(MESH) != mesh:
+    if note_of(model).mesh != mesh:
         # Not along a tensor axis, where a layer that calls the matmuls itself may hold undeclared shards.
         if data is not None:
             broadcast_weights(model, data)
         attach_streams(model)
-        model.__dict__[MESH] = mesh
+        add_to_note(model, mesh=mesh)
 
 
 def _on(device: torch.device, batch: Any) -> Any:
@@ -156,9 +154,7 @@ def _noting_failure(mesh: Mesh) -> Iterator[None]:
     except ReplicaMismatchError:
         raise  # all members of the group have seen it
     except BaseException:
-        for channel in current().channels:
-            if set(channel.ranks) <= set(mesh.ranks):
-                channel.step_failed()
+        note_failed_step(mesh.ranks)
         raise
     finally:
         leave()  # an error between a column and a row layer leaves a private stream on

@@ -13,8 +13,8 @@ from typing import Any, Callable
 import numpy
 import torch
 
-from ..errors import ReplicaLostError, ShardError
-from .channel import POLL_SECONDS, timed_out
+from ...errors import ReplicaLostError, ShardError
+from ..channel import POLL_SECONDS, timed_out
 
 _UNWIND_SECONDS = 5.0  # a cancelled replica that sits in a system call for longer is left behind
 

@@ -6,9 +6,9 @@ import ctypes
 import time
 from typing import Callable
 
-from ..errors import ReplicaLostError, ReplicaTimeoutError, ShardError
+from ...errors import ReplicaLostError, ReplicaTimeoutError, ShardError
+from ..channel import POLL_SECONDS, lost, timed_out
 from .arena import REASON, Arena, libc
-from .channel import POLL_SECONDS, lost, timed_out
 
 # These never block, so they keep the GIL, which makes them cheaper to call.
 _post, _try_wait = ctypes.PyDLL(None).sem_post, ctypes.PyDLL(None).sem_trywait
@@ -22,21 +22,12 @@ class _Timespec(ctypes.Structure):
 
 
 class Barrier:
-    """One semaphore per ordered pair of members: it orders memory on any CPU, and shows who is missing.
+    """One semaphore per ordered pair of members: it orders memory on any CPU, and shows who is missing."""
 
-    `check_peers(ranks, header)` may raise if one of them is known to have left.
-    """
+    check_peers: Callable[[list[int], str], None]  # of ranks and a header; raises if one is known to have left
 
-    def __init__(
-        self,
-        arena: Arena,
-        ranks: tuple[int, ...],
-        rank: int,
-        timeout: float,
-        spin: bool,
-        check_peers: Callable[[list[int], str], None],
-    ) -> None:
-        self._arena, self._ranks, self._timeout, self._check_peers = arena, ranks, timeout, check_peers
+    def __init__(self, arena: Arena, ranks: tuple[int, ...], rank: int, timeout: float, spin: bool) -> None:
+        self.arena, self.ranks, self.rank, self._timeout = arena, ranks, rank, timeout
         peers = [peer for peer in range(len(ranks)) if peer != rank]
         self._outbox = [arena.semaphore(rank, peer) for peer in peers]
         self._inbox = [(peer, arena.semaphore(peer, rank)) for peer in peers]
@@ -53,7 +44,7 @@ class Barrier:
 
     def publish(self, error: ShardError) -> None:
         """Make waiting peers raise `error` too."""
-        memory = self._arena.memory
+        memory = self.arena.memory
         if not memory[REASON.start]:
             text = str(error).encode()[: REASON.stop - REASON.start - 1]
             memory[REASON.start + 1 : REASON.start + 1 + len(text)] = text
@@ -80,20 +71,20 @@ class Barrier:
                 return
             # Look for the dead first: a peer that posted and then exited is not missing.
             awaited = [(member, inbox) for member, inbox in self._inbox if member >= peer]
-            dead = [member for member, _ in awaited if not self._arena.is_alive(member)]
+            dead = [member for member, _ in awaited if not self.arena.is_alive(member)]
             missing = [member for member, inbox in awaited if not _is_posted(inbox)]
             if not missing:
                 continue
-            reason = self._arena.memory[REASON]
+            reason = self.arena.memory[REASON]
             if reason[0]:
                 kind = ReplicaTimeoutError if reason[0] == 2 else ReplicaLostError
                 raise kind(reason[1:].rstrip(b"\0").decode(errors="replace"))
-            self._check_peers([self._ranks[member] for member in missing], header)
+            self.check_peers([self.ranks[member] for member in missing], header)
             for member in missing:
                 if member in dead:
-                    raise lost(self._ranks[member], "exited or was killed", header)
+                    raise lost(self.ranks[member], "exited or was killed", header)
             if time.monotonic() > deadline:
-                raise timed_out([self._ranks[member] for member in missing], self._timeout, header)
+                raise timed_out([self.ranks[member] for member in missing], self._timeout, header)
 
 
 def _is_posted(semaphore: ctypes.c_void_p) -> bool:

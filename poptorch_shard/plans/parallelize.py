@@ -2,22 +2,24 @@
 
 from __future__ import annotations
 
-import copy
-from contextlib import contextmanager
-from dataclasses import dataclass
 from fnmatch import fnmatchcase
-from typing import Any, Iterator, Mapping, TypeVar
+from functools import partial
+from typing import Mapping, TypeVar
 
-from torch import Tensor, nn
+from torch import nn
 
+from ..collectives.compat import own_parameters
 from ..collectives.errors import ShardError, ShardTypeError, ShardValueError
-from ..tensor.mesh import Axis, Mesh, as_mesh
+from ..layout.mesh import Axis, Mesh, as_mesh, torch_device
+from ..nn.layers import ParallelLayer
+from ..nn.parameters import set_shard
+from ..nn.patches import add_to_note, mark_replaced, note_of, override, undone_on_error
+from ..nn.record import conflict, full_name, holders, record_of
+from ..nn.styles import Column, Style, Vocab
 from .default_plan import default_plan
-from .layers import ColumnParallelLinear, ParallelLayer, Siblings
-from .meshes import MESH, TENSOR_AXIS, broadcast_weights
-from .parameters import conflict, full_name, holders, layouts_of, mark_replaced, own_layouts, set_shard, unmark
-from .streams import attach_streams
-from .styles import Column, Style, Vocab, is_pretrained
+from .pretrained import is_pretrained, save_if_dense
+from .siblings import link_siblings
+from .start import attach_streams, broadcast_weights
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -45,22 +47,22 @@ def parallelize(model: M, mesh: Mesh, plan: Mapping[str, Style] | None = None, *
     mesh = as_mesh(mesh)
     line = mesh if mesh.ndim == 1 else mesh[axis]
     for path, module in model.named_modules():
-        if TENSOR_AXIS in module.__dict__:
+        if note_of(module).axis is not None:
             raise ShardValueError(f"{path or type(model).__name__} is already parallelized; start from a dense model")
     styles = default_plan(model) if plan is None else _match(model, plan)
     before = list(holders(model))
-    with _undone_on_error(model) as old_values:
+    with undone_on_error(model) as old_values:
         broadcast_weights(model, mesh, old_values)
         _apply(model, styles, line)
         _retie(model, before)
-        if mesh.device_type not in (None, "ipu"):
-            model.to(mesh.device_type)
+        if torch_device(mesh) is not None:
+            model.to(torch_device(mesh))
     kept = set(model.parameters())
     for path, _, name, parameter in before:
         if parameter not in kept:
             mark_replaced(parameter, full_name(path, name))
     _finish(model)
-    model.__dict__.update({MESH: mesh, TENSOR_AXIS: line})
+    add_to_note(model, mesh=mesh, axis=line)
     attach_streams(model)
     return model
 
@@ -77,7 +79,7 @@ def _match(model: nn.Module, plan: Mapping[str, Style]) -> dict[str, Style]:
             )
         paths = [path for path in modules if path == pattern or (path and fnmatchcase(path, pattern))]
         if not paths:
-            leaves = [path for path, module in modules.items() if path and module._parameters]
+            leaves = [path for path, module in modules.items() if path and own_parameters(module)]
             raise ShardValueError(
                 f"the plan's pattern {pattern!r} matches no module; it must match whole names, such as "
                 f"{', '.join(map(repr, leaves[:6]))}"
@@ -119,7 +121,7 @@ def _apply(model: nn.Module, styles: Mapping[str, Style], mesh: Mesh) -> None:
             replacement.training = module.training
             for place in (place for place, other in modules.items() if other is module):
                 parent, _, name = place.rpartition(".")
-                modules[parent]._modules[name] = replacement
+                modules[parent].register_module(name, replacement)
 
 
 def _retie(model: nn.Module, before: list[tuple[str, nn.Module, str, nn.Parameter]]) -> None:
@@ -130,69 +132,23 @@ def _retie(model: nn.Module, before: list[tuple[str, nn.Module, str, nn.Paramete
         if (path, name) in now:
             places.setdefault(parameter, []).append((path, name))
     for tied in places.values():
-        layouts = {place: own_layouts(now[place][0]).get(place[1]) for place in tied}
-        first, layout = next(((place, layout) for place, layout in layouts.items() if layout), (tied[0], None))
-        if layout is None:
+        specs = {place: note_of(now[place][0]).specs.get(place[1]) for place in tied}
+        first, spec = next(((place, spec) for place, spec in specs.items() if spec), (tied[0], None))
+        if spec is None:
             continue
         for place in tied:
             # A module that keeps a second name for its own child's parameter, as BERT's head does.
-            alias = layouts[place] is None and first[0].rpartition(".")[0] == place[0] != ""
-            if layouts[place] != layout and not alias:
-                raise conflict(full_name(*first), layout, full_name(*place), layouts[place])
-            set_shard(now[place][0], place[1], now[first][1], layout)
+            alias = specs[place] is None and first[0].rpartition(".")[0] == place[0] != ""
+            if specs[place] != spec and not alias:
+                raise conflict(full_name(*first), spec, full_name(*place), specs[place])
+            set_shard(now[place][0], place[1], now[first][1], spec)
 
 
 def _finish(model: nn.Module) -> None:
     for module in model.modules():
-        columns = [child for child in module.children() if isinstance(child, ColumnParallelLinear)]
-        if len(columns) > 1 and len({column.mesh for column in columns}) == 1:
-            siblings = Siblings(len(columns))
-            module.register_forward_hook(siblings.forget)
-            for column in columns:
-                column.siblings = siblings
-        if isinstance(module, nn.TransformerEncoderLayer) and any(
-            isinstance(c, ParallelLayer) for c in module.children()
-        ):
-            module.activation_relu_or_gelu = 0  # turns off the fused path, which reads the weights itself
-        if is_pretrained(module) and layouts_of(module):
-            module.__dict__["save_pretrained"] = _DenseOnlySave(module)
-
-
-@dataclass
-class _DenseOnlySave:
-    """Stands in for `save_pretrained`, which would write one replica's shards as if they were the model."""
-
-    module: Any
-
-    def __call__(self, *args: Any, state_dict: Mapping[str, Tensor] | None = None, **kwargs: Any) -> Any:
-        module = self.module
-        dense = {full_name(p, n): own_layouts(m)[n].shape for p, m, n, _ in holders(module) if n in own_layouts(m)}
-        if state_dict is None or any(
-            state_dict[name].shape != shape for name, shape in dense.items() if name in state_dict
-        ):
-            raise ShardValueError(
-                "save_pretrained would write one replica's shards. Call state = ps.full_state_dict(model) on all "
-                "replicas, then model.save_pretrained(folder, state_dict=state) on one; or use ps.save"
-            )
-        return type(module).save_pretrained(module, *args, state_dict=dict(state_dict), **kwargs)
-
-
-@contextmanager
-def _undone_on_error(model: nn.Module) -> Iterator[list[tuple[Tensor, Tensor]]]:
-    """Restores every module's attributes, and the tensors that the block lists with their old values."""
-    saved = [
-        (module, {k: copy.copy(v) if isinstance(v, (dict, set)) else v for k, v in module.__dict__.items()})
-        for module in model.modules()
-    ]
-    old_values: list[tuple[Tensor, Tensor]] = []
-    try:
-        yield old_values
-    except BaseException:
-        for module, attributes in saved:
-            module.__dict__.clear()
-            module.__dict__.update(attributes)
-        for tensor, value in reversed(old_values):
-            tensor.data = value
-        for parameter in model.parameters():
-            unmark(parameter)
-        raise
+        link_siblings(module)
+        sharded = any(isinstance(child, ParallelLayer) for child in module.children())
+        if sharded and isinstance(module, nn.TransformerEncoderLayer):
+            override(module, "activation_relu_or_gelu", 0)  # turns off the fused path, which reads the weights itself
+        if is_pretrained(module) and record_of(module).specs:
+            override(module, "save_pretrained", partial(save_if_dense, module))

@@ -3,20 +3,26 @@
 from __future__ import annotations
 
 import warnings
+from contextlib import suppress
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from functools import partial
 from typing import Any, Iterator
 
 import torch
 from torch import Tensor, nn
 
+from ..collectives.compat import carry_hooks, own_parameters
 from ..collectives.errors import ShardValueError
-from ..tensor.mesh import Mesh
+from ..layout.mesh import Mesh
+from ..layout.parameter_spec import held_positions
+from ..layout.placements import even_sizes
+from ..nn.dense import can_split, features, is_plain
+from ..nn.patches import override
+from ..nn.record import full_name
+from ..nn.styles import Column, Row, Style, Vocab, sum_gradients
 from . import families
 from .causal_loss import split_causal_loss
-from .parameters import full_name
-from .shares import Shares
-from .styles import Column, Row, Style, Vocab, can_split, carry_hooks, features, is_plain, sum_gradients
 
 
 def default_plan(model: nn.Module) -> dict[str, Style]:
@@ -71,7 +77,7 @@ def _plan_of(model: nn.Module) -> dict[str, Style]:
             config = getattr(modules[owners[-1]], "config", None) if owners else None
             heads = _head_count(path, config, getattr(model, "config", None)) if owners else None
             plan[path] = _Linear(kind, dict(options), heads)
-            attention.update({owner: _Attention(heads) for owner in owners if heads})
+            attention.update({owner: partial(_shrink_attention, heads) for owner in owners if heads})
     _settle_bystanders(modules, plan, attention)
     vocabulary = _vocabulary(model, modules, plan)
     loss: dict[str, Style] = {"": split_causal_loss} if vocabulary and hasattr(model, "get_output_embeddings") else {}
@@ -111,7 +117,11 @@ def _settle_bystanders(modules: dict[str, nn.Module], plan: dict[str, Style], at
 def _attention_around(path: str, modules: dict[str, nn.Module]) -> list[str]:
     parts = path.split(".")
     ancestors = (".".join(parts[:count]) for count in range(1, len(parts)))
-    return [ancestor for ancestor in ancestors if families.ATTENTION_WORD in type(modules[ancestor]).__name__]
+    return [
+        ancestor
+        for ancestor in ancestors
+        if any(families.ATTENTION_WORD in kind.__name__ for kind in type(modules[ancestor]).__mro__)
+    ]
 
 
 def _head_count(path: str, *configs: Any) -> int:
@@ -126,13 +136,13 @@ def _vocabulary(model: Any, modules: dict[str, nn.Module], plan: dict[str, Style
     """Styles for the embedding and the output layer, unless a weight's holders cannot all be split."""
     ends = []
     for getter in ("get_input_embeddings", "get_output_embeddings"):
-        try:
+        with suppress(AttributeError, NotImplementedError):
             ends.append(getattr(model, getter)())
-        except (AttributeError, NotImplementedError):
-            continue
     styles: dict[str, Style] = {}
     for weight in (getattr(end, "weight", None) for end in ends):
-        tied = {path: m for path, m in modules.items() if weight is not None and m._parameters.get("weight") is weight}
+        tied = {
+            path: m for path, m in modules.items() if weight is not None and own_parameters(m).get("weight") is weight
+        }
         chosen = {path: _vocabulary_style(module) for path, module in tied.items()}
         for path, style in chosen.items():
             plan.pop(path, None)
@@ -165,7 +175,7 @@ def _scale(layer: nn.Module, _: object, output: Tensor) -> Tensor:
 
 
 def _own_heads(heads: int, mesh: Mesh) -> int:
-    return Shares.in_units(mesh, heads, 1).sizes[0 if mesh.device_type == "ipu" else mesh.rank]
+    return even_sizes(heads, mesh.size())[held_positions(mesh)[0]]
 
 
 @dataclass(frozen=True)
@@ -194,33 +204,23 @@ class _Linear:
             # Attention code cannot count on zero heads: its cache would think that it is empty.
             # So a replica without any runs one head of zeros, and drops the result.
             if self.kind == "column":
-                layer.register_forward_hook(_BlankHead(unit * fused))
+                layer.register_forward_hook(partial(_blank_head, unit * fused))
             else:
                 layer.register_forward_pre_hook(_drop_blank_head)
         return layer
 
 
-@dataclass(frozen=True)
-class _BlankHead:
-    width: int
-
-    def __call__(self, layer: nn.Module, _: object, output: Tensor) -> Tensor:
-        return output.sum(-1, keepdim=True) + output.new_zeros(self.width)
+def _blank_head(width: int, layer: nn.Module, _: object, output: Tensor) -> Tensor:
+    return output.sum(-1, keepdim=True) + output.new_zeros(width)
 
 
 def _drop_blank_head(layer: nn.Module, inputs: tuple[Tensor, ...]) -> Tensor:
     return inputs[0][..., :0]
 
 
-@dataclass(frozen=True)
-class _Attention:
-    """Tells an attention module how many heads it has left. The config stays dense."""
-
-    heads: int
-
-    def __call__(self, module: nn.Module, mesh: Mesh) -> nn.Module:
-        for name in families.HEAD_ATTRIBUTES:
-            value = module.__dict__.get(name)
-            if isinstance(value, int):
-                setattr(module, name, value * max(1, _own_heads(self.heads, mesh)) // self.heads)
-        return module
+def _shrink_attention(heads: int, module: nn.Module, mesh: Mesh) -> nn.Module:
+    """Tell an attention module how many heads it has left. The config stays dense."""
+    for name in families.HEAD_ATTRIBUTES:
+        if isinstance(value := module.__dict__.get(name), int):
+            override(module, name, value * max(1, _own_heads(heads, mesh)) // heads)
+    return module

@@ -9,40 +9,38 @@ from typing import Any, Iterator
 import torch
 from torch import Tensor, nn
 
+from ..collectives.compat import COMPILED_PREFIX
+from ..collectives.cuts import Box
 from ..collectives.errors import ReplicaLostError, ShardError, ShardTypeError, ShardValueError
-from ..nn.meshes import mesh_of
-from ..nn.parameters import Layout, layouts_of
-from ..tensor.mesh import Mesh, exchange_over
-from . import checkpoint_format as file_format
-from . import ipu
-from .checkpoint_format import Contents, decode, encode, state_key
-from .gradients import check_optimizer
+from ..layout.mesh import Mesh, exchange_over, is_running
+from ..layout.parameter_spec import ParameterSpec
+from ..nn.parameters import check_optimizer
+from ..nn.record import record_of
+from ..training import ipu
+from . import format as file_format
+from .format import Contents, decode, encode, state_key
 
 Optimizer = torch.optim.Optimizer
 
 
-def _dense(value: Tensor, layout: Layout | None) -> Tensor:
-    if layout is None:
+def _dense(value: Tensor, spec: ParameterSpec | None) -> Tensor:
+    if spec is None:
         return value.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
-    return layout.gather(value).cpu()
-
-
-def _plain(name: str) -> str:
-    return name.replace("_orig_mod.", "")  # torch.compile's wrapper
+    return spec.gather(value).cpu()
 
 
 def _state(model: nn.Module) -> dict[str, Any]:
     """The state dict, in which shards are recognised by being the parameters themselves."""
-    state, layouts = model.state_dict(keep_vars=True), layouts_of(model)
+    state, specs = model.state_dict(keep_vars=True), record_of(model).specs
     held = set(map(id, state.values()))
     for name, parameter in model.named_parameters():
-        if parameter in layouts and id(parameter) not in held:
+        if parameter in specs and id(parameter) not in held:
             raise ShardValueError(
                 f"a state-dict hook replaces the shard {name}, so its layout is lost; remove the hook"
             )
         if parameter.is_meta:
             raise ShardValueError(f"{name} is on the meta device and holds no values; call model.to_empty(device=...)")
-    return {_plain(name): value for name, value in state.items()}
+    return {name.replace(COMPILED_PREFIX, ""): value for name, value in state.items()}
 
 
 def full_state_dict(model: nn.Module) -> dict[str, Any]:
@@ -51,9 +49,9 @@ def full_state_dict(model: nn.Module) -> dict[str, Any]:
     Tied weights are one tensor under each of their names.
     """
     ipu.fetch_weights(model)
-    state, layouts = _state(model), layouts_of(model)
+    state, specs = _state(model), record_of(model).specs
     tensors = {id(value): value for value in state.values() if isinstance(value, Tensor)}
-    dense = {key: _dense(value, layouts.get(value)) for key, value in tensors.items()}
+    dense = {key: _dense(value, specs.get(value)) for key, value in tensors.items()}
     return {name: dense.get(id(value), value) for name, value in state.items()}
 
 
@@ -65,18 +63,18 @@ def save(
     All replicas of the model's mesh must call this; the first one writes. The previous file at `path` stays
     whole until the new one is. `extra` holds JSON values, such as the step, which `load` returns.
     """
-    mesh, layouts = _live_mesh(model), layouts_of(model)
+    mesh, specs = _running_mesh(model), record_of(model).specs
     writes = mesh is None or not any(mesh.get_coordinate() or ())
     with _on_all_or_none(mesh, f"cannot save {path}"):
         file_format.check_json(extra)
         ipu.fetch_weights(model)
         entries, aliases = _model_entries(model)
-        sources = {name: (value, layouts.get(value)) for name, value in entries.items()}
+        sources = {name: (value, specs.get(value)) for name, value in entries.items()}
         described = None if optimizer is None else _describe_optimizer(model, optimizer, sources)
     tensors = {}
-    for name, (value, layout) in sources.items():
-        if writes or layout is not None:
-            dense = _dense(value, layout)
+    for name, (value, spec) in sources.items():
+        if writes or spec is not None:
+            dense = _dense(value, spec)
             tensors.update({name: dense} if writes else {})
     with _on_all_or_none(mesh, f"cannot save {path}"):
         if writes:
@@ -92,16 +90,16 @@ def load(model: nn.Module, path: str | os.PathLike[str], optimizer: Optimizer | 
     All replicas of the model's mesh must call this. Each reads only its own slices. On an error, the model
     and optimizer are left as they were.
     """
-    layouts = layouts_of(model)
-    with _on_all_or_none(_live_mesh(model), f"cannot load {path}"), file_format.read(os.fspath(path)) as opened:
+    specs = record_of(model).specs
+    with _on_all_or_none(_running_mesh(model), f"cannot load {path}"), file_format.read(os.fspath(path)) as opened:
         file, contents = opened
         entries, aliases = _model_entries(model)
         keys = _match_keys(file, contents, entries, aliases)
-        values = {name: _read(file, keys[name], value, layouts.get(value)) for name, value in entries.items()}
+        values = {name: _read(file, keys[name], value, specs.get(value)) for name, value in entries.items()}
         for alias, name in aliases.items():
             other = keys.get(alias, keys[name])
             if other != keys[name] and not torch.equal(
-                values[name], _read(file, other, entries[name], layouts.get(entries[name]))
+                values[name], _read(file, other, entries[name], specs.get(entries[name]))
             ):
                 raise ShardValueError(f"{name} and {alias} are tied in this model but differ in the checkpoint")
         state = None if optimizer is None else _read_optimizer(file, contents, model, optimizer, keys)
@@ -115,9 +113,9 @@ def load(model: nn.Module, path: str | os.PathLike[str], optimizer: Optimizer | 
     return contents.extra
 
 
-def _live_mesh(model: nn.Module) -> Mesh | None:
-    mesh = mesh_of(model)
-    return mesh if mesh is not None and mesh._is_live() else None
+def _running_mesh(model: nn.Module) -> Mesh | None:
+    mesh = record_of(model).mesh
+    return mesh if mesh is not None and is_running(mesh) else None
 
 
 @contextmanager
@@ -131,11 +129,8 @@ def _on_all_or_none(mesh: Mesh | None, what: str) -> Iterator[None]:
         if isinstance(error, ShardError):
             error.args = (f"{what}: {error}",)
     try:
-        told = (
-            []
-            if mesh is None
-            else list(zip(mesh.ranks, exchange_over(mesh, failure and (str(failure) or repr(failure)))))
-        )
+        problem = failure and (str(failure) or repr(failure))
+        told = [] if mesh is None else list(zip(mesh.ranks, exchange_over(mesh, problem)))
     except ReplicaLostError:
         if failure is None:
             raise
@@ -168,52 +163,44 @@ def _match_keys(file: Any, contents: Contents, entries: dict[str, Tensor], alias
     for alias, name in aliases.items():
         if alias in keys:
             keys.setdefault(name, keys[alias])
-    missing, unknown = (
-        [n for n in entries if n not in keys],
-        [k for k in stored if k not in entries and k not in aliases],
-    )
-    if missing or unknown:
-        lists = [
-            f"{title} {', '.join(names[:5])}{', ...' * (len(names) > 5)}"
-            for title, names in (("it lacks", missing), ("the model lacks", unknown))
-            if names
-        ]
+    missing, unknown = [n for n in entries if n not in keys], sorted(stored.keys() - entries.keys() - aliases.keys())
+    sides = (("it", missing), ("the model", unknown))
+    if lists := [f"{who} lacks {', '.join(names[:5])}{', ...' * (len(names) > 5)}" for who, names in sides if names]:
         raise ShardValueError(f"it is a checkpoint of another model: {'; '.join(lists)}")
     return keys
 
 
-def _read(file: Any, key: str, like: Tensor, layout: Layout | None) -> Tensor:
+def _read(file: Any, key: str, like: Tensor, spec: ParameterSpec | None) -> Tensor:
     """This replica's part of the tensor `key`, which must have the dense shape of `like`."""
-    stored, shape = file.get_slice(key), tuple((layout or like).shape)
+    stored, shape = file.get_slice(key), tuple((spec or like).shape)
     if tuple(stored.get_shape()) != shape:
         raise ShardValueError(
             f"it is a checkpoint of another model: {key} has shape {tuple(stored.get_shape())} there and {shape} here"
         )
-    if layout is None or 0 in shape:
+    if spec is None or 0 in shape:
         whole: Tensor = file.get_tensor(key).clone()  # not a view of the file, which may change
-        return whole if layout is None else layout.shard(whole).detach()
+        return whole if spec is None else spec.shard(whole)
 
-    def span_of(span: tuple[int, int]) -> Tensor:
-        start, length = span if span[1] else (0, 1)  # safetensors refuses an empty range at the end
-        piece: Tensor = stored[(slice(None),) * layout.dim + (slice(start, start + length),)]
-        return piece.narrow(layout.dim, 0, span[1])
+    def values_in(box: Box) -> Tensor:
+        # safetensors refuses an empty range at the end of a dim
+        piece: Tensor = stored[tuple(slice(start, stop) if stop > start else slice(0, 1) for start, stop in box)]
+        return piece[tuple(slice(stop - start) for start, stop in box)]
 
-    return layout.read(span_of)
+    return spec.read(values_in)
 
 
 def _named_groups(model: nn.Module, optimizer: Optimizer) -> list[dict[str, nn.Parameter]]:
     check_optimizer(model, optimizer)
-    if ipu.is_on_ipu(model):
-        raise ShardValueError("PopTorch keeps the optimizer's state in its own form on the IPU; leave out optimizer")
-    names = {parameter: _plain(name) for name, parameter in model.named_parameters()}
+    ipu.refuse_optimizer_state(model)
+    names = {parameter: name.replace(COMPILED_PREFIX, "") for name, parameter in model.named_parameters()}
     return [{names[parameter]: parameter for parameter in group["params"]} for group in optimizer.param_groups]
 
 
 def _describe_optimizer(
-    model: nn.Module, optimizer: Optimizer, sources: dict[str, tuple[Tensor, Layout | None]]
+    model: nn.Module, optimizer: Optimizer, sources: dict[str, tuple[Tensor, ParameterSpec | None]]
 ) -> dict[str, Any]:
     """The optimizer's part of the metadata. Adds its tensors to `sources`."""
-    layouts, groups = layouts_of(model), []
+    specs, groups = record_of(model).specs, []
     state: dict[str, dict[str, Any]] = {}
     for group, members in zip(optimizer.param_groups, _named_groups(model, optimizer)):
         settings = {
@@ -227,16 +214,13 @@ def _describe_optimizer(
                     entry[field] = {"value": encode(value, f"the optimizer's {field} of {name}")}
                     continue
                 elementwise = value.shape == parameter.shape
-                if value.ndim and not elementwise and parameter in layouts:
+                if value.ndim and not elementwise and parameter in specs:
                     raise ShardValueError(
                         f"the optimizer's {field} of {name} is not elementwise, so it has no dense form; "
                         "leave out optimizer, or use one such as AdamW"
                     )
                 entry[field] = {"elementwise": elementwise}
-                sources[state_key(name, field)] = (
-                    value.to_dense(),
-                    layouts.get(parameter) if elementwise else None,
-                )
+                sources[state_key(name, field)] = (value.to_dense(), specs.get(parameter) if elementwise else None)
     return {"class": type(optimizer).__name__, "groups": groups, "state": state}
 
 
@@ -244,7 +228,7 @@ def _read_optimizer(
     file: Any, contents: Contents, model: nn.Module, optimizer: Optimizer, keys: dict[str, str]
 ) -> dict[str, Any]:
     """The argument for `optimizer.load_state_dict`."""
-    saved, layouts, own = contents.optimizer, layouts_of(model), _named_groups(model, optimizer)
+    saved, specs, own = contents.optimizer, record_of(model).specs, _named_groups(model, optimizer)
     if saved is None:
         raise ShardValueError("it was saved without an optimizer; leave out optimizer to load the weights")
     if saved["class"] != type(optimizer).__name__:
@@ -267,10 +251,10 @@ def _read_optimizer(
                 if "value" in entry:
                     value = decode(entry["value"])
                 elif entry["elementwise"]:
-                    value = _read(file, key, parameter, layouts.get(parameter))
+                    value = _read(file, key, parameter, specs.get(parameter))
                 else:
                     value = file.get_tensor(key).clone()
-                    if value.ndim and parameter in layouts:
+                    if value.ndim and parameter in specs:
                         raise ShardValueError(f"{key} is not elementwise and cannot be sharded; leave out optimizer")
                 result["state"].setdefault(index, {})[field] = value
     return result

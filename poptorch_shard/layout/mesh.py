@@ -4,29 +4,25 @@ from __future__ import annotations
 
 import itertools
 import math
-from typing import Any, Sequence, Tuple, Union, cast
+import weakref
+from typing import Any, Callable, Optional, Sequence, Tuple, TypeVar, Union, cast
 
 import numpy
 import torch
 
-from ..collectives.backends.connect import Connector
+from ..collectives import membership
 from ..collectives.errors import ShardIndexError, ShardTypeError, ShardValueError, check_count
-from ..collectives.group import (
-    MAX_PLANNED_REPLICAS,
-    Group,
-    PlannedGroup,
-    Replicas,
-    adopt,
-    exchange,
-    find,
-    group_of_mesh,
-    new_group,
-    resolve,
-)
-from ..collectives.runtime import ALONE, HOW_TO_START, current, is_tracing
+from ..collectives.group import ActiveGroup, Group
+from ..collectives.membership import PlannedGroup, Replicas, as_planned, find, resolve
+from ..collectives.runtime import HOW_TO_START, current, is_tracing
 
 Axis = Union[int, str]
 Coordinate = Tuple[int, ...]
+_Names = Optional[Sequence[str]]
+T = TypeVar("T")
+
+_PLANS_PER_MESH = 1024
+_from_torch: weakref.WeakValueDictionary[int, Mesh] = weakref.WeakValueDictionary()  # by the id of their DeviceMesh
 
 
 class Mesh:
@@ -41,9 +37,10 @@ class Mesh:
     ((2, 3), 3)
     """
 
-    _everyone: Group | None = None  # an N-D mesh's members by rank, for moves that cross axes
+    _groups: tuple[PlannedGroup, ...] = ()  # by axis; none for an outsider of a DeviceMesh
+    _everyone: PlannedGroup | None = None  # an N-D mesh's members by rank, for moves that cross axes
 
-    def __init__(self, ranks: Any, names: Sequence[str] | None = None, device_type: str | None = None) -> None:
+    def __init__(self, ranks: Any, names: _Names = None, device_type: str | None = None) -> None:
         try:
             grid = numpy.array(ranks.tolist() if hasattr(ranks, "tolist") else ranks)  # torch would be traced
         except (TypeError, ValueError, RuntimeError) as error:
@@ -54,47 +51,29 @@ class Mesh:
                 f"a mesh's ranks must be a nest of ints from 0, such as [[0, 1], [2, 3]], got {ranks!r}; "
                 "to give only a shape, use Mesh.from_shape"
             )
-        self._build(flat, tuple(grid.shape), names, device_type)
-
-    def _build(
-        self,
-        flat: tuple[int, ...],
-        shape: tuple[int, ...],
-        names: Sequence[str] | None,
-        device_type: str | None,
-    ) -> None:
         if len(set(flat)) != len(flat):
             raise ShardValueError(f"a mesh must not repeat a rank, got {list(flat)}")
-        self._describe(flat, shape, names, device_type)
-        self._groups = tuple(PlannedGroup(self._lines(axis)) for axis in range(self.ndim))
+        self._describe(flat, grid.shape, names, device_type)
+        self._groups = tuple(PlannedGroup(lines(self, axis)) for axis in range(self.ndim))
         self._everyone = PlannedGroup((tuple(sorted(flat)),)) if self.ndim > 1 else None
-        if self._is_live():
+        if is_running(self):
             for group in filter(None, (*self._groups, self._everyone)):
-                new_group(*group._partition)
+                membership.new_group(*group.partition)
 
-    def _describe(
-        self,
-        flat: tuple[int, ...],
-        shape: tuple[int, ...],
-        names: Sequence[str] | None,
-        device_type: str | None,
-    ) -> None:
-        self.ranks, self.shape, self.ndim = flat, shape, len(shape)
+    def _describe(self, flat: Sequence[int], shape: Sequence[int], names: _Names, device_type: str | None) -> None:
+        self.ranks, self.shape, self.ndim = tuple(flat), tuple(shape), len(shape)
         self.names = None if names is None else (names,) if isinstance(names, str) else tuple(names)
-        if self.names is not None and (
-            len(self.names) != self.ndim or len({n for n in self.names if isinstance(n, str)}) != self.ndim
-        ):
+        different = {name for name in self.names or () if isinstance(name, str)}
+        if self.names is not None and not len(self.names) == len(different) == self.ndim:
             raise ShardValueError(f"a mesh of shape {shape} needs {self.ndim} different names, got {names!r}")
         if device_type is not None and not _is_device_type(device_type):
             raise ShardValueError(f"device_type must be None, 'cpu', 'cuda', 'ipu' or the like, got {device_type!r}")
         self.device_type = device_type
         self._parent: Mesh | None = None
-        self._memo: dict[Any, Any] = {}  # live groups, sub-meshes, plans and the DeviceMesh
+        self._memo: dict[Any, Any] = {}  # running groups, sub-meshes, plans and the DeviceMesh
 
     @classmethod
-    def from_shape(
-        cls, shape: Sequence[int], names: Sequence[str] | None = None, device_type: str | None = None
-    ) -> Mesh:
+    def from_shape(cls, shape: Sequence[int], names: _Names = None, device_type: str | None = None) -> Mesh:
         """Ranks 0, 1, 2, ... in a grid. One size may be -1, for whatever uses all running replicas.
 
         >>> ps.run_replicas(lambda _: ps.Mesh.from_shape((-1, 2), ("data", "tensor"))["tensor"].rank, 4)
@@ -113,10 +92,10 @@ class Mesh:
                     f"{known}: {HOW_TO_START.format(n=known)}"
                 )
             sizes[sizes.index(-1)] = running // known
-        if math.prod(sizes) > MAX_PLANNED_REPLICAS:
-            raise ShardValueError(f"a mesh has at most {MAX_PLANNED_REPLICAS} replicas, got shape {shape}")
-        mesh = cls.__new__(cls)
-        mesh._build(tuple(range(math.prod(sizes))), tuple(sizes), names, device_type)
+        if math.prod(sizes) > membership.MAX_PLANNED_REPLICAS:
+            raise ShardValueError(f"a mesh has at most {membership.MAX_PLANNED_REPLICAS} replicas, got shape {shape}")
+        mesh = cls.__new__(cls)  # a subclass's constructor may take other arguments
+        Mesh.__init__(mesh, numpy.arange(math.prod(sizes)).reshape(sizes), names, device_type)
         return mesh
 
     @classmethod
@@ -124,33 +103,24 @@ class Mesh:
         """The mesh with a torch `DeviceMesh`'s ranks, names and process groups. Its members call this."""
         if not hasattr(device_mesh, "mesh_dim_names"):
             raise ShardTypeError(f"expected a DeviceMesh of torch 2.2 or later, got {device_mesh!r}")
-        known = device_mesh.__dict__.get("_poptorch_shard_mesh")
-        if isinstance(known, Mesh):
+        if (known := _from_torch.get(id(device_mesh))) is not None:
             return known
         mesh, grid = cls.__new__(cls), device_mesh.mesh
-        mesh._describe(
-            tuple(grid.flatten().tolist()),
-            tuple(grid.shape),
-            device_mesh.mesh_dim_names,
-            device_mesh.device_type,
-        )
-        lines = [mesh._line_through(current().rank, axis) for axis in range(mesh.ndim)]
+        mesh._describe(grid.flatten().tolist(), grid.shape, device_mesh.mesh_dim_names, device_mesh.device_type)
+        own = [mesh._line_through(current().rank, axis) for axis in range(mesh.ndim)]
         if device_mesh.get_coordinate() is not None:
-            for axis, line in enumerate(lines):
-                adopt(device_mesh.get_group(axis), line)
-            mesh._groups = tuple(PlannedGroup((line,)) for line in lines)
+            for axis, line in enumerate(own):
+                membership.adopt(device_mesh.get_group(axis), line)
+            mesh._groups = tuple(PlannedGroup((line,)) for line in own)
             if mesh.ndim > 1 and mesh.size() == current().size:  # a new group would need the other replicas too
-                mesh._everyone = PlannedGroup(resolve(mesh.size())._partition)
-        else:
-            mesh._groups = ()
-        mesh._memo["device mesh"] = device_mesh
-        device_mesh.__dict__["_poptorch_shard_mesh"] = mesh
+                mesh._everyone = as_planned(resolve(mesh.size()))
+        mesh._memo["device mesh"], _from_torch[id(device_mesh)] = device_mesh, mesh
         return mesh
 
     def to_device_mesh(self) -> Any:
         """A torch `DeviceMesh` like this one. Every replica must make the first call."""
         if "device mesh" not in self._memo:
-            if not torch.distributed.is_available() or not isinstance(current().connect, Connector):
+            if not membership.uses_torch_distributed():
                 raise ShardValueError(
                     "a DeviceMesh needs torch.distributed, which the simulator does not use; "
                     'start the replicas with backend="shm", "gloo" or "nccl", or with torchrun'
@@ -160,9 +130,9 @@ class Mesh:
             from torch.distributed.device_mesh import DeviceMesh
 
             kind = self.device_type or ("cuda" if resolve(current().size).backend == "nccl" else "cpu")
-            whole = self._parent or self
+            whole = whole_mesh(self)
             if whole is self:
-                exchange(resolve(current().size), None)  # torch's wait for the others would ignore our timeout
+                resolve(current().size).exchange(None)  # torch's wait for the others would ignore our timeout
                 made = DeviceMesh(kind, torch.tensor(self.ranks).view(self.shape), mesh_dim_names=self.names)
             else:
                 process_group = whole.to_device_mesh().get_group(whole._groups.index(self._groups[0]))
@@ -172,15 +142,14 @@ class Mesh:
 
     def size(self, axis: Axis | None = None) -> int:
         """The number of replicas in the mesh, or along one axis."""
-        return len(self.ranks) if axis is None else self.shape[self._index(axis)]
+        return len(self.ranks) if axis is None else self.shape[axis_index(self, axis)]
 
     def get_group(self, axis: Axis | None = None) -> Group:
         """The replicas in line with this one along `axis`, which a 1-D mesh may leave out."""
-        index = self._index(axis)
-        groups = self._own_groups()
+        index, groups = axis_index(self, axis), self._own_groups()
         if not groups:
-            self._refuse_outsider()
-        return (groups or self._groups)[index]
+            refuse_outsider(self)
+        return groups[index] if groups else self._groups[index]
 
     def get_local_rank(self, axis: Axis | None = None) -> int:
         """This replica's position along `axis`."""
@@ -199,16 +168,15 @@ class Mesh:
 
     def __getitem__(self, axis: Axis) -> Mesh:
         """The 1-D mesh through this replica along `axis`; the first such line if it has no coordinate."""
-        index = self._index(axis)
+        index = axis_index(self, axis)
         if self.ndim == 1:
             return self
-        line = self._line_through(current().rank if self._is_live() else self.ranks[0], index)
+        line = self._line_through(current().rank if is_running(self) else self.ranks[0], index)
         if (index, line) not in self._memo:
             mesh = self._memo[index, line] = Mesh.__new__(Mesh)
             mesh._describe(line, (len(line),), self.names and self.names[index], self.device_type)
             mesh._groups, mesh._parent = self._groups[index : index + 1], self
-        made: Mesh = self._memo[index, line]
-        return made
+        return cast(Mesh, self._memo[index, line])
 
     def __contains__(self, rank: object) -> bool:
         return rank in self.ranks
@@ -238,55 +206,90 @@ class Mesh:
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_memo": {}}
 
-    def _is_live(self) -> bool:
-        """Whether replicas that this mesh can name are running, outside a PopTorch trace."""
-        if self.device_type == "ipu" or is_tracing():
-            return False
-        return current() is not ALONE or (self._parent or self).ranks == (0,)
-
-    def _own_groups(self) -> list[Group] | None:
-        """This replica's group on each axis: none outside the mesh, and None if the mesh is not live."""
-        runtime, groups = self._memo.get("groups", (None, None))
-        if runtime is None or is_tracing() or runtime is not current():
-            if not self._is_live():
-                return None
+    def _own_groups(self) -> list[ActiveGroup] | None:
+        """This replica's group on each axis: none outside the mesh, and None if the mesh is not running."""
+        if not is_running(self):
+            return None
+        runtime, groups = self._memo.get("groups", (None, []))
+        if runtime is not current():
             groups = [group for group in map(find, self._groups) if group is not None]
             if self._everyone is not None:
                 find(self._everyone)  # connects it now, while replicas outside the mesh take part too
             self._memo["groups"] = current(), groups
-        return cast("list[Group]", groups)
-
-    def _is_outside(self) -> bool:
-        return self._own_groups() == []
-
-    def _refuse_outsider(self) -> None:
-        if self._is_outside():
-            raise ShardValueError(
-                f"replica {current().rank} is not in {self}; skip this where mesh.get_coordinate() is None"
-            )
-
-    def _index(self, axis: Axis | None) -> int:
-        if axis is None and self.ndim == 1:
-            return 0
-        if self.names is not None and axis in self.names:
-            return self.names.index(axis)
-        if isinstance(axis, int) and -self.ndim <= axis < self.ndim:
-            return axis % self.ndim
-        problem = "needs an axis here" if axis is None else f"has no axis {axis!r}"
-        raise ShardIndexError(f"{self} {problem}; use one of {[*(self.names or ()), *range(self.ndim)]}")
-
-    def _coordinates(self) -> list[Coordinate]:
-        """Each member's coordinate, in the order of `ranks`."""
-        return list(itertools.product(*map(range, self.shape)))
-
-    def _lines(self, axis: int) -> tuple[tuple[int, ...], ...]:
-        stride, size = math.prod(self.shape[axis + 1 :]), self.shape[axis]
-        starts = (i for i in range(len(self.ranks)) if i // stride % size == 0)
-        return tuple(self.ranks[start : start + stride * size : stride] for start in starts)
+        return cast("list[ActiveGroup]", groups)
 
     def _line_through(self, rank: int, axis: int) -> tuple[int, ...]:
-        lines = self._lines(axis)
-        return next((line for line in lines if rank in line), lines[0])
+        every = lines(self, axis)
+        return next((line for line in every if rank in line), every[0])
+
+
+def is_running(mesh: Mesh) -> bool:
+    """Whether replicas that `mesh` can name are running here, as those of an IPU never are."""
+    return mesh.device_type != "ipu" and membership.are_running((mesh._parent or mesh).ranks)
+
+
+def is_outside(mesh: Mesh) -> bool:
+    """Whether this replica is running, but is no member."""
+    return mesh._own_groups() == []
+
+
+def refuse_outsider(mesh: Mesh) -> None:
+    """Raise if this replica is no member."""
+    if is_outside(mesh):
+        raise ShardValueError(
+            f"replica {current().rank} is not in {mesh}; skip this where mesh.get_coordinate() is None"
+        )
+
+
+def whole_mesh(mesh: Mesh) -> Mesh:
+    """The mesh of which this one is a line, else itself."""
+    return mesh._parent or mesh
+
+
+def everyone_in(mesh: Mesh) -> Group | None:
+    """An N-D mesh's members as one group, by rank, if they are running and have one."""
+    return mesh._everyone if is_running(mesh) else None
+
+
+def torch_device(mesh: Mesh) -> str | None:
+    """The kind of device to put shards on, or None to leave them. PopTorch moves them to an IPU itself."""
+    return None if mesh.device_type == "ipu" else mesh.device_type
+
+
+def axis_index(mesh: Mesh, axis: Axis | None) -> int:
+    """The number of an axis, which a 1-D mesh may leave out."""
+    if axis is None and mesh.ndim == 1:
+        return 0
+    if mesh.names is not None and axis in mesh.names:
+        return mesh.names.index(axis)
+    if isinstance(axis, int) and -mesh.ndim <= axis < mesh.ndim:
+        return axis % mesh.ndim
+    problem = "needs an axis here" if axis is None else f"has no axis {axis!r}"
+    raise ShardIndexError(f"{mesh} {problem}; use one of {[*(mesh.names or ()), *range(mesh.ndim)]}")
+
+
+def coordinates(mesh: Mesh) -> list[Coordinate]:
+    """Each member's coordinate, in the order of `ranks`."""
+    return list(itertools.product(*map(range, mesh.shape)))
+
+
+def lines(mesh: Mesh, axis: int) -> tuple[tuple[int, ...], ...]:
+    """The ranks of each line along `axis`."""
+    stride, size = math.prod(mesh.shape[axis + 1 :]), mesh.shape[axis]
+    starts = (i for i in range(len(mesh.ranks)) if i // stride % size == 0)
+    return tuple(mesh.ranks[start : start + stride * size : stride] for start in starts)
+
+
+def cached_plan(mesh: Mesh, make: Callable[..., T], *key: Any) -> tuple[T, list[ActiveGroup]]:
+    """`make(coordinate, *key)`, which is worked out once, and this replica's group on each axis."""
+    groups = mesh._own_groups() or [resolve(mesh.get_group(axis)) for axis in range(mesh.ndim)]
+    at, plans = tuple([group.position() for group in groups]), mesh._memo.setdefault("plans", {})
+    plan: T | None = plans.get((make, at, type(groups[0]), key))
+    if plan is None:
+        if len(plans) >= _PLANS_PER_MESH:
+            plans.clear()
+        plan = plans[make, at, type(groups[0]), key] = make(at, *key)
+    return plan, groups
 
 
 def _is_device_type(name: str) -> bool:
@@ -309,11 +312,11 @@ def as_mesh(value: Any) -> Mesh:
 def as_line(replication_factor: Replicas) -> Mesh:
     """The 1-D mesh that any `replication_factor` stands for."""
     if hasattr(replication_factor, "get_group"):
-        group_of_mesh(replication_factor)  # refuses more axes
+        membership.group_of_mesh(replication_factor)  # refuses more axes
         return as_mesh(replication_factor)
     group, mesh = resolve(replication_factor), Mesh.__new__(Mesh)
     mesh._describe(group.ranks, (group.size,), None, None)
-    mesh._groups = (PlannedGroup(group._partition),)
+    mesh._groups = (as_planned(group),)
     return mesh
 
 
@@ -321,5 +324,5 @@ def exchange_over(mesh: Mesh, value: Any) -> list[Any]:
     """Every member's small JSON `value`, in the order of `mesh.ranks`."""
     values = [value]
     for axis in reversed(range(mesh.ndim)):
-        values = [each for line in exchange(resolve(mesh.get_group(axis)), values) for each in line]
+        values = [each for line in resolve(mesh.get_group(axis)).exchange(values) for each in line]
     return values

@@ -10,11 +10,11 @@ from typing import Any, Callable, Iterable, NamedTuple, Sequence, TypeVar
 
 import torch
 
-from ..collectives.backends.transfer import Box, Shape, check_dim, extents
+from ..collectives.cuts import Box, Shape, check_dim, extents, slices
 from ..collectives.errors import ShardTypeError, ShardValueError, check_count
-from ..collectives.runtime import is_tracing
-from .mesh import Axis, Coordinate, Mesh, as_mesh
+from .mesh import Axis, Coordinate, Mesh, as_mesh, axis_index, coordinates, is_outside, is_running
 from .placements import Partial, Placement, Replicate, Shard, as_placement, chunk_sizes
+from .sections import Sections
 
 T = TypeVar("T")
 
@@ -62,6 +62,8 @@ class ShardSpec:
     placements: tuple[Placement, ...]
     tensor_meta: TensorMeta | None
     _blocks: dict[int, tuple[int, ...]]  # by sharding axis, the sizes of all blocks of its dim so far
+    _key: tuple[Any, ...]
+    _relatives: dict[tuple[Placement, ...], ShardSpec]  # the same tensor under other placements
 
     def __init__(self, mesh: Mesh, placements: Sequence[Placement], tensor_meta: TensorMeta | None = None) -> None:
         mesh = as_mesh(mesh)
@@ -72,7 +74,9 @@ class ShardSpec:
             tensor_meta = meta_of(tensor_meta.shape, tensor_meta.dtype)
             so_far: list[tuple[int, ...]] = [(extent,) for extent in tensor_meta.shape]
             for axis, placement in enumerate(listed):
-                if isinstance(placement, Shard):
+                if isinstance(placement, Sections):  # a layer has worked these out, and they are the only split
+                    blocks[axis] = tuple(map(sum, zip(*placement.sections)))
+                elif isinstance(placement, Shard):
                     dim = check_dim(placement.dim, tensor_meta.shape)
                     listed[axis], blocks[axis] = _subdivide(so_far[dim], dim, placement.sizes, mesh.shape[axis])
                     so_far[dim] = blocks[axis]
@@ -82,6 +86,7 @@ class ShardSpec:
                 if sizes is not None and (not sizes or len(sizes) % mesh.shape[axis]):
                     raise _wrong_count(sizes, mesh.shape[axis])
         self.__dict__.update(mesh=mesh, placements=tuple(listed), tensor_meta=tensor_meta, _blocks=blocks)
+        self.__dict__.update(_key=(mesh, self.placements, tensor_meta), _relatives={})
 
     @classmethod
     def from_dim_map(
@@ -136,12 +141,12 @@ class ShardSpec:
     @property
     def num_shards_map(self) -> list[int]:
         """For each tensor dim, the number of blocks along it."""
-        return [math.prod(self.mesh.shape[axis] for axis in self._axes(dim)) for dim in range(self.ndim)]
+        return [math.prod(self.mesh.shape[axis] for axis in axes_splitting(self, dim)) for dim in range(self.ndim)]
 
     @property
     def dim_map(self) -> list[int]:
         """For each tensor dim, the mesh axis that splits it, or -1."""
-        axes = [self._axes(dim) or [-1] for dim in range(self.ndim)]
+        axes = [axes_splitting(self, dim) or [-1] for dim in range(self.ndim)]
         for dim, splitting in enumerate(axes):
             if len(splitting) > 1:
                 raise ShardValueError(f"mesh axes {splitting} all split dim {dim}; use placements, not dim_map")
@@ -163,15 +168,17 @@ class ShardSpec:
     @property
     def local_shape(self) -> torch.Size:
         """The shape of this replica's block; `(0,)` outside the mesh."""
-        return torch.Size((0,) if self.mesh._is_outside() else self._here(self._shape_at))
+        return torch.Size((0,) if is_outside(self.mesh) else self._here(lambda at: shape_at(self, at)))
 
     def local_slices(self, rank: int | None = None) -> tuple[slice, ...]:
         """Where in the whole tensor this replica's block lies, or that of `rank`. Empty outside the mesh."""
-        if rank is None and not self.mesh._is_outside():
-            return self._here(self._slices_at)
-        if rank is None or check_count("rank", rank, 0) not in self.mesh.ranks:
-            return (slice(0, 0),) * self.ndim
-        return self._slices_at(self.mesh._coordinates()[self.mesh.ranks.index(rank)])
+        if rank is None and not is_outside(self.mesh):
+            box = self._here(lambda at: box_at(self, at))
+        elif rank is None or check_count("rank", rank, 0) not in self.mesh.ranks:
+            box = ((0, 0),) * self.ndim
+        else:
+            box = box_at(self, coordinates(self.mesh)[self.mesh.ranks.index(rank)])
+        return slices(box)
 
     def sharding_shapes(self, mesh_dim: Axis | None = None) -> Any:
         """The local shapes of the members in line with this replica along `mesh_dim`.
@@ -180,9 +187,9 @@ class ShardSpec:
         """
         if mesh_dim is None:
             return {axis: self.sharding_shapes(axis) for axis, p in enumerate(self.placements) if p.is_shard()}
-        axis = self.mesh._index(mesh_dim)
+        axis = axis_index(self.mesh, mesh_dim)
         members = range(self.mesh.shape[axis])
-        return self._here(lambda at: tuple(self._shape_at((*at[:axis], i, *at[axis + 1 :])) for i in members))
+        return self._here(lambda at: tuple(shape_at(self, (*at[:axis], i, *at[axis + 1 :])) for i in members))
 
     def offsets(self, mesh_dim: Axis | None = None) -> Any:
         """Where this replica's block starts along the dim that `mesh_dim` splits; 0 if it splits none.
@@ -191,8 +198,8 @@ class ShardSpec:
         """
         if mesh_dim is None:
             return tuple(self.offsets(axis) for axis in range(self.mesh.ndim))
-        axis, _ = self.mesh._index(mesh_dim), self._meta
-        return self._here(lambda at: sum(self._sizes(axis, at)[: at[axis]])) if axis in self._blocks else 0
+        axis, _ = axis_index(self.mesh, mesh_dim), self._meta
+        return self._here(lambda at: sum(sizes_at(self, axis, at)[: at[axis]])) if axis in self._blocks else 0
 
     def stable_hash(self) -> str:
         """A digest that is equal for equal specs in any process."""
@@ -206,11 +213,10 @@ class ShardSpec:
     def __hash__(self) -> int:
         return self._hash
 
-    def __setattr__(self, name: str, value: object) -> None:
+    def __setattr__(self, name: str, value: object = None) -> None:
         raise FrozenInstanceError(f"a ShardSpec is frozen; make a new one to change {name}")
 
-    def __delattr__(self, name: str) -> None:
-        self.__setattr__(name, None)
+    __delattr__ = __setattr__
 
     def __reduce__(self) -> tuple[Any, ...]:
         return ShardSpec, self._key
@@ -222,10 +228,6 @@ class ShardSpec:
     def __repr__(self) -> str:
         return "ShardSpec({!r}, {!r}, {!r})".format(*self._key)
 
-    @property
-    def _key(self) -> tuple[Mesh, tuple[Placement, ...], TensorMeta | None]:
-        return self.mesh, self.placements, self.tensor_meta
-
     @cached_property
     def _hash(self) -> int:
         return hash(self._key)
@@ -236,57 +238,12 @@ class ShardSpec:
             raise ShardValueError(f"{self} has no tensor_meta; add one with shallow_copy_with_tensor_meta")
         return self.tensor_meta
 
-    @cached_property
-    def _relatives(self) -> dict[tuple[Placement, ...], ShardSpec]:
-        return {self.placements: self}
-
-    def _like(self, placements: Any) -> ShardSpec:
-        """The same tensor under other placements. Made once, which also lets plans be found by identity."""
-        key = as_placements(placements, self.mesh)
-        found = self._relatives.get(key)
-        if found is None:
-            if len(self._relatives) >= 64:
-                self._relatives.clear()
-            found = self._relatives[key] = ShardSpec(self.mesh, key, self.tensor_meta)
-        return found
-
-    def _axes(self, dim: int) -> list[int]:
-        """The mesh axes that split `dim`, outermost first."""
-        return [axis for axis, placement in enumerate(self.placements) if placement.is_shard(dim)]
-
-    def _block(self, axes: Iterable[int], at: Coordinate) -> int:
-        index = 0
-        for axis in axes:
-            index = index * self.mesh.shape[axis] + at[axis]
-        return index
-
-    def _sizes(self, axis: int, at: Coordinate) -> tuple[int, ...]:
-        """How `axis` splits the block that the earlier axes leave to the member `at`."""
-        placement, members = self.placements[axis], self.mesh.shape[axis]
-        assert isinstance(placement, Shard)
-        parent = self._block((a for a in self._axes(placement.dim) if a < axis), at)
-        return self._blocks[axis][parent * members : (parent + 1) * members]
-
-    def _box_at(self, at: Coordinate) -> Box:
-        spans = []
-        for dim, extent in enumerate(self._meta.shape):
-            axes = self._axes(dim)
-            blocks, index = self._blocks[axes[-1]] if axes else (extent,), self._block(axes, at)
-            spans.append((sum(blocks[:index]), sum(blocks[: index + 1])))
-        return tuple(spans)
-
-    def _slices_at(self, at: Coordinate) -> tuple[slice, ...]:
-        return tuple(slice(*span) for span in self._box_at(at))
-
-    def _shape_at(self, at: Coordinate) -> Shape:
-        return extents(self._box_at(at))
-
     def _here(self, value_at: Callable[[Coordinate], T]) -> T:
         """The value for this replica; without a coordinate, the one that all members share."""
-        at = None if is_tracing() else self.mesh.get_coordinate()
+        at = self.mesh.get_coordinate() if is_running(self.mesh) else None
         if at is not None:
             return value_at(at)
-        first, *others = self.mesh._coordinates()
+        first, *others = coordinates(self.mesh)
         value = value_at(first)
         if any(value_at(other) != value for other in others):
             raise ShardValueError(
@@ -294,6 +251,73 @@ class ShardSpec:
                 "the mesh, in a PopTorch trace, or no replicas are running); use local_slices(rank)"
             )
         return value
+
+
+def with_placements(spec: ShardSpec, placements: Any) -> ShardSpec:
+    """The same tensor under other placements. Made once, which also lets plans be found by identity."""
+    key, known = as_placements(placements, spec.mesh), spec._relatives
+    found = spec if key == spec.placements else known.get(key)
+    if found is None:
+        if len(known) >= 64:
+            known.clear()
+        found = known[key] = ShardSpec(spec.mesh, key, spec.tensor_meta)
+    return found
+
+
+def dtype_of(spec: ShardSpec) -> torch.dtype:
+    """The dtype in the spec's meta."""
+    return spec._meta.dtype
+
+
+def axes_splitting(spec: ShardSpec, dim: int) -> list[int]:
+    """The mesh axes that split `dim`, outermost first."""
+    return [axis for axis, placement in enumerate(spec.placements) if placement.is_shard(dim)]
+
+
+def block_index(mesh: Mesh, axes: Iterable[int], at: Coordinate) -> int:
+    """Which of the blocks that `axes` make belongs to the member `at`."""
+    index = 0
+    for axis in axes:
+        index = index * mesh.shape[axis] + at[axis]
+    return index
+
+
+def sizes_at(spec: ShardSpec, axis: int, at: Coordinate) -> tuple[int, ...]:
+    """How `axis` splits the block that the earlier axes leave to the member `at`."""
+    placement, members = spec.placements[axis], spec.mesh.shape[axis]
+    assert isinstance(placement, Shard)
+    parent = block_index(spec.mesh, (a for a in axes_splitting(spec, placement.dim) if a < axis), at)
+    return spec._blocks[axis][parent * members : (parent + 1) * members]
+
+
+def placement_at(spec: ShardSpec, axis: int, at: Coordinate) -> Placement:
+    """What `axis` does to the block of the member `at`. A `Shard` has its sizes, and its dim from the end."""
+    placement = spec.placements[axis]
+    return Shard(placement.dim - spec.ndim, sizes_at(spec, axis, at)) if isinstance(placement, Shard) else placement
+
+
+def box_at(spec: ShardSpec, at: Coordinate) -> Box:
+    """Where the block of the member `at` lies, if no dim is fused."""
+    spans = []
+    for dim, extent in enumerate(spec.shape):
+        axes = axes_splitting(spec, dim)
+        blocks, index = spec._blocks[axes[-1]] if axes else (extent,), block_index(spec.mesh, axes, at)
+        spans.append((sum(blocks[:index]), sum(blocks[: index + 1])))
+    return tuple(spans)
+
+
+def boxes_at(spec: ShardSpec, at: Coordinate) -> list[Box]:
+    """The boxes of the whole tensor that the member `at` holds side by side: one for each fused section."""
+    box = box_at(spec, at)
+    for position, p in zip(at, spec.placements):
+        if isinstance(p, Sections):
+            return [(*box[: p.dim], (start, start + n), *box[p.dim + 1 :]) for start, n in p.spans(position)]
+    return [box]
+
+
+def shape_at(spec: ShardSpec, at: Coordinate) -> Shape:
+    """The shape of the block of the member `at`."""
+    return extents(box_at(spec, at))
 
 
 def _wrong_count(sizes: tuple[int, ...] | None, members: int) -> ShardValueError:

@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-# Classes, by name, that act like nn.Linear but store the weight as (in, out).
-TRANSPOSED_LINEARS = ("Conv1D",)
-
 # transformers' style names: the kind of layer, and its options. "fused" is the number of equal sections.
 STYLES: dict[str, tuple[str, dict[str, int]]] = {
     "colwise": ("column", {}),
@@ -42,7 +39,7 @@ PLANS = {
     },
 }
 
-# A layer inside a class whose name has this word is split in whole heads.
+# A layer inside a class that has a base with this word in its name is split in whole heads.
 ATTENTION_WORD = "Attention"
 # The config's fields that count the units of such a split; the first that is set.
 HEAD_COUNTS = ("num_key_value_heads", "num_attention_heads")

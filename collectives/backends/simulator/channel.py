@@ -7,10 +7,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..errors import ShardError, mismatch
-from .channel import Channel, lost
+from ...errors import ShardError, mismatch
+from ..channel import Channel, lost
+from ..transfer import Transfer
 from .scheduler import Scheduler
-from .transfer import Transfer
 
 
 class _Call(NamedTuple):

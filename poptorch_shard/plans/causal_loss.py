@@ -8,25 +8,26 @@ from __future__ import annotations
 from typing import Any
 
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
-from ..tensor.mesh import Mesh
+from ..collectives.compat import version_of
+from ..layout.mesh import Mesh, is_running
+from ..nn.layers import ColumnParallelLinear
+from ..nn.loss import cross_entropy
+from ..nn.patches import around_calls, override
 from .families import CAUSAL_LOSS_TYPES
-from .layers import ColumnParallelLinear
-from .loss import cross_entropy
 
 
-def split_causal_loss(model: Any, mesh: Mesh) -> nn.Module:
+def split_causal_loss(model: Any, mesh: Mesh) -> Any:
     """A plan's entry for the model itself. It leaves any other loss alone."""
     head = model.get_output_embeddings()
     built_in = hasattr(type(model), "loss_function") and "_loss_function" not in model.__dict__
     causal = built_in and getattr(model, "loss_type", None) in CAUSAL_LOSS_TYPES
-    if causal and isinstance(head, ColumnParallelLinear) and mesh.device_type != "ipu":
-        model.loss_function = loss = CausalLoss(mesh)
+    if causal and isinstance(head, ColumnParallelLinear) and is_running(mesh):
+        override(model, "loss_function", loss := CausalLoss(mesh))
         head.on_gather = loss.remember
-        model.register_forward_hook(loss.forget)
-    same: nn.Module = model
-    return same
+        around_calls(model, after=loss.forget)
+    return model
 
 
 class CausalLoss:
@@ -38,7 +39,7 @@ class CausalLoss:
 
     def remember(self, whole: Tensor, local: Tensor) -> None:
         """Note which local logits `whole` was gathered from."""
-        self._last = (whole, whole._version, local) if whole.requires_grad else None
+        self._last = (whole, version_of(whole), local) if whole.requires_grad else None
 
     def forget(self, *_: object) -> None:
         """Let go of them."""
@@ -57,7 +58,7 @@ class CausalLoss:
         target = F.pad(labels[..., 1:], (0, 1), value=ignore_index) if shift_labels is None else shift_labels
         target = target.flatten().to(logits.device)
         options: Any = {"ignore_index": ignore_index, "reduction": "mean" if num_items_in_batch is None else "sum"}
-        if self._last is not None and self._last[0] is logits and self._last[1] == logits._version:
+        if self._last is not None and self._last[0] is logits and self._last[1] == version_of(logits):
             local = self._last[2].flatten(0, -2).float()
             loss = cross_entropy(local, target, self._mesh, vocab_size=vocab_size, **options)
         else:  # the model has capped or scaled the logits since

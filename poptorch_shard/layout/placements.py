@@ -5,7 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any, Sequence
 
+from ..collectives.cuts import Cut
 from ..collectives.errors import ShardTypeError, ShardValueError, check_int, check_sizes
+from ..collectives.pairs import Collective
 
 
 class Placement:
@@ -78,7 +80,39 @@ def as_placement(value: Any) -> Placement:
     raise ShardTypeError(f"a placement must be Shard(dim), Replicate() or Partial(), got {value!r}")
 
 
+# The collective from one kind of placement to another. Moves run in this order, so that transfers find a block small.
+MOVES = {
+    "RS": "slice",
+    "PS": "reduce_scatter",
+    "SS": "all_to_all",
+    "PR": "all_reduce",
+    "RP": "to_partial",
+    "SR": "unshard",
+    "SP": "pad",
+}
+
+
+def kind_of_move(old: Placement, new: Placement) -> str:
+    """The key in `MOVES`, such as "PR" from `Partial()` to `Replicate()`."""
+    return str(old)[0] + str(new)[0]
+
+
+def move(old: Placement, new: Placement) -> Collective:
+    """The collective from `old` to `new` along one mesh axis. A `Shard` without sizes is in equal parts."""
+    name = MOVES[kind_of_move(old, new)]
+    split, join = (Cut(p.dim, p.sizes) if isinstance(p, Shard) else None for p in (new, old))
+    return Collective(name, split, join, 0 if name == "to_partial" else None)
+
+
+# The two default roundings: a tensor and a vocabulary split as DTensor does, and a layer's features evenly.
+
+
 def chunk_sizes(extent: int, parts: int) -> tuple[int, ...]:
-    """The sizes that `torch.chunk` gives, with zeros for the parts that it leaves out."""
+    """The sizes that `torch.chunk` gives, with zeros for the parts that it leaves out: 7 over 3 is 3, 3, 1."""
     size = -(-extent // parts)
     return tuple(max(0, min(size, extent - part * size)) for part in range(parts))
+
+
+def even_sizes(extent: int, parts: int, unit: int = 1) -> tuple[int, ...]:
+    """Whole units, as evenly as possible and the larger parts first: 7 over 3 is 3, 2, 2."""
+    return tuple((extent // unit + parts - 1 - part) // parts * unit for part in range(parts))

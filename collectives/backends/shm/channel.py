@@ -15,12 +15,14 @@ from typing import Callable, NamedTuple, Sequence
 import torch
 from torch import Tensor
 
-from ..errors import ShardError, mismatch
-from .arena import SLOT_BYTES, Arena, libc
+from ...cuts import Cut, Shape
+from ...errors import ShardError, mismatch
+from ...pairs import Collective
+from ..channel import Channel, decode_header, encode_header
+from ..departures import Departures
+from ..transfer import Transfer, plan_transfer
+from .arena import SLOT_BYTES, libc
 from .barrier import Barrier
-from .channel import Channel, decode_header, encode_header
-from .departures import Departures
-from .transfer import Cut, Shape, Transfer, plan_transfer
 
 # Up to this size, copying a whole input once is cheaper than picking out the parts that peers need.
 _SMALL_BYTES = 128 << 10
@@ -41,18 +43,10 @@ class ShmChannel(Channel):
 
     name = "shm"
 
-    def __init__(
-        self,
-        arena: Arena,
-        ranks: tuple[int, ...],
-        rank: int,
-        timeout: float,
-        spin: bool,
-        departures: Departures | None,
-    ) -> None:
-        super().__init__(ranks, rank)
-        self._arena, self._memory, self._departures = arena, arena.memory, departures
-        self._barrier = Barrier(arena, ranks, rank, timeout, spin, self._check_peers)
+    def __init__(self, barrier: Barrier, departures: Departures | None) -> None:
+        super().__init__(barrier.ranks, barrier.rank)
+        arena, barrier.check_peers = barrier.arena, self._check_peers
+        self._arena, self._memory, self._barrier, self._departures = arena, arena.memory, barrier, departures
         self._buffer = 0
         self._headers = [[arena.header(buffer, member) for member in range(self.size)] for buffer in (0, 1)]
         self._routes: dict[Transfer, _Route] = {}
@@ -128,8 +122,9 @@ class ShmChannel(Channel):
         # Each member reduces one part and shares it: 2m elements to read, not (n - 1)m.
         count, members = x.numel(), self.size
         cut = Cut(0, tuple((count + member) // members for member in range(members)))
-        scatter = Transfer(transfer.op, (count,), x.dtype, members, self.rank, cut, reduce=transfer.reduce)
-        gather = plan_transfer("all_gather", scatter.shape, x.dtype, members, self.rank, (cut,))
+        scatter = Transfer(Collective("reduce_scatter", cut), (count,), x.dtype, members, self.rank)
+        scatter.reduce, scatter.header = transfer.reduce, transfer.header
+        gather = plan_transfer(Collective("all_gather", join=cut), scatter.shape, x.dtype, members, self.rank)
         own = cut.parts(out.view(-1))[self.rank]
         self._stream(scatter, x.reshape(-1), own, header)
         self._stream(gather, own, out.view(-1), None)

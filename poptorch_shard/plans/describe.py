@@ -5,7 +5,7 @@ from __future__ import annotations
 from torch import nn
 
 from ..collectives.runtime import current
-from .parameters import layouts_of
+from ..nn.record import record_of
 
 
 class Table(str):
@@ -26,16 +26,16 @@ def describe(model: nn.Module, *, quiet: bool = False) -> str:
     bias       (2,)         Replicate            8
     total                                       32
     """
-    layouts, total = layouts_of(model), 0
+    specs, total = record_of(model).specs, 0
     rows = [("parameter", "dense shape", "placement", "local bytes")]
     for name, parameter in model.named_parameters():
-        layout = layouts.get(parameter)
-        size = parameter.numel() * parameter.element_size() // (len(parameter) if layout and layout.stacked else 1)
-        rows.append((name, str(tuple((layout or parameter).shape)), str(layout or "Replicate"), f"{size:,}"))
+        spec = specs.get(parameter)
+        size = parameter.numel() * parameter.element_size() // (len(parameter) if spec and spec.stacked else 1)
+        rows.append((name, str(tuple((spec or parameter).shape)), str(spec or "Replicate"), f"{size:,}"))
         total += size
     rows.append(("total", "", "", f"{total:,}"))
     *widths, last = (max(map(len, column)) for column in zip(*rows))
     table = "\n".join("  ".join([*map(str.ljust, row, widths), row[-1].rjust(last)]) for row in rows)
-    if not quiet and (not layouts or current().rank == 0):
+    if not quiet and (not specs or current().rank == 0):
         print(table)
     return Table(table)

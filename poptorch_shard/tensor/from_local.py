@@ -8,28 +8,24 @@ from typing import Any, Mapping, Sequence
 import torch
 from torch import Tensor
 
-from ..collectives.backends.transfer import check_dim
+from ..collectives.cuts import check_dim
 from ..collectives.errors import ShardValueError, mismatch
-from ..collectives.runtime import is_tracing
-from .mesh import Mesh, exchange_over
-from .placements import Placement, Shard
-from .spec import ShardSpec, as_placements, meta_of
+from ..layout.mesh import Mesh, axis_index, coordinates, exchange_over, is_outside
+from ..layout.placements import Placement, Shard
+from ..layout.spec import ShardSpec, as_placements, meta_of, shape_at
 
 
 def spec_of_local(
     local: Tensor, mesh: Mesh, placements: Any, sharding_shapes: Any, global_shape: Sequence[int] | None
 ) -> ShardSpec:
     """The spec for `ShardTensor.from_local`."""
-    listed, mode = (
-        as_placements(placements, mesh),
-        "dict" if isinstance(sharding_shapes, Mapping) else sharding_shapes,
-    )
+    listed, mode = as_placements(placements, mesh), "dict" if isinstance(sharding_shapes, Mapping) else sharding_shapes
     if not isinstance(mode, str) or mode not in ("infer", "chunk", "dict") or sharding_shapes == "dict":
         raise ShardValueError(
             f"sharding_shapes must be 'infer', 'chunk' or a dict of mesh axis to shapes, got {sharding_shapes!r}"
         )
     global_shape = None if global_shape is None else meta_of(global_shape, local.dtype).shape
-    outside = mesh._is_outside()
+    outside = is_outside(mesh)
     if mode == "chunk" or outside:
         if global_shape is None:
             raise ShardValueError(f"{'a replica outside the mesh' if outside else mode!r} needs global_shape=")
@@ -53,7 +49,7 @@ def spec_of_local(
 def _inferred(local: Tensor, mesh: Mesh, placements: tuple[Placement, ...]) -> ShardSpec:
     tracked = " that requires grad" * (local.requires_grad and torch.is_grad_enabled())
     mine: list[Any] = [list(local.shape), f"{local.ndim}-d {local.dtype} tensor{tracked} as {list(placements)}"]
-    held = [mine] * mesh.size() if is_tracing() else exchange_over(mesh, mine)
+    held = exchange_over(mesh, mine)
     if any(kind != mine[1] for _, kind in held):
         raise mismatch(mesh.ranks, [f"from_local of a {kind}" for _, kind in held])
 
@@ -61,7 +57,7 @@ def _inferred(local: Tensor, mesh: Mesh, placements: tuple[Placement, ...]) -> S
     for dim in range(local.ndim):
         axes = [a for a, p in enumerate(placements) if isinstance(p, Shard) and check_dim(p.dim, local.shape) == dim]
         extents: dict[tuple[int, ...], tuple[int, int]] = {}  # by block: its extent, and who holds it
-        for rank, at, (piece, _) in zip(mesh.ranks, mesh._coordinates(), held):
+        for rank, at, (piece, _) in zip(mesh.ranks, coordinates(mesh), held):
             extent, other = extents.setdefault(tuple(at[axis] for axis in axes), (piece[dim], rank))
             if extent != piece[dim]:
                 raise ShardValueError(
@@ -76,22 +72,18 @@ def _inferred(local: Tensor, mesh: Mesh, placements: tuple[Placement, ...]) -> S
             blocks = [sum(blocks[i : i + mesh.shape[axis]]) for i in range(0, len(blocks), mesh.shape[axis])]
         shape.append(blocks[0])
     spec = ShardSpec(mesh, sized, meta_of(shape, local.dtype))
-    for rank, at, (piece, _) in zip(mesh.ranks, mesh._coordinates(), held):
-        if list(spec._shape_at(at)) != piece:
+    for rank, at, (piece, _) in zip(mesh.ranks, coordinates(mesh), held):
+        if list(shape_at(spec, at)) != piece:
             raise ShardValueError(f"replica {rank}'s shape {tuple(piece)} does not fit {spec}; leave out the sizes")
     return spec
 
 
 def _from_shapes(
-    local: Tensor,
-    mesh: Mesh,
-    placements: tuple[Placement, ...],
-    sharding_shapes: Mapping[Any, Any],
-    global_shape: Sequence[int] | None,
+    local: Tensor, mesh: Mesh, placements: Sequence[Placement], by_axis: Any, global_shape: Sequence[int] | None
 ) -> ShardSpec:
     given = {
-        mesh._index(axis): tuple(tuple(meta_of(shape, local.dtype).shape) for shape in shapes)
-        for axis, shapes in sharding_shapes.items()
+        axis_index(mesh, axis): tuple(tuple(meta_of(shape, local.dtype).shape) for shape in shapes)
+        for axis, shapes in by_axis.items()
     }
     dims = {a: check_dim(p.dim, local.shape) for a, p in enumerate(placements) if isinstance(p, Shard)}
     sized, shape = list(placements), list(local.shape)
@@ -100,7 +92,7 @@ def _from_shapes(
         if len(shapes) != mesh.shape[axis] or any(len(piece) != local.ndim for piece in shapes):
             raise ShardValueError(
                 f"mesh axis {axis} is {placements[axis]!r}, so sharding_shapes needs its {mesh.shape[axis]} "
-                f"members' {local.ndim}-d shapes, got {dict(sharding_shapes)}; or use 'infer'"
+                f"members' {local.ndim}-d shapes, got {dict(by_axis)}; or use 'infer'"
             )
         if list(dims.values()).count(dim) == 1:
             sizes = getattr(placements[axis], "sizes", None) or [piece[dim] for piece in shapes]

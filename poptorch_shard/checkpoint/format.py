@@ -17,7 +17,7 @@ from typing import Any, Iterator, NamedTuple
 import torch
 from torch import Tensor
 
-from ..collectives.backends.transfer import dtype_name
+from ..collectives.cuts import dtype_name
 from ..collectives.errors import ShardTypeError, ShardValueError
 
 VERSION = 1

@@ -20,7 +20,7 @@ from typing import Any, Callable, List
 
 import torch
 
-from .channel import HEADER_BYTES
+from ..channel import HEADER_BYTES
 
 SLOT_BYTES = 512 << 10
 REASON = slice(64, 1024)

@@ -1,0 +1,1 @@
+"""The back end for CPU processes on one Linux host."""

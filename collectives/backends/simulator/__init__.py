@@ -1,0 +1,1 @@
+"""The back end whose replicas are threads of one process."""

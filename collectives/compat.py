@@ -1,0 +1,108 @@
+"""Every private name of torch and PopTorch that the package uses, and what differs between their versions.
+
+Each was checked on torch 2.0, 2.13 and 2.14, or in the source of PopTorch 3.4, unless it says otherwise.
+"""
+
+from __future__ import annotations
+
+import functools
+import sys
+import traceback
+from operator import attrgetter
+from typing import Any, Callable, TypeVar, cast
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.autograd import forward_ad
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+COMPILED_PREFIX = "_orig_mod."  # what torch.compile's wrapper puts in parameters' names
+Dropout = nn.modules.dropout._DropoutNd
+is_any_autocast_enabled = torch._C._is_any_autocast_enabled
+version_of = attrgetter("_version")  # of a tensor: it grows at each change in place
+
+
+def eager(fn: F) -> F:
+    """Run `fn` between compiled graphs, so that its collectives are never dropped, merged or reordered.
+
+    Importing Dynamo nearly doubles the time of `import torch`, so this waits until something else has.
+    """
+    hidden: F | None = None
+
+    @functools.wraps(fn)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        nonlocal hidden
+        if hidden is None:
+            disable = getattr(sys.modules.get("torch._dynamo"), "disable", None)
+            if disable is None:
+                return fn(*args, **kwargs)
+            hidden = disable(fn)
+        return hidden(*args, **kwargs)
+
+    return cast(F, wrapper)
+
+
+def autocast_dtype(kind: str) -> torch.dtype | None:
+    """The dtype of products on this kind of device, if autocast is on there."""
+    if hasattr(torch, "get_autocast_dtype"):  # from torch 2.4
+        on = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
+        return torch.get_autocast_dtype(kind) if on else None
+    if kind == "cpu":
+        return torch.get_autocast_cpu_dtype() if torch.is_autocast_cpu_enabled() else None
+    return torch.get_autocast_gpu_dtype() if kind == "cuda" and torch.is_autocast_enabled() else None
+
+
+def has_tangent(x: Tensor) -> bool:
+    """Whether `x` is a dual tensor of forward-mode differentiation."""
+    return forward_ad._current_level >= 0 and forward_ad.unpack_dual(x).tangent is not None
+
+
+def own_parameters(module: nn.Module) -> dict[str, nn.Parameter]:
+    """The parameters directly on `module`, by name. The public way is several times slower."""
+    return {name: parameter for name, parameter in module._parameters.items() if parameter is not None}
+
+
+def hooks_of(module: nn.Module, kind: str) -> dict[int, Any]:
+    """The module's "forward", "forward_pre" or "backward" hooks, by their id."""
+    return cast("dict[int, Any]", getattr(module, f"_{kind}_hooks"))
+
+
+def carry_hooks(dense: nn.Module, layer: nn.Module) -> None:
+    """Give `layer`, whose output is that of `dense`, its forward hooks. Gradient checkpointing adds one."""
+    for key, hook in dense._forward_hooks.items():
+        layer.register_forward_hook(hook, with_kwargs=key in dense._forward_hooks_with_kwargs)
+
+
+def cpu_backend(process_group: Any) -> Any:
+    """The part of a process group that moves CPU tensors, if any."""
+    try:
+        return process_group._get_backend(torch.device("cpu"))
+    except RuntimeError:
+        return None
+
+
+def timeout_of(process_group: Any) -> float | None:
+    """The seconds that a process group waits, if it says."""
+    timeout = getattr(getattr(cpu_backend(process_group), "options", None), "_timeout", None)
+    return timeout and float(timeout.total_seconds())
+
+
+def default_store() -> Any:
+    """The key-value store through which the default process group met."""
+    return dist.distributed_c10d._get_default_store()
+
+
+def poptorch_is_training() -> bool:
+    """Whether the current trace is for `poptorch.trainingModel`. Only the executor that is tracing knows."""
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        caller = frame.f_locals.get("self") if frame.f_globals.get("__package__") == "poptorch" else None
+        if isinstance(caller, sys.modules["poptorch"].PoplarExecutor):
+            return bool(getattr(caller, "_training", True))
+    return True  # the recipes with gradients also serve inference
+
+
+def poptorch_has_its_tracer() -> bool:
+    """Whether `poptorch` is the SDK's, whose tracer is compiled."""
+    return hasattr(sys.modules["poptorch"], "poptorch_core")
