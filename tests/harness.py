@@ -15,6 +15,7 @@ from ipu_fixture import poptorch_double
 import poptorch_shard as ps
 
 ROOT = Path(__file__).parent.parent
+FIXTURES = ROOT / "tests" / "fixtures"
 CPU_BACKENDS = ["simulator", "shm", "gloo"]
 CHECKED_BACKENDS = ["simulator", "shm", "gloo-checked"]
 

@@ -5,11 +5,10 @@ import json
 import os
 import resource
 import signal
-from pathlib import Path
 
 import pytest
 import torch
-from harness import run
+from harness import FIXTURES, run
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from torch import nn
@@ -18,8 +17,6 @@ from torch.testing import assert_close
 from toy_model import Toy, batch, build, plan, train_dense
 
 import poptorch_shard as ps
-
-FIXTURES = Path(__file__).parent / "fixtures"
 
 
 def adam(model, lr=0.01):
