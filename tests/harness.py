@@ -52,6 +52,11 @@ def run(fn, replicas, *args, backend="simulator"):
     return pool(backend, replicas).run(fn, *args)
 
 
+def total(group, size=1):
+    """The size of the group, found by an all-reduce of `size` elements."""
+    return ps.collectives.all_reduce_cross_replica_sum(torch.ones(size), group)[0].item()
+
+
 def device_for(backend):
     return "cuda" if backend == "nccl" or backend.endswith("+cuda") else "cpu"
 
@@ -123,6 +128,18 @@ def python(*arguments, env=None, timeout=150, **options):
         timeout=timeout,
         **{"cwd": ROOT, **options},
     )
+
+
+@contextlib.contextmanager
+def started(script, **env):
+    command, env = [sys.executable, "-c", script], {**os.environ, "OMP_NUM_THREADS": "1", **env}
+    with subprocess.Popen(
+        command, cwd=ROOT, env=env, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
+    ) as child:
+        try:
+            yield child
+        finally:
+            child.kill()
 
 
 def free_port():

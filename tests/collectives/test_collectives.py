@@ -352,3 +352,80 @@ def test_one_replica_needs_no_launcher():
 def test_sixty_four_simulated_replicas():
     totals = ps.run_replicas(lambda g: C.all_reduce_cross_replica_sum(torch.tensor(g.rank), 64).item(), 64)
     assert totals == [2016] * 64
+
+
+def gradient(backend, x_of, loss_of):
+    def body(group):
+        x = torch.as_tensor(x_of(group.rank), dtype=torch.float32).requires_grad_()
+        loss_of(x, group.rank).backward()
+        return x.grad.tolist()
+
+    return run(body, 2, backend=backend)
+
+
+@pytest.mark.parametrize("backend", CPU_BACKENDS)
+def test_a_replicated_loss_counts_once(backend):
+    assert gradient(backend, lambda r: [r + 1], lambda x, r: C.all_reduce_cross_replica_sum(x, 2) ** 2) == [[6], [6]]
+
+
+@pytest.mark.parametrize("backend", CPU_BACKENDS)
+def test_the_two_gathers_differ_in_backward(backend):
+    x_of = [[1, 2], [3, 4]].__getitem__
+    assert gradient(backend, x_of, lambda x, r: (r + 1) * C.all_gather_cross_replica(x, 2).sum()) == [[3, 3]] * 2
+    identical = C.all_gather_cross_replica_identical_grads_in
+    assert gradient(backend, x_of, lambda x, r: identical(x, 2).sum()) == [[1, 1]] * 2
+
+
+@pytest.mark.parametrize("backend", CPU_BACKENDS)
+def test_a_strided_incoming_gradient(backend):
+    def loss(x, rank):
+        return (C.all_gather_cross_replica(x, 2, dim=0).T * torch.arange(12).view(3, 4)).sum()
+
+    assert gradient(backend, lambda r: torch.ones(2, 3), loss) == [
+        [[0, 8, 16], [2, 10, 18]],
+        [[4, 12, 20], [6, 14, 22]],
+    ]
+
+
+@pytest.mark.parametrize("backend", CPU_BACKENDS)
+def test_src_is_a_position(backend):
+    def body(group):
+        return C.broadcast_cross_replica(torch.tensor([group.rank]), C.new_group([0, 1], [2, 3]), src=0).item()
+
+    assert run(body, 4, backend=backend) == [0, 0, 2, 2]
+
+
+@pytest.mark.parametrize("backend", CPU_BACKENDS)
+def test_all_reduce_of_a_strided_view(backend):
+    def body(group):
+        x = torch.arange(6.0) + 10 * group.rank
+        return C.all_reduce_cross_replica_sum(x[::2], 2).tolist(), (x - 10 * group.rank).tolist()
+
+    assert run(body, 2, backend=backend) == [([10, 14, 18], list(range(6)))] * 2
+
+
+@pytest.mark.parametrize("backend", CPU_BACKENDS)
+def test_bfloat16_adds_in_float32(backend):
+    def body(group):
+        return C.all_reduce_cross_replica_sum(torch.tensor(1 if group.rank else 256, dtype=torch.bfloat16), 5).item()
+
+    assert ps.run_replicas(body, 5, backend=backend) == [260] * 5
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("backend", ["simulator", "shm"])
+def test_all_to_all_eager_and_compiled(backend, compiled):
+    def body(group):
+        def forward(x):
+            C.all_reduce_cross_replica_sum(x, 2)  # unused, but it must still run
+            y = C.all_to_all_single_cross_replica(x * 1, 2)
+            return y, (y**2).sum()
+
+        x = (torch.tensor([0.0, 1.0]) + 10 * group.rank).requires_grad_()
+        with C.record() as calls:
+            y, loss = (torch.compile(forward, backend="aot_eager") if compiled else forward)(x)
+            loss.backward()
+        assert [call.op for call in calls] == ["all_reduce", "all_to_all", "all_to_all"]
+        return y.tolist(), x.grad.tolist()
+
+    assert run(body, 2, backend=backend) == [([0, 10], [0, 2]), ([1, 11], [20, 22])]

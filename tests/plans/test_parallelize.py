@@ -1,4 +1,4 @@
-"""parallelize with explicit plans: ties, randomness, and errors that leave the model alone."""
+"""parallelize with explicit plans: ties, flags, and errors that leave the model alone."""
 
 import copy
 import pickle
@@ -85,40 +85,6 @@ def test_a_module_used_twice_and_torchs_own_encoder_layer():
     run(body, 3)
 
 
-def train_with_dropout(group, reentrant):
-    model = ps.parallelize(build(seed=group.rank, dropout=0.3, reentrant=reentrant), line(), plan())
-    optimizer, masks = torch.optim.SGD(model.parameters(), lr=0.1), []
-    model.mlp[2].register_forward_hook(lambda _, __, out: masks.append(out[..., :2] == 0))
-    for step in range(3):
-        torch.rand(group.rank)  # as when one replica samples something to log
-        optimizer.zero_grad()
-        model(*batch(step))[1].backward()
-        optimizer.step()
-    ps.testing.assert_replicas_agree(model)
-    return ps.full_state_dict(model), torch.rand(3), masks
-
-
-@pytest.mark.parametrize("backend", ["simulator", "shm"])
-def test_dropout_never_makes_replicated_weights_drift(backend):
-    (state, sample, masks), (_, other_sample, other_masks) = run(train_with_dropout, 2, None, backend=backend)
-    assert torch.equal(sample, other_sample)
-    assert len({str(mask.tolist()) for mask in masks + other_masks}) == 6
-    for reentrant in (False, True):
-        assert_close(run(train_with_dropout, 2, reentrant, backend=backend)[0][:2], (state, sample))
-
-
-def test_split_regions_leave_the_shared_stream_where_it_was():
-    def body(group, sharded):
-        model = nn.Sequential(nn.Linear(4, 7), nn.Dropout(0.5 * sharded), nn.Linear(7, 4), nn.Linear(4, 5))
-        if sharded:
-            ps.parallelize(model, line(), {"0": Column(), "2": Row(), "3": Column()})
-        first, second = model(torch.ones(9, 4)), model(torch.ones(9, 4))
-        return torch.rand(3), torch.equal(first, second)
-
-    (expected, _), results = run(body, 1, False)[0], run(body, 3, True)
-    assert all(torch.equal(sample, expected) and not repeated for sample, repeated in results)
-
-
 def test_describe(capsys):
     table = run(lambda _: ps.describe(ps.parallelize(build(), line(), plan())), 2)[0]
     assert capsys.readouterr().out == f"{table}\n"
@@ -169,59 +135,3 @@ def test_errors_leave_the_model_as_it_was(styles, prepare, words):
         torch.optim.SGD(parameters, lr=0.1).step()
 
     run(body, 3)
-
-
-def twice(module, mesh):
-    module.register_forward_hook(lambda _, __, out: ps.collectives.all_reduce_cross_replica_sum(out, mesh, True))
-    return module
-
-
-def test_assert_matches_dense_names_what_differs():
-    def make():
-        return nn.Sequential(nn.Linear(4, 5), nn.Linear(5, 7), nn.Softmax(-1), nn.Linear(7, 2))
-
-    with pytest.raises(AssertionError, match="the gradient of 0.weight differs.*3 times.*off by the replica count"):
-        ps.testing.assert_matches_dense(make, torch.randn(2, 4), 3, {"0": twice})
-    with pytest.raises(AssertionError, match="output differs") as raised:
-        ps.testing.assert_matches_dense(make, torch.randn(2, 4), 3, {"1": Column(), "3": Row()})
-    assert "replica count" not in str(raised.value)
-
-
-def test_assert_replicas_agree_names_the_parameter_on_all_replicas():
-    def body(group, name):
-        model = ps.parallelize(build(), ps.Mesh.from_shape((2, 2), ("data", "tensor")), plan())
-        ps.testing.assert_replicas_agree(model)
-        model.get_parameter(name).data[0] += 1e-12 * (group.rank == 3)
-        with pytest.raises(AssertionError) as raised:
-            ps.testing.assert_replicas_agree(model)
-        return str(raised.value).partition(". ")[0]
-
-    assert run(body, 4, "norm.bias") == ["norm.bias differs between replicas 0 and 3"] * 4
-    assert run(body, 4, "mlp.0.bias") == ["mlp.0.bias differs between replicas 1 and 3"] * 4
-
-
-class SideBranch(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.up, self.down, self.skip = nn.Linear(4, 7), nn.Linear(7, 4), nn.Linear(4, 4)
-
-    def forward(self, x, fail=False):
-        hidden = torch.dropout(self.up(x), 0.5, True)
-        with ps.nn.shared_random():
-            side = self.skip(torch.dropout(x, 0.5, True))
-        assert not fail
-        return (self.down(torch.dropout(hidden, 0.5, True)) + torch.dropout(side, 0.5, True)).square().mean()
-
-
-def test_shared_random_and_an_error_inside_a_split_region():
-    def body(_):
-        model = ps.parallelize(SideBranch(), line(), {"up": Column(), "down": Row()})
-        step = ps.training_model(model, torch.optim.SGD(model.parameters(), lr=0.1), line())
-        with pytest.raises(AssertionError):
-            step(torch.randn(5, 4), fail=True)
-        losses = [step(torch.randn(5, 4)).item() for _ in range(3)]
-        ps.testing.assert_replicas_agree(model)
-        return losses
-
-    first, *others = run(body, 3)
-    assert others == [first] * 2

@@ -1,14 +1,16 @@
 """The 27 named matmuls against dense torch, and against their plans."""
 
+import gc
 import itertools
 import pickle
 
 import pytest
 import torch
-from harness import HOSTS, IPUS, differentiate, differentiate_on_ipu, dtype_for, run
+from harness import CPU_BACKENDS, HOSTS, IPUS, differentiate, differentiate_on_ipu, dtype_for, run
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 import poptorch_shard as ps
 from poptorch_shard import sharded
@@ -271,3 +273,57 @@ def test_dtypes_and_devices_must_agree():
 def test_a_huge_num_chunks_is_only_a_bound():
     arguments, expected = problem("rowcolrow", 3, 10**18, *operands(6, 4, 12))
     assert_close(differentiate("simulator", *arguments), expected)
+
+
+@pytest.mark.parametrize(("m", "k", "n", "chunks"), [(2, 5, 6, 1), (6, 5, 2, 2), (4, 5, 6, 5), (2, 1, 2, 3)])
+@pytest.mark.parametrize("backend", CPU_BACKENDS)
+def test_rowcolrow_squeezes_no_dim(backend, m, k, n, chunks):
+    x, y = torch.randn(m, k, dtype=torch.float64), torch.randn(k, n, dtype=torch.float64)
+
+    def body(g):
+        return sharded.rowcolrow_sharded_matmul(x.chunk(2)[g.rank], y.chunk(2, 1)[g.rank], 2, chunks)
+
+    assert_close(run(body, 2, backend=backend), (x @ y).chunk(2))
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_activation_checkpointing_matches_and_does_not_leak(reentrant):
+    def body(group):
+        x = torch.randn(5, 8, requires_grad=True)
+        up, down = (w.clone().requires_grad_() for w in torch.randn(2, 2, 8, 8)[group.rank])
+        live = []
+
+        def mlp(x):
+            return sharded.colrowrep_sharded_matmul(sharded.repcolcol_sharded_matmul(x, up, 2).tanh(), down, 2)
+
+        plain = torch.autograd.grad(mlp(x).square().sum(), [x, up, down])
+        for step in range(1, 21):
+            x.grad = up.grad = down.grad = None
+            checkpoint(mlp, x, use_reentrant=reentrant).square().sum().backward()
+            assert_close([x.grad, up.grad, down.grad], list(plain), rtol=0, atol=0)
+            if step in (2, 20):
+                gc.collect()
+                live.append(sum(t.numel() * t.element_size() for t in gc.get_objects() if type(t) is torch.Tensor))
+        return live
+
+    assert all(early == late for early, late in run(body, 2, backend="shm"))
+
+
+@pytest.mark.parametrize("chunks", [1, 2])
+@pytest.mark.parametrize("layout", ["rowcolrow", "repcolcol", "colrowrep"])
+@pytest.mark.parametrize("backend", CPU_BACKENDS)
+def test_autocast_gives_dense_dtypes(backend, layout, chunks):
+    x, y, dy = (torch.randint(-3, 4, shape).float() for shape in [(4, 6), (6, 8), (4, 8)])  # exact in bfloat16
+
+    def cut(t, kind, rank):
+        return t if kind == "rep" else t.chunk(2, -2 if kind == "row" else -1)[rank]
+
+    def body(g):
+        a, b = cut(x, layout[:3], g.rank).clone().requires_grad_(), cut(y, layout[3:6], g.rank).clone().requires_grad_()
+        with torch.autocast("cpu", torch.bfloat16):
+            out = sharded.sharded_matmul(a, b, 2, layout, chunks)
+        out.backward(cut(dy, layout[6:], g.rank).bfloat16())
+        return out.detach(), a.grad, b.grad
+
+    whole = [((x @ y).bfloat16(), layout[6:]), (dy @ y.T, layout[:3]), (x.T @ dy, layout[3:6])]
+    assert_close(run(body, 2, backend=backend), [[cut(*pair, r) for pair in whole] for r in range(2)], rtol=0, atol=0)

@@ -1,31 +1,20 @@
 """When one replica goes wrong, every survivor gets a named error, and nothing is left behind."""
 
 import contextlib
-import gc
 import json
 import os
-import random
 import signal
-import socket
-import subprocess
-import sys
 import threading
 import time
-import warnings
 
 import pytest
 import torch
-from harness import CPU_BACKENDS, ROOT, eventually, free_port, is_running, run
+from harness import CPU_BACKENDS, eventually, free_port, run, started, total
 
 import poptorch_shard as ps
 from poptorch_shard import collectives as C
-from poptorch_shard.collectives.backends.transfer import plan_transfer
 
 PROCESSES = ["shm", "gloo"]
-
-
-def total(group, size=1):
-    return C.all_reduce_cross_replica_sum(torch.ones(size), group)[0].item()
 
 
 def noting(folder, work):
@@ -178,55 +167,6 @@ def test_a_slow_replica_is_waited_for_up_to_the_timeout(backend):
         assert pool.run(total) == [3] * 3
 
 
-def test_a_timeout_is_reported_before_the_losses_that_it_causes():
-    def body(group):
-        if group.rank == 0:
-            raise ps.ReplicaLostError("its reply arrives first")
-        time.sleep(0.1)
-        raise ps.ReplicaTimeoutError("the cause")
-
-    with pytest.raises(ps.ReplicaTimeoutError, match="the cause"):
-        run(body, 2, backend="gloo")
-
-
-@contextlib.contextmanager
-def started(script, **env):
-    command, env = [sys.executable, "-c", script], {**os.environ, "OMP_NUM_THREADS": "1", **env}
-    with subprocess.Popen(
-        command, cwd=ROOT, env=env, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
-    ) as child:
-        try:
-            yield child
-        finally:
-            child.kill()
-
-
-@pytest.mark.parametrize(
-    ("backend", "how"),
-    [("simulator", signal.SIGINT), ("shm", signal.SIGINT), ("gloo", signal.SIGINT), ("gloo", signal.SIGKILL)],
-)
-def test_ending_the_caller_leaves_no_process_or_file(tmp_path, backend, how):
-    script = f"""
-import os, signal, torch, poptorch_shard as ps
-signal.signal(signal.SIGINT, signal.default_int_handler)
-def body(group):
-    ps.collectives.all_reduce_cross_replica_sum(torch.ones(1), group)
-    os.write(1, b"%d %d\\n" % (os.getpid(), os.getppid()))
-    while group.rank == 0:
-        torch.ones(50, 50) @ torch.ones(50, 50)
-    ps.collectives.all_reduce_cross_replica_sum(torch.ones(1), group)
-ps.run_replicas(body, 2, backend={backend!r})
-"""
-    with started(script, TMPDIR=str(tmp_path)) as caller:
-        pids = [int(pid) for _ in range(2) for pid in caller.stdout.readline().split()]
-        caller.send_signal(how)
-        assert caller.wait(30) == -how
-        if backend != "simulator":
-            eventually(lambda: not any(map(is_running, pids)), 10)
-        assert how == signal.SIGKILL or caller.stderr.read().endswith("KeyboardInterrupt\n")
-    assert not list(tmp_path.glob("poptorch_shard*"))
-
-
 @pytest.mark.parametrize("backend", PROCESSES)
 def test_a_killed_replica_with_torchruns_variables(backend):
     """torchrun itself would end the survivors before they could show their errors."""
@@ -249,26 +189,6 @@ except ps.ReplicaLostError as error:
         for survivor in replicas[:2]:
             output, errors = survivor.communicate(timeout=90)
             assert output.startswith("True") and "replica 2" in output, output + errors
-
-
-@pytest.mark.parametrize("failing", [0, 2])
-def test_all_fall_back_to_gloo_with_one_warning_if_one_cannot_attach(failing):
-    def body(group):
-        def full(*_):
-            raise OSError(28, "No space left on device")
-
-        with pytest.MonkeyPatch.context() as patch, warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            if group.rank == failing:
-                patch.setattr(os, "posix_fallocate", full)
-            fresh = C.new_group([0, 2, 1])
-        return fresh.backend, total(fresh), [str(warning.message) for warning in caught]
-
-    with ps.ReplicaPool(3, "shm", timeout=60) as pool:
-        results = pool.run(body)
-    assert [result[:2] for result in results] == [("gloo", 3)] * 3
-    (warning,) = (warning for result in results for warning in result[2])
-    assert f"replica {failing} cannot use shared memory" in warning and "No space" in warning
 
 
 @pytest.mark.parametrize("backend", PROCESSES)
@@ -303,85 +223,3 @@ def test_a_second_thread_may_not_use_a_busy_group(tmp_path, backend):
         return results[0]
 
     assert run(body, 2, backend=backend) == [2, 2]
-
-
-def test_signals_do_not_disturb_a_wait():
-    def body(group):
-        previous = signal.signal(signal.SIGALRM, lambda *_: None)
-        signal.setitimer(signal.ITIMER_REAL, 0.001, 0.001)
-        try:
-            return [time.sleep(0.02 * group.rank) or total(group) for _ in range(5)]
-        finally:
-            signal.setitimer(signal.ITIMER_REAL, 0)
-            signal.signal(signal.SIGALRM, previous)
-
-    assert run(body, 2, backend="shm") == [[2] * 5] * 2
-
-
-@pytest.mark.skipif(os.geteuid() != 0, reason="needs root, to act as a second user")
-def test_another_user_is_not_given_the_arena():
-    from poptorch_shard.collectives.backends.arena import _Handshake
-
-    first, second = _Handshake(2, 0), _Handshake(2, 1)
-    offer, (connected, tell) = first.offer(None), os.pipe()
-    pid = os.fork()
-    if pid == 0:
-        try:
-            os.setuid(65534)
-            with socket.socket(socket.AF_UNIX) as link:
-                link.settimeout(30)
-                link.connect(offer[0])
-                os.write(tell, b"c")
-                given = link.recvmsg(1, socket.CMSG_LEN(4))[1]
-            os._exit(int(bool(given) or os.access(f"/proc/{os.getppid()}/fd/{first.arena._fd}", os.R_OK)))
-        finally:
-            os._exit(2)
-    os.close(tell)
-    assert os.read(connected, 1) == b"c"
-    os.close(connected)
-    second.offer(None)
-    token = second.connect(offer)
-    first.hand_over(token), second.hand_over(token)
-    first.close(), second.close()
-    assert os.waitpid(pid, 0)[1] == 0
-    assert second.arena.memory[:16].hex() == token
-
-
-def soak(world, rounds):
-    """Mixed collectives on overlapping groups. Values follow from the round, so each replica can check them."""
-    groups = [world, C.new_group([2, 0, 1]), C.new_group([1, 3, 2])]
-    script, jitter, usage = random.Random(0), random.Random(world.rank), []
-    for index in range(rounds):
-        group, op = script.choice(groups), script.randrange(5)
-        width = script.choice([0, 1, 7, 1000, script.randrange(3000)]) if script.random() < 0.99 else 150_000
-        if jitter.random() < 0.02:
-            time.sleep(jitter.random() / 1000)
-        if group is not None:
-            base = torch.arange(group.size * width, dtype=torch.float32).view(group.size, width) % 251 + index % 97
-            xs, x = torch.stack([base * (rank + 1) for rank in group.ranks]), base * (world.rank + 1)
-            function, expected = [
-                (C.all_reduce_cross_replica_sum, xs.sum(0)),
-                (C.all_gather_cross_replica, xs),
-                (C.reduce_scatter_cross_replica_sum, xs.sum(0)[group.rank]),
-                (C.all_to_all_single_cross_replica, xs[:, group.rank]),
-                (C.broadcast_cross_replica, xs[0]),
-            ][op]
-            assert torch.equal(function(x, group), expected), f"round {index}"
-        if index + 1 in (rounds // 2, rounds):
-            # Caches of bounded size are still filling, and would hide a leak.
-            plan_transfer.cache_clear()
-            for each in filter(None, groups):
-                for cache in ("_routes", "_slots"):
-                    getattr(each._host, cache, {}).clear()
-            gc.collect()
-            files = min(time.sleep(0.01) or len(os.listdir("/proc/self/fd")) for _ in range(5))  # a poll may hold one
-            usage.append((files, sys.getallocatedblocks()))
-    return usage
-
-
-@pytest.mark.parametrize("backend", CPU_BACKENDS)
-def test_soak(backend):
-    rounds = int(os.environ.get("SOAK_ROUNDS", 1500))
-    for (early_files, early_blocks), (files, blocks) in run(soak, 4, rounds, backend=backend):
-        assert files == early_files
-        assert blocks - early_blocks < 500  # fewer than one for each round

@@ -3,15 +3,17 @@
 import functools
 import os
 import random
+import signal
 import subprocess
 import threading
+import time
 import traceback
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy
 import pytest
 import torch
-from harness import CPU_BACKENDS, eventually, is_running, pool, python, run, torchrun
+from harness import CPU_BACKENDS, eventually, is_running, pool, python, run, started, torchrun
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
@@ -183,6 +185,43 @@ def test_a_pool_keeps_its_processes_until_it_is_closed():
         replicas.run(meet)
 
 
+def test_a_timeout_is_reported_before_the_losses_that_it_causes():
+    def body(group):
+        if group.rank == 0:
+            raise ps.ReplicaLostError("its reply arrives first")
+        time.sleep(0.1)
+        raise ps.ReplicaTimeoutError("the cause")
+
+    with pytest.raises(ps.ReplicaTimeoutError, match="the cause"):
+        run(body, 2, backend="gloo")
+
+
+@pytest.mark.parametrize(
+    ("backend", "how"),
+    [("simulator", signal.SIGINT), ("shm", signal.SIGINT), ("gloo", signal.SIGINT), ("gloo", signal.SIGKILL)],
+)
+def test_ending_the_caller_leaves_no_process_or_file(tmp_path, backend, how):
+    script = f"""
+import os, signal, torch, poptorch_shard as ps
+signal.signal(signal.SIGINT, signal.default_int_handler)
+def body(group):
+    ps.collectives.all_reduce_cross_replica_sum(torch.ones(1), group)
+    os.write(1, b"%d %d\\n" % (os.getpid(), os.getppid()))
+    while group.rank == 0:
+        torch.ones(50, 50) @ torch.ones(50, 50)
+    ps.collectives.all_reduce_cross_replica_sum(torch.ones(1), group)
+ps.run_replicas(body, 2, backend={backend!r})
+"""
+    with started(script, TMPDIR=str(tmp_path)) as caller:
+        pids = [int(pid) for _ in range(2) for pid in caller.stdout.readline().split()]
+        caller.send_signal(how)
+        assert caller.wait(30) == -how
+        if backend != "simulator":
+            eventually(lambda: not any(map(is_running, pids)), 10)
+        assert how == signal.SIGKILL or caller.stderr.read().endswith("KeyboardInterrupt\n")
+    assert not list(tmp_path.glob("poptorch_shard*"))
+
+
 def test_replicas_listen_on_loopback_only():
     def listening(group):
         links = {os.path.realpath(f"/proc/self/fd/{fd}").rpartition("/")[2] for fd in os.listdir("/proc/self/fd")}
@@ -248,45 +287,3 @@ if {own_init}:
 def test_bad_launches(call, words):
     with pytest.raises(ps.ShardError, match=words):
         call()
-
-
-@pytest.mark.parametrize(
-    ("call", "words"),
-    [
-        (lambda x: C.all_gather_cross_replica(x, 2), "replication_factor=2 does not fit the 3 replicas.*pass 3"),
-        (lambda x: C.all_gather_cross_replica(x, 1), "replication_factor=1 does not fit"),
-        (lambda x: C.all_gather_cross_replica(x, "3"), "must be an int, a Group"),
-        (lambda x: C.all_gather_cross_replica(x, ps.Mesh([[0, 1, 2]])), "2 axes; pick one"),
-        (lambda x: C.all_gather_cross_replica([1.0], 3), "must be a plain torch.Tensor"),
-        (lambda x: C.all_gather_cross_replica(x.to_sparse(), 3), "to_dense"),
-        (lambda x: C.all_gather_cross_replica(x, 3, dim=2), r"dim 2 is out of range for shape \(4, 5\)"),
-        (lambda x: C.all_gather_cross_replica(x, 3, sizes=(4, 4, 4)), "pass dim="),
-        (lambda x: C.all_gather_cross_replica(x, 3, dim=0, sizes=(4, 4)), "each of the 3 replicas"),
-        (lambda x: C.all_gather_cross_replica(x, 3, dim=0, sizes=(4, 4, 1)), "position 2 a size of 1"),
-        (lambda x: C.reduce_scatter_cross_replica_sum(x, 3), "must start with the number of replicas, 3"),
-        (lambda x: C.reduce_scatter_cross_replica_sum(x, 3, dim=1), "equally over 3 replicas; pad it to 6"),
-        (lambda x: C.slice_cross_replica(x, 3, dim=0, sizes=(1, 1, 1)), "add up to 3"),
-        (lambda x: C.slice_cross_replica(x, 3, dim=0, sizes=(5, -1, 0)), "at least 0, got -1"),
-        (lambda x: C.all_to_all_single_cross_replica(x, 3), "cannot split dim 0"),
-        (lambda x: C.broadcast_cross_replica(x, 3, src=3), "use 0 to 2"),
-        (lambda x: C.all_reduce_cross_replica_max(x.cfloat(), 3), "cannot take the max"),
-        (lambda x: C.new_group([0, 3]), "rank 3 does not fit the 3"),
-        (lambda x: C.new_group([0, 1], [1, 2]), "repeat a rank"),
-        (lambda x: C.new_group([1, 0] if C.world().rank else [0, 1]), r"replica 0: .*\[\[0, 1]].*\n.*\[\[1, 0]]"),
-        (lambda x: C.all_gather_cross_replica(x, 3, dim=[0]), "dim must be an int"),
-        (lambda x: C.new_group(0, 1), "lists of ranks"),
-    ],
-)
-@pytest.mark.parametrize("backend", ["simulator", "shm"])
-def test_bad_arguments_raise_on_every_replica(backend, call, words):
-    def body(group):
-        with pytest.raises(ps.ShardError, match=words):
-            call(torch.ones(4, 5))
-        return C.all_reduce_cross_replica_sum(torch.tensor(1), 3).item()
-
-    assert run(body, 3, backend=backend) == [3] * 3
-
-
-def test_forward_mode_is_refused_not_dropped():
-    with torch.autograd.forward_ad.dual_level(), pytest.raises(ps.ShardError, match="forward-mode"):
-        C.all_reduce_cross_replica_sum(torch.autograd.forward_ad.make_dual(torch.ones(1), torch.ones(1)), 1)

@@ -1,0 +1,85 @@
+"""What is particular to the shared-memory back end. The common suites cover its values and gradients."""
+
+import os
+import signal
+import socket
+import time
+import warnings
+
+import pytest
+import torch
+from harness import run, total
+
+import poptorch_shard as ps
+from poptorch_shard import collectives as C
+
+
+def test_a_tensor_larger_than_the_arena():
+    def body(group):
+        arenas = [f"/proc/self/fd/{fd}" for fd in os.listdir("/proc/self/fd")]
+        size = max(os.stat(fd).st_size for fd in arenas if "memfd:poptorch_shard" in os.path.realpath(fd))
+        return C.all_reduce_cross_replica_sum(torch.ones(2 << 20), 2).unique().tolist(), size < 8 << 20
+
+    assert run(body, 2, backend="shm") == [([2], True)] * 2
+
+
+@pytest.mark.parametrize("failing", [0, 2])
+def test_all_fall_back_to_gloo_with_one_warning_if_one_cannot_attach(failing):
+    def body(group):
+        def full(*_):
+            raise OSError(28, "No space left on device")
+
+        with pytest.MonkeyPatch.context() as patch, warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            if group.rank == failing:
+                patch.setattr(os, "posix_fallocate", full)
+            fresh = C.new_group([0, 2, 1])
+        return fresh.backend, total(fresh), [str(warning.message) for warning in caught]
+
+    with ps.ReplicaPool(3, "shm", timeout=60) as pool:
+        results = pool.run(body)
+    assert [result[:2] for result in results] == [("gloo", 3)] * 3
+    (warning,) = (warning for result in results for warning in result[2])
+    assert f"replica {failing} cannot use shared memory" in warning and "No space" in warning
+
+
+def test_signals_do_not_disturb_a_wait():
+    def body(group):
+        previous = signal.signal(signal.SIGALRM, lambda *_: None)
+        signal.setitimer(signal.ITIMER_REAL, 0.001, 0.001)
+        try:
+            return [time.sleep(0.02 * group.rank) or total(group) for _ in range(5)]
+        finally:
+            signal.setitimer(signal.ITIMER_REAL, 0)
+            signal.signal(signal.SIGALRM, previous)
+
+    assert run(body, 2, backend="shm") == [[2] * 5] * 2
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="needs root, to act as a second user")
+def test_another_user_is_not_given_the_arena():
+    from poptorch_shard.collectives.backends.arena import _Handshake
+
+    first, second = _Handshake(2, 0), _Handshake(2, 1)
+    offer, (connected, tell) = first.offer(None), os.pipe()
+    pid = os.fork()
+    if pid == 0:
+        try:
+            os.setuid(65534)
+            with socket.socket(socket.AF_UNIX) as link:
+                link.settimeout(30)
+                link.connect(offer[0])
+                os.write(tell, b"c")
+                given = link.recvmsg(1, socket.CMSG_LEN(4))[1]
+            os._exit(int(bool(given) or os.access(f"/proc/{os.getppid()}/fd/{first.arena._fd}", os.R_OK)))
+        finally:
+            os._exit(2)
+    os.close(tell)
+    assert os.read(connected, 1) == b"c"
+    os.close(connected)
+    second.offer(None)
+    token = second.connect(offer)
+    first.hand_over(token), second.hand_over(token)
+    first.close(), second.close()
+    assert os.waitpid(pid, 0)[1] == 0
+    assert second.arena.memory[:16].hex() == token

@@ -1,0 +1,76 @@
+"""Random streams: shared where activations are replicated, and each replica's own where they are split."""
+
+import pytest
+import torch
+from harness import run
+from torch import nn
+from torch.testing import assert_close
+from toy_model import batch, build, plan
+
+import poptorch_shard as ps
+from poptorch_shard.nn import Column, Row
+
+
+def line():
+    return ps.Mesh.from_shape((-1,))
+
+
+def train_with_dropout(group, reentrant):
+    model = ps.parallelize(build(seed=group.rank, dropout=0.3, reentrant=reentrant), line(), plan())
+    optimizer, masks = torch.optim.SGD(model.parameters(), lr=0.1), []
+    model.mlp[2].register_forward_hook(lambda _, __, out: masks.append(out[..., :2] == 0))
+    for step in range(3):
+        torch.rand(group.rank)  # as when one replica samples something to log
+        optimizer.zero_grad()
+        model(*batch(step))[1].backward()
+        optimizer.step()
+    ps.testing.assert_replicas_agree(model)
+    return ps.full_state_dict(model), torch.rand(3), masks
+
+
+@pytest.mark.parametrize("backend", ["simulator", "shm"])
+def test_dropout_never_makes_replicated_weights_drift(backend):
+    (state, sample, masks), (_, other_sample, other_masks) = run(train_with_dropout, 2, None, backend=backend)
+    assert torch.equal(sample, other_sample)
+    assert len({str(mask.tolist()) for mask in masks + other_masks}) == 6
+    for reentrant in (False, True):
+        assert_close(run(train_with_dropout, 2, reentrant, backend=backend)[0][:2], (state, sample))
+
+
+def test_split_regions_leave_the_shared_stream_where_it_was():
+    def body(group, sharded):
+        model = nn.Sequential(nn.Linear(4, 7), nn.Dropout(0.5 * sharded), nn.Linear(7, 4), nn.Linear(4, 5))
+        if sharded:
+            ps.parallelize(model, line(), {"0": Column(), "2": Row(), "3": Column()})
+        first, second = model(torch.ones(9, 4)), model(torch.ones(9, 4))
+        return torch.rand(3), torch.equal(first, second)
+
+    (expected, _), results = run(body, 1, False)[0], run(body, 3, True)
+    assert all(torch.equal(sample, expected) and not repeated for sample, repeated in results)
+
+
+class SideBranch(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.up, self.down, self.skip = nn.Linear(4, 7), nn.Linear(7, 4), nn.Linear(4, 4)
+
+    def forward(self, x, fail=False):
+        hidden = torch.dropout(self.up(x), 0.5, True)
+        with ps.nn.shared_random():
+            side = self.skip(torch.dropout(x, 0.5, True))
+        assert not fail
+        return (self.down(torch.dropout(hidden, 0.5, True)) + torch.dropout(side, 0.5, True)).square().mean()
+
+
+def test_shared_random_and_an_error_inside_a_split_region():
+    def body(_):
+        model = ps.parallelize(SideBranch(), line(), {"up": Column(), "down": Row()})
+        step = ps.training_model(model, torch.optim.SGD(model.parameters(), lr=0.1), line())
+        with pytest.raises(AssertionError):
+            step(torch.randn(5, 4), fail=True)
+        losses = [step(torch.randn(5, 4)).item() for _ in range(3)]
+        ps.testing.assert_replicas_agree(model)
+        return losses
+
+    first, *others = run(body, 3)
+    assert others == [first] * 2
