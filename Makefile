@@ -3,7 +3,7 @@ BIN := .venv/bin
 WORKERS ?= -n 2 --dist worksteal
 FLOOR := $(CURDIR)/.venv-floor
 
-.PHONY: run test test-floor test-models test-hosts test-packaging test-ipu lint bench
+.PHONY: run test test-floor test-latest test-models test-hosts test-packaging test-ipu lint bench
 
 run: .venv/ready
 	$(BIN)/python examples/train_mlp.py $(ARGS)
@@ -14,6 +14,10 @@ test: .venv/ready
 # The oldest Python and torch that the package supports. Needs micromamba.
 test-floor: .venv-floor/ready
 	$(FLOOR)/bin/python -m pytest $(WORKERS) $(ARGS)
+
+# The newest torch and transformers that pip gives. Delete .venv-latest to upgrade them.
+test-latest: .venv-latest/ready
+	.venv-latest/bin/python -m pytest $(WORKERS) $(ARGS)
 
 test-models test-hosts test-packaging: test-%: .venv/ready
 	$(BIN)/python -m pytest -m $* $(ARGS)
@@ -45,4 +49,9 @@ bench: .venv/bench-ready
 .venv-floor/ready: setup.cfg
 	test -d $(FLOOR) || micromamba create -q -y -p $(FLOOR) -c conda-forge python=3.8 'pytorch=2.0.0=cpu_generic*' pip numpy
 	$(FLOOR)/bin/pip install -q -e ".[test]"
+	touch $@
+
+.venv-latest/ready: setup.cfg
+	test -d .venv-latest || $(PYTHON) -m venv .venv-latest
+	.venv-latest/bin/pip install -q --upgrade torch transformers -e ".[test,models]"
 	touch $@

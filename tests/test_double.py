@@ -1,5 +1,6 @@
 """The `poptorch` double is as strict as it claims, shown on raw `custom_op` calls."""
 
+import inspect
 import itertools
 import sys
 from collections import namedtuple
@@ -137,11 +138,22 @@ def hooked(W):
     return y
 
 
-@pytest.mark.parametrize("body", [Triple.apply, hooked, torch.no_grad()(lambda W: 3 * W)])
+@pytest.mark.parametrize("body", [lambda W: Triple.apply(W), hooked, torch.no_grad()(lambda W: 3 * W)])
 def test_python_cannot_change_the_backward_pass(poptorch, body):
     assert gradient(poptorch, body, torch.ones(2, 1)) == [[3], [3]]
     x = torch.ones(1, requires_grad=True)
     assert torch.autograd.grad(Triple.apply(x), x)[0] == 100
+
+
+def test_an_alias_of_apply_cannot_change_the_backward_pass(poptorch):
+    alias = Triple.apply
+    if inspect.isbuiltin(alias):  # from torch 2.14
+        with pytest.raises(poptorch.Error, match="Triple.apply was called through an alias"):
+            gradient(poptorch, alias, torch.ones(2, 1))
+    else:
+        assert gradient(poptorch, alias, torch.ones(2, 1)) == [[3], [3]]
+    x = torch.ones(1, requires_grad=True)
+    assert torch.autograd.grad(alias(x), x)[0] == 100
 
 
 @pytest.mark.parametrize("training, grad_enabled", list(itertools.product([False, True], repeat=2)))

@@ -1,12 +1,13 @@
 """What `forward` may do, and what it sees, while PopTorch traces it."""
 
+import inspect
 import threading
 from contextlib import contextmanager
 from typing import NamedTuple
 from unittest import mock
 
 import torch
-from torch.autograd.function import FunctionCtx, _SingleLevelFunction
+from torch.autograd.function import BackwardCFunction, Function, FunctionCtx, _SingleLevelFunction
 from torch.overrides import TorchFunctionMode
 
 CONVERSIONS = {"item", "tolist", "numpy", "cpu", "__bool__", "__int__", "__float__", "__index__", "__array__"}
@@ -184,8 +185,15 @@ def _call_with_wide_indices(func, name, args, kwargs):
 def function_backward_ignored():
     """Make an autograd Function in a trace just its `forward`, differentiated op by op."""
 
+    def is_exempt(cls):
+        return current() is None or cls.__module__.startswith(__package__ + ".")
+
+    def refuse(node):
+        if not is_exempt(node._forward_cls):
+            raise Error(f"{node._forward_cls.__name__}.apply was called through an alias, so its backward would run")
+
     def apply(cls, *args, **kwargs):
-        if current() is None or cls.__module__.startswith(__package__ + "."):
+        if is_exempt(cls):
             return super(_SingleLevelFunction, cls).apply(*args, **kwargs)
         ctx = FunctionCtx()
         ctx.needs_input_grad = tuple(isinstance(a, torch.Tensor) and a.requires_grad for a in args)
@@ -197,5 +205,8 @@ def function_backward_ignored():
         return result
 
     # Patched one class above `Function`, so that an alias such as `f = MyFunction.apply` is caught too.
-    with mock.patch.object(_SingleLevelFunction, "apply", classmethod(apply)):
+    # From torch 2.14, `Function.apply` is C code that never looks there. An alias then escapes any patch,
+    # and is refused when it makes its graph node.
+    base = Function if inspect.isbuiltin(Function.apply) else _SingleLevelFunction
+    with mock.patch.object(base, "apply", classmethod(apply)), mock.patch.object(BackwardCFunction, "__init__", refuse):
         yield
