@@ -3,6 +3,8 @@
 import gc
 import itertools
 import pickle
+from collections import Counter
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,12 +12,13 @@ from harness import CPU_BACKENDS, HOSTS, IPUS, differentiate, differentiate_on_i
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import poptorch_shard as ps
 from poptorch_shard import sharded
 from poptorch_shard.collectives import record
-from poptorch_shard.sharded import plan_matmul, product
+from poptorch_shard.sharded import plan_matmul
 
 LAYOUTS = ["".join(triple) for triple in itertools.product(("rep", "row", "col"), repeat=3)]
 CORE = ["rowcolrow", "repcolcol", "colrowrep"]
@@ -184,41 +187,66 @@ def test_more_chunks_do_not_mean_more_error(dtype):
     assert error(256) <= 1.01 * once_rounded
 
 
-def test_transfers_start_before_the_products_that_hide_them():
-    def body(group):
+class Timeline(TorchDispatchMode):
+    """Notes which of gloo's transfers are in flight while each matrix product runs."""
+
+    PRODUCTS = ("mm", "bmm", "addmm", "addmm_", "baddbmm", "baddbmm_")
+
+    def __init__(self):
+        super().__init__()
+        self.started, self.in_flight, self.hidden, self.most_of_one_op = [], set(), set(), 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func.overloadpacket.__name__ in self.PRODUCTS:
+            self.hidden |= self.in_flight
+        return func(*args, **(kwargs or {}))
+
+    def watch(self, call):
         from poptorch_shard.collectives.backends.distributed import DistributedChannel
 
-        events, start, multiply = [], DistributedChannel._start, product._multiply
+        start = DistributedChannel._start
 
-        def noting_start(self, transfer, x):
-            events.append(f"start {transfer.op}")
-            work, result = start(self, transfer, x)
-            return work, lambda: events.append(f"wait {transfer.op}") or result()
+        def noting_start(channel, transfer, x):
+            index = len(self.started)
+            self.started.append(transfer.op)
+            self.in_flight.add(index)
+            self.most_of_one_op = max(self.most_of_one_op, sum(self.started[i] == transfer.op for i in self.in_flight))
+            work, result = start(channel, transfer, x)
+            # Not at `result`, which comes later: a product after the wait has hidden nothing.
+            waiting = SimpleNamespace(
+                wait=lambda *timeout: self.in_flight.discard(index) or work.wait(*timeout),
+                is_completed=work.is_completed,
+            )
+            return waiting, result
 
-        def noting_multiply(tensors, role, *total):
-            events.append(["dX", "dY", "out"][role])
-            return multiply(tensors, role, *total)
-
-        x, y = torch.randn(2, 6, requires_grad=True), torch.randn(6, 2, requires_grad=True)
-        orders = []
-        with pytest.MonkeyPatch.context() as patch:
+        with pytest.MonkeyPatch.context() as patch, self:
             patch.setattr(DistributedChannel, "_start", noting_start)
-            patch.setattr(product, "_multiply", noting_multiply)
-            for layout, chunks in [("rowcolrow", 3), ("repcolcol", 1), ("colrowrep", 2)]:
-                sharded.sharded_matmul(x, y, 2, layout, chunks).sum().backward()
-                orders.append(", ".join(events).replace("all_", "").replace("reduce_", ""))
-                events.clear()
-        return orders
+            return call()
 
-    chunked, column, row = run(body, 2, backend="gloo")[0]
-    assert chunked == (
-        "start gather, wait gather, start gather, out, wait gather, start gather, out, wait gather, out, "
-        "start gather, dY, start scatter, wait gather, start gather, dX, "
-        "dY, wait scatter, start scatter, wait gather, start gather, dX, "
-        "dY, wait scatter, start scatter, wait gather, dX, wait scatter"
-    )
-    assert column == "out, dX, start reduce, dY, wait reduce"
-    assert row == "out, start reduce, out, wait reduce, start reduce, wait reduce, dX, dY"
+
+# For each pass: its transfers, and how many have no product to hide behind. That is so for the gather that the
+# first product needs, and for the sum of the last product.
+@pytest.mark.parametrize(
+    ("layout", "chunks", "forward", "backward"),
+    [
+        ("rowcolrow", 3, ({"all_gather": 3}, 1), ({"all_gather": 3, "reduce_scatter": 3}, 0)),
+        ("repcolcol", 1, ({}, 0), ({"all_reduce": 1}, 0)),
+        ("repcolcol", 2, ({}, 0), ({"all_reduce": 2}, 0)),
+        ("colrowrep", 2, ({"all_reduce": 2}, 1), ({}, 0)),
+    ],
+)
+def test_transfers_start_before_the_products_that_hide_them(layout, chunks, forward, backward):
+    def body(group):
+        x, y = torch.randn(2, 6, requires_grad=True), torch.randn(6, 2, requires_grad=True)
+        passes = Timeline(), Timeline()
+        out = passes[0].watch(lambda: sharded.sharded_matmul(x, y, 2, layout, chunks))
+        passes[1].watch(out.sum().backward)
+        for timeline, (transfers, exposed) in zip(passes, (forward, backward)):
+            assert Counter(timeline.started) == transfers and not timeline.in_flight
+            assert len(timeline.started) - len(timeline.hidden) == exposed
+            assert timeline.most_of_one_op <= 1  # with the chunk in use, that makes two alive
+
+    run(body, 2, backend="gloo")
 
 
 @pytest.mark.parametrize("mode", ["no_grad", "inference_mode", "compile", "in place", "backward under autocast"])
