@@ -196,3 +196,22 @@ def test_shard_parameter_keeps_ties_and_stops_an_earlier_optimizer():
             ps.training_model(first, early, ps.Mesh([0, 1, 2]))
 
     run(body, 3)
+
+
+def test_the_two_default_roundings():
+    """Features are split as evenly as they can be. `Shard` and vocabularies are split as `torch.chunk` does."""
+
+    def body(group):
+        mesh = ps.Mesh([0, 1, 2])
+        model = nn.Sequential(nn.Linear(1, 7), nn.Linear(7, 1), nn.Linear(1, 7), nn.Embedding(7, 1))
+        ps.parallelize(model, mesh, {"0": ps.nn.Column(), "1": ps.nn.Row(), "[23]": ps.nn.Vocab()})
+        even = [ColumnParallelLinear(1, 7, replication_factor=3), RowParallelLinear(7, 1, replication_factor=3)]
+        chunked = [VocabParallelEmbedding(7, 1, replication_factor=3), *model[2:]]
+        block = ps.shard_tensor(torch.ones(7), mesh, [ps.Shard(0)]).to_local()
+        return (
+            {layer.weight.numel() for layer in (*even, *model[:2])},
+            {len(block), *(layer.weight.numel() for layer in chunked)},
+        )
+
+    even, chunked = zip(*run(body, 3))
+    assert even == ({3}, {2}, {2}) and chunked == ({3}, {3}, {1})
