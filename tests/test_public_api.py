@@ -12,6 +12,7 @@ import torch
 from harness import FIXTURES
 
 import poptorch_shard as ps
+from poptorch_shard.collectives.runtime import ALONE
 
 MODULES = [ps, ps.collectives, ps.sharded, ps.nn, ps.testing]
 
@@ -21,7 +22,7 @@ INSTANCES = {
     ps.ReplicaPool: lambda: ps.ReplicaPool(1, "simulator"),
     ps.ShardSpec: lambda: ps.ShardSpec(ps.Mesh([0]), [ps.Replicate()]),
     ps.ShardTensor: lambda: ps.shard_tensor([1.0], ps.Mesh([0]), [ps.Replicate()]),
-    ps.collectives.Group: ps.collectives.world,
+    ps.collectives.Group: lambda: ps.collectives.Group(ALONE, ((0,),), ALONE.open((0,))),  # not an inner subclass
     ps.nn.ColumnParallelLinear: lambda: ps.nn.ColumnParallelLinear(1, 1, replication_factor=1),
     ps.nn.RowParallelLinear: lambda: ps.nn.RowParallelLinear(1, 1, replication_factor=1),
     ps.nn.VocabParallelEmbedding: lambda: ps.nn.VocabParallelEmbedding(1, 1, replication_factor=1),

@@ -32,7 +32,7 @@ class Column:
     sequence_dim: int | None = None
 
     def __call__(self, module: nn.Module, mesh: Mesh) -> nn.Module:
-        return ColumnParallelLinear.from_dense(module, replication_factor=mesh, **vars(self))
+        return ColumnParallelLinear.from_dense(module, replication_factor=mesh, **_options(self, Column))
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class Row:
     sequence_dim: int | None = None
 
     def __call__(self, module: nn.Module, mesh: Mesh) -> nn.Module:
-        return RowParallelLinear.from_dense(module, replication_factor=mesh, **vars(self))
+        return RowParallelLinear.from_dense(module, replication_factor=mesh, **_options(self, Row))
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,11 @@ class Vocab:
         if isinstance(module, nn.Embedding):
             return VocabParallelEmbedding.from_dense(module, replication_factor=mesh, sequence_dim=self.sequence_dim)
         sizes = chunk_sizes(features(module)[1], as_line(mesh).size())
-        return ColumnParallelLinear.from_dense(module, replication_factor=mesh, _sizes=sizes, **vars(self))
+        return ColumnParallelLinear.from_dense(module, replication_factor=mesh, _sizes=sizes, **_options(self, Vocab))
+
+
+def _options(style: object, kind: type) -> dict[str, Any]:
+    return {name: getattr(style, name) for name in kind.__annotations__}  # not the fields that a subclass adds
 
 
 def _summing_forward(module: nn.Module, mesh: Mesh, inner: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -311,6 +311,7 @@ def test_record_lists_ring_bytes(backend):
 def test_the_nccl_code_path_over_gloo(order, name):
     """Without a GPU this at least checks the packing, padding and ordering around NCCL's native calls."""
     from poptorch_shard.collectives.backends.nccl import NcclChannel
+    from poptorch_shard.collectives.group import ActiveGroup
     from poptorch_shard.collectives.runtime import current
 
     class OnCpu(NcclChannel):
@@ -319,7 +320,7 @@ def test_the_nccl_code_path_over_gloo(order, name):
 
     def call(_, x):
         channel = OnCpu(torch.distributed.group.WORLD, order, 60, None)
-        return CASES[name].call(x, C.Group(current(), (order,), (channel, channel)))
+        return CASES[name].call(x, ActiveGroup(current(), (order,), (channel, channel)))
 
     rows = list(zip(*sample(CASES[name], 3, torch.float64)))
     inputs, upstream, expected = zip(*(rows[order.index(rank)] for rank in range(3)))

@@ -215,3 +215,22 @@ def test_the_two_default_roundings():
 
     even, chunked = zip(*run(body, 3))
     assert even == ({3}, {2}, {2}) and chunked == ({3}, {3}, {1})
+
+
+def test_from_dense_takes_the_constructors_options_and_draws_no_numbers():
+    def dense():
+        return nn.Sequential(nn.Embedding(5, 4, padding_idx=1), nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 3, bias=False))
+
+    def sharded(group):
+        embedding, up, tanh, down = dense()
+        state = torch.get_rng_state()
+        layers = nn.Sequential(
+            VocabParallelEmbedding.from_dense(embedding, replication_factor=group),
+            ColumnParallelLinear.from_dense(up, replication_factor=group, unit=2),
+            tanh,
+            RowParallelLinear.from_dense(down, replication_factor=group, unit=2),
+        )
+        assert torch.equal(state, torch.get_rng_state()) and layers[1].shares.sizes == (4, 2, 2)
+        return layers
+
+    against_dense(dense, sharded, torch.tensor([[0, 1, 4], [3, 2, 1]]), 3)

@@ -8,7 +8,7 @@ from torch.testing import assert_close
 
 import poptorch_shard as ps
 from poptorch_shard.collectives import record
-from poptorch_shard.tensor.placements import chunk_sizes
+from poptorch_shard.layout.placements import chunk_sizes
 
 
 @pytest.mark.parametrize("smoothing", [0.0, 0.2])

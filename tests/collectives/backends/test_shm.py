@@ -58,7 +58,7 @@ def test_signals_do_not_disturb_a_wait():
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="needs root, to act as a second user")
 def test_another_user_is_not_given_the_arena():
-    from poptorch_shard.collectives.backends.arena import _Handshake
+    from poptorch_shard.collectives.backends.shm.arena import _Handshake
 
     first, second = _Handshake(2, 0), _Handshake(2, 1)
     offer, (connected, tell) = first.offer(None), os.pipe()
