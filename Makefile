@@ -1,9 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
-WORKERS ?= -n 2 --dist worksteal
+WORKERS ?= -n 2 --dist loadgroup
 FLOOR := $(CURDIR)/.venv-floor
 
-.PHONY: run test test-floor test-latest test-models test-hosts test-packaging test-ipu lint bench
+.PHONY: run test test-slow test-floor test-latest test-models test-hosts test-packaging test-ipu lint bench
 
 run: .venv/ready
 	$(BIN)/python examples/train_mlp.py $(ARGS)
@@ -11,9 +11,13 @@ run: .venv/ready
 test: .venv/ready
 	$(BIN)/python -m pytest $(WORKERS) $(ARGS)
 
-# The oldest Python and torch that the package supports. Needs micromamba.
+# What `test` leaves out for speed: the tests marked slow, and all examples of the property tests.
+test-slow: .venv/ready
+	ALL_EXAMPLES=1 $(BIN)/python -m pytest $(WORKERS) -m "slow or hypothesis" $(ARGS)
+
+# `test` and `test-slow` on the oldest Python and torch that the package supports. Needs micromamba.
 test-floor: .venv-floor/ready
-	$(FLOOR)/bin/python -m pytest $(WORKERS) $(ARGS)
+	ALL_EXAMPLES=1 $(FLOOR)/bin/python -m pytest $(WORKERS) -m "not (models or hosts or packaging)" $(ARGS)
 
 # The newest torch and transformers that pip gives. Delete .venv-latest to upgrade them.
 test-latest: .venv-latest/ready
@@ -26,7 +30,7 @@ test-models test-hosts test-packaging: test-%: .venv/ready
 test-ipu:
 	$(PYTHON) -c "import poptorch"
 	$(PYTHON) -m pip install -q -e ".[test]"
-	$(PYTHON) -m pytest -m ipu $(ARGS)
+	ALL_EXAMPLES=1 $(PYTHON) -m pytest -m ipu $(ARGS)
 
 lint: .venv/ready
 	$(BIN)/ruff check .

@@ -1,3 +1,8 @@
+import functools
+import gc
+import inspect
+import re
+
 import pytest
 import torch
 from harness import close_pools
@@ -9,11 +14,26 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 torch.set_num_threads(1)
+source_of = functools.lru_cache(inspect.getsource)
 
 
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Give the tests of each process back end to one worker, so that the other need not start its pools too."""
+    for item in items:
+        backend = item.callspec.params.get("backend") if hasattr(item, "callspec") else None
+        found = re.search('backend="(shm|gloo)', f'backend="{backend}' if backend else source_of(item.function))
+        if found and not item.get_closest_marker("slow"):
+            item.add_marker(pytest.mark.xdist_group(found[1]))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection walks all of torch and transformers
 
 
 def pytest_runtest_setup(item):

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from hypothesis import settings
 from ipu_fixture import poptorch_double
 
 import poptorch_shard as ps
@@ -18,6 +19,8 @@ ROOT = Path(__file__).parent.parent
 FIXTURES = ROOT / "tests" / "fixtures"
 CPU_BACKENDS = ["simulator", "shm", "gloo"]
 CHECKED_BACKENDS = ["simulator", "shm", "gloo-checked"]
+# For a test that needs a pool of its own size, or a heavy import on every replica.
+SLOW_SHM, SLOW_GLOO = (pytest.param(backend, marks=pytest.mark.slow) for backend in ("shm", "gloo"))
 
 # "+cuda" puts the tensors on one GPU.
 HOSTS = [(backend, n) for backend in CPU_BACKENDS for n in (1, 2, 3)] + [
@@ -28,6 +31,11 @@ SDK = [pytest.param("sdk", n, marks=pytest.mark.ipu) for n in (2, 4)]
 IPUS = [("double", n) for n in (2, 3, 4, 6)] + SDK
 
 _pools = {}
+
+
+def examples(count):
+    """Settings for a property test: `count` examples in `make test-slow`, and a fifth of them in `make test`."""
+    return settings(max_examples=count if os.environ.get("ALL_EXAMPLES") == "1" else max(3, count // 5))
 
 
 def pool(backend, replicas):

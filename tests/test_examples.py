@@ -5,6 +5,8 @@ import re
 import pytest
 from harness import ROOT, SDK, python, torchrun
 
+pytestmark = pytest.mark.slow
+
 DOUBLE = {"PYTHONPATH": str(ROOT / "tests" / "double")}
 
 

@@ -8,7 +8,7 @@ import signal
 
 import pytest
 import torch
-from harness import FIXTURES, run
+from harness import FIXTURES, SLOW_SHM, run
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from torch import nn
@@ -38,7 +38,7 @@ def resume(group, path):
     return [step(*batch(index)) for index in range(extra["step"], 4)], ps.full_state_dict(model)
 
 
-@pytest.mark.parametrize("backend", ["simulator", "shm"])
+@pytest.mark.parametrize("backend", ["simulator", SLOW_SHM])
 def test_saved_on_2x2_and_resumed_on_3_continues_as_dense(tmp_path, backend):
     dense, path = build(), tmp_path / "new folder" / "run.safetensors"
     expected = train_dense(dense, adam(dense), range(4), 0.5)[2:], dense.state_dict()
@@ -176,6 +176,7 @@ def test_a_failure_on_one_replica_is_a_failure_on_all(tmp_path):
     assert os.listdir(tmp_path) == ["0"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", ["disk full", "interrupted", "killed"])
 def test_a_failed_save_leaves_the_previous_checkpoint(tmp_path, fault):
     path = tmp_path / "file"

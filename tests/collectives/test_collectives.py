@@ -4,7 +4,7 @@ from typing import Callable, NamedTuple
 
 import pytest
 import torch
-from harness import CPU_BACKENDS, HOSTS, IPUS, SDK, device_for, differentiate, dtype_for, run
+from harness import CPU_BACKENDS, HOSTS, IPUS, SDK, SLOW_GLOO, SLOW_SHM, device_for, differentiate, dtype_for, run
 from torch.testing import assert_close
 
 import poptorch_shard as ps
@@ -261,7 +261,15 @@ def large_results(group, dtype):
     return [*results, part, C.all_gather_cross_replica(part, n, dim=1, sizes=uneven)]
 
 
-@pytest.mark.parametrize(("n", "dtype"), [(2, torch.float32), (3, torch.float32), (3, torch.bfloat16)], ids=str)
+@pytest.mark.parametrize(
+    ("n", "dtype"),
+    [
+        (3, torch.float32),
+        pytest.param(2, torch.float32, marks=pytest.mark.slow),
+        pytest.param(3, torch.bfloat16, marks=pytest.mark.slow),
+    ],
+    ids=str,
+)
 def test_the_simulator_and_shm_give_the_same_bits(n, dtype):
     expected = run(large_results, n, dtype)
     assert_close(run(large_results, n, dtype, backend="shm"), expected, rtol=0, atol=0)
@@ -405,12 +413,12 @@ def test_all_reduce_of_a_strided_view(backend):
     assert run(body, 2, backend=backend) == [([10, 14, 18], list(range(6)))] * 2
 
 
-@pytest.mark.parametrize("backend", CPU_BACKENDS)
+@pytest.mark.parametrize("backend", ["simulator", SLOW_SHM, SLOW_GLOO])
 def test_bfloat16_adds_in_float32(backend):
     def body(group):
         return C.all_reduce_cross_replica_sum(torch.tensor(1 if group.rank else 256, dtype=torch.bfloat16), 5).item()
 
-    assert ps.run_replicas(body, 5, backend=backend) == [260] * 5
+    assert run(body, 5, backend=backend) == [260] * 5
 
 
 @pytest.mark.parametrize("compiled", [False, True])

@@ -25,6 +25,7 @@ def test_heads_and_kv_groups_match_dense(heads, groups, replicas):
     ps.testing.assert_matches_dense(make, batch(0), replicas, plan(heads // groups), tolerance=1e-12)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", ["shm", pytest.param("nccl", marks=pytest.mark.gpu)])
 def test_on_processes(backend):
     ps.testing.assert_matches_dense(Toy, batch(0), 1 if backend == "nccl" else 2, plan(), backend=backend)

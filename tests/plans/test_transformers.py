@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from harness import run
+from harness import SLOW_SHM, run
 from torch.testing import assert_close
 
 import poptorch_shard as ps
@@ -159,7 +159,7 @@ def test_the_built_in_loss_is_split_and_keeps_its_options(options):
     assert_close(run(body, 3), run(body, 1) * 3)
 
 
-@pytest.mark.parametrize("backend", ["simulator", "shm"])
+@pytest.mark.parametrize("backend", ["simulator", SLOW_SHM])
 def test_three_heads_with_dropout_do_not_drift(backend):
     def body(group, checkpointing):
         torch.manual_seed(group.rank)

@@ -8,8 +8,8 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from harness import CPU_BACKENDS, HOSTS, IPUS, differentiate, differentiate_on_ipu, dtype_for, run
-from hypothesis import given, settings
+from harness import CPU_BACKENDS, HOSTS, IPUS, differentiate, differentiate_on_ipu, dtype_for, examples, run
+from hypothesis import given
 from hypothesis import strategies as st
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -76,7 +76,7 @@ def problems(draw, layout):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-@settings(max_examples=15)
+@examples(15)
 @given(data=st.data())
 def test_values_derivatives_and_bytes(layout, data):
     n, mkn, batch, chunks, dtype = data.draw(problems(layout))

@@ -6,8 +6,8 @@ import numpy
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import CPU_BACKENDS, IPUS, differentiate, run
-from hypothesis import given, settings
+from harness import CPU_BACKENDS, IPUS, SLOW_GLOO, SLOW_SHM, differentiate, examples, run
+from hypothesis import given
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
@@ -82,7 +82,7 @@ SHAPES = st.lists(st.sampled_from([5, 1, 4, 7, 0]), min_size=0, max_size=3)
 
 
 @pytest.mark.parametrize("backend", CPU_BACKENDS)
-@settings(max_examples=50)
+@examples(50)
 @given(data=st.data())
 def test_redistribute(backend, data):
     on_processes = st.sampled_from([torch.tensor([[3, 0], [1, 2]]), torch.tensor([2, 0, 1])])
@@ -95,7 +95,7 @@ MATMULS = [((5, 4), (4, 7)), ((3, 5, 4), (4, 7)), ((1, 7), (7, 1)), ((4,), (4, 5
 MATMULS += [((3, 5, 4), (3, 4, 2)), ((2, 1, 5, 4), (3, 4, 2)), ((40, 3), (3, 2)), ((2, 30), (30, 2))]
 
 
-@settings(max_examples=120)
+@examples(120)
 @given(data=st.data())
 def test_matmul(data):
     grid, shapes = data.draw(grids()), data.draw(st.sampled_from(MATMULS))
@@ -112,7 +112,7 @@ BINARY = [
 ]
 
 
-@settings(max_examples=100)
+@examples(100)
 @given(data=st.data())
 def test_arithmetic_broadcasts(data):
     pairs = [((5, 4), (5, 4)), ((5, 4), (4,)), ((5, 1), (1, 4)), ((), (3, 5)), ((1, 4), (3, 5, 4))]
@@ -133,14 +133,14 @@ UNARY = {
 
 
 @pytest.mark.parametrize("name", UNARY)
-@settings(max_examples=10)
+@examples(10)
 @given(data=st.data())
 def test_operations(name, data):
     grid = data.draw(grids())
     check(UNARY[name], grid, [(2, 5, 4)], [data.draw(layouts(grid, (2, 5, 4)))])
 
 
-@settings(max_examples=40)
+@examples(40)
 @given(data=st.data())
 def test_scattering_and_from_local_agree_with_the_spec(data):
     grid, shape = data.draw(grids()), data.draw(SHAPES)
@@ -209,7 +209,7 @@ def test_elements_received_on_a_2d_mesh(source, target, expected):
     assert run(body, 6)[2] == expected
 
 
-@settings(max_examples=60)
+@examples(60)
 @given(data=st.data())
 def test_shard_to_shard_receives_just_what_is_missing(data):
     grid, shape = data.draw(grids()), (5, 7, 4)
@@ -226,7 +226,7 @@ def test_shard_to_shard_receives_just_what_is_missing(data):
     run(body, grid.numel())
 
 
-@pytest.mark.parametrize("backend", CPU_BACKENDS)
+@pytest.mark.parametrize("backend", ["simulator", SLOW_SHM, SLOW_GLOO])
 @pytest.mark.parametrize("shape", [(5, 3), (1500, 1501)])
 def test_axes_swap_dims_on_a_mesh_of_some_replicas(backend, shape):
     early = Mesh([[4, 0], [1, 3]])
@@ -406,7 +406,7 @@ def test_replicas_outside_the_mesh_get_empty_tensors(backend):
 @pytest.mark.parametrize(
     ("backend", "shape"), [("double", (3,)), ("double", (2, 3)), pytest.param("sdk", (2, 2), marks=IPUS[-1].marks)]
 )
-@settings(max_examples=8)
+@examples(8)
 @given(data=st.data())
 def test_even_layouts_on_the_ipu(backend, shape, data):
     kinds = st.sampled_from([Shard(0), Shard(1), Replicate(), Partial()])

@@ -147,6 +147,7 @@ def test_the_simulator_reports_a_deadlock_at_once():
         run(body, 2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", CPU_BACKENDS)
 def test_a_slow_replica_is_waited_for_up_to_the_timeout(backend):
     def body(group, seconds):
@@ -167,6 +168,7 @@ def test_a_slow_replica_is_waited_for_up_to_the_timeout(backend):
         assert pool.run(total) == [3] * 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", PROCESSES)
 def test_a_killed_replica_with_torchruns_variables(backend):
     """torchrun itself would end the survivors before they could show their errors."""

@@ -23,6 +23,7 @@ def test_a_tensor_larger_than_the_arena():
     assert run(body, 2, backend="shm") == [([2], True)] * 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("failing", [0, 2])
 def test_all_fall_back_to_gloo_with_one_warning_if_one_cannot_attach(failing):
     def body(group):

@@ -46,6 +46,7 @@ def soak(world, rounds):
     return usage
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", CPU_BACKENDS)
 def test_soak(backend):
     rounds = int(os.environ.get("SOAK_ROUNDS", 1500))

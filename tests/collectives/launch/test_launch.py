@@ -196,6 +196,7 @@ def test_a_timeout_is_reported_before_the_losses_that_it_causes():
         run(body, 2, backend="gloo")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("backend", "how"),
     [("simulator", signal.SIGINT), ("shm", signal.SIGINT), ("gloo", signal.SIGINT), ("gloo", signal.SIGKILL)],
@@ -234,6 +235,7 @@ def test_replicas_listen_on_loopback_only():
     assert all(addresses <= {"0100007F"} for addresses in run(listening, 2, backend="gloo"))  # old gloo keeps none
 
 
+@pytest.mark.slow
 def test_a_script_needs_no_main_guard():
     script = "import poptorch_shard as ps\nk = 5\nprint(ps.run_replicas(lambda g: k + g.rank, 2, backend='shm'))"
     result = python("-c", script)
@@ -252,6 +254,7 @@ print(threading.active_count(), torch.distributed.is_initialized())
     assert python("-c", script).stdout == "[]\n1 False\n"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("env", "own_init", "name"), [({}, 0, "shm"), ({"POPTORCH_SHARD_BACKEND": "gloo"}, 1, "gloo")])
 def test_torchrun(tmp_path, env, own_init, name):
     (tmp_path / "job.py").write_text(f"""
