@@ -20,6 +20,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 COMPILED_PREFIX = "_orig_mod."  # what torch.compile's wrapper puts in parameters' names
 Dropout = nn.modules.dropout._DropoutNd
+BatchNorm = nn.modules.batchnorm._BatchNorm
 is_any_autocast_enabled = torch._C._is_any_autocast_enabled
 version_of = attrgetter("_version")  # of a tensor: it grows at each change in place
 

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import copy
 import hashlib
-from typing import Any, Callable, Mapping
+import re
+from contextlib import nullcontext
+from typing import Any, Callable, Mapping, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
-from .collectives.errors import ShardValueError
+from .collectives.errors import ShardValueError, check_count
 from .collectives.group import Group
 from .collectives.launch.pool import run_replicas
 from .collectives.membership import world
@@ -17,13 +20,31 @@ from .layout.mesh import Mesh, exchange_over
 from .nn.record import record_of
 from .nn.styles import Style
 from .plans.parallelize import parallelize
-from .training.batches import map_tensors
+from .plans.pretrained import has_pretrained
+from .plans.start import attach_streams
+from .training.batches import Batch, leaves, map_tensors
+from .training.step import inference_model, training_model
+from .training.weighting import loss_of
 
 __all__ = ["assert_matches_dense", "assert_replicas_agree"]
 
 # Allowed error, as a fraction of the dense tensor's largest value.
 _TOLERANCES = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 5e-2}
+# Where functions other than the dropouts take a rate: its place among the arguments, and its name.
+_DROPOUT_RATES = {"scaled_dot_product_attention": (4, "dropout_p"), "multi_head_attention_forward": (10, "dropout_p")}
 _Results = Mapping[str, "Tensor | None"]
+
+
+class _Trial(NamedTuple):
+    """What both the dense and the sharded model are put through."""
+
+    make_model: Callable[[], nn.Module]
+    inputs: Any
+    plan: Mapping[str, Style] | None
+    dtype: torch.dtype
+    training: bool
+    data_replicas: int
+    step_options: dict[str, Any]
 
 
 def assert_matches_dense(
@@ -35,16 +56,25 @@ def assert_matches_dense(
     backend: str = "simulator",
     dtype: torch.dtype = torch.float64,
     tolerance: float | None = None,
+    training: bool = False,
+    data_replicas: int = 1,
+    loss_fn: Callable[[Any], Tensor] | None = None,
+    loss_weight: Callable[..., Any] | None = None,
 ) -> None:
     """Check that the model, sharded by `plan`, gives the dense outputs, gradients and one SGD update.
 
-    The model runs in eval mode, with random upstream gradients. The first thing that differs is named.
-    A model that `make_model` builds from sharded layers is compared with itself on one replica.
+    The gradients start from random upstream ones. The first thing that differs is named. A model that
+    `make_model` builds from sharded layers is compared with itself on one replica.
 
     Args:
         inputs: a tensor, a tuple of arguments or a dict of keyword arguments.
         tolerance: the error allowed, as a fraction of each dense tensor's largest value. By default it suits
             `dtype`, or the outputs' dtype if that is narrower: 1e-9 for float64 and 1e-4 for float32.
+        training: run in training mode, not eval mode. Dropout is off for the comparison, since the masks are not
+            the dense model's; then it is on, and the replicas must agree with each other.
+        data_replicas: add a data axis of this size, so that there are `data_replicas * replicas` in all. The outputs
+            then come from `ps.inference_model`, and the gradients from a step of `ps.training_model`, which gets
+            `loss_fn` and `loss_weight`. Pad the rows of the labels differently, to check how parts are weighted.
 
     >>> def mlp():
     ...     return torch.nn.Sequential(torch.nn.Linear(4, 7), torch.nn.Tanh(), torch.nn.Linear(7, 5))
@@ -54,53 +84,110 @@ def assert_matches_dense(
         raise ShardValueError("make_model must be a function that builds the model, as in lambda: MyModel()")
     if dtype not in _TOLERANCES:
         raise ShardValueError(f"dtype must be one of {list(_TOLERANCES)}, got {dtype}")
-    (expected,) = run_replicas(_measure, 1, make_model, inputs, None, dtype, False)
+    if check_count("data_replicas", data_replicas) == 1 and (loss_fn or loss_weight):
+        raise ShardValueError("loss_fn and loss_weight are for the step on a data axis; pass data_replicas=2")
+    options = {"loss_fn": loss_fn, "loss_weight": loss_weight}
+    trial, count = _Trial(make_model, inputs, plan, dtype, training, data_replicas, options), data_replicas * replicas
+    (expected,) = run_replicas(_measure, 1, trial, False, False)
     if tolerance is None:
-        dtypes = [dtype, *(x.dtype for name, x in expected.items() if x is not None and name.startswith("output"))]
-        tolerance = max(_TOLERANCES.get(each, 0.0) for each in dtypes)
-    sharded = run_replicas(_measure, replicas, make_model, inputs, plan, dtype, True, backend=backend)
-    for rank, actual in enumerate(sharded):
+        measured = (x for name, x in expected.items() if x is not None and name.startswith(("output", "the loss")))
+        tolerance = max(_TOLERANCES.get(each, 0.0) for each in (dtype, *(x.dtype for x in measured)))
+    for rank, actual in enumerate(run_replicas(_measure, count, trial, True, False, backend=backend)):
         _compare(actual, expected, rank, replicas, tolerance)
+    first, *others = run_replicas(_measure, count, trial, True, True, backend=backend) if training else [{}]
+    for rank, actual in enumerate(others, 1):
+        try:
+            _compare(actual, first, rank, replicas, tolerance)
+        except AssertionError as error:
+            raise AssertionError(
+                f"with dropout on, {re.split(' differs | is ', str(error))[0]} differs between replicas 0 and {rank}. "
+                "Dropout on a replicated tensor between a column and a row layer needs ps.nn.shared_random()"
+            ) from None
 
 
-def _measure(
-    group: Group, make_model: Callable[[], nn.Module], inputs: Any, plan: Any, dtype: torch.dtype, shard: bool
-) -> _Results:
+def _measure(group: Group, trial: _Trial, shard: bool, dropout: bool) -> _Results:
     device = torch.device("cuda" if group.backend == "nccl" else "cpu")
-    model = make_model()
+    model = trial.make_model()
     model = model if record_of(model).specs else copy.deepcopy(model)  # it may be one that the replicas share
-    model.to(device, dtype).eval()
-    if shard and (plan is not None or not record_of(model).specs):
-        parallelize(model, Mesh.from_shape((-1,), ("tensor",)), plan)
-    leaves: dict[str, Tensor] = {}
-    outputs: dict[str, Tensor] = {}
+    model.to(device, trial.dtype).train(trial.training)
+    shape = (trial.data_replicas, -1) if trial.data_replicas > 1 else (-1,)
+    mesh = Mesh.from_shape(shape, ("data", "tensor")[-len(shape) :]) if shard else None
+    if mesh is not None and (trial.plan is not None or not record_of(model).specs):
+        parallelize(model, mesh, trial.plan)
+    elif mesh is not None:
+        attach_streams(model)
+    tracked: dict[str, Tensor] = {}
 
     def prepare(x: Tensor, path: str) -> Tensor:
-        if not x.is_floating_point():
-            return x.to(device)
-        return leaves.setdefault(path, x.detach().to(device, dtype).requires_grad_()).clone()
+        if not x.is_floating_point() or trial.data_replicas > 1:
+            return x.to(device, trial.dtype if x.is_floating_point() else x.dtype)
+        return tracked.setdefault(path, x.detach().to(device, trial.dtype).requires_grad_()).clone()
 
-    inputs = map_tensors(prepare, inputs, "inputs")
-    args = inputs if isinstance(inputs, (tuple, list)) else (inputs,)
-    output = model(**inputs) if isinstance(inputs, Mapping) else model(*args)
-    map_tensors(lambda x, path: outputs.setdefault(path, x), output, "output")
-    if not outputs:
-        raise ShardValueError("the model's output holds no tensor to compare")
-    results: dict[str, Tensor | None] = {path: x.detach() for path, x in outputs.items()}
-    generator = torch.Generator().manual_seed(0)
-    trained = [x for x in outputs.values() if x.requires_grad]
-    torch.autograd.backward(trained, [torch.randn(x.shape, generator=generator).to(x) for x in trained])
-
+    inputs = map_tensors(prepare, trial.inputs, "inputs")
+    args = inputs if isinstance(inputs, (tuple, list)) else () if isinstance(inputs, Mapping) else (inputs,)
+    batch = Batch(tuple(args), dict(inputs) if isinstance(inputs, Mapping) else {})
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    with nullcontext() if dropout or not trial.training else _WithoutDropout():
+        if trial.data_replicas > 1:
+            results = _through_steps(model, batch, optimizer, mesh, trial)
+        else:
+            results = _from_random_gradients(model, batch, optimizer)
     specs = record_of(model).specs
 
     def dense(parameter: Tensor, value: Tensor | None) -> Tensor | None:
         return specs[parameter].gather(value) if value is not None and parameter in specs else value
 
     results.update({f"the gradient of {name}": dense(p, p.grad) for name, p in model.named_parameters()})
-    results.update({f"the gradient of {path}": x.grad for path, x in leaves.items()})
-    torch.optim.SGD(model.parameters(), lr=0.1).step()
-    results.update({f"the updated {name}": dense(p, p.detach()) for name, p in model.named_parameters()})
-    return {name: None if value is None else value.cpu() for name, value in results.items()}
+    results.update({f"the gradient of {path}": x.grad for path, x in tracked.items()})
+    results.update({f"the updated {name}": dense(p, p) for name, p in model.named_parameters()})
+    return {name: None if value is None else value.detach().cpu() for name, value in results.items()}
+
+
+def _outputs(output: Any) -> dict[str, Any]:
+    found = {path: x for path, x in leaves(output, "output").items() if isinstance(x, Tensor)}
+    if not found:
+        raise ShardValueError("the model's output holds no tensor to compare")
+    return found
+
+
+def _from_random_gradients(model: nn.Module, batch: Batch, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
+    outputs, generator = _outputs(model(*batch.args, **batch.kwargs)), torch.Generator().manual_seed(0)
+    trained = [x for x in outputs.values() if x.requires_grad]
+    torch.autograd.backward(trained, [torch.randn(x.shape, generator=generator).to(x) for x in trained])
+    outputs = {path: x.detach().clone() for path, x in outputs.items()}  # one may be a weight
+    optimizer.step()
+    return outputs
+
+
+def _through_steps(
+    model: nn.Module, batch: Batch, optimizer: torch.optim.Optimizer, mesh: Mesh | None, trial: _Trial
+) -> dict[str, Any]:
+    """On a mesh, by our steps; else by plain torch."""
+    options = trial.step_options
+    with torch.no_grad():
+        forward = model.eval() if mesh is None else inference_model(model, mesh, loss_weight=options["loss_weight"])
+        outputs = _outputs(forward(*batch.args, **batch.kwargs))
+    model.train(trial.training)
+    if mesh is not None:
+        loss = training_model(model, optimizer, mesh, **options)(*batch.args, **batch.kwargs)
+    else:
+        loss = loss_of(model(*batch.args, **batch.kwargs), options["loss_fn"], has_pretrained(model))
+        loss.backward()
+        optimizer.step()
+    return {**outputs, "the loss": loss}
+
+
+class _WithoutDropout(TorchFunctionMode):
+    """Sets the rate to 0 in torch's dropout and attention functions, through which the modules go too."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = getattr(func, "__name__", ""), dict(kwargs or {})
+        place, keyword = _DROPOUT_RATES.get(name, (1, "p") if "dropout" in name else (None, None))
+        if place is not None and len(args) > place:
+            args = (*args[:place], 0.0, *args[place + 1 :])
+        elif keyword is not None:
+            kwargs[keyword] = 0.0
+        return func(*args, **kwargs)
 
 
 def _compare(actual: _Results, expected: _Results, rank: int, replicas: int, tolerance: float) -> None:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from typing import Sequence
+from contextvars import ContextVar
+from typing import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -18,6 +19,9 @@ from ..collectives.pairs import ALL_REDUCE, MAXIMUM
 from ..layout.placements import chunk_sizes
 from ..layout.sections import Sections
 from .layers import check_range, own_indices
+
+# Is told each loss and, for a mean, its count. A step weights the parts of a batch by that.
+on_loss: ContextVar[Callable[[Tensor, Tensor | None], None] | None] = ContextVar("on_loss", default=None)
 
 
 @eager
@@ -81,7 +85,10 @@ def cross_entropy(
     loss = loss.masked_fill(~counted, 0)
     if reduction != "none":
         loss = loss.sum() / counted.sum() if reduction == "mean" else loss.sum()
-    return loss if is_any_autocast_enabled() else loss.to(logits.dtype)
+    loss = loss if is_any_autocast_enabled() else loss.to(logits.dtype)
+    if (listener := on_loss.get()) is not None:
+        listener(loss, counted.sum() if reduction == "mean" else None)
+    return loss
 
 
 def _shares(width: int, group: ActiveGroup, vocab_size: int, sizes: Sequence[int] | None) -> Sections:

@@ -38,6 +38,7 @@ class Note(NamedTuple):
     mesh: Mesh | None = None  # the whole mesh that it runs on
     axis: Mesh | None = None  # the line that `parallelize` sharded it over
     streams: tuple[Any, ...] = ()
+    replicated: Mapping[str, torch.Size] = {}  # its parameters that `parallelize` made equal, with their shapes then
 
 
 def note_of(module: nn.Module) -> Note:

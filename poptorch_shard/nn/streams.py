@@ -109,10 +109,12 @@ class Streams:
 
     def __init__(self, mesh: Mesh) -> None:
         self._mesh = mesh
+        self._may_draw = False  # whether split work may use random numbers in the current call of the model
 
     def attach(self, model: nn.Module, callers: Iterable[nn.Module]) -> None:
         """Private after a layer whose output is split; shared after any other, and around each of `callers`."""
         self.synchronise(model)
+        self._may_draw = False
         add_to_note(model, streams=(*note_of(model).streams, self))
         for module in model.modules():
             if isinstance(module, ParallelLayer) and module.mesh == self._mesh:
@@ -124,6 +126,8 @@ class Streams:
     def synchronise(self, model: nn.Module, *_: object) -> None:
         """Put every member on the first one's stream, in case some have drawn numbers by themselves."""
         leave()
+        # A layer's own mode does not say: it may be frozen in eval mode, with active dropout after it.
+        self._may_draw = torch.is_grad_enabled() or any(module.training for module in model.modules())
         group, device = resolve(self._mesh), device_of(model)
         states = _states(device)
         first = group.from_first(torch.cat(states)).split([len(state) for state in states])
@@ -131,7 +135,7 @@ class Streams:
 
     def after_layer(self, layer: ParallelLayer) -> None:
         """Switch as the layer's output needs."""
-        if layer.training and layer.output_is_split:
+        if (layer.training or self._may_draw) and layer.output_is_split:
             _enter(self._mesh.rank, layer.weight.device)
         else:
             leave()

@@ -47,8 +47,6 @@ HEAD_COUNTS = ("num_key_value_heads", "num_attention_heads")
 HEAD_ATTRIBUTES = ("split_size", "num_heads", "num_attention_heads", "num_key_value_heads", "all_head_size")
 # The values of `model.loss_type` under which the built-in loss is the next token's cross-entropy.
 CAUSAL_LOSS_TYPES = (None, "ForCausalLM")
-# The endings of the classes whose loss skips each row's first label.
-CAUSAL_CLASSES = ("ForCausalLM", "LMHeadModel")
 # Modules beside column layers that act on each local head or feature, if their parameters are that small.
 # Many a tp_plan forgets that their gradients need summing.
 PER_HEAD_MODULES = (

@@ -1,4 +1,4 @@
-"""Recognises transformers models, keeps them from saving shards, and weights their built-in loss."""
+"""Recognises transformers models, keeps them from saving shards, and knows the arguments of their loss."""
 
 from __future__ import annotations
 
@@ -8,12 +8,18 @@ from torch import Tensor, nn
 
 from ..collectives.errors import ShardValueError
 from ..nn.record import record_of
-from .families import CAUSAL_CLASSES
+
+IGNORED_LABEL = -100
 
 
 def is_pretrained(module: nn.Module) -> bool:
     """Whether `module` is a transformers model."""
     return hasattr(type(module), "save_pretrained")
+
+
+def has_pretrained(model: nn.Module) -> bool:
+    """Whether `model` is one, or wraps one."""
+    return any(map(is_pretrained, model.modules()))
 
 
 def save_if_dense(module: Any, *args: Any, state_dict: Mapping[str, Tensor] | None = None, **kwargs: Any) -> Any:
@@ -28,22 +34,28 @@ def save_if_dense(module: Any, *args: Any, state_dict: Mapping[str, Tensor] | No
     return type(module).save_pretrained(module, *args, state_dict=dict(state_dict), **kwargs)
 
 
-def loss_weights(model: nn.Module | None, kwargs: dict[str, Any], parts: int) -> list[float]:
-    """What to multiply each part's loss by, so that their mean is the whole batch's loss.
+def _argument(named: Mapping[str, Any], name: str) -> Any:
+    """A step's argument, also from inside a dict that holds the batch."""
+    return next((value for path, value in named.items() if path == name or path.endswith(f"[{name!r}]")), None)
 
-    A transformers model averages over the labels that it does not ignore, and parts may differ in those.
-    """
-    labels = kwargs.get("shift_labels", kwargs.get("labels"))
-    if model is None or parts == 1 or not isinstance(labels, Tensor) or labels.is_floating_point() or not labels.ndim:
-        return [1.0] * parts
-    pretrained = next(filter(is_pretrained, model.modules()), None)
-    if pretrained is None:
-        return [1.0] * parts
-    causal = type(pretrained).__name__.endswith(CAUSAL_CLASSES)
-    if causal and kwargs.get("num_items_in_batch") is not None:  # it divides by the whole batch's count
-        return [float(parts)] * parts
-    counted = (labels[..., 1:] if causal and "shift_labels" not in kwargs else labels) != kwargs.get(
-        "ignore_index", -100
-    )
-    counts = counted.reshape(parts, -1).sum(1).tolist() if counted.numel() else [0]
-    return [count * parts / sum(counts) for count in counts] if sum(counts) else [1.0] * parts
+
+def whole_count(named: Mapping[str, Any]) -> float | None:
+    """The whole batch's count of labels, if a step's arguments tell the model to divide by that."""
+    count = _argument(named, "num_items_in_batch")
+    return None if count is None else float(count)
+
+
+def refuse_whole_count(named: Mapping[str, Any]) -> None:
+    """Raise if a data replica's own arguments give such a count."""
+    if whole_count(named) is not None:
+        raise ShardValueError(
+            'with batch="local", num_items_in_batch could be this replica\'s count or that of all; '
+            "leave it out, since the step counts the labels itself"
+        )
+
+
+def labels_of(output: object, loss: object, named: Mapping[str, Any]) -> int | None:
+    """How many labels are not padding, if `loss` is a transformers model's own."""
+    labels = _argument(named, "labels")
+    is_own = hasattr(output, "to_tuple") and getattr(output, "loss", None) is loss
+    return int((labels != IGNORED_LABEL).sum()) if is_own and isinstance(labels, Tensor) else None

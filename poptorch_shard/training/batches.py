@@ -1,80 +1,113 @@
-"""Splitting a step's arguments, and reading its loss."""
+"""A step's arguments: what they hold, how many rows, and their parts."""
 
 from __future__ import annotations
 
 import copy
 import dataclasses
-from typing import Any, Callable, Mapping, MutableMapping
+from itertools import accumulate
+from typing import Any, Callable, Iterator, Mapping, MutableMapping, NamedTuple, Sequence
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from ..collectives.errors import ShardTypeError, ShardValueError
+from ..collectives.errors import ShardValueError
 
 
-def map_tensors(fn: Callable[..., Any], value: Any, path: str = "") -> Any:
-    """`value` with each tensor in its tuples, lists, mappings and dataclasses replaced by `fn(tensor, path)`."""
-    if isinstance(value, Tensor):
+def map_leaves(fn: Callable[[Any, str], Any], value: Any, path: str = "", is_leaf: Any = None) -> Any:
+    """`value` with each `leaf` in its tuples, lists, mappings and dataclasses replaced by `fn(leaf, path)`."""
+    if isinstance(value, Tensor) or (is_leaf is not None and is_leaf(value)):
         return fn(value, path)
     if isinstance(value, (tuple, list)):
-        items = [map_tensors(fn, item, f"{path}[{i}]") for i, item in enumerate(value)]
+        items = [map_leaves(fn, item, f"{path}[{i}]", is_leaf) for i, item in enumerate(value)]
         return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
     if isinstance(value, Mapping):
         mapped = copy.copy(value) if isinstance(value, MutableMapping) else {}
         for key, item in value.items():
-            mapped[key] = map_tensors(fn, item, f"{path}[{key!r}]" if path else str(key))
+            mapped[key] = map_leaves(fn, item, f"{path}[{key!r}]" if path else str(key), is_leaf)
         return mapped
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         changed = copy.copy(value)
         for field in dataclasses.fields(value):
-            item = map_tensors(fn, getattr(value, field.name), f"{path}.{field.name}")
+            item = map_leaves(fn, getattr(value, field.name), f"{path}.{field.name}", is_leaf)
             object.__setattr__(changed, field.name, item)
         return changed
-    return value
+    return fn(value, path)
 
 
-def batch_size(args: tuple[Any, ...], kwargs: dict[str, Any], parts: int, why: str) -> int:
-    """The size of dim 0 in all tensor arguments, which must be a multiple of `parts`."""
-    sizes: dict[str, int] = {}
-    map_tensors(lambda x, path: x.ndim and sizes.setdefault(path, len(x)), {"args": args, **kwargs})
-    if len(set(sizes.values())) != 1:
-        raise ShardValueError(
-            f"to be split over {why}, the tensor arguments need one batch size on dim 0, got {sizes}; "
-            "expand those that lack it"
-        )
-    size = next(iter(sizes.values()))
-    for name, value in {**{f"args[{i}]": value for i, value in enumerate(args)}, **kwargs}.items():
-        if isinstance(value, list) and len(value) == size and not any(path.startswith(f"{name}[") for path in sizes):
+def map_tensors(fn: Callable[[Tensor, str], Any], value: Any, path: str = "") -> Any:
+    """As `map_leaves`, for the tensors alone."""
+    return map_leaves(lambda leaf, where: fn(leaf, where) if isinstance(leaf, Tensor) else leaf, value, path)
+
+
+def leaves(value: Any, path: str = "", is_leaf: Any = None) -> dict[str, Any]:
+    """The leaves, by their paths."""
+    found: dict[str, Any] = {}
+    map_leaves(lambda leaf, where: found.setdefault(where, leaf), value, path, is_leaf)
+    return found
+
+
+def tensors_in(value: Any) -> list[Tensor]:
+    """The leaves that are tensors."""
+    return [leaf for leaf in leaves(value).values() if isinstance(leaf, Tensor)]
+
+
+class Batch(NamedTuple):
+    """The arguments of a call."""
+
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    def named(self, is_leaf: Any = None) -> dict[str, Any]:
+        """The leaves, under names such as "args[0]" and "labels"."""
+        return {**leaves(self.args, "args", is_leaf), **leaves(self.kwargs, "", is_leaf)}
+
+    def count_rows(self, why: str) -> int:
+        """The size of dim 0, which all tensors that have one must share."""
+        sizes = {name: len(x) for name, x in self.named().items() if isinstance(x, Tensor) and x.ndim}
+        if len(set(sizes.values())) != 1:
             raise ShardValueError(
-                f"{name} is a list as long as the batch, but only tensors are split over {why}; make it a tensor, "
-                "or a tuple if every part should get all of it"
+                f"to be {why}, the tensor arguments need one batch size on dim 0, got {sizes}; "
+                "expand those that lack it"
             )
-    if size % parts or not size:
-        raise ShardValueError(
-            f"a batch of {size} cannot be split equally over {why}; use a multiple of {parts}, "
-            "for instance with drop_last=True"
-        )
-    return size
+        return next(iter(sizes.values()))
+
+    def rows_to_split(self, over: str) -> int:
+        """The batch size, if every part would get its own rows of all that has some."""
+        size = self.count_rows(f"split over {over}")
+        for name, value in self.named(lambda v: isinstance(v, list) and len(v) == size and not _has_rows(v)).items():
+            if size and not isinstance(value, Tensor) and size in _lengths(value):
+                raise ShardValueError(
+                    f"{name} is a {type(value).__name__} as long as the batch, but only tensors are split over "
+                    f"{over}; make it a tensor or a dict of them, or a tuple if every part should get all of it"
+                )
+        return size
+
+    def parts(self, sizes: Sequence[int], start: int = 0) -> Iterator[tuple[Batch, int]]:
+        """Consecutive parts from row `start`, each with its number of rows."""
+        for size, stop in zip(sizes, accumulate(sizes)):
+            rows = slice(start + stop - size, start + stop)
+            yield map_tensors(lambda x, _, rows=rows: x[rows] if x.ndim else x, self), size  # type: ignore[misc]
+
+    def stand_in(self) -> Batch:
+        """One row, for a replica that has none but must run the model: the first, else zeros."""
+
+        def row(x: Tensor, _: str) -> Tensor:
+            return x if not x.ndim else x[:1] if len(x) else x.new_zeros(1, *x.shape[1:])
+
+        return Batch(*map_tensors(row, self))
+
+    def to(self, device: torch.device) -> Batch:
+        """The batch on the model's device."""
+        return self if device.type == "cpu" else Batch(*map_tensors(lambda x, _: x.to(device), self))
 
 
-def part_of(batch: Any, index: int, parts: int) -> Any:
-    """Part `index` of each tensor's dim 0."""
-    return batch if parts == 1 else map_tensors(lambda x, _: x.chunk(parts)[index] if x.ndim else x, batch)
+def _has_rows(value: Any) -> bool:
+    return any(x.ndim for x in tensors_in(value))
 
 
-def loss_of(output: Any, loss_fn: Callable[[Any], Tensor] | None) -> Tensor:
-    """`loss_fn(output)`, else the output itself, its `loss` or its last item."""
-    loss: Any
-    if loss_fn is not None:
-        loss = loss_fn(output)
-    elif isinstance(output, Mapping) or hasattr(output, "loss"):
-        loss = output.get("loss") if isinstance(output, Mapping) else output.loss
-    else:
-        loss = output[-1] if isinstance(output, (tuple, list)) and output else output
-    if not isinstance(loss, Tensor) or loss.numel() != 1:
-        got = f"a tensor of shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else f"{loss!r:.60}"
-        raise ShardTypeError(
-            f"the loss must be a tensor of one element, got {got} from a {type(output).__name__}; "
-            "give the model its labels, or pass loss_fn="
-        )
-    return torch.reshape(loss, ())
+def _lengths(value: Any) -> list[int]:
+    """The lengths of a list, an array or the like, or of the tensors in an object that we cannot rebuild."""
+    if isinstance(value, (str, bytes, set, frozenset, type, nn.Module)) or getattr(value, "shape", None) == ():
+        return []
+    inside = [len(x) for x in getattr(value, "__dict__", {}).values() if isinstance(x, Tensor) and x.ndim]
+    return [len(value), *inside] if hasattr(value, "__len__") else inside

@@ -2,22 +2,24 @@
 
 from __future__ import annotations
 
-import warnings
-from typing import Iterator
+import math
+import zlib
+from typing import Any, Iterator
 
 import torch
 from torch import Tensor, nn
 
-from ..collectives.cuts import WIDER
-from ..collectives.errors import ShardValueError
+from ..collectives.cuts import WIDER, Cut
+from ..collectives.errors import ReplicaMismatchError, ShardError, ShardValueError, name_replicas
 from ..collectives.functions import apply
+from ..collectives.group import ActiveGroup
 from ..collectives.membership import resolve
-from ..collectives.pairs import ALL_REDUCE
+from ..collectives.pairs import ALL_REDUCE, Collective
 from ..layout.mesh import Axis, Mesh, as_mesh, axis_index
 from ..nn.record import device_of, record_of
+from .weighting import check_weight
 
 BUCKET_BYTES = 16 << 20
-_NOT_ELEMENTWISE = ("adafactor", "lamb", "lars", "lbfgs", "muon", "novograd", "shampoo", "soap", "galore")
 
 
 def data_mesh(model: nn.Module, mesh: Mesh, data_axis: Axis | None) -> Mesh | None:
@@ -43,28 +45,68 @@ def data_mesh(model: nn.Module, mesh: Mesh, data_axis: Axis | None) -> Mesh | No
     return data if data is not None and data.size() > 1 else None
 
 
-def reduce_gradients(model: nn.Module, mesh: Mesh | None = None, *, data_axis: Axis | None = "data") -> None:
+def reduce_gradients(
+    model: nn.Module, mesh: Mesh | None = None, *, data_axis: Axis | None = "data", weight: float | Tensor | None = None
+) -> None:
     """Average the gradients over the data axis. Call it after `backward`, and before clipping.
 
-    `mesh` is by default the one that the model was sharded on.
+    Args:
+        mesh: by default the one that the model was sharded on.
+        weight: the count that this replica's loss is a mean over, such as its labels or its rows, if that
+            differs between the data replicas. It may be 0.
     """
     mesh = record_of(model).mesh if mesh is None else as_mesh(mesh)
     if mesh is None:
         raise ShardValueError(f"this {type(model).__name__} is not sharded, so its mesh is unknown; pass mesh=")
     data = data_mesh(model, mesh, data_axis)
+    try:
+        mine: Any = None if weight is None else check_weight("weight", weight)
+    except ShardError as error:
+        mine = str(error)
+    weights = resolve(data).exchange(mine) if data else [mine]
+    if any(isinstance(each, str) for each in weights):
+        raise ShardValueError(next(each for each in weights if isinstance(each, str)))
+    if 0 < weights.count(None) < len(weights):
+        raise ReplicaMismatchError(f"the data replicas passed the weights {weights}; pass one on all, or on none")
     if data is not None:
-        average(model, data)
+        average(model, data, 1 / len(weights) if mine is None else mine / (sum(weights) or 1))
 
 
-def average(model: nn.Module, data: Mesh) -> None:
-    """Average over the 1-D mesh `data`, a bucket at a time. A gradient that only others have counts as 0."""
-    group, parameters = resolve(data), [p for p in model.parameters() if p.requires_grad]
-    missing = group.exchange([i for i, parameter in enumerate(parameters) if parameter.grad is None])
-    unused = set.intersection(*map(set, missing))
+def reduces_in_backward(model: nn.Module) -> bool:
+    """Whether a wrapper of torch's averages gradients of `model` by itself."""
+    return any(isinstance(module, nn.parallel.DistributedDataParallel) for module in model.modules())
+
+
+@torch.no_grad()
+def rescale(model: nn.Module, factor: float) -> None:
+    """Multiply the gradients."""
+    for parameter in model.parameters() if factor != 1 else ():
+        if parameter.grad is not None:
+            parameter.grad.mul_(factor)
+
+
+def average(model: nn.Module, data: Mesh, share: float) -> None:
+    """Add up each member's gradients times its `share`, a bucket at a time. One that only others have counts as 0."""
+    group, named = resolve(data), {name: p for name, p in model.named_parameters() if p.requires_grad}
+    missing = [i for i, p in enumerate(named.values()) if p.grad is None]
+    sparse = [i for i, p in enumerate(named.values()) if p.grad is not None and p.grad.is_sparse]
+    told = group.exchange([zlib.crc32(" ".join(named).encode()), missing, sparse])
+    if len({names for names, _, _ in told}) > 1:
+        trained = list(map(set, group.exchange(list(named))))
+        raise ReplicaMismatchError(
+            f"{min(set.union(*trained) - set.intersection(*trained), default='the same parameters in another order')} "
+            f"trains on only some of {name_replicas(data.ranks)}; freeze the same parameters on all data replicas"
+        )
+    unused = set.intersection(*(set(missing) for _, missing, _ in told))
+    never_dense = set.intersection(*({*missing, *sparse} for _, missing, sparse in told))
     grads = []
-    for parameter in (parameter for i, parameter in enumerate(parameters) if i not in unused):
-        parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad.to_dense()
-        grads.append(parameter.grad)
+    for index, parameter in enumerate(named.values()):
+        own = parameter.grad if share else None  # which may be NaN, if this replica's loss counted nothing
+        if index not in never_dense:
+            parameter.grad = torch.zeros_like(parameter) if own is None else own.to_dense()
+            grads.append(parameter.grad)
+        elif index not in unused:
+            parameter.grad = _sum_sparse(parameter, None if own is None else own * share, group)
 
     def finish(bucket: list[Tensor], total: Tensor) -> None:
         for grad, mean in zip(bucket, total.div_(group.size).split([grad.numel() for grad in bucket])):
@@ -79,11 +121,24 @@ def average(model: nn.Module, data: Mesh) -> None:
             flat = bucket[0].new_empty(sum(g.numel() for g in bucket), dtype=wide)
             for grad, place in zip(bucket, flat.split([grad.numel() for grad in bucket])):
                 place.view(grad.shape).copy_(grad)
+            if not math.isclose(share * group.size, 1):
+                flat.mul_(share * group.size)
             if previous is not None:
                 finish(previous[0], previous[1]())
             previous = bucket, group.start(ALL_REDUCE, flat)
         if previous is not None:
             finish(previous[0], previous[1]())
+
+
+def _sum_sparse(parameter: Tensor, grad: Tensor | None, group: ActiveGroup) -> Tensor:
+    """The sum of sparse gradients, which is all their entries together."""
+    own = None if grad is None else grad.detach().coalesce()
+    told = group.exchange([0, 0] if own is None else [own.indices().shape[1], own.sparse_dim()])
+    counts, dims = tuple(count for count, _ in told), max(1, *(dims for _, dims in told))
+    indices = parameter.new_empty(0, dims, dtype=torch.long) if own is None else own.indices().T
+    values = parameter.new_empty(0, *parameter.shape[dims:]) if own is None else own.values()
+    indices, values = (apply(Collective("unshard", join=Cut(0, counts)), x, group) for x in (indices, values))
+    return torch.sparse_coo_tensor(indices.T, values, parameter.shape, check_invariants=False).coalesce()
 
 
 def _buckets(grads: list[Tensor]) -> Iterator[list[Tensor]]:
@@ -131,14 +186,3 @@ def clip_grad_norm_(model: nn.Module, max_norm: float) -> Tensor:
         for grad in grads.values():
             grad.mul_(scale.to(grad.device))
     return norm
-
-
-def warn_unless_elementwise(model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
-    """Warn about an optimizer that would treat a shard as a whole weight."""
-    names = [kind.__name__.lower() for kind in type(optimizer).__mro__]
-    if record_of(model).specs and any(word in name for word in _NOT_ELEMENTWISE for name in names):
-        warnings.warn(
-            f"{type(optimizer).__name__} is not elementwise: it takes norms or factors of each shard, so its "
-            "updates will differ from the dense model's. SGD, Adam, AdamW, RMSprop and Adagrad are exact.",
-            stacklevel=3,
-        )

@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 import math
 import sys
+import warnings
 import weakref
 from typing import Any, Callable
 
@@ -14,9 +15,11 @@ from torch import Tensor, nn
 
 from ..collectives.compat import Dropout
 from ..collectives.errors import ShardError, ShardValueError
-from ..layout.mesh import Mesh
 from ..nn.record import record_of
-from .batches import batch_size, loss_of, map_tensors
+from ..plans.pretrained import IGNORED_LABEL, has_pretrained
+from .batches import Batch, map_tensors
+from .settings import Setting, Update
+from .weighting import loss_of
 
 _executors: weakref.WeakKeyDictionary[nn.Module, weakref.WeakSet[_Executor]] = weakref.WeakKeyDictionary()
 
@@ -63,8 +66,14 @@ class _Executor:
 
     wrapped: Any
 
-    def __init__(self, model: nn.Module, mesh: Mesh, data: Mesh | None, options: Any) -> None:
-        self.model, self.has_trained, self.is_stale = model, False, False
+    def __init__(self, setting: Setting) -> None:
+        model, mesh, data, local, loss_weight, options = setting
+        self.model, self.has_trained, self.is_stale, self._has_warned = model, False, False, False
+        if local or loss_weight is not None:
+            raise ShardValueError(
+                'batch="local" and loss_weight are not supported on the IPU, where the host passes the whole batch '
+                "and PopTorch gives its parts equal weights; leave them out"
+            )
         poptorch, self.replicas = _poptorch(), mesh.size()
         self.data_size = data.size() if data else 1
         self.tensor_size = self.replicas // self.data_size
@@ -107,11 +116,29 @@ class _Executor:
                 self.wrapped.per_replica_params[name] = (self._same_weight, self.data_size, one_per_group)
         _executors.setdefault(self.model, weakref.WeakSet()).add(self)
 
+    def _check_parts(self, batch: Batch, steps: int) -> None:
+        parts = steps * self.data_size
+        over = f"{self.data_size} data replica(s) x {steps} accumulation step(s) and device iteration(s)"
+        rows = batch.rows_to_split(over)
+        if rows % parts or not rows:
+            raise ShardValueError(
+                f"a batch of {rows} cannot be split equally over {over}, as the IPU needs; use a multiple of {parts}, "
+                "for instance with drop_last=True"
+            )
+        for name, x in batch.named().items():
+            if isinstance(x, Tensor) and x.ndim and x.dtype in (torch.int32, torch.int64) and not self._has_warned:
+                self._has_warned = len({int((part == IGNORED_LABEL).sum()) for part in x.chunk(parts)}) > 1
+                if self._has_warned:
+                    warnings.warn(
+                        f"the parts of {name} have different numbers of ignored labels, but PopTorch gives them equal "
+                        "weights, so a mean over labels differs from the whole batch's. Pad the parts alike",
+                        stacklevel=4,
+                    )
+
     def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any], steps: int) -> Any:
         steps *= self.options.device_iterations
         if steps * self.data_size > 1:
-            why = f"{self.data_size} data replica(s) x {steps} accumulation step(s) and device iteration(s)"
-            batch_size(args, kwargs, steps * self.data_size, why)
+            self._check_parts(Batch(args, kwargs), steps)
         if not self.has_trained:
             fetch_weights(self.model)
         if self.is_stale and self.wrapped.isCompiled():
@@ -123,18 +150,11 @@ class _Executor:
 class Training(_Executor):
     """`poptorch.trainingModel`. Its executor is `.wrapped`."""
 
-    def __init__(
-        self,
-        model: nn.Module,
-        optimizer: torch.optim.Optimizer,
-        mesh: Mesh,
-        data: Mesh | None,
-        loss_fn: Callable[[Any], Tensor] | None,
-        max_grad_norm: float | None,
-        steps: int,
-        options: Any,
-    ) -> None:
-        super().__init__(model, mesh, data, options)
+    grad_norm = None
+
+    def __init__(self, setting: Setting, update: Update) -> None:
+        super().__init__(setting)
+        model, (optimizer, loss_fn, max_grad_norm, steps) = self.model, update
         poptorch, training = _poptorch(), self.options.Training
         self._refuse_unsupported(optimizer, max_grad_norm)
         if training.gradient_accumulation not in (1, steps):
@@ -147,7 +167,8 @@ class Training(_Executor):
         # A running mean divides by the replicas that share the weight.
         training.accumulationAndReplicationReductionType(poptorch.ReductionType.Mean)
         training.setMeanAccumulationAndReplicationReductionStrategy(poptorch.MeanReductionStrategy.Running)
-        wrapper = _Wrapper(model, lambda out: poptorch.identity_loss(loss_of(out, loss_fn), reduction="none"))
+        first = has_pretrained(model)
+        wrapper = _Wrapper(model, lambda out: poptorch.identity_loss(loss_of(out, loss_fn, first), reduction="none"))
         self.wrapped = poptorch.trainingModel(wrapper, self.options, optimizer)
         self._optimizer, self._steps, self._settings = optimizer, steps, _settings(optimizer)
         self._group_weights(wrapper)
@@ -191,10 +212,10 @@ def _settings(optimizer: torch.optim.Optimizer) -> list[dict[str, str]]:
 class Inference(_Executor):
     """`poptorch.inferenceModel`, with each output once rather than once for each replica."""
 
-    def __init__(self, model: nn.Module, mesh: Mesh, data: Mesh | None, options: Any) -> None:
-        super().__init__(model, mesh, data, options)
+    def __init__(self, setting: Setting) -> None:
+        super().__init__(setting)
         # PopTorch joins outputs along dim 0. With a new dim there, scalars and batches stay distinct.
-        wrapper = _Wrapper(model, lambda out: map_tensors(lambda x, _: x.unsqueeze(0), out))
+        wrapper = _Wrapper(self.model, lambda out: map_tensors(lambda x, _: x.unsqueeze(0), out))
         self.wrapped = _poptorch().inferenceModel(wrapper, self.options)
         self._group_weights(wrapper)
 

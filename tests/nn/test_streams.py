@@ -74,3 +74,28 @@ def test_shared_random_and_an_error_inside_a_split_region():
 
     first, *others = run(body, 3)
     assert others == [first] * 2
+
+
+class Functional(nn.Module):
+    def forward(self, x):
+        return nn.functional.dropout(x)  # on, whatever the module's mode
+
+
+@pytest.mark.parametrize("mode", ["a frozen column layer", "only dropout trains", "functional dropout in eval mode"])
+def test_dropout_after_a_column_layer_in_eval_mode(mode):
+    def body(_):
+        first, second = (Functional() if "functional" in mode else nn.Dropout() for _ in range(2))
+        model = nn.Sequential(nn.Linear(4, 7), first, nn.Linear(7, 5), second, nn.Linear(5, 2))
+        ps.parallelize(model, ps.Mesh([0, 1, 2]), {"0": ps.nn.Column(), "2": ps.nn.Row()})
+        (model[0] if "frozen" in mode else model).eval()
+        first.train("only" in mode or first.training), second.train("only" in mode or second.training)
+        step = ps.training_model(
+            model, torch.optim.SGD(model.parameters(), lr=0.1), ps.Mesh([0, 1, 2]), loss_fn=torch.std
+        )
+        losses = [step(torch.ones(9, 4)) for _ in range(3)]
+        ps.testing.assert_replicas_agree(model)
+        with torch.set_grad_enabled("functional" in mode):
+            return losses, model(torch.ones(9, 4)).detach()
+
+    first, *others = run(body, 3)
+    assert_close(others, [first] * 2, rtol=0, atol=0)

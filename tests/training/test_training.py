@@ -125,8 +125,8 @@ def test_training_goes_on_after_a_bad_batch_that_all_replicas_saw():
         mesh = ps.Mesh.from_shape((2, 2), NAMES)
         model = ps.parallelize(build(), mesh, plan())
         step = ps.training_model(model, adam(model), mesh)
-        with pytest.raises(ps.ShardError, match="a batch of 3 cannot be split equally over 2 data"):
-            step(*batch(0, 3))
+        with pytest.raises(ps.ShardError, match="the batch has no rows"):
+            step(*batch(0, 0))
         with pytest.raises(ps.ShardError, match=r"one batch size.*args\[1\]"):
             step(batch(0, 2)[0], batch(0)[1])
         with pytest.raises(ps.ShardError, match="labels is a list as long as the batch"):

@@ -1,0 +1,160 @@
+"""The built-in losses of transformers models are found through subclasses and wrappers."""
+
+import warnings
+
+import pytest
+import torch
+import torch.nn.functional as F
+from harness import run
+from torch import nn
+from torch.testing import assert_close
+
+import poptorch_shard as ps
+
+transformers = pytest.importorskip("transformers")
+
+SIZES = {"vocab_size": 37, "num_hidden_layers": 1, "num_attention_heads": 3, "hidden_size": 12, "intermediate_size": 7}
+SIZES.update(pad_token_id=0, initializer_range=0.3)
+IDS = torch.randint(1, 30, (5, 6), generator=torch.Generator().manual_seed(0))
+LABELS = IDS.masked_fill(torch.arange(6) >= torch.tensor([[6], [2], [5], [0], [3]]), -100)
+
+
+class Mine(transformers.LlamaForCausalLM):
+    pass
+
+
+class MyMasked(transformers.BertForMaskedLM):
+    pass
+
+
+def llama():
+    return Mine(transformers.LlamaConfig(**SIZES))
+
+
+def bert(kind=MyMasked):
+    return kind(transformers.BertConfig(**SIZES))
+
+
+def gemma3():
+    vision = {"hidden_size": 12, "num_hidden_layers": 1, "num_attention_heads": 3, "intermediate_size": 7}
+    text = {**SIZES, "num_key_value_heads": 3, "head_dim": 4}
+    config = transformers.Gemma3Config(text_config=text, vision_config=vision, mm_tokens_per_image=4)
+    return transformers.Gemma3ForConditionalGeneration(config)
+
+
+def bart_decoder():  # a causal model whose loss does not shift the labels
+    sizes = {"d_model": 12, "decoder_layers": 1, "decoder_attention_heads": 3, "decoder_ffn_dim": 7}
+    return transformers.BartForCausalLM(transformers.BartConfig(vocab_size=37, init_std=0.3, **sizes))
+
+
+def t5():
+    sizes = {"d_model": 12, "d_kv": 4, "d_ff": 7, "num_layers": 1, "num_heads": 3, "decoder_start_token_id": 0}
+    return transformers.T5ForConditionalGeneration(transformers.T5Config(vocab_size=37, **sizes))
+
+
+class Wrapper(nn.Module):
+    def __init__(self, call):
+        super().__init__()
+        self.lm, self.call = llama(), call
+
+    def forward(self, *args, **kwargs):
+        return self.call(self.lm, *args, **kwargs)
+
+
+def mean_of_rows(lm, ids, labels):
+    logits = lm(ids, labels=labels).logits
+    return F.cross_entropy(logits.mT, labels, reduction="none").mean()
+
+
+PADDED = (IDS,), {"labels": LABELS}
+CASES = {
+    "subclass": (llama, *PADDED),
+    "num_items_in_batch": (llama, (IDS,), {"labels": LABELS, "num_items_in_batch": torch.tensor(9)}),
+    "shift_labels": (llama, (IDS,), {"labels": IDS, "shift_labels": LABELS}),
+    "return_dict=False": (llama, (IDS,), {"labels": LABELS, "return_dict": False}),
+    "masked subclass": (bert, *PADDED),
+    "ignores num_items_in_batch": (bert, (IDS,), {"labels": LABELS, "num_items_in_batch": 9}),
+    "multimodal": (gemma3, *PADDED),
+    "unshifted": (bart_decoder, *PADDED),
+    "encoder-decoder": (t5, *PADDED),
+    "one dict": (lambda: Wrapper(lambda lm, batch: lm(**batch)), ({"input_ids": IDS, "labels": LABELS},), {}),
+    "makes its labels": (
+        lambda: Wrapper(lambda lm, ids, mask: lm(ids, labels=ids.masked_fill(~mask, -100)).loss),
+        (IDS, LABELS >= 0),
+        {},
+    ),
+    "own mean of rows": (lambda: Wrapper(mean_of_rows), *PADDED),
+    "own classes": (
+        lambda: Wrapper(lambda lm, ids, labels: F.cross_entropy(lm(ids).logits[:, -1], labels)),
+        (IDS,),
+        {"labels": IDS[:, 0]},
+    ),
+}
+HAVE_A_PLAN = [name for name in CASES if name not in ("multimodal", "unshifted", "encoder-decoder")]
+
+
+def loss_in(output):
+    return output if torch.is_tensor(output) else output[0]
+
+
+@pytest.mark.parametrize(("name", "tensor"), [*((name, 1) for name in CASES), *((name, 2) for name in HAVE_A_PLAN)])
+def test_the_dense_loss_and_update(name, tensor):
+    make, args, kwargs = CASES[name]
+    torch.manual_seed(0)
+    dense = make().double().eval()
+    loss = loss_in(dense(*args, **kwargs))
+    loss.backward()
+    torch.optim.SGD(dense.parameters(), lr=1.0).step()
+
+    def body(_):
+        mesh, model = ps.Mesh.from_shape((2, tensor), ("data", "tensor")), make().double().eval()
+        model = ps.parallelize(model, mesh) if tensor > 1 else model
+        evaluated = loss_in(ps.inference_model(model, mesh)(*args, **kwargs))
+        step = ps.training_model(model, torch.optim.SGD(model.parameters(), lr=1.0), mesh, accumulation_steps=2)
+        return evaluated, step(*args, **kwargs), ps.full_state_dict(model)
+
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*loss_weight")
+        actual = run(body, 2 * tensor)
+    expected = (loss.detach(), loss.detach(), dense.state_dict())
+    assert_close(actual, [expected] * (2 * tensor), rtol=1.3e-6, atol=1e-5)  # float32's, in which these take the loss
+
+
+def fused(model):
+    model.loss_function = lambda logits, labels, **_: -logits.log_softmax(-1)[labels >= 0][:, 0].mean()
+    return model
+
+
+@pytest.mark.parametrize(
+    ("make", "kwargs", "options"),
+    [
+        (lambda: bert(transformers.BertForPreTraining), {"next_sentence_label": IDS[:, 0] % 2}, {}),
+        (llama, {}, {"loss_fn": lambda output: output.loss}),
+        (lambda: fused(llama()), {}, {}),
+    ],
+    ids=["two means", "loss_fn", "a loss that cannot be seen"],
+)
+def test_one_warning_names_loss_weight(make, kwargs, options):
+    model = make()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    step = ps.training_model(model, optimizer, ps.Mesh([0]), accumulation_steps=2, **options)
+    with pytest.warns(UserWarning, match="loss_weight") as caught:
+        step(IDS, labels=LABELS, **kwargs), step(IDS, labels=LABELS, **kwargs)
+    assert sum("loss_weight" in str(warning.message) for warning in caught) == 1
+
+
+def test_local_batches_refuse_a_count_that_could_be_either():
+    def body(_):
+        model, mesh = llama(), ps.Mesh([0, 1], ("data",))
+        step = ps.training_model(model, torch.optim.SGD(model.parameters(), lr=0.1), mesh, batch="local")
+        with pytest.raises(ps.ShardError, match="num_items_in_batch could be.*leave it out"):
+            step(IDS, labels=LABELS, num_items_in_batch=9)
+
+    run(body, 2)
+
+
+def test_assert_matches_dense_in_training_mode_with_padded_labels_on_a_data_axis():
+    def make():
+        return transformers.GPT2LMHeadModel(transformers.GPT2Config(**SIZES, bos_token_id=1, eos_token_id=1))
+
+    ps.testing.assert_matches_dense(make, {"input_ids": IDS, "labels": LABELS}, 2, training=True, data_replicas=2)
