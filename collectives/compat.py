@@ -15,12 +15,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.autograd import forward_ad
+from torch.utils._pytree import tree_map
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 COMPILED_PREFIX = "_orig_mod."  # what torch.compile's wrapper puts in parameters' names
 Dropout = nn.modules.dropout._DropoutNd
 BatchNorm = nn.modules.batchnorm._BatchNorm
+map_nested = tree_map  # over the leaves of tuples, lists and dicts
 is_any_autocast_enabled = torch._C._is_any_autocast_enabled
 version_of = attrgetter("_version")  # of a tensor: it grows at each change in place
 

@@ -1,6 +1,7 @@
 """Sharded layers, and the styles that a plan for `ps.parallelize` is made of."""
 
 from .layers import ColumnParallelLinear, RowParallelLinear, VocabParallelEmbedding
+from .linear_loss import linear_cross_entropy
 from .loss import cross_entropy
 from .parameters import shard_parameter
 from .streams import shared_random
@@ -14,6 +15,7 @@ __all__ = [
     "Vocab",
     "VocabParallelEmbedding",
     "cross_entropy",
+    "linear_cross_entropy",
     "shard_parameter",
     "shared_random",
     "sum_gradients",

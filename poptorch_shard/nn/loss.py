@@ -12,7 +12,7 @@ from torch import Tensor
 from ..collectives.compat import eager, is_any_autocast_enabled
 from ..collectives.cuts import WIDER
 from ..collectives.errors import ShardTypeError, ShardValueError
-from ..collectives.functions import apply, check_tensor
+from ..collectives.functions import check_tensor
 from ..collectives.group import ActiveGroup
 from ..collectives.membership import Replicas, resolve
 from ..collectives.pairs import ALL_REDUCE, MAXIMUM
@@ -49,46 +49,70 @@ def cross_entropy(
     """
     check_tensor(logits, "logits")
     check_tensor(target, "target")
-    group = resolve(replication_factor)
-    if reduction not in ("mean", "sum", "none") or not 0 <= label_smoothing <= 1:
-        raise ShardValueError(
-            "reduction must be 'mean', 'sum' or 'none', and label_smoothing from 0 to 1; "
-            f"got {reduction!r} and {label_smoothing}"
-        )
-    if target.is_floating_point():
-        raise ShardTypeError(f"target must hold class indices, got {target.dtype}; cast it with .long()")
     if not logits.ndim or logits.shape[:-1] != target.shape:
         raise ShardValueError(
             f"logits of shape {tuple(logits.shape)} need their classes on dim -1 and a target of shape "
             f"{tuple(logits.shape[:-1])}, got {tuple(target.shape)}"
         )
-    shares, counted = _shares(logits.shape[-1], group, vocab_size, sizes), target != ignore_index
-    target = target.long()
-    check_range(target.masked_fill(~counted, 0), vocab_size, "cross_entropy got target", group)
+    group, x = resolve(replication_factor), logits.to(WIDER.get(logits.dtype, logits.dtype))
+    targets = Targets(target, x.shape[-1], logits, group, vocab_size, ignore_index, reduction, label_smoothing, sizes)
+    return targets.loss(
+        targets.shares.mask(x, logits, group, -math.inf),
+        x.gather(-1, targets.index.unsqueeze(-1)).squeeze(-1) if x.shape[-1] else x.sum(-1),
+        lambda top: targets.shares.mask(x - top.unsqueeze(-1), logits, group).sum(-1),
+        x.dtype if is_any_autocast_enabled() else logits.dtype,
+    )
 
-    x = logits.to(WIDER.get(logits.dtype, logits.dtype))
-    classes = shares.mask(x, logits, group, -math.inf)
-    index, mine = own_indices(target, shares.sections[0], logits, group)
-    if x.shape[-1]:
-        top = group.run(MAXIMUM, classes.detach().max(-1).values)
-        picked = x.gather(-1, index.unsqueeze(-1)).squeeze(-1)
-    else:
-        top, picked = group.run(MAXIMUM, x.new_full(target.shape, -math.inf)), x.sum(-1)
-    terms = [(classes - top.unsqueeze(-1)).exp_().sum(-1), (picked - top).masked_fill(~(mine & counted), 0)]
-    if label_smoothing:
-        terms.append(shares.mask(x - top.unsqueeze(-1), logits, group).sum(-1))
-    totals = apply(ALL_REDUCE, torch.stack(terms), group)
 
-    loss = totals[0].log() - (1 - label_smoothing) * totals[1]
-    if label_smoothing:
-        loss = loss - label_smoothing / vocab_size * totals[2]
-    loss = loss.masked_fill(~counted, 0)
-    if reduction != "none":
-        loss = loss.sum() / counted.sum() if reduction == "mean" else loss.sum()
-    loss = loss if is_any_autocast_enabled() else loss.to(logits.dtype)
-    if (listener := on_loss.get()) is not None:
-        listener(loss, counted.sum() if reduction == "mean" else None)
-    return loss
+class Targets:
+    """The targets as a replica with `classes` of the vocabulary sees them, and the loss from its few numbers."""
+
+    def __init__(
+        self,
+        target: Tensor,
+        classes: int,
+        anchor: Tensor,
+        group: ActiveGroup,
+        vocab_size: int,
+        ignore_index: int,
+        reduction: str,
+        label_smoothing: float,
+        sizes: Sequence[int] | None = None,
+    ) -> None:
+        if reduction not in ("mean", "sum", "none") or not 0 <= label_smoothing <= 1:
+            raise ShardValueError(
+                "reduction must be 'mean', 'sum' or 'none', and label_smoothing from 0 to 1; "
+                f"got {reduction!r} and {label_smoothing}"
+            )
+        if target.is_floating_point():
+            raise ShardTypeError(f"target must hold class indices, got {target.dtype}; cast it with .long()")
+        self._group, self._vocab_size, self._reduction, self._smoothing = group, vocab_size, reduction, label_smoothing
+        self.shares, self._counted = _shares(classes, group, vocab_size, sizes), target != ignore_index
+        target = target.long()
+        check_range(target.masked_fill(~self._counted, 0), vocab_size, "cross_entropy got target", group)
+        self.index, self._mine = own_indices(target, self.shares.sections[0], anchor, group)
+
+    def loss(self, scores: Tensor, picked: Tensor, summed: Callable[[Tensor], Tensor], dtype: torch.dtype) -> Tensor:
+        """The loss. The local logits have the logsumexp of `scores`, and `picked` at `index`.
+
+        `summed(top)` is their sum, once `top` is subtracted from each.
+        """
+        group, counted, smoothing = self._group, self._counted, self._smoothing
+        own_top = scores.detach().max(-1).values if scores.shape[-1] else torch.full_like(picked.detach(), -math.inf)
+        top = group.run(MAXIMUM, own_top)
+        terms = [(scores - top.unsqueeze(-1)).exp_().sum(-1), (picked - top).masked_fill(~(self._mine & counted), 0)]
+        totals = group.run(ALL_REDUCE, torch.stack([*terms, summed(top)] if smoothing else terms))
+
+        loss = totals[0].log() - (1 - smoothing) * totals[1]
+        if smoothing:
+            loss = loss - smoothing / self._vocab_size * totals[2]
+        loss, count = loss.masked_fill(~counted, 0), counted.sum() if self._reduction == "mean" else None
+        if self._reduction != "none":
+            loss = loss.sum() if count is None else loss.sum() / count
+        loss = loss.to(dtype)
+        if (listener := on_loss.get()) is not None:
+            listener(loss, count)
+        return loss
 
 
 def _shares(width: int, group: ActiveGroup, vocab_size: int, sizes: Sequence[int] | None) -> Sections:

@@ -9,6 +9,7 @@
 | a module under `sum_gradients`   | `forward`                       | summing its parameters' gradients            |
 | a transformers model             | `save_pretrained`               | refusing to write shards as the model        |
 | a causal language model          | `loss_function`, and a hook     | the loss from local logits                   |
+| its output layer, in a step      | `forward`                       | not making the logits at all                 |
 | an attention module              | its counts of heads             | the replica's share                          |
 | `nn.TransformerEncoderLayer`     | `activation_relu_or_gelu`       | leaving the path that reads weights itself   |
 """
@@ -54,6 +55,16 @@ def add_to_note(module: nn.Module, **fields: Any) -> None:
 def override(module: nn.Module, name: str, value: object) -> None:
     """Give one module, and not its class, another attribute or method."""
     setattr(module, name, value)
+
+
+@contextmanager
+def overridden(module: nn.Module, name: str, value: object) -> Iterator[None]:
+    """As `override`, for one block, of a method that the module has from its class."""
+    override(module, name, value)
+    try:
+        yield
+    finally:
+        delattr(module, name)
 
 
 def around_calls(module: nn.Module, after: Callable[..., None], before: Callable[..., None] | None = None) -> None:

@@ -1,6 +1,7 @@
 """The built-in loss of a transformers language model, computed from each replica's own logits.
 
-The model still returns whole logits, but the softmax and its backward pass are shared out.
+The model still returns whole logits, but the softmax and its backward pass are shared out. In a training step
+it need not make them at all: see `unmade_logits.py`.
 """
 
 from __future__ import annotations
@@ -13,9 +14,11 @@ from torch import Tensor
 from ..collectives.compat import version_of
 from ..layout.mesh import Mesh, is_running
 from ..nn.layers import ColumnParallelLinear
+from ..nn.linear_loss import linear_cross_entropy
 from ..nn.loss import cross_entropy
 from ..nn.patches import around_calls, override
 from .families import CAUSAL_LOSS_TYPES
+from .unmade_logits import UnmadeLogits
 
 
 def split_causal_loss(model: Any, mesh: Mesh) -> Any:
@@ -24,7 +27,7 @@ def split_causal_loss(model: Any, mesh: Mesh) -> Any:
     built_in = hasattr(type(model), "loss_function") and "_loss_function" not in model.__dict__
     causal = built_in and getattr(model, "loss_type", None) in CAUSAL_LOSS_TYPES
     if causal and isinstance(head, ColumnParallelLinear) and is_running(mesh):
-        override(model, "loss_function", loss := CausalLoss(mesh))
+        override(model, "loss_function", loss := CausalLoss(head))
         head.on_gather = loss.remember
         around_calls(model, after=loss.forget)
     return model
@@ -33,8 +36,8 @@ def split_causal_loss(model: Any, mesh: Mesh) -> Any:
 class CausalLoss:
     """The mean cross-entropy of each position's next token, with the arguments that transformers passes."""
 
-    def __init__(self, mesh: Mesh) -> None:
-        self._mesh = mesh
+    def __init__(self, head: ColumnParallelLinear) -> None:
+        self.head = head
         self._last: tuple[Tensor, int, Tensor] | None = None
 
     def remember(self, whole: Tensor, local: Tensor) -> None:
@@ -55,17 +58,22 @@ class CausalLoss:
         shift_labels: Tensor | None = None,
         **_: object,
     ) -> Tensor:
+        logits = logits.made if isinstance(logits, UnmadeLogits) and logits.made is not None else logits
         target = F.pad(labels[..., 1:], (0, 1), value=ignore_index) if shift_labels is None else shift_labels
         target = target.flatten().to(logits.device)
         options: Any = {"ignore_index": ignore_index, "reduction": "mean" if num_items_in_batch is None else "sum"}
-        if self._last is not None and self._last[0] is logits and self._last[1] == version_of(logits):
+        if isinstance(logits, UnmadeLogits) and logits.hidden is not None:
+            hidden, head = logits.hidden.flatten(0, -2), logits.head
+            options.update(vocab_size=vocab_size, bias=head.bias)
+            loss = linear_cross_entropy(hidden, head.weight, target, head.mesh, **options).float()
+        elif self._last is not None and self._last[0] is logits and self._last[1] == version_of(logits):
             local = self._last[2].flatten(0, -2).float()
-            loss = cross_entropy(local, target, self._mesh, vocab_size=vocab_size, **options)
+            loss = cross_entropy(local, target, self.head.mesh, vocab_size=vocab_size, **options)
         else:  # the model has capped or scaled the logits since
             loss = F.cross_entropy(logits.float().reshape(-1, vocab_size), target, **options)
         if isinstance(num_items_in_batch, Tensor):
             num_items_in_batch = num_items_in_batch.to(loss.device)
         return loss if num_items_in_batch is None else loss / num_items_in_batch
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return CausalLoss, (self._mesh,)
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_last": None}

@@ -24,6 +24,7 @@ from ..nn.record import device_of
 from ..nn.streams import leave, private_random
 from ..plans import pretrained
 from ..plans.start import attach_streams, broadcast_weights
+from ..plans.unmade_logits import skipping_logits
 from .batches import Batch
 from .gradients import average, clip_grad_norm_, reduces_in_backward, rescale
 from .guards import Guard
@@ -131,7 +132,7 @@ class Training(_Step):
     def _forward(self, part: Batch, rows: int) -> tuple[Tensor, Weight]:
         part, loss_fn = part.to(device_of(self._model)), self._update.loss_fn
         scale = Scale(part, rows, self._loss_weight, self._is_whole)
-        with scale.watching:
+        with scale.watching, skipping_logits(self._model) if loss_fn is None else nullcontext():
             output = self._model(*part.args, **part.kwargs)
             loss = loss_of(output, loss_fn, self._has_pretrained)
         return loss, scale.weigh(loss, output, is_users_choice=loss_fn is not None)

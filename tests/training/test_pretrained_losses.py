@@ -1,5 +1,6 @@
 """The built-in losses of transformers models are found through subclasses and wrappers."""
 
+import copy
 import warnings
 
 import pytest
@@ -158,3 +159,53 @@ def test_assert_matches_dense_in_training_mode_with_padded_labels_on_a_data_axis
         return transformers.GPT2LMHeadModel(transformers.GPT2Config(**SIZES, bos_token_id=1, eos_token_id=1))
 
     ps.testing.assert_matches_dense(make, {"input_ids": IDS, "labels": LABELS}, 2, training=True, data_replicas=2)
+
+
+def gemma2():
+    sizes = {**SIZES, "num_key_value_heads": 3, "head_dim": 4, "final_logit_softcapping": 1.0}
+    return transformers.Gemma2ForCausalLM(transformers.Gemma2Config(**sizes))
+
+
+class KeepsLogits(transformers.LlamaForCausalLM):
+    def forward(self, *args, **kwargs):
+        output = super().forward(*args, **kwargs)
+        self.kept = output.logits
+        return output
+
+
+def hooked(model, part):
+    part.register_forward_hook(lambda _, __, out: setattr(model, "kept", getattr(out, "logits", out)))
+
+
+@pytest.mark.parametrize(
+    ("make", "change", "gathers"),
+    [
+        (llama, None, False),
+        (lambda: transformers.PhiForCausalLM(transformers.PhiConfig(**SIZES)), None, False),  # its head has a bias
+        (gemma2, None, True),
+        (lambda: KeepsLogits(transformers.LlamaConfig(**SIZES)), None, True),
+        (llama, lambda model: hooked(model, model), True),
+        (llama, lambda model: hooked(model, model.lm_head), True),
+    ],
+    ids=["llama", "bias", "capped", "own forward", "a hook on the model", "a hook on the head"],
+)
+def test_a_step_gathers_logits_only_if_something_may_read_them(make, change, gathers):
+    torch.manual_seed(0)
+    dense = make()
+    output = dense(IDS, labels=LABELS)
+    output.loss.backward()
+    torch.optim.SGD(dense.parameters(), lr=0.1).step()
+
+    def body(_):
+        mesh = ps.Mesh([0, 1, 2])
+        model = copy.deepcopy(ps.parallelize(make(), mesh))
+        if change:
+            change(model)
+        with ps.collectives.record() as calls:
+            loss = ps.training_model(model, torch.optim.SGD(model.parameters(), lr=0.1), mesh)(IDS, labels=LABELS)
+        assert any(call.op == "all_gather" for call in calls) == gathers
+        assert_close(getattr(model, "kept", output.logits), output.logits)
+        assert type(model(IDS).logits) is torch.Tensor
+        return loss, ps.full_state_dict(model)
+
+    assert_close(run(body, 3), [(output.loss.detach(), dense.state_dict())] * 3)

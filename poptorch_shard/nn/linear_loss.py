@@ -1,0 +1,132 @@
+"""The output layer and its cross-entropy together, a few classes at a time, so that the logits never exist whole.
+
+All that the loss needs of a replica's logits are three numbers for each token. Forward keeps just those, and
+backward computes each chunk of logits again:
+
+    logits = hidden @ weight[chunk].T      [tokens, width] @ [width, chunk] -> [tokens, chunk]
+    summary                                their logsumexp, the target's logit, and their sum: [tokens] each
+"""
+
+from __future__ import annotations
+
+from typing import Any, Iterator
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..collectives.compat import eager
+from ..collectives.cuts import WIDER
+from ..collectives.errors import ShardTypeError, ShardValueError
+from ..collectives.functions import check_tensor
+from ..collectives.membership import Replicas, resolve
+from ..collectives.pairs import FAN_OUT
+from ..sharded.product import autocast
+from .loss import Targets, cross_entropy
+
+CHUNK_ELEMENTS = 1 << 21  # of logits; a GPU takes 16 times as many, to stay busy
+FEWEST_CLASSES = 128  # in a chunk, since a narrower product is slow
+
+
+@eager
+def linear_cross_entropy(
+    hidden: Tensor,
+    weight: Tensor,
+    target: Tensor,
+    replication_factor: Replicas,
+    *,
+    vocab_size: int,
+    bias: Tensor | None = None,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+) -> Tensor:
+    """`F.cross_entropy` of `F.linear(hidden, weight, bias)`, without the memory for its logits.
+
+    `hidden`, `(..., width)`, and `target`, `(...)`, are replicated, and so is the loss. `weight` and `bias` are
+    this replica's rows: consecutive classes, in shares of any size. The loss of 16-bit inputs is float32.
+
+    >>> def loss(group):
+    ...     weight = torch.tensor([[0.0], [1.0]]) + 2 * group.rank
+    ...     return ps.nn.linear_cross_entropy(torch.ones(1, 1), weight, torch.tensor([3]), group, vocab_size=4)
+    >>> ps.run_replicas(loss, 2)
+    [tensor(0.4402), tensor(0.4402)]
+    """
+    given = {"hidden": hidden, "weight": weight, "target": target, **({} if bias is None else {"bias": bias})}
+    for name, value in given.items():
+        check_tensor(value, name)
+    group, (hidden, weight) = resolve(replication_factor), autocast(hidden, weight)
+    fits = weight.ndim == 2 and hidden.shape == (*target.shape, weight.shape[1])
+    if not fits or (bias is not None and bias.shape != weight.shape[:1]):
+        shapes = ", ".join(f"{name} {tuple(value.shape)}" for name, value in given.items())
+        problem = f"got {shapes}, but needs (..., width), (own classes, width), (...) and any bias (own classes,)"
+        group.refuse(hidden, "linear_cross_entropy", ShardValueError(problem))
+    if hidden.dtype != weight.dtype:
+        raise ShardTypeError(f"hidden is {hidden.dtype} but weight is {weight.dtype}; cast one of them")
+    hidden, bias = group.run(FAN_OUT, hidden), None if bias is None else bias.to(weight.dtype)
+    options: Any = {"ignore_index": ignore_index, "reduction": reduction, "label_smoothing": label_smoothing}
+    targets = Targets(target, len(weight), weight, group, vocab_size, **options)
+    if targets.shares.padded:  # the padding must be masked in the logits themselves
+        return cross_entropy(F.linear(hidden, weight, bias), target, group, vocab_size=vocab_size, **options)
+    flat = hidden.reshape(target.numel(), weight.shape[1])
+    summary = _Summary.apply(flat, weight, bias, targets.index.flatten(), bool(label_smoothing))  # type: ignore[no-untyped-call]
+    logsumexp, picked, summed = (each.view(target.shape) for each in summary)
+    return targets.loss(logsumexp.unsqueeze(-1), picked, lambda top: summed - len(weight) * top, logsumexp.dtype)
+
+
+def _chunks(hidden: Tensor, classes: int) -> Iterator[slice]:
+    step = max(FEWEST_CLASSES, CHUNK_ELEMENTS * (1 if hidden.is_cpu else 16) // max(1, len(hidden)))
+    return (slice(start, min(start + step, classes)) for start in range(0, classes, step))
+
+
+def _logits(hidden: Tensor, weight: Tensor, bias: Tensor | None, chunk: slice) -> Tensor:
+    logits = F.linear(hidden, weight[chunk], None if bias is None else bias[chunk])
+    return logits.to(WIDER.get(hidden.dtype, hidden.dtype))
+
+
+def _places(index: Tensor, chunk: slice) -> tuple[Tensor, Tensor]:
+    """Each target's column in the chunk, or any other where it lies outside; and whether it lies inside."""
+    column = (index - chunk.start).clamp(0, chunk.stop - chunk.start - 1)
+    return column.unsqueeze(-1), column + chunk.start == index
+
+
+def _summarise(hidden: Tensor, weight: Tensor, bias: Tensor | None, index: Tensor, summing: bool) -> tuple[Tensor, ...]:
+    picked = summed = hidden.new_zeros(len(hidden), dtype=WIDER.get(hidden.dtype))
+    logsumexp = torch.full_like(picked, torch.finfo(picked.dtype).min)  # not -inf, from which logits are subtracted
+    for chunk in _chunks(hidden, len(weight)):
+        logits, (column, inside) = _logits(hidden, weight, bias, chunk), _places(index, chunk)
+        logsumexp = torch.logaddexp(logsumexp, logits.logsumexp(-1))
+        picked = torch.where(inside, logits.gather(-1, column).squeeze(-1), picked)
+        summed = summed + logits.sum(-1) if summing else summed
+    return logsumexp, picked.clone(), summed.clone()
+
+
+class _Summary(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, index: Tensor, summing: bool) -> Any:
+        summary, ctx.summing = _summarise(hidden, weight, bias, index, summing), summing
+        ctx.save_for_backward(hidden, weight, bias, index, summary[0])
+        return summary
+
+    @staticmethod
+    @eager
+    def backward(ctx: Any, d_logsumexp: Tensor, d_picked: Tensor, d_summed: Tensor) -> Any:
+        hidden, weight, bias, index, logsumexp = ctx.saved_tensors
+        wanted, narrow = ctx.needs_input_grad, hidden.dtype
+        d_hidden = torch.zeros_like(hidden, dtype=logsumexp.dtype) if wanted[0] else None
+        d_weight, d_bias = (torch.empty_like(x) if want else None for x, want in zip((weight, bias), wanted[1:]))
+        with torch.autocast(hidden.device.type, enabled=False):
+            for chunk in _chunks(hidden, len(weight)):
+                logits, (column, inside) = _logits(hidden, weight, bias, chunk), _places(index, chunk)
+                softmax = logits.sub_(logsumexp.unsqueeze(-1)).exp_()
+                # In place, unless a second derivative needs the softmax.
+                d_logits = (softmax.clone() if torch.is_grad_enabled() else softmax).mul_(d_logsumexp.unsqueeze(-1))
+                d_logits.scatter_add_(-1, column, (d_picked * inside).unsqueeze(-1))
+                d_logits = (d_logits.add_(d_summed.unsqueeze(-1)) if ctx.summing else d_logits).to(narrow)
+                if d_hidden is not None:
+                    d_hidden += d_logits @ weight[chunk]  # [tokens, chunk] @ [chunk, width]
+                if d_weight is not None:
+                    d_weight[chunk] = d_logits.T @ hidden  # [chunk, tokens] @ [tokens, width]
+                if d_bias is not None:
+                    d_bias[chunk] = d_logits.sum(0)
+        return None if d_hidden is None else d_hidden.to(narrow), d_weight, d_bias, None, None

@@ -1,0 +1,85 @@
+"""Lets a training step skip a causal model's logits, when nothing but its built-in loss reads them.
+
+For the step's forward pass the output layer returns a stand-in, which holds the layer's input. The loss takes
+that to `linear_cross_entropy`. Any other use, such as Gemma 2's capping, computes the real logits first.
+"""
+
+from __future__ import annotations
+
+import math
+from contextlib import contextmanager
+from typing import Any, Iterator
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import resolve_name
+
+from ..collectives.compat import hooks_of, map_nested
+from ..collectives.errors import ShardError
+from ..nn.layers import ColumnParallelLinear
+from ..nn.patches import overridden
+from ..sharded.product import autocast
+
+# What the stand-in answers by itself.
+_FACTS = ("shape", "ndim", "dtype", "device", "requires_grad", "size", "dim")
+
+
+class UnmadeLogits(Tensor):
+    """The result of `head(hidden)`, not computed yet. Its own memory is one NaN."""
+
+    head: ColumnParallelLinear
+    hidden: Tensor | None  # None once the forward pass is over
+    made: Tensor | None
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if str(resolve_name(func)).replace(".__get__", "").rpartition(".")[2] in _FACTS:
+            return super().__torch_function__(func, types, args, kwargs)  # type: ignore[no-untyped-call]
+        args, kwargs = map_nested(lambda x: x.make() if isinstance(x, cls) else x, (args, kwargs or {}))
+        return func(*args, **kwargs)
+
+    def make(self) -> Tensor:
+        """The real logits."""
+        if self.made is None:
+            if self.hidden is None:
+                raise ShardError("this training step did not compute logits; to have them, give it a loss_fn")
+            self.made = ColumnParallelLinear.forward(self.head, self.hidden)
+        return self.made
+
+
+def skippable_head(model: Any) -> ColumnParallelLinear | None:
+    """The output layer, if only transformers' own code and ours sees its result on the way to the step."""
+    head = getattr(vars(model).get("_loss_function"), "head", None)  # which a `CausalLoss` has
+    if type(head) is not ColumnParallelLinear or not head.gather_output or head.sequence_dim is not None:
+        return None
+    own_code = type(model).forward.__module__.startswith("transformers.") and "forward" not in {
+        *vars(model),
+        *vars(head),
+    }
+    hooked = any(hooks_of(head, kind) for kind in ("forward", "forward_pre", "backward"))
+    watchers = [getattr(hook, "__module__", "") or "" for hook in hooks_of(model, "forward").values()]
+    unwatched = all(name.startswith(("poptorch_shard.", "torch.distributed.")) for name in watchers)
+    return head if own_code and unwatched and not hooked else None
+
+
+@contextmanager
+def skipping_logits(model: nn.Module) -> Iterator[None]:
+    """Inside this block, `model` makes its logits only if it needs them."""
+    head, unmade = skippable_head(model), []
+    if head is None:
+        yield
+        return
+
+    def stand_in(hidden: Tensor) -> Tensor:
+        one = torch.full((), math.nan, dtype=autocast(hidden)[0].dtype, device=hidden.device)
+        logits = one.expand(*hidden.shape[:-1], head.out_features).as_subclass(UnmadeLogits)
+        logits.head, logits.hidden, logits.made = head, hidden, None
+        unmade.append(logits)
+        return logits
+
+    try:
+        with overridden(head, "forward", stand_in):
+            yield
+    finally:
+        for logits in unmade:
+            logits.hidden = None
