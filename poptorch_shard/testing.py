@@ -17,6 +17,7 @@ from .collectives.group import Group
 from .collectives.launch.pool import run_replicas
 from .collectives.membership import world
 from .layout.mesh import Mesh, exchange_over
+from .nn import fsdp
 from .nn.record import record_of
 from .nn.styles import Style
 from .plans.parallelize import parallelize
@@ -227,15 +228,19 @@ def assert_replicas_agree(model: nn.Module) -> None:
 
     Those are the replicas of the model's mesh, or all of them if it has none. If any differ, all raise.
     """
+    fsdp.reshard(model)
     mesh, specs = record_of(model).mesh or Mesh(world().ranks), record_of(model).specs
-    blocks = {name: specs[p].mesh.rank if p in specs else -1 for name, p in model.named_parameters()}
-    mine = {name: [blocks[name], _digest(p)] for name, p in model.named_parameters()}
+
+    def block(p: Tensor) -> str:
+        return str([specs[p].mesh.rank if p in specs else -1, *(group.rank() for group in fsdp.splitting_groups(p))])
+
+    mine = {name: [block(p), _digest(fsdp.local_part(p))] for name, p in model.named_parameters()}
     told = exchange_over(mesh, mine)
     for name in {name: None for theirs in told for name in theirs}:
-        first: dict[int, tuple[int, str]] = {}
+        first: dict[str, tuple[int, str]] = {}
         for rank, theirs in zip(mesh.ranks, told):
-            block, digest = theirs.get(name, (-1, "missing"))
-            other, known = first.setdefault(block, (rank, digest))
+            part, digest = theirs.get(name, ("[-1]", "missing"))
+            other, known = first.setdefault(part, (rank, digest))
             if digest != known:
                 raise AssertionError(
                     f"{name} differs between replicas {other} and {rank}. Usual causes: different initial weights "

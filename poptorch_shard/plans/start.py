@@ -13,6 +13,7 @@ from ..collectives.functions import apply
 from ..collectives.pairs import Collective
 from ..layout.mesh import Mesh, exchange_over, is_running
 from ..layout.parameter_spec import holds_every_shard
+from ..nn.fsdp import is_fully_sharded
 from ..nn.patches import add_to_note
 from ..nn.record import record_of
 from ..nn.streams import Streams
@@ -38,6 +39,7 @@ def broadcast_weights(model: nn.Module, mesh: Mesh, old_values: list[tuple[Tenso
         return
     specs = record_of(model).specs
     tensors: dict[str, Tensor] = {**dict(model.named_parameters()), **dict(model.named_buffers())}
+    tensors = {name: tensor for name, tensor in tensors.items() if not is_fully_sharded(tensor)}
     for name, tensor in tensors.items():
         if tensor.is_meta or nn.parameter.is_lazy(tensor):
             raise ShardValueError(f"{name} has no values yet; load or initialise the weights first")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import zlib
-from typing import Any, Iterator
+from typing import Any, Iterable, Iterator
 
 import torch
 from torch import Tensor, nn
@@ -16,6 +16,7 @@ from ..collectives.group import ActiveGroup
 from ..collectives.membership import resolve
 from ..collectives.pairs import ALL_REDUCE, Collective
 from ..layout.mesh import Axis, Mesh, as_mesh, axis_index
+from ..nn import fsdp
 from ..nn.record import device_of, record_of
 from .weighting import check_weight
 
@@ -42,6 +43,14 @@ def data_mesh(model: nn.Module, mesh: Mesh, data_axis: Axis | None) -> Mesh | No
             f"{mesh} has no axis {data_axis!r}, and nothing is sharded over its axis {idle[0]}; "
             "pass that axis as data_axis=, or data_axis=None to repeat the batch along it"
         )
+    fsdp.reshard(model)
+    for theirs in {p.device_mesh for p in model.parameters() if fsdp.is_fully_sharded(p)}:  # type: ignore[attr-defined]
+        ranks = theirs.mesh.flatten().tolist()
+        if len(ranks) > 1 and (data is None or set(ranks) != set(data.ranks)):
+            raise ShardValueError(
+                f"fully_shard has split the model over ranks {ranks}, which are not the data axis {data_axis!r} of "
+                f'{mesh}; give it mesh.to_device_mesh()["data"]'
+            )
     return data if data is not None and data.size() > 1 else None
 
 
@@ -68,21 +77,27 @@ def reduce_gradients(
         raise ShardValueError(next(each for each in weights if isinstance(each, str)))
     if 0 < weights.count(None) < len(weights):
         raise ReplicaMismatchError(f"the data replicas passed the weights {weights}; pass one on all, or on none")
+    if len(set(weights)) > 1 and reduces_in_backward(model):
+        raise ShardValueError(
+            f"fully_shard or DDP has averaged the gradients already, so the weights {weights} come too late; multiply "
+            "the loss by its weight over the mean weight before backward, or use ps.training_model"
+        )
     if data is not None:
         average(model, data, 1 / len(weights) if mine is None else mine / (sum(weights) or 1))
 
 
 def reduces_in_backward(model: nn.Module) -> bool:
     """Whether a wrapper of torch's averages gradients of `model` by itself."""
-    return any(isinstance(module, nn.parallel.DistributedDataParallel) for module in model.modules())
+    wrapped = any(isinstance(module, nn.parallel.DistributedDataParallel) for module in model.modules())
+    return wrapped or bool(fsdp.fully_sharded_modules(model))
 
 
 @torch.no_grad()
-def rescale(model: nn.Module, factor: float) -> None:
+def rescale(parameters: Iterable[Tensor], factor: float) -> None:
     """Multiply the gradients."""
-    for parameter in model.parameters() if factor != 1 else ():
+    for parameter in () if math.isclose(factor, 1, rel_tol=1e-15) else parameters:
         if parameter.grad is not None:
-            parameter.grad.mul_(factor)
+            fsdp.local_part(parameter.grad).mul_(factor)
 
 
 def average(model: nn.Module, data: Mesh, share: float) -> None:
@@ -102,7 +117,9 @@ def average(model: nn.Module, data: Mesh, share: float) -> None:
     grads = []
     for index, parameter in enumerate(named.values()):
         own = parameter.grad if share else None  # which may be NaN, if this replica's loss counted nothing
-        if index not in never_dense:
+        if fsdp.is_fully_sharded(parameter):  # it holds its part of the plain mean
+            rescale([parameter], share * group.size)
+        elif index not in never_dense:
             parameter.grad = torch.zeros_like(parameter) if own is None else own.to_dense()
             grads.append(parameter.grad)
         elif index not in unused:
@@ -121,7 +138,7 @@ def average(model: nn.Module, data: Mesh, share: float) -> None:
             flat = bucket[0].new_empty(sum(g.numel() for g in bucket), dtype=wide)
             for grad, place in zip(bucket, flat.split([grad.numel() for grad in bucket])):
                 place.view(grad.shape).copy_(grad)
-            if not math.isclose(share * group.size, 1):
+            if not math.isclose(share * group.size, 1, rel_tol=1e-15):
                 flat.mul_(share * group.size)
             if previous is not None:
                 finish(previous[0], previous[1]())
@@ -170,17 +187,21 @@ def clip_grad_norm_(model: nn.Module, max_norm: float) -> Tensor:
     if not isinstance(model, nn.Module):
         raise ShardValueError("clip_grad_norm_ takes the model, which knows the layouts, not its parameters")
     check_max_norm("max_norm", max_norm)
+    fsdp.reshard(model)
     specs, device = record_of(model).specs, device_of(model)
     wide = torch.float64 if {p.dtype for p in model.parameters()} & {torch.float64, torch.complex128} else torch.float32
-    meshes = [None, *dict.fromkeys(spec.mesh for spec in specs.values())]
-    squares = {mesh: torch.zeros((), dtype=wide, device=device) for mesh in meshes}
-    grads = {parameter: parameter.grad for parameter in model.parameters() if parameter.grad is not None}
+    splits = {p: (*([specs[p].mesh] if p in specs else ()), *fsdp.splitting_groups(p)) for p in model.parameters()}
+    squares = {groups: torch.zeros((), dtype=wide, device=device) for groups in [(), *splits.values()]}
+    grads = {parameter: fsdp.local_part(parameter.grad) for parameter in splits if parameter.grad is not None}
     for parameter, grad in grads.items():
         values = grad.coalesce().values() if grad.is_sparse else grad
         # By rows first: one long float32 sum loses several digits on the CPU.
         rows = torch.linalg.vector_norm(values, dim=-1 if values.ndim else None, dtype=WIDER.get(values.dtype))
-        squares[specs[parameter].mesh if parameter in specs else None] += rows.to(device, wide).square().sum()
-    norm = torch.stack([x if mesh is None else apply(ALL_REDUCE, x, mesh) for mesh, x in squares.items()]).sum().sqrt()
+        squares[splits[parameter]] += rows.to(device, wide).square().sum()
+    for groups in squares:
+        for group in groups:
+            squares[groups] = apply(ALL_REDUCE, squares[groups], group)
+    norm = torch.stack(list(squares.values())).sum().sqrt()
     scale = (max_norm / (norm + 1e-6)).clamp(max=1.0)
     if not scale.is_cpu or scale != 1:
         for grad in grads.values():

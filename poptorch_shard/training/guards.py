@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from ..collectives.errors import ReplicaMismatchError
 from ..collectives.membership import resolve
 from ..layout.mesh import Mesh
+from ..nn import fsdp
 from ..nn.layers import ColumnParallelLinear, RowParallelLinear
 from ..nn.patches import note_of
 from ..nn.record import holders, record_of
@@ -55,10 +56,14 @@ class Guard:
 
     def _weights(self) -> dict[str, list[Any]]:
         """For each parameter: whether it trains, a sum of its bits, and its first values."""
+        fsdp.reshard(self._model)
         groups = self._optimizer.param_groups if self._optimizer else ()
         updated = {parameter for group in groups for parameter in group["params"]}
         return {
-            name: [p.requires_grad and p in updated, *_fingerprint(p.detach(), with_values=not self._calls)]
+            name: [
+                p.requires_grad and p in updated,
+                *_fingerprint(fsdp.local_part(p).detach(), with_values=not self._calls),
+            ]
             for name, p in self._model.named_parameters()
             if not nn.parameter.is_lazy(p)
         }
@@ -101,6 +106,8 @@ class Guard:
                     kind, is_error = "frozen", line is self._data or is_split or parameter in known
                 elif is_split and first[2] == theirs[2] and len(set(first[2])) > 1:
                     kind, is_error = "equal", False
+                elif line is self._data and fsdp.is_fully_sharded(parameter):
+                    continue
                 elif not is_split and first[1] != theirs[1]:
                     sure = line is self._data or parameter in known
                     # Later on it only warns: a GPU's rounding may differ between replicas, and must not end a run.

@@ -100,7 +100,7 @@ class Training(_Step):
             loss = torch.stack(losses).sum() if losses else torch.zeros((), dtype=wide, device=device_of(model))
             share = unit / total if total else 0.0  # turns count / unit into count / total
             if data is None:
-                rescale(model, share)
+                rescale(model.parameters(), share)
                 loss = loss * share
             else:
                 average(model, data, share)

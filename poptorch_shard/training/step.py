@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from ..collectives.errors import ShardTypeError, ShardValueError, check_count
 from ..layout.mesh import Axis, Mesh, as_mesh
+from ..nn.fsdp import reshard
 from ..nn.parameters import check_optimizer
 from . import host, ipu
 from .gradients import check_max_norm, data_mesh
@@ -55,6 +56,7 @@ def training_model(
     steps = check_count("accumulation_steps", accumulation_steps)
     if max_grad_norm is not None:
         check_max_norm("max_grad_norm", max_grad_norm)
+    reshard(model)
     check_optimizer(model, optimizer)
     check_fit(model, optimizer)
     kind, setting = _set_up(model, mesh, data_axis, batch, loss_weight, options)
@@ -87,6 +89,7 @@ def inference_model(
             with torch.no_grad():
                 return run(*args, **kwargs)
         finally:
+            reshard(model)
             for module, training in modes:
                 module.training = training
 
