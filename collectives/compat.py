@@ -106,3 +106,37 @@ def poptorch_is_training() -> bool:
 def poptorch_has_its_tracer() -> bool:
     """Whether `poptorch` is the SDK's, whose tracer is compiled."""
     return hasattr(sys.modules["poptorch"], "poptorch_core")
+
+
+# What `Module.load_state_dict` is made of. Checked on torch 2.0 and 2.13.
+EXTRA_STATE = nn.modules.module._EXTRA_STATE_KEY_SUFFIX
+IncompatibleKeys = nn.modules.module._IncompatibleKeys
+
+
+def own_modules(module: nn.Module) -> dict[str, nn.Module]:
+    """The children of `module`, by name. The public way lists a shared one only once."""
+    return {name: child for name, child in module._modules.items() if child is not None}
+
+
+def metadata_of(state: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    """What a state dict notes of each module, such as its version, by the module's path."""
+    return getattr(state, "_metadata", {})
+
+
+def load_hooks(module: nn.Module, kind: str) -> list[Any]:
+    """The functions that were registered as the module's "pre" or "post" hooks of `load_state_dict`."""
+    hooks = hooks_of(module, f"load_state_dict_{kind}").values()
+    return [hook.hook if isinstance(hook, nn.modules.module._WrappedHook) else hook for hook in hooks]
+
+
+def load_override(module: nn.Module) -> list[Any]:
+    """The module's `_load_from_state_dict`, unless it is the usual one."""
+    method = module._load_from_state_dict
+    return [] if getattr(method, "__func__", None) is nn.Module._load_from_state_dict else [method]
+
+
+def load_own_state(
+    module: nn.Module, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *findings: list[str]
+) -> None:
+    """Run the module's pre-hooks and load its own state. Adds to the missing keys, unexpected keys and errors."""
+    module._load_from_state_dict(state, prefix, metadata, True, *findings)
