@@ -133,7 +133,7 @@ DAMAGE = {
     "truncated, damaged": lambda path: path.write_bytes(path.read_bytes()[:-9]),
     "no safetensors file": lambda path: torch.save(build().state_dict(), path),
     "no checkpoint file": lambda path: path.unlink(),
-    "version 2, newer.*upgrade": lambda path: rewrite(path, lambda _, metadata: metadata.update(version=2)),
+    "version 99, newer.*upgrade": lambda path: rewrite(path, lambda _, metadata: metadata.update(version=99)),
     "damaged metadata": lambda path: rewrite(path, lambda _, metadata: metadata.pop("aliases")),
     "another model: it lacks norm.bias": lambda path: rewrite(path, lambda tensors, _: tensors.pop("norm.bias")),
     "the model lacks more": lambda path: rewrite(path, lambda tensors, _: tensors.update(more=torch.ones(1))),
@@ -226,12 +226,6 @@ def test_a_shard_is_never_taken_for_a_whole_weight(tmp_path, change, words):
                 call(model, tmp_path / "file")
 
     run(body, 2)
-
-
-def test_extra_is_refused_if_json_would_change_it(tmp_path):
-    model = nn.Linear(1, 1)
-    with pytest.raises(ps.ShardError, match=r"extra\['milestones'\] has the key 2"):
-        ps.save(model, tmp_path / "file", extra=torch.optim.lr_scheduler.MultiStepLR(adam(model), [2]).state_dict())
 
 
 def test_a_compiled_model_saves_plain_names(tmp_path):

@@ -1,0 +1,85 @@
+"""The replicas that save or load together. All succeed or all raise, and none times out while another works."""
+
+from __future__ import annotations
+
+import time
+from contextlib import suppress
+from typing import Any, Iterable
+
+from torch import nn
+
+from ..collectives.errors import ReplicaLostError, ReplicaMismatchError, ShardError
+from ..collectives.membership import world
+from ..layout.mesh import Mesh, as_line, exchange_over, is_running, whole_mesh
+from ..nn.record import record_of
+
+_SLICE_SECONDS = 0.1  # how long a replica works before it tells the others that it still does
+
+
+class Crew:
+    """The members of a model's mesh, or this replica alone, inside a `with` block.
+
+    In the block they communicate by `tell`. A member that raises takes one more turn on its way out, with its
+    error as the message. That meets the others' next `tell`, whichever it is, or the end of their block.
+    """
+
+    def __init__(self, model: nn.Module, context: str) -> None:
+        self.mesh, self._context, self._outcome = _mesh_of(model), context, ""  # the ends of each error's message
+        self.at = () if self.mesh is None else self.mesh.get_coordinate() or ()
+        self.position = 0
+        for index, size in zip(self.at, self.mesh.shape if self.mesh else ()):
+            self.position = self.position * size + index
+        self._heard: ShardError | None = None
+
+    def tell(self, value: Any = None) -> list[Any]:
+        """Every member's small JSON `value`, by position. Raises if one of them has failed."""
+        if self.mesh is None:
+            return [value]
+        told = exchange_over(self.mesh, [None, value])
+        for rank, (problem, _) in zip(self.mesh.ranks, told):
+            if problem is not None:
+                self._heard = ShardError(f"{problem} (found by replica {rank})")
+                raise self._heard
+        return [value for _, value in told]
+
+    def work(self, steps: Iterable[int]) -> None:
+        """Take this member's `steps`, which do not communicate, and wait until all members have taken theirs."""
+        due = time.monotonic() + _SLICE_SECONDS
+        for _ in steps:
+            if time.monotonic() >= due:
+                self.tell(False)
+                due = time.monotonic() + _SLICE_SECONDS
+        while not all(self.tell(True)):
+            pass
+
+    def changes_begin(self) -> None:
+        """Have errors from here on say that the model is not as it was."""
+        self._outcome = " (the model is now partly loaded)"
+
+    def __enter__(self) -> Crew:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error is None:
+            self.tell()
+        elif isinstance(error, Exception) and not isinstance(error, (ReplicaLostError, ReplicaMismatchError)):
+            if error is self._heard:
+                return
+            problem = (
+                f"{self._context}: {error if isinstance(error, (ShardError, OSError)) else repr(error)}{self._outcome}"
+            )
+            if isinstance(error, ShardError):
+                error.args = (problem,)
+            if self.mesh is not None:
+                with suppress(ReplicaLostError):
+                    exchange_over(self.mesh, [problem, None])
+
+
+def _mesh_of(model: nn.Module) -> Mesh | None:
+    """The running mesh that holds all of the model's shards. Hand-built layers may each have a group of their own."""
+    record = record_of(model)
+    if record.mesh is None or not is_running(record.mesh):
+        return None
+    holders = {rank for axis in record.axes for rank in axis.ranks}
+    meshes = [record.mesh, *map(whole_mesh, record.axes)]
+    return next((mesh for mesh in meshes if holders <= set(mesh.ranks)), None) or as_line(world())

@@ -1,0 +1,225 @@
+"""Giving a model a file's state as `load_state_dict` would, without holding a second copy of it.
+
+A tensor is read straight into its place, unless it is under a *loader*: a module with a load pre-hook or its own
+`_load_from_state_dict`. Those may rename, change or drop what they are given, so each gets a real state dict of
+all that is under it, one loader at a time.
+"""
+
+from __future__ import annotations
+
+import itertools
+from contextlib import ExitStack
+from typing import Any, Container, Iterator
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+
+from ..collectives import compat
+from ..collectives.cuts import Shape
+from ..collectives.errors import ShardValueError
+from ..nn.patches import note_of, undone_on_error
+from .container import pieces
+from .crew import Crew
+from .format import OPTIMIZER, VALUES, Contents, is_ours, reading_metadata
+from .reader import Reader
+from .shares import Share, share_of
+from .state import DEFAULT_METADATA, ModelState, plain_name
+from .values import decode
+
+
+class ModelLoader:
+    """Checks that a file fits the model, when it is made. Only `load` changes the model.
+
+    Attributes:
+        keys: for each name that the file has a tensor for, that tensor's key. Tied weights share one.
+    """
+
+    def __init__(self, crew: Crew, model: nn.Module, file: Reader, contents: Contents) -> None:
+        self._crew, self._model, self._file, self._contents = crew, model, file, contents
+        self._state = state = ModelState(model)
+        stored = [key for key in file.tensors if not key.startswith((OPTIMIZER, VALUES))]
+        self.keys = {**{key: key for key in stored}, **contents.aliases}
+        tied = {state.first_names[name]: key for name, key in self.keys.items() if name in state.first_names}
+        self.keys = {**{n: tied[first] for n, first in state.first_names.items() if first in tied}, **self.keys}
+        with reading_metadata():
+            self._values = {name: decode(value, file.read) for name, value in contents.values.items()}
+            self._metadata = state.metadata  # a file that says nothing of versions is taken for a current one
+            if contents.modules is not None:
+                self._metadata = {prefix: decode(notes, file.read) for prefix, notes in contents.modules.items()}
+
+        modules = [(_prefix(path), module) for path, module in model.named_modules(remove_duplicate=False)]
+        self._by_loader: dict[str, list[str]] = {prefix: [] for prefix, module in modules if _is_loader(module)}
+        self._setters = {prefix + compat.EXTRA_STATE for prefix, module in modules if _takes_extra_state(module)}
+        self._in_place: dict[str, Share] = {}
+        self._whole: dict[int, Tensor] = {}  # what the current loader was given uncut, by id
+        self._missing: list[str] = []
+        self._unexpected: list[str] = []
+        self._errors: list[str] = []
+        doubts = self._sort_names()
+        # A post-hook may strike names off the lists. Only running the hooks tells, so their work must be undoable.
+        forgiving = {prefix for prefix, module in modules if _users(compat.load_hooks(module, "post"))}
+        self._refuse(*([n for n in names if _outermost(n, forgiving) is None] for names in self._mismatches()))
+        self._is_in_doubt = doubts or any(self._mismatches())
+        crew.work(self._compare_tied())
+
+    def load(self) -> None:
+        """Fill the model, and run its hooks."""
+        with ExitStack() as stack:
+            if self._is_in_doubt:
+                tensors = [t for t in (*self._model.parameters(), *self._model.buffers()) if not is_lazy(t)]
+                stack.enter_context(undone_on_error(self._model)).extend((t, t.detach().clone()) for t in tensors)
+            else:
+                self._crew.changes_begin()
+            self._crew.work(step for n, s in self._in_place.items() for step in s.fill(self._file, self.keys[n]))
+            self._visit(self._model, "", None)
+            if self._errors:
+                raise ShardValueError(f"the model refuses it: {' '.join(self._errors[:5])}")
+            self._refuse(*self._mismatches())
+            self._file.check_unchanged()
+            self._crew.tell()
+        self._crew.changes_begin()
+
+    def _sort_names(self) -> bool:
+        """Decide where each name goes. Returns whether a loader is to get something that does not fit as it is."""
+        state, doubts, filled = self._state, False, set()
+        model = self._model
+        own = itertools.chain(
+            model.named_parameters(remove_duplicate=False), model.named_buffers(remove_duplicate=False)
+        )
+        targets = {**state.entries, **{plain_name(n): t for n, t in own}}  # a state-dict hook may have given copies
+        for name in {**state.entries, **self.keys, **self._values}:
+            loader = _outermost(name, self._by_loader)
+            target: Any = targets.get(name)
+            is_stored = name in self.keys or name in self._values
+            is_tensor = name in self.keys and name in state.first_names and name not in self._setters
+            if loader is not None:
+                self._by_loader[loader] += [name] * is_stored
+                if is_tensor and (target in state.specs or target.is_meta):  # which no loader can mend
+                    self._check_shape(name, state.share(name, target).shape)
+                elif is_tensor:
+                    doubts |= is_lazy(target) or self._file.tensors[self.keys[name]].shape != target.shape
+                doubts |= not is_stored or name not in state.entries
+            elif is_tensor:
+                share = state.share(name, target)
+                self._check_shape(name, share.shape)
+                self._in_place.update({} if id(target) in filled else {name: share})
+                filled.add(id(target))
+            elif not is_stored:
+                self._missing.append(state.own_names[name])
+            elif name not in self._setters:
+                self._unexpected.append(name)
+        return doubts
+
+    def _check_shape(self, name: str, shape: Shape) -> None:
+        if (stored := self._file.tensors[self.keys[name]].shape) != shape:
+            raise ShardValueError(
+                f"it is a checkpoint of another model: {name} has shape {stored} there and {shape} here"
+            )
+
+    def _compare_tied(self) -> Iterator[int]:
+        file, state = self._file, self._state
+        for name, first in state.first_names.items():
+            if self.keys.get(name) == self.keys.get(first):
+                continue
+            share, keys = state.share(name, state.entries[name]), (self.keys[name], self.keys[first])
+            for each in (name, first):
+                self._check_shape(each, share.shape)
+            for piece in (piece for box, _ in share.parts for piece in pieces(box, share.dtype)):
+                if not torch.equal(*(file.read(k, piece).to(share.dtype).view(-1).view(torch.uint8) for k in keys)):
+                    raise ShardValueError(f"{first} and {name} are tied in this model but differ in the checkpoint")
+                yield 0
+
+    def _visit(self, module: nn.Module, prefix: str, given: dict[str, Any] | None) -> None:
+        """Torch's own walk. `given` is the state dict for `module` if it is under a loader."""
+        plain = plain_name(prefix)
+        if given is None and _is_loader(module):
+            given = {}
+            self._crew.work(self._stage(prefix, given))
+        if given is not None:
+            self._cut_renamed(module, prefix, given)
+            notes = dict(self._metadata.get(plain, DEFAULT_METADATA))
+            compat.load_own_state(module, given, prefix, notes, self._missing, self._unexpected, self._errors)
+        elif _takes_extra_state(module):
+            if (name := plain + compat.EXTRA_STATE) in self._values:
+                module.set_extra_state(self._values[name])
+            elif name in self.keys:
+                module.set_extra_state(self._file.read(self.keys[name]))
+        for name, child in compat.own_modules(module).items():
+            inner = f"{prefix}{name}."
+            self._visit(
+                child, inner, None if given is None else {k: v for k, v in given.items() if k.startswith(inner)}
+            )
+        for hook in compat.load_hooks(module, "post"):
+            hook(module, compat.IncompatibleKeys(self._missing, self._unexpected))
+
+    def _stage(self, prefix: str, given: dict[str, Any]) -> Iterator[int]:
+        """Read a loader's state dict into `given`: shards under the names of shards, and all else whole."""
+        state, plain = self._state, plain_name(prefix)
+        self._whole.clear()
+        for name in self._by_loader[plain]:
+            own_name = state.own_names.get(name, prefix + name[len(plain) :])
+            entry: Any = state.entries.get(name)
+            if name in self._values:
+                given[own_name] = self._values[name]
+                continue
+            shape, dtype, _, _ = self._file.tensors[self.keys[name]]
+            spec = state.specs.get(entry) if isinstance(entry, Tensor) else None
+            given[own_name] = value = torch.empty(shape if spec is None else entry.shape, dtype=dtype, device="cpu")
+            self._whole.update({} if spec else {id(value): value})
+            yield from share_of(name, value, spec).fill(self._file, self.keys[name])
+
+    def _cut_renamed(self, module: nn.Module, prefix: str, given: dict[str, Any]) -> None:
+        """Cut the whole tensors to which a loader has given the names of `module`'s shards."""
+        for name, spec in note_of(module).specs.items():
+            if (value := self._whole.get(id(given.get(prefix + name)))) is not None:
+                if value.shape != spec.shape:
+                    raise ShardValueError(
+                        f"it is a checkpoint of another model: {prefix}{name} has shape {tuple(value.shape)} there "
+                        f"and {tuple(spec.shape)} here"
+                    )
+                given[prefix + name] = spec.shard(value)
+
+    def _mismatches(self) -> tuple[list[str], list[str]]:
+        """The names that only the model has, and those that only the file has."""
+        missing, unexpected = (list(dict.fromkeys(map(plain_name, n))) for n in (self._missing, self._unexpected))
+        return missing, [name for name in unexpected if name not in self._contents.aliases]
+
+    def _refuse(self, missing: list[str], unexpected: list[str]) -> None:
+        if not missing and not unexpected:
+            return
+        lists = _list_names(missing, unexpected)
+        if is_ours(self._file):
+            raise ShardValueError(f"it is a checkpoint of another model: {lists}")
+        raise ShardValueError(
+            f"it holds plain weights whose names are not the model's: {lists}. A file of transformers has key names "
+            "of its own, which from_pretrained translates; load it with that, before ps.parallelize"
+        )
+
+
+def _list_names(missing: list[str], unexpected: list[str]) -> str:
+    sides = [(who, names) for who, names in (("it", missing), ("the model", unexpected)) if names]
+    return "; ".join(f"{who} lacks {', '.join(n[:5])}{f' and {len(n) - 5} more' * (len(n) > 5)}" for who, n in sides)
+
+
+def _prefix(path: str) -> str:
+    return plain_name(f"{path}." if path else "")
+
+
+def _outermost(name: str, prefixes: Container[str]) -> str | None:
+    """The shortest of the modules' `prefixes` that `name` has."""
+    starts = itertools.accumulate((f"{part}." for part in name.split(".")[:-1]), initial="")
+    return next((start for start in starts if start in prefixes), None)
+
+
+def _users(functions: list[Any]) -> list[Any]:
+    """Those that are not this package's own, which only check and cut shards."""
+    return [f for f in functions if not str(getattr(f, "__module__", "")).startswith("poptorch_shard.")]
+
+
+def _is_loader(module: nn.Module) -> bool:
+    return bool(_users(compat.load_hooks(module, "pre") + compat.load_override(module)))
+
+
+def _takes_extra_state(module: nn.Module) -> bool:
+    return type(module).set_extra_state is not nn.Module.set_extra_state

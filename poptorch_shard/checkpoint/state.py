@@ -1,0 +1,82 @@
+"""A model's state dict under the dense model's names, and its part of a checkpoint."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch import Tensor, nn
+
+from ..collectives.compat import COMPILED_PREFIX, metadata_of
+from ..collectives.errors import ShardValueError
+from ..nn.record import record_of
+from .format import VALUES, Contents
+from .shares import Share, share_of
+from .values import encode
+
+DEFAULT_METADATA = {"version": 1}  # of a module in a state dict
+
+
+def plain_name(name: str) -> str:
+    """A name or prefix of the state dict, as it is without torch.compile's wrappers."""
+    return name.replace(COMPILED_PREFIX, "")
+
+
+class ModelState:
+    """A state dict, in which shards are recognised by being the parameters themselves.
+
+    Attributes:
+        entries: its values, by plain name.
+        own_names: the model's own name for each of those.
+        first_names: for each tensor's name, the first name of that tensor. Tied ones have several.
+        metadata: what modules note beside their state, such as a version, by plain prefix.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        self.specs = record_of(model).specs
+        state = model.state_dict(keep_vars=True)
+        held = set(map(id, state.values()))
+        for name, parameter in model.named_parameters():
+            if parameter in self.specs and id(parameter) not in held:
+                raise ShardValueError(
+                    f"a state-dict hook replaces the shard {name}, so its layout is lost; remove the hook"
+                )
+            if parameter.is_meta:
+                raise ShardValueError(
+                    f"{name} is on the meta device and holds no values; call model.to_empty(device=...)"
+                )
+        self.entries: dict[str, Any] = {plain_name(name): value for name, value in state.items()}
+        self.own_names = {plain_name(name): name for name in state}
+        firsts: dict[int, str] = {}
+        self.first_names = {n: firsts.setdefault(id(v), n) for n, v in self.entries.items() if isinstance(v, Tensor)}
+        self.metadata = {
+            plain_name(f"{path}." if path else ""): {k: v for k, v in notes.items() if "poptorch_shard" not in str(k)}
+            for path, notes in metadata_of(state).items()
+        }
+
+    def share(self, name: str, tensor: Tensor) -> Share:
+        """What this replica holds of one of the model's tensors."""
+        return share_of(name, tensor, self.specs.get(tensor))
+
+
+def describe_model(model: nn.Module, shares: dict[str, Share]) -> Contents:
+    """The model's part of the metadata. Adds its tensors to `shares`."""
+    state, aliases, values = ModelState(model), {}, {}
+
+    def store(tensor: Tensor) -> str:
+        key = f"{VALUES}{len(shares)}"
+        shares[key] = state.share(name, tensor)
+        return key
+
+    for name, value in state.entries.items():
+        if not isinstance(value, Tensor):
+            values[name] = encode(value, name, store)
+        elif state.first_names[name] != name:
+            aliases[name] = state.first_names[name]
+        else:
+            shares[name] = state.share(name, value)
+    modules = {
+        prefix: encode(notes, f"the state dict's metadata for {prefix!r}")
+        for prefix, notes in state.metadata.items()
+        if notes != DEFAULT_METADATA
+    }
+    return Contents(aliases, values=values, modules=modules)
