@@ -31,7 +31,7 @@ def replacing(path: str, while_waiting: Callable[[], object]) -> Iterator[Binary
         mode = _mode_of_target(path)
         folder, name = os.path.split(os.path.realpath(path))
         os.makedirs(folder, exist_ok=True)
-        _remove_abandoned(folder)
+        _wait_for(lambda: _remove_abandoned(folder), while_waiting)
         with _scratch(folder, name) as file:
             if mode is not None:
                 os.chmod(file.name, mode)

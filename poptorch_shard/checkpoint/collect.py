@@ -61,6 +61,7 @@ def _held(share: Share, piece: Box) -> dict[Box, Tensor]:
 
 
 def _fetch(crew: Crew, name: str, share: Share, piece: Box) -> Tensor:
+    crew.advance(volume(piece) * itemsize(share.dtype))
     parts = _held(share, piece)
     if sum(map(volume, parts)) == volume(piece):
         crew.tell()

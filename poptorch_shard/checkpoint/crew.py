@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
+import sys
 import time
 from contextlib import suppress
 from typing import Any, Iterable
 
+import torch.distributed as dist
 from torch import nn
 
 from ..collectives.errors import ReplicaLostError, ReplicaMismatchError, ShardError
 from ..collectives.membership import world
+from ..collectives.runtime import thread
 from ..layout.mesh import Mesh, as_line, exchange_over, is_running, whole_mesh
 from ..nn.record import record_of
 
 _SLICE_SECONDS = 0.1  # how long a replica works before it tells the others that it still does
+_BAR_DELAY_SECONDS = 1.0
 
 
 class Crew:
@@ -29,7 +33,9 @@ class Crew:
         self.position = 0
         for index, size in zip(self.at, self.mesh.shape if self.mesh else ()):
             self.position = self.position * size + index
+        self.grid = [list(self.mesh.shape), list(self.mesh.ranks)] if self.mesh else [[1], [_own_rank()]]
         self._heard: ShardError | None = None
+        self._bar: Any = None
 
     def tell(self, value: Any = None) -> list[Any]:
         """Every member's small JSON `value`, by position. Raises if one of them has failed."""
@@ -43,14 +49,32 @@ class Crew:
         return [value for _, value in told]
 
     def work(self, steps: Iterable[int]) -> None:
-        """Take this member's `steps`, which do not communicate, and wait until all members have taken theirs."""
+        """Take this member's `steps`, which do not communicate and yield their bytes, and wait for the others'."""
         due = time.monotonic() + _SLICE_SECONDS
-        for _ in steps:
+        for count in steps:
+            self.advance(count)
             if time.monotonic() >= due:
                 self.tell(False)
                 due = time.monotonic() + _SLICE_SECONDS
         while not all(self.tell(True)):
             pass
+
+    def show_progress(self, label: str, total: int) -> None:
+        """On the first member's terminal, show a bar for the next `total` bytes, if they take long."""
+        self._close_bar()
+        if (self.position if self.mesh else _own_rank()) == 0 and sys.stderr is not None and sys.stderr.isatty():
+            from tqdm import tqdm  # type: ignore[import-untyped, unused-ignore]
+
+            self._bar = tqdm(desc=label, total=total, unit="B", unit_scale=True, leave=False, delay=_BAR_DELAY_SECONDS)
+
+    def advance(self, count: int) -> None:
+        """Add `count` bytes to the bar."""
+        if self._bar is not None:
+            self._bar.update(count)
+
+    def _close_bar(self) -> None:
+        if self._bar is not None:
+            self._bar.close()
 
     def changes_begin(self) -> None:
         """Have errors from here on say that the model is not as it was."""
@@ -60,6 +84,7 @@ class Crew:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self._close_bar()
         if error is None:
             self.tell()
         elif isinstance(error, Exception) and not isinstance(error, (ReplicaLostError, ReplicaMismatchError)):
@@ -73,6 +98,13 @@ class Crew:
             if self.mesh is not None:
                 with suppress(ReplicaLostError):
                     exchange_over(self.mesh, [problem, None])
+
+
+def _own_rank() -> int:
+    """Unlike `current().rank` this never waits, so one replica can save a dense model by itself."""
+    if thread.runtime is not None:
+        return thread.runtime.rank
+    return dist.get_rank() if dist.is_available() and dist.is_initialized() else 0
 
 
 def _mesh_of(model: nn.Module) -> Mesh | None:

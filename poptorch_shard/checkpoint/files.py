@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import warnings
 from typing import Any
 
 import torch
@@ -14,6 +15,8 @@ from .atomic import replacing
 from .collect import collect
 from .crew import Crew
 from .format import contents_of, to_metadata
+from .frozen import frozen_names, last_elements
+from .generators import describe_generators, saved_states
 from .optimizers import Optimizer, OptimizerLoader, describe_optimizer
 from .reader import Reader
 from .restore import ModelLoader
@@ -42,47 +45,68 @@ def full_state_dict(model: nn.Module) -> dict[str, Any]:
 
 
 def save(
-    model: nn.Module, path: str | os.PathLike[str], optimizer: Optimizer | None = None, *, extra: Any = None
+    model: nn.Module,
+    path: str | os.PathLike[str],
+    optimizer: Optimizer | None = None,
+    *,
+    extra: Any = None,
+    trainable_only: bool = False,
 ) -> None:
     """Write one safetensors file that loads at any replica count, and into the dense model.
 
     All replicas of the model's mesh must call this; the first one writes, a piece at a time. The previous file at
     `path` stays whole until the new one is. `extra` holds JSON values, such as the step, which `load` returns.
+    With an `optimizer`, the file also holds each replica's random state. `trainable_only` leaves out the
+    parameters that are frozen.
     """
     with Crew(model, f"cannot save {path}") as crew:
         ipu.fetch_weights(model)
         shares: dict[str, Share] = {}
-        contents = describe_model(model, shares)._replace(extra=extra)
+        state = ModelState(model)
+        frozen = last_elements(crew, state, frozen_names(state) if trainable_only else [])
+        random = describe_generators(crew, model)  # always, so that the turns do not depend on the arguments
+        contents = describe_model(state, shares, frozen)._replace(extra=extra)
         if optimizer is not None:
-            contents = contents._replace(optimizer=describe_optimizer(model, optimizer, shares))
+            contents = contents._replace(optimizer=describe_optimizer(model, optimizer, shares), random=random)
         metadata = to_metadata(contents)
         crew.tell()  # so that nothing is written if any replica refuses
 
         def write_file(entries: list[Entry]) -> None:
+            crew.show_progress("Saving", sum(entry.nbytes for entry in entries))
             with replacing(os.fspath(path), while_waiting=crew.tell) as file:
                 write(file, entries, metadata)
 
         collect(crew, shares, write_file)
 
 
-def load(model: nn.Module, path: str | os.PathLike[str], optimizer: Optimizer | None = None) -> Any:
+def load(
+    model: nn.Module, path: str | os.PathLike[str], optimizer: Optimizer | None = None, *, strict: bool = True
+) -> Any:
     """Load a checkpoint into `model`, sharded in any way or dense, and return its `extra`.
 
     All replicas of the model's mesh must call this. Each reads its own slices, in place. A file that is damaged
-    or does not fit is refused, and the model and optimizer are left as they were.
+    or does not fit is refused, and the model and optimizer are left as they were. Unless `strict`, names that
+    only one side has are skipped, with a warning. With an `optimizer`, on the mesh that saved, the random state is
+    restored too.
     """
     with Crew(model, f"cannot load {path}") as crew, open_together(crew, os.fspath(path)) as opened:
         file = Reader(opened)
         contents = contents_of(file)
         verify(crew, file)
         ipu.fetch_weights(model)  # or a later fetch would overwrite what is loaded
-        weights = ModelLoader(crew, model, file, contents)
+        weights = ModelLoader(crew, model, file, contents, strict)
         state = None if optimizer is None else OptimizerLoader(model, optimizer, file, contents.optimizer, weights.keys)
+        random = saved_states(crew, model, None if optimizer is None else contents.random)
         crew.tell()  # so that nothing changes if any replica refuses
         ipu.weights_changed(model)
+        crew.show_progress("Loading", weights.nbytes + (0 if state is None else state.nbytes))
         weights.load()
         if state is not None:
             crew.work(state.read())
             file.check_unchanged()
             state.finish()
+        for generator, saved in random:
+            generator.set_state(saved)
+    for warning in weights.warnings():
+        warnings.warn(f"{path} {warning}", stacklevel=2)
     return contents.extra

@@ -6,6 +6,7 @@ docs/checkpoints.md specifies it. Every released version must stay readable.
 from __future__ import annotations
 
 import json
+import zlib
 from contextlib import contextmanager
 from typing import Any, Iterator, Mapping, NamedTuple
 
@@ -26,6 +27,8 @@ class Contents(NamedTuple):
     extra: Any = None
     values: Mapping[str, Any] = {}  # the state dict's entries that are no tensors, encoded
     modules: dict[str, Any] | None = None  # the state dict's metadata where it is not the default, encoded
+    frozen: Mapping[str, float | None] = {}  # the parameters that were left out, each with its last element
+    random: dict[str, Any] | None = None
 
 
 def to_metadata(contents: Contents) -> dict[str, str]:
@@ -67,5 +70,5 @@ def reading_metadata() -> Iterator[None]:
         yield
     except ShardError:
         raise
-    except (ValueError, LookupError, TypeError, AttributeError) as error:
+    except (ValueError, LookupError, TypeError, AttributeError, zlib.error) as error:
         raise ShardValueError(f"it has damaged metadata ({error!r}); use an earlier checkpoint") from error

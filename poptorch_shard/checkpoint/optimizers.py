@@ -7,6 +7,7 @@ from typing import Any, Iterator, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from ..collectives.cuts import itemsize
 from ..collectives.errors import ShardValueError
 from ..nn.parameters import check_optimizer
 from ..nn.record import record_of
@@ -87,6 +88,12 @@ class OptimizerLoader:
                     for field, entry in saved["state"].get(keys.get(name, name), {}).items():
                         fields = self._state["state"].setdefault(index, {})
                         self._plan(fields, field, _key(keys.get(name, name), field), entry, parameter)
+
+    @property
+    def nbytes(self) -> int:
+        """About how much `read` reads."""
+        shaped = [(self._file.tensors[key].dtype, like) for _, _, key, like in self._pending if like is not None]
+        return sum(itemsize(dtype) * like.numel() for dtype, like in shaped)
 
     def read(self) -> Iterator[int]:
         """Read this replica's share of the state, in the place of the old one. Yields the bytes of each piece."""

@@ -16,12 +16,13 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from ..collectives import compat
-from ..collectives.cuts import Shape
+from ..collectives.cuts import Shape, itemsize
 from ..collectives.errors import ShardValueError
 from ..nn.patches import note_of, undone_on_error
 from .container import pieces
 from .crew import Crew
 from .format import OPTIMIZER, VALUES, Contents, is_ours, reading_metadata
+from .frozen import changed, frozen_names
 from .reader import Reader
 from .shares import Share, share_of
 from .state import DEFAULT_METADATA, ModelState, plain_name
@@ -33,11 +34,12 @@ class ModelLoader:
 
     Attributes:
         keys: for each name that the file has a tensor for, that tensor's key. Tied weights share one.
+        nbytes: about how much `load` reads.
     """
 
-    def __init__(self, crew: Crew, model: nn.Module, file: Reader, contents: Contents) -> None:
+    def __init__(self, crew: Crew, model: nn.Module, file: Reader, contents: Contents, strict: bool) -> None:
         self._crew, self._model, self._file, self._contents = crew, model, file, contents
-        self._state = state = ModelState(model)
+        self._strict, self._state = strict, (state := ModelState(model))
         stored = [key for key in file.tensors if not key.startswith((OPTIMIZER, VALUES))]
         self.keys = {**{key: key for key in stored}, **contents.aliases}
         tied = {state.first_names[name]: key for name, key in self.keys.items() if name in state.first_names}
@@ -48,19 +50,23 @@ class ModelLoader:
             if contents.modules is not None:
                 self._metadata = {prefix: decode(notes, file.read) for prefix, notes in contents.modules.items()}
 
+        self._kept = {name: contents.frozen[name] for name in frozen_names(state) if name in contents.frozen}
+        self._changed = changed(crew, state, self._kept)
+
         modules = [(_prefix(path), module) for path, module in model.named_modules(remove_duplicate=False)]
         self._by_loader: dict[str, list[str]] = {prefix: [] for prefix, module in modules if _is_loader(module)}
         self._setters = {prefix + compat.EXTRA_STATE for prefix, module in modules if _takes_extra_state(module)}
-        self._in_place: dict[str, Share] = {}
+        self._in_place: dict[int, tuple[Share, str]] = {}  # with its key, by the tensor's id
         self._whole: dict[int, Tensor] = {}  # what the current loader was given uncut, by id
         self._missing: list[str] = []
         self._unexpected: list[str] = []
         self._errors: list[str] = []
+        self.nbytes = 0
         doubts = self._sort_names()
         # A post-hook may strike names off the lists. Only running the hooks tells, so their work must be undoable.
         forgiving = {prefix for prefix, module in modules if _users(compat.load_hooks(module, "post"))}
         self._refuse(*([n for n in names if _outermost(n, forgiving) is None] for names in self._mismatches()))
-        self._is_in_doubt = doubts or any(self._mismatches())
+        self._is_in_doubt = doubts or (strict and any(self._mismatches()))
         crew.work(self._compare_tied())
 
     def load(self) -> None:
@@ -71,7 +77,7 @@ class ModelLoader:
                 stack.enter_context(undone_on_error(self._model)).extend((t, t.detach().clone()) for t in tensors)
             else:
                 self._crew.changes_begin()
-            self._crew.work(step for n, s in self._in_place.items() for step in s.fill(self._file, self.keys[n]))
+            self._crew.work(step for share, key in self._in_place.values() for step in share.fill(self._file, key))
             self._visit(self._model, "", None)
             if self._errors:
                 raise ShardValueError(f"the model refuses it: {' '.join(self._errors[:5])}")
@@ -80,17 +86,22 @@ class ModelLoader:
             self._crew.tell()
         self._crew.changes_begin()
 
+    def warnings(self) -> Iterator[str]:
+        """What `load` went on without."""
+        if any(mismatches := self._mismatches()):
+            yield f"was loaded in part: {_list_names(*mismatches)}"
+        if self._changed:
+            yield (
+                "holds only what trains, and was saved with other frozen weights than this model's "
+                f"({_some(self._changed)}); load those too"
+            )
+
     def _sort_names(self) -> bool:
         """Decide where each name goes. Returns whether a loader is to get something that does not fit as it is."""
-        state, doubts, filled = self._state, False, set()
-        model = self._model
-        own = itertools.chain(
-            model.named_parameters(remove_duplicate=False), model.named_buffers(remove_duplicate=False)
-        )
-        targets = {**state.entries, **{plain_name(n): t for n, t in own}}  # a state-dict hook may have given copies
+        state, doubts = self._state, False
         for name in {**state.entries, **self.keys, **self._values}:
             loader = _outermost(name, self._by_loader)
-            target: Any = targets.get(name)
+            target: Any = state.targets.get(name)
             is_stored = name in self.keys or name in self._values
             is_tensor = name in self.keys and name in state.first_names and name not in self._setters
             if loader is not None:
@@ -99,16 +110,17 @@ class ModelLoader:
                     self._check_shape(name, state.share(name, target).shape)
                 elif is_tensor:
                     doubts |= is_lazy(target) or self._file.tensors[self.keys[name]].shape != target.shape
-                doubts |= not is_stored or name not in state.entries
+                doubts |= name not in state.entries or (self._strict and not is_stored and name not in self._kept)
             elif is_tensor:
                 share = state.share(name, target)
                 self._check_shape(name, share.shape)
-                self._in_place.update({} if id(target) in filled else {name: share})
-                filled.add(id(target))
+                self._in_place[id(target)] = share, self.keys[name]
             elif not is_stored:
                 self._missing.append(state.own_names[name])
             elif name not in self._setters:
                 self._unexpected.append(name)
+            if is_tensor and state.first_names[name] == name and not is_lazy(target):
+                self.nbytes += target.numel() * itemsize(self._file.tensors[self.keys[name]].dtype)
         return doubts
 
     def _check_shape(self, name: str, shape: Shape) -> None:
@@ -183,14 +195,19 @@ class ModelLoader:
     def _mismatches(self) -> tuple[list[str], list[str]]:
         """The names that only the model has, and those that only the file has."""
         missing, unexpected = (list(dict.fromkeys(map(plain_name, n))) for n in (self._missing, self._unexpected))
-        return missing, [name for name in unexpected if name not in self._contents.aliases]
+        return [n for n in missing if n not in self._kept], [n for n in unexpected if n not in self._contents.aliases]
 
     def _refuse(self, missing: list[str], unexpected: list[str]) -> None:
-        if not missing and not unexpected:
+        if not self._strict or not (missing or unexpected):
             return
+        if left_out := [name for name in missing if name in self._contents.frozen]:
+            raise ShardValueError(
+                f"it was saved with trainable_only and lacks {_some(left_out)}, which this model trains; freeze the "
+                "model as it was, or pass strict=False"
+            )
         lists = _list_names(missing, unexpected)
         if is_ours(self._file):
-            raise ShardValueError(f"it is a checkpoint of another model: {lists}")
+            raise ShardValueError(f"it is a checkpoint of another model: {lists}; to load the rest, pass strict=False")
         raise ShardValueError(
             f"it holds plain weights whose names are not the model's: {lists}. A file of transformers has key names "
             "of its own, which from_pretrained translates; load it with that, before ps.parallelize"
@@ -198,8 +215,12 @@ class ModelLoader:
 
 
 def _list_names(missing: list[str], unexpected: list[str]) -> str:
-    sides = [(who, names) for who, names in (("it", missing), ("the model", unexpected)) if names]
-    return "; ".join(f"{who} lacks {', '.join(n[:5])}{f' and {len(n) - 5} more' * (len(n) > 5)}" for who, n in sides)
+    sides = (("it", missing), ("the model", unexpected))
+    return "; ".join(f"{who} lacks {_some(names)}" for who, names in sides if names)
+
+
+def _some(names: list[str]) -> str:
+    return ", ".join(names[:5]) + f" and {len(names) - 5} more" * (len(names) > 5)
 
 
 def _prefix(path: str) -> str:

@@ -27,6 +27,7 @@ class ModelState:
     Attributes:
         entries: its values, by plain name.
         own_names: the model's own name for each of those.
+        targets: the same, but the model's own tensor wherever a state-dict hook has given a copy.
         first_names: for each tensor's name, the first name of that tensor. Tied ones have several.
         metadata: what modules note beside their state, such as a version, by plain prefix.
     """
@@ -46,6 +47,8 @@ class ModelState:
                 )
         self.entries: dict[str, Any] = {plain_name(name): value for name, value in state.items()}
         self.own_names = {plain_name(name): name for name in state}
+        own = (*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False))
+        self.targets = {**self.entries, **{plain_name(name): tensor for name, tensor in own if name in state}}
         firsts: dict[int, str] = {}
         self.first_names = {n: firsts.setdefault(id(v), n) for n, v in self.entries.items() if isinstance(v, Tensor)}
         self.metadata = {
@@ -58,9 +61,9 @@ class ModelState:
         return share_of(name, tensor, self.specs.get(tensor))
 
 
-def describe_model(model: nn.Module, shares: dict[str, Share]) -> Contents:
-    """The model's part of the metadata. Adds its tensors to `shares`."""
-    state, aliases, values = ModelState(model), {}, {}
+def describe_model(state: ModelState, shares: dict[str, Share], frozen: dict[str, float | None]) -> Contents:
+    """The model's part of the metadata. Adds its tensors to `shares`, but for the `frozen` ones."""
+    aliases, values = {}, {}
 
     def store(tensor: Tensor) -> str:
         key = f"{VALUES}{len(shares)}"
@@ -68,6 +71,8 @@ def describe_model(model: nn.Module, shares: dict[str, Share]) -> Contents:
         return key
 
     for name, value in state.entries.items():
+        if name in frozen:
+            continue
         if not isinstance(value, Tensor):
             values[name] = encode(value, name, store)
         elif state.first_names[name] != name:
@@ -79,4 +84,4 @@ def describe_model(model: nn.Module, shares: dict[str, Share]) -> Contents:
         for prefix, notes in state.metadata.items()
         if notes != DEFAULT_METADATA
     }
-    return Contents(aliases, values=values, modules=modules)
+    return Contents(aliases, values=values, modules=modules, frozen=frozen)

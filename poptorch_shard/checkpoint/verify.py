@@ -52,6 +52,7 @@ def verify(crew: Crew, file: Reader) -> None:
                 file.check_unchanged()
                 raise damaged(f"{name} does not match its checksum")
 
+    crew.show_progress("Checking", sum(file.tensors[name].stop - file.tensors[name].start for name in sums))
     crew.work(steps())
     if file.checksums is None:  # so equal headers say nothing of the values
         totals = crew.tell(sum(zlib.crc32(name.encode(), value) for name, value in sums.items()))
