@@ -143,3 +143,26 @@ def load_own_state(
 ) -> None:
     """Run the module's pre-hooks and load its own state. Adds to the missing keys, unexpected keys and errors."""
     module._load_from_state_dict(state, prefix, metadata, True, *findings)
+
+
+# What initialising a meta model needs. Checked on torch 2.0 and 2.13, and transformers 5.27.
+def initialiser_of(model: nn.Module) -> Any:
+    """A transformers model's function that initialises one of its modules, if it has one."""
+    return getattr(type(model), "_init_weights", None) and model._init_weights
+
+
+def own_tensors(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The dicts that hold the module's parameters and its buffers."""
+    return module._parameters, module._buffers
+
+
+def shallow_copy(module: nn.Module, parameters: Any, buffers: Any, children: Any) -> nn.Module:
+    """A module of the same class and attributes, with these dicts of members."""
+    twin = object.__new__(type(module))
+    vars(twin).update(vars(module), _parameters=parameters, _buffers=buffers, _modules=children)
+    return twin
+
+
+def reset_parameters(module: Any) -> None:
+    """Run the module's own initialiser, if it has one. Attention and `nn.Transformer` keep theirs private."""
+    getattr(module, "reset_parameters", getattr(module, "_reset_parameters", bool))()

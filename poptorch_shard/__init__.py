@@ -2,6 +2,7 @@
 
 from . import collectives, nn, sharded, testing
 from .checkpoint.files import full_state_dict, load, save
+from .checkpoint.meta import materialize
 from .collectives.errors import ReplicaLostError, ReplicaMismatchError, ReplicaTimeoutError, ShardError
 from .collectives.launch.pool import ReplicaPool, run_replicas
 from .layout.mesh import Mesh
@@ -37,6 +38,7 @@ __all__ = [
     "full_state_dict",
     "inference_model",
     "load",
+    "materialize",
     "nn",
     "parallelize",
     "reduce_gradients",

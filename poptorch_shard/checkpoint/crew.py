@@ -14,6 +14,7 @@ from ..collectives.errors import ReplicaLostError, ReplicaMismatchError, ShardEr
 from ..collectives.membership import world
 from ..collectives.runtime import thread
 from ..layout.mesh import Mesh, as_line, exchange_over, is_running, whole_mesh
+from ..nn import fsdp
 from ..nn.record import record_of
 
 _SLICE_SECONDS = 0.1  # how long a replica works before it tells the others that it still does
@@ -109,9 +110,12 @@ def _own_rank() -> int:
 
 def _mesh_of(model: nn.Module) -> Mesh | None:
     """The running mesh that holds all of the model's shards. Hand-built layers may each have a group of their own."""
+    fsdp.reshard(model)
     record = record_of(model)
-    if record.mesh is None or not is_running(record.mesh):
+    if record.mesh is not None and not is_running(record.mesh):
         return None
-    holders = {rank for axis in record.axes for rank in axis.ranks}
-    meshes = [record.mesh, *map(whole_mesh, record.axes)]
+    meshes = [mesh for mesh in (record.mesh, *map(whole_mesh, record.axes), fsdp.mesh_of(model)) if mesh is not None]
+    if not meshes:
+        return None
+    holders = {rank for mesh in (*record.axes, fsdp.mesh_of(model)) if mesh is not None for rank in mesh.ranks}
     return next((mesh for mesh in meshes if holders <= set(mesh.ranks)), None) or as_line(world())

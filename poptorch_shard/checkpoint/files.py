@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import os
 import warnings
+from contextlib import ExitStack
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
-from ..layout.parameter_spec import ParameterSpec
 from ..training import ipu
 from .atomic import replacing
 from .collect import collect
@@ -17,19 +16,14 @@ from .crew import Crew
 from .format import contents_of, to_metadata
 from .frozen import frozen_names, last_elements
 from .generators import describe_generators, saved_states
+from .meta import allocated, initialise
 from .optimizers import Optimizer, OptimizerLoader, describe_optimizer
 from .reader import Reader
 from .restore import ModelLoader
-from .shares import Share
+from .shares import Share, dense_value
 from .state import ModelState, describe_model
 from .verify import open_together, verify
 from .writer import Entry, write
-
-
-def _dense(value: Tensor, spec: ParameterSpec | None) -> Tensor:
-    if spec is None:
-        return value.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
-    return spec.gather(value).cpu()
 
 
 def full_state_dict(model: nn.Module) -> dict[str, Any]:
@@ -40,7 +34,7 @@ def full_state_dict(model: nn.Module) -> dict[str, Any]:
     ipu.fetch_weights(model)
     state = ModelState(model)
     tensors = {id(value): value for value in state.entries.values() if isinstance(value, Tensor)}
-    dense = {key: _dense(value, state.specs.get(value)) for key, value in tensors.items()}
+    dense = {key: dense_value(value, state.specs.get(value)) for key, value in tensors.items()}
     return {name: dense.get(id(value), value) for name, value in state.entries.items()}
 
 
@@ -87,20 +81,25 @@ def load(
     All replicas of the model's mesh must call this. Each reads its own slices, in place. A file that is damaged
     or does not fit is refused, and the model and optimizer are left as they were. Unless `strict`, names that
     only one side has are skipped, with a warning. With an `optimizer`, on the mesh that saved, the random state is
-    restored too.
+    restored too. A model on the meta device gets its memory here; what the file lacks stays on it.
     """
-    with Crew(model, f"cannot load {path}") as crew, open_together(crew, os.fspath(path)) as opened:
+    with ExitStack() as stack:
+        crew = stack.enter_context(Crew(model, f"cannot load {path}"))
+        opened = stack.enter_context(open_together(crew, os.fspath(path)))
         file = Reader(opened)
         contents = contents_of(file)
         verify(crew, file)
         ipu.fetch_weights(model)  # or a later fetch would overwrite what is loaded
+        fresh = stack.enter_context(allocated(model, optimizer))
         weights = ModelLoader(crew, model, file, contents, strict)
         state = None if optimizer is None else OptimizerLoader(model, optimizer, file, contents.optimizer, weights.keys)
         random = saved_states(crew, model, None if optimizer is None else contents.random)
         crew.tell()  # so that nothing changes if any replica refuses
+        initialise(model, fresh.keys() - weights.stored_tensors())  # non-persistent buffers, such as rotary tables
         ipu.weights_changed(model)
         crew.show_progress("Loading", weights.nbytes + (0 if state is None else state.nbytes))
         weights.load()
+        fresh.give_back(weights.skipped_tensors())
         if state is not None:
             crew.work(state.read())
             file.check_unchanged()

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from ..collectives.cuts import itemsize
 from ..collectives.errors import ShardValueError
+from ..nn.fsdp import is_fully_sharded
 from ..nn.parameters import check_optimizer
 from ..nn.record import record_of
 from ..training import ipu
@@ -48,7 +49,7 @@ def describe_optimizer(model: nn.Module, optimizer: Optimizer, shares: dict[str,
                     entry[field] = {"value": encode(value, what)}
                     continue
                 elementwise = value.shape == parameter.shape
-                if value.ndim and not elementwise and parameter in specs:
+                if value.ndim and not elementwise and (parameter in specs or is_fully_sharded(parameter)):
                     raise ShardValueError(
                         f"{what} is not elementwise, so it has no dense form; "
                         "leave out optimizer, or use one such as AdamW"
@@ -117,7 +118,7 @@ class OptimizerLoader:
         shape, dense = self._file.tensors[key].shape, share_of(key, parameter, self._specs.get(parameter)).shape
         if entry["elementwise"] and shape != dense:
             raise ShardValueError(f"{key} has shape {shape}, and its parameter {dense}; leave out optimizer")
-        if shape and not entry["elementwise"] and parameter in self._specs:
+        if shape and not entry["elementwise"] and (parameter in self._specs or is_fully_sharded(parameter)):
             raise ShardValueError(f"{key} is not elementwise and cannot be sharded; leave out optimizer")
         self._pending.append(_Pending(fields, field, key, parameter if shape and entry["elementwise"] else None))
 

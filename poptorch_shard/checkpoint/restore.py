@@ -28,6 +28,8 @@ from .shares import Share, share_of
 from .state import DEFAULT_METADATA, ModelState, plain_name
 from .values import decode
 
+_NO_LOADERS = ("poptorch_shard.", "torch.distributed.fsdp.")
+
 
 class ModelLoader:
     """Checks that a file fits the model, when it is made. Only `load` changes the model.
@@ -85,6 +87,15 @@ class ModelLoader:
             self._file.check_unchanged()
             self._crew.tell()
         self._crew.changes_begin()
+
+    def stored_tensors(self) -> set[Tensor]:
+        """The model's tensors that a checkpoint holds."""
+        return {target for target in self._state.targets.values() if isinstance(target, Tensor)}
+
+    def skipped_tensors(self) -> set[Tensor]:
+        """Those of them that `load` has found no values for."""
+        missing = (self._state.targets.get(plain_name(name)) for name in self._missing)
+        return {target for target in missing if isinstance(target, Tensor)}
 
     def warnings(self) -> Iterator[str]:
         """What `load` went on without."""
@@ -234,8 +245,8 @@ def _outermost(name: str, prefixes: Container[str]) -> str | None:
 
 
 def _users(functions: list[Any]) -> list[Any]:
-    """Those that are not this package's own, which only check and cut shards."""
-    return [f for f in functions if not str(getattr(f, "__module__", "")).startswith("poptorch_shard.")]
+    """Those that are not this package's own or `fully_shard`'s, which only check and cut shards."""
+    return [f for f in functions if not str(getattr(f, "__module__", "")).startswith(_NO_LOADERS)]
 
 
 def _is_loader(module: nn.Module) -> bool:

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from typing import Iterator, NamedTuple
+from typing import Any, Iterator, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..collectives.cuts import Box, Shape
+from ..collectives.cuts import Box, Shape, with_extent
 from ..collectives.errors import ShardTypeError, ShardValueError
 from ..layout.parameter_spec import ParameterSpec, held_positions
 from ..layout.spec import boxes_at
-from .container import whole
+from ..nn import fsdp
+from .container import overlap, within
 from .reader import Reader
 
 
@@ -36,24 +37,39 @@ def share_of(name: str, local: Tensor, spec: ParameterSpec | None) -> Share:
     if torch.nn.parameter.is_lazy(local):
         raise ShardValueError(f"{name} is lazy and holds no values yet; call the model once first")
     if local.is_meta:
-        raise ShardValueError(f"{name} is on the meta device and holds no values; call model.to_empty(device=...)")
+        raise ShardValueError(f"{name} is on the meta device and holds no values; call ps.load or ps.materialize first")
+    shape, window, local = tuple(local.shape), fsdp.local_box(local), fsdp.local_part(local).detach()
     if local.layout is not torch.strided or local.is_quantized or hasattr(local, "to_local"):
         raise ShardTypeError(f"{name} is a sparse, quantized or distributed tensor; a checkpoint holds only plain ones")
-    local = local.detach()
     if spec is None:
-        return Share(tuple(local.shape), local.dtype, [(whole(local.shape), local)], [])
-    share, split = Share(tuple(spec.shape), local.dtype, [], []), spec.split
+        return Share(shape, local.dtype, [(window, local)], [])
+    share, split, order = Share(tuple(spec.shape), local.dtype, [], []), spec.split, -1 if spec.transposed else 1
+    shape, window = shape[spec.stacked :][::order], window[spec.stacked :][::order]  # as the dense dims are
     for member, stored in zip(held_positions(spec.mesh), local if spec.stacked else [local]):
-        shard = stored.T if spec.transposed else stored
-        expected = tuple(split.sizes[member] if dim == split.dim else n for dim, n in enumerate(spec.shape))
-        if shard.shape != expected:
+        if shape != (expected := with_extent(spec.shape, split.dim, split.sizes[member])):
             raise ShardValueError(
-                f"the shard {name} has been resized from {expected} to {tuple(shard.shape)}, so its layout is lost; "
+                f"the shard {name} has been resized from {expected} to {shape}, so its layout is lost; "
                 "resize the model before ps.parallelize"
             )
-        slots = shard.split([max(sizes) if split.padded else sizes[member] for sizes in split.sections], split.dim)
-        for box, slot, sizes in zip(boxes_at(spec, (member,)), slots, split.sections):
-            view, rest = slot.split([sizes[member], slot.shape[split.dim] - sizes[member]], split.dim)
-            share.parts.append((box, view))
-            share.padding.extend([rest] if split.padded else [])
+        shard, offset = stored.T if spec.transposed else stored, 0
+        for box, sizes in zip(boxes_at(spec, (member,)), split.sections):
+            # `box` lies at `offset` in the shard, of which this replica may hold only the `window`.
+            shift = box[split.dim][0] - offset
+            held = overlap(_moved(box, split.dim, -shift), window)
+            share.parts.append((_moved(held, split.dim, shift), shard[within(held, window)]))
+            offset += max(sizes) if split.padded else sizes[member]
+            if split.padded:
+                share.padding.append(shard.narrow(split.dim, held[split.dim][1], offset - held[split.dim][1]))
     return share
+
+
+def _moved(box: Box, dim: int, shift: int) -> Box:
+    return tuple((start + shift, stop + shift) if d == dim else (start, stop) for d, (start, stop) in enumerate(box))
+
+
+def dense_value(local: Any, spec: ParameterSpec | None) -> Tensor:
+    """A dense copy, on the CPU, of a parameter or buffer. Collective."""
+    value: Tensor = local.detach().full_tensor() if fsdp.is_fully_sharded(local) else local.detach()
+    return (
+        value.to("cpu", copy=True, memory_format=torch.contiguous_format) if spec is None else spec.gather(value).cpu()
+    )

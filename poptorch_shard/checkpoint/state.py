@@ -8,7 +8,9 @@ from torch import Tensor, nn
 
 from ..collectives.compat import COMPILED_PREFIX, metadata_of
 from ..collectives.errors import ShardValueError
+from ..nn import fsdp
 from ..nn.record import record_of
+from ..plans.meta import refuse_meta
 from .format import VALUES, Contents
 from .shares import Share, share_of
 from .values import encode
@@ -33,6 +35,8 @@ class ModelState:
     """
 
     def __init__(self, model: nn.Module) -> None:
+        fsdp.reshard(model)
+        refuse_meta(model)
         self.specs = record_of(model).specs
         state = model.state_dict(keep_vars=True)
         held = set(map(id, state.values()))
@@ -40,10 +44,6 @@ class ModelState:
             if parameter in self.specs and id(parameter) not in held:
                 raise ShardValueError(
                     f"a state-dict hook replaces the shard {name}, so its layout is lost; remove the hook"
-                )
-            if parameter.is_meta:
-                raise ShardValueError(
-                    f"{name} is on the meta device and holds no values; call model.to_empty(device=...)"
                 )
         self.entries: dict[str, Any] = {plain_name(name): value for name, value in state.items()}
         self.own_names = {plain_name(name): name for name in state}

@@ -7,9 +7,9 @@ from typing import Any, Callable, Sequence
 import torch
 from torch import Tensor
 
-from ..collectives.cuts import Box, slices
+from ..collectives.cuts import Box, slices, with_extent
 from ..collectives.membership import resolve
-from .mesh import Mesh
+from .mesh import Mesh, is_running
 from .sections import Sections
 from .spec import ShardSpec, boxes_at, meta_of
 
@@ -47,6 +47,10 @@ class ParameterSpec(ShardSpec):
 
     def shard(self, dense: Tensor) -> Tensor:
         """A copy of this replica's share of `dense`."""
+        if dense.is_meta:  # with no replicas running, the first one's
+            size = self.split.sizes[self.mesh.rank if is_running(self.mesh) else 0]
+            shape = with_extent(self.shape, self.split.dim, size)[:: -1 if self.transposed else 1]
+            return torch.empty((self.mesh.size(),) * self.stacked + shape, dtype=dense.dtype, device="meta")
         return self.read(lambda box: dense.detach()[slices(box)])
 
     def gather(self, local: Tensor) -> Tensor:

@@ -9,7 +9,13 @@ from __future__ import annotations
 import sys
 from typing import Any
 
+import torch.distributed as dist
 from torch import Tensor, nn
+
+from ..collectives.cuts import Box
+from ..collectives.runtime import current
+from ..layout.mesh import Mesh
+from ..layout.placements import chunk_sizes
 
 
 def fully_sharded_modules(model: nn.Module) -> list[Any]:
@@ -39,3 +45,25 @@ def splitting_groups(x: Any) -> tuple[Any, ...]:
     """The process groups over which `x` is split further."""
     placements = x.placements if is_fully_sharded(x) else ()
     return tuple(x.device_mesh.get_group(axis) for axis, placement in enumerate(placements) if placement.is_shard())
+
+
+def splits(x: Any) -> list[tuple[int, list[int]]]:
+    """Each dim of `x` that is split further, with the ranks that share it."""
+    dims = [placement.dim for placement in x.placements if placement.is_shard()] if is_fully_sharded(x) else []
+    return [(dim, dist.get_process_group_ranks(group)) for dim, group in zip(dims, splitting_groups(x))]
+
+
+def local_box(x: Tensor) -> Box:
+    """Where in `x` its `local_part` lies."""
+    box = [(0, extent) for extent in x.shape]
+    for dim, ranks in splits(x):
+        (start, stop), position = box[dim], ranks.index(current().rank)
+        sizes = chunk_sizes(stop - start, len(ranks))
+        box[dim] = start + sum(sizes[:position]), start + sum(sizes[: position + 1])
+    return tuple(box)
+
+
+def mesh_of(model: nn.Module) -> Mesh | None:
+    """The mesh that `fully_shard` was given, if any."""
+    held: Any = next(filter(is_fully_sharded, model.parameters()), None)
+    return None if held is None else Mesh.from_device_mesh(held.device_mesh)

@@ -23,6 +23,7 @@ from ..sharded.chunks import OUT, X
 from ..sharded.product import Schedule, autocast, product
 from .dense import check_embedding, features
 from .parameters import set_shard
+from .patches import add_to_note
 
 L = TypeVar("L", bound="ParallelLayer")
 _Sizes = Sequence[Shape]  # for each section of a dim, each member's share
@@ -61,7 +62,9 @@ class ParallelLayer(nn.Module):
     def _forward(self, input: Tensor, /) -> Tensor:
         raise NotImplementedError
 
-    def _hold(self, name: str, dense: Tensor, dim: int, sections: _Sizes, transposed: bool = False) -> None:
+    def _hold(self, layer: Any, name: str, dim: int, sections: _Sizes, transposed: bool = False) -> None:
+        if (dense := getattr(layer, name)).is_meta:
+            add_to_note(self, dense=layer)
         spec = ParameterSpec(self.mesh, dense.shape, dim, sections, transposed)
         set_shard(self, name, nn.Parameter(spec.shard(dense), dense.requires_grad), spec)
         self.shares = spec.split
@@ -70,6 +73,11 @@ class ParallelLayer(nn.Module):
         """The group, after checking the input, whose last dim must have `width` (-1: this replica's share)."""
         check_tensor(x, "the input")
         group = resolve(self.mesh)
+        if self.weight.is_meta and not x.is_meta:
+            raise ShardValueError(
+                f"the weight of this {type(self).__name__}({self.extra_repr()}) is on the meta device and holds no "
+                "values; call ps.load or ps.materialize first"
+            )
         if self.weight.ndim != 2:
             raise ShardValueError(
                 f"this {type(self).__name__} holds the stacked shards of an IPU mesh; "
@@ -140,10 +148,10 @@ class ColumnParallelLinear(ParallelLayer):
         dense = _dense or nn.Linear(in_features, out_features, bias, device, dtype)
         self.in_features, self.out_features, transposed = features(dense)
         self.gather_output = gather_output
-        self._hold("weight", dense.weight, int(transposed), sizes, transposed)
+        self._hold(dense, "weight", int(transposed), sizes, transposed)
         self.register_parameter("bias", None)
         if dense.bias is not None:
-            self._hold("bias", dense.bias, 0, sizes)
+            self._hold(dense, "bias", 0, sizes)
 
     @property
     def output_is_split(self) -> bool:
@@ -200,7 +208,7 @@ class RowParallelLinear(ParallelLayer):
         dense = _dense or nn.Linear(in_features, out_features, bias, device, dtype)
         self.in_features, self.out_features, transposed = features(dense)
         self.input_is_sharded = input_is_sharded
-        self._hold("weight", dense.weight, int(not transposed), sizes, transposed)
+        self._hold(dense, "weight", int(not transposed), sizes, transposed)
         self.register_parameter("bias", dense.bias)
 
     def _forward(self, input: Tensor) -> Tensor:
@@ -242,7 +250,7 @@ class VocabParallelEmbedding(ParallelLayer):
             raise ShardIndexError(f"padding_idx={padding_idx} is outside the {num_embeddings} embeddings")
         dense = _dense or nn.Embedding(num_embeddings, embedding_dim, padding_idx, device=device, dtype=dtype)
         self.num_embeddings, self.embedding_dim, self.padding_idx = num_embeddings, embedding_dim, dense.padding_idx
-        self._hold("weight", dense.weight, 0, [chunk_sizes(num_embeddings, self.mesh.size())])
+        self._hold(dense, "weight", 0, [chunk_sizes(num_embeddings, self.mesh.size())])
 
     @classmethod
     def from_dense(cls: type[L], dense: Any, *, replication_factor: Replicas, **options: Any) -> L:

@@ -10,6 +10,7 @@
 | a transformers model             | `save_pretrained`               | refusing to write shards as the model        |
 | a causal language model          | `loss_function`, and a hook     | the loss from local logits                   |
 | its output layer, in a step      | `forward`                       | not making the logits at all                 |
+| a model on the meta device       | a hook, and `generate`          | naming a tensor that has no values           |
 | an attention module              | its counts of heads             | the replica's share                          |
 | `nn.TransformerEncoderLayer`     | `activation_relu_or_gelu`       | leaving the path that reads weights itself   |
 """
@@ -25,6 +26,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from ..collectives.compat import own_tensors
 from ..collectives.errors import ShardValueError
 from ..layout.mesh import Mesh
 from ..layout.parameter_spec import ParameterSpec
@@ -39,6 +41,8 @@ class Note(NamedTuple):
     mesh: Mesh | None = None  # the whole mesh that it runs on
     axis: Mesh | None = None  # the line that `parallelize` sharded it over
     streams: tuple[Any, ...] = ()
+    dense: nn.Module | None = None  # if it was sharded on the meta device, what it was before, for initialisers
+    is_for_sizing: bool = False  # whether that was done with no replicas running
     replicated: Mapping[str, torch.Size] = {}  # its parameters that `parallelize` made equal, with their shapes then
 
 
@@ -67,16 +71,27 @@ def overridden(module: nn.Module, name: str, value: object) -> Iterator[None]:
         delattr(module, name)
 
 
-def around_calls(module: nn.Module, after: Callable[..., None], before: Callable[..., None] | None = None) -> None:
+def around_calls(
+    module: nn.Module, after: Callable[..., None] | None = None, before: Callable[..., None] | None = None
+) -> None:
     """Run functions of the module, and of more that they ignore, around each of its calls."""
     if before is not None:
         module.register_forward_pre_hook(before)
-    module.register_forward_hook(after)
+    if after is not None:
+        module.register_forward_hook(after)
 
 
-def mark_replaced(parameter: nn.Parameter, name: str) -> None:
+def replace_tensors(model: nn.Module, new: Mapping[Tensor, Tensor], optimizer: Any = None) -> None:
+    """Put other parameters and buffers in all the places that hold these."""
+    for tensors in (tensors for module in model.modules() for tensors in own_tensors(module)):
+        tensors.update({name: new[old] for name, old in tensors.items() if old in new})
+    for group in getattr(optimizer, "param_groups", ()):
+        group["params"][:] = [new.get(parameter, parameter) for parameter in group["params"]]
+
+
+def mark_replaced(parameter: nn.Parameter, name: str, how: str = "sharded", by: str = "ps.parallelize") -> None:
     """Make any optimizer that still holds `parameter` raise, rather than update a weight that nothing uses."""
-    parameter.__dict__.setdefault(_REPLACED, name)
+    parameter.__dict__.setdefault(_REPLACED, (name, how, by))
     _watch_optimizers()
 
 
@@ -94,9 +109,10 @@ def refuse_stale(optimizer: torch.optim.Optimizer) -> None:
     """Raise if `optimizer` holds a parameter that has since been sharded."""
     for parameter in (parameter for group in optimizer.param_groups for parameter in group["params"]):
         if is_replaced(parameter):
+            name, how, by = getattr(parameter, _REPLACED)
             raise ShardValueError(
-                f"the optimizer holds {getattr(parameter, _REPLACED)} as it was before it was sharded, and would "
-                "not train it; build the optimizer after ps.parallelize"
+                f"the optimizer holds {name} as it was before it was {how}, and would not train it; "
+                f"build the optimizer after {by}"
             )
 
 

@@ -14,8 +14,7 @@ from torch import Tensor, nn
 
 from ..collectives.compat import carry_hooks, own_parameters
 from ..collectives.errors import ShardValueError
-from ..layout.mesh import Mesh
-from ..layout.parameter_spec import held_positions
+from ..layout.mesh import Mesh, is_running
 from ..layout.placements import even_sizes
 from ..nn.dense import can_split, features, is_plain
 from ..nn.patches import override
@@ -175,7 +174,7 @@ def _scale(layer: nn.Module, _: object, output: Tensor) -> Tensor:
 
 
 def _own_heads(heads: int, mesh: Mesh) -> int:
-    return even_sizes(heads, mesh.size())[held_positions(mesh)[0]]
+    return even_sizes(heads, mesh.size())[mesh.rank if is_running(mesh) else 0]
 
 
 @dataclass(frozen=True)

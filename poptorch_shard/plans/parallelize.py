@@ -17,6 +17,7 @@ from ..nn.patches import add_to_note, mark_replaced, note_of, override, undone_o
 from ..nn.record import conflict, full_name, holders, record_of
 from ..nn.styles import Column, Style, Vocab
 from .default_plan import default_plan
+from .meta import dense_form, has_meta, is_for_sizing, refuse_use_while_meta
 from .pretrained import is_pretrained, save_if_dense
 from .siblings import link_siblings
 from .start import attach_streams, broadcast_weights
@@ -27,6 +28,7 @@ M = TypeVar("M", bound=nn.Module)
 def parallelize(model: M, mesh: Mesh, plan: Mapping[str, Style] | None = None, *, axis: Axis = "tensor") -> M:
     """Shard `model` in place over one axis of `mesh`, starting from the first replica's weights.
 
+    A model on the meta device stays there, for `ps.load` or `ps.materialize`.
     Build the optimizer afterwards. Ties are kept, and random numbers are arranged so that replicated
     weights stay equal. On an error the model is left as it was.
 
@@ -55,14 +57,16 @@ def parallelize(model: M, mesh: Mesh, plan: Mapping[str, Style] | None = None, *
         broadcast_weights(model, mesh, old_values)
         _apply(model, styles, line)
         _retie(model, before)
-        if torch_device(mesh) is not None:
+        if torch_device(mesh) is not None and not has_meta(model):
             model.to(torch_device(mesh))
     kept = set(model.parameters())
     for path, _, name, parameter in before:
         if parameter not in kept:
             mark_replaced(parameter, full_name(path, name))
     _finish(model)
-    add_to_note(model, mesh=mesh, axis=line)
+    add_to_note(model, mesh=mesh, axis=line, is_for_sizing=is_for_sizing(model, mesh))
+    if has_meta(model):
+        refuse_use_while_meta(model)
     attach_streams(model)
     return model
 
@@ -109,7 +113,7 @@ def _apply(model: nn.Module, styles: Mapping[str, Style], mesh: Mesh) -> None:
             chosen[module] = style
             if isinstance(modules[path.rpartition(".")[0]], nn.MultiheadAttention) and path:
                 raise ShardTypeError("nn.MultiheadAttention reads this weight itself; build attention from nn.Linear")
-            replacement = style(module, mesh)
+            dense, replacement = dense_form(module), style(module, mesh)
             if not isinstance(replacement, nn.Module):
                 raise ShardTypeError(f"the plan's function must return a module, got {replacement!r}")
             if replacement is not module and not path:
@@ -117,6 +121,8 @@ def _apply(model: nn.Module, styles: Mapping[str, Style], mesh: Mesh) -> None:
         except ShardError as error:
             error.args = (f"cannot shard {path or 'the model'}: {error}",)
             raise
+        if dense is not None and (replacement is module or isinstance(replacement, ParallelLayer)):
+            add_to_note(replacement, dense=dense)
         if replacement is not module:
             replacement.training = module.training
             for place in (place for place, other in modules.items() if other is module):

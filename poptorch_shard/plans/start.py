@@ -17,6 +17,7 @@ from ..nn.fsdp import is_fully_sharded
 from ..nn.patches import add_to_note
 from ..nn.record import record_of
 from ..nn.streams import Streams
+from .meta import is_for_sizing, named_tensors
 from .pretrained import is_pretrained
 
 
@@ -35,15 +36,14 @@ def broadcast_weights(model: nn.Module, mesh: Mesh, old_values: list[tuple[Tenso
 
     `parallelize` passes `old_values`, to undo this on an error. The parameters then count as replicated.
     """
-    if holds_every_shard(mesh):
-        return
     specs = record_of(model).specs
-    tensors: dict[str, Tensor] = {**dict(model.named_parameters()), **dict(model.named_buffers())}
-    tensors = {name: tensor for name, tensor in tensors.items() if not is_fully_sharded(tensor)}
+    tensors = {name: tensor for name, tensor in named_tensors(model) if not is_fully_sharded(tensor)}
+    if holds_every_shard(mesh) or is_for_sizing(model, mesh):
+        return
     for name, tensor in tensors.items():
-        if tensor.is_meta or nn.parameter.is_lazy(tensor):
-            raise ShardValueError(f"{name} has no values yet; load or initialise the weights first")
-    shapes = [(name, tuple((specs.get(t) or t).shape), t.dtype) for name, t in tensors.items()]
+        if nn.parameter.is_lazy(tensor):
+            raise ShardValueError(f"{name} is lazy and holds no values yet; call the model once first")
+    shapes = [(name, tuple((specs.get(t) or t).shape), t.dtype, t.is_meta) for name, t in tensors.items()]
     digest = f"{zlib.crc32(repr(shapes).encode()):08x}"
     summaries = exchange_over(mesh, f"a model of {len(shapes)} tensors whose names, shapes and dtypes hash to {digest}")
     if len(set(summaries)) > 1:
@@ -52,7 +52,7 @@ def broadcast_weights(model: nn.Module, mesh: Mesh, old_values: list[tuple[Tenso
         if own := own_parameters(module):
             add_to_note(module, replicated={name: p.shape for name, p in own.items() if p not in specs})
     for line in (mesh[axis] for axis in range(mesh.ndim) if mesh.shape[axis] > 1):
-        for tensor in tensors.values():
+        for tensor in (tensor for tensor in tensors.values() if not tensor.is_meta):
             if tensor not in specs or set(specs[tensor].mesh.ranks) != set(line.ranks):
                 first = apply(Collective("broadcast", src=0), tensor.detach(), line)
                 if not torch.equal(first, tensor):

@@ -23,6 +23,7 @@ from ..nn.patches import add_to_note, note_of
 from ..nn.record import device_of
 from ..nn.streams import leave, private_random
 from ..plans import pretrained
+from ..plans.meta import UntilFilled
 from ..plans.start import attach_streams, broadcast_weights
 from ..plans.unmade_logits import skipping_logits
 from .batches import Batch
@@ -46,6 +47,11 @@ class _Step:
             add_to_note(model, mesh=self._mesh)
         self._steps, self._is_whole = steps, data is None and steps == 1
         self._guard, self._total = Guard(model, data, self._local, optimizer), Total()
+        self._check_values = UntilFilled()
+
+    def _check(self, batch: Batch) -> None:
+        self._check_values(self._model)
+        self._guard(batch)
 
     def _parts(self, batch: Batch) -> list[tuple[Batch, int]]:
         """This replica's micro-batches, each with its number of rows. The first ones are the larger."""
@@ -85,7 +91,7 @@ class Training(_Step):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Tensor:
         model, data, batch = self._model, self._data, Batch(args, kwargs)
-        self._guard(batch)
+        self._check(batch)
         self._warn_of_batch_norm()
         parts = self._parts(batch)
         with _noting_failure(self._mesh), torch.enable_grad():
@@ -152,7 +158,7 @@ class Inference(_Step):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         batch = Batch(args, kwargs)
-        self._guard(batch)
+        self._check(batch)
         ((part, rows),) = self._parts(batch)
         part = (part if rows else batch.stand_in()).to(device_of(self._model))
         if self._data is None:

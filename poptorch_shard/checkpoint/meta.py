@@ -1,0 +1,119 @@
+"""Gives a model that was built on the meta device its memory and, unless a file does, its values."""
+
+from __future__ import annotations
+
+from contextlib import contextmanager
+from typing import Any, Callable, Iterable, Iterator, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from ..collectives.errors import ShardTypeError, ShardValueError
+from ..layout.mesh import torch_device
+from ..nn import fsdp
+from ..nn.patches import mark_replaced, replace_tensors
+from ..nn.record import record_of
+from ..plans.meta import has_meta, named_tensors, refuse_sizing_only
+from .initialise import initialise
+
+__all__ = ["Fresh", "allocated", "initialise", "materialize"]
+
+M = TypeVar("M", bound=nn.Module)
+
+
+def materialize(model: M, init: Callable[[nn.Module], object] | None = None) -> M:
+    """Give the parameters and buffers that are on the meta device their first values. Returns `model`.
+
+    All replicas of the model's mesh must call this. Each keeps only its shards, on the mesh's device, and for
+    one seed they are those of the same weights at any replica count. Build the optimizer afterwards.
+
+    Args:
+        init: is called with a dense copy of each module, children first, and fills its tensors in place. By
+            default, a transformers model's own initialiser, else each module's `reset_parameters`.
+
+    >>> def shard(group):
+    ...     with torch.device("meta"):
+    ...         model = torch.nn.Sequential(torch.nn.Linear(2, 3, bias=False))
+    ...     ps.parallelize(model, ps.Mesh([0, 1]), {"0": ps.nn.Column()})
+    ...     ps.materialize(model, lambda module: [torch.nn.init.eye_(p) for p in module.parameters(recurse=False)])
+    ...     return model[0].weight.tolist()
+    >>> ps.run_replicas(shard, 2)
+    [[[1.0, 0.0], [0.0, 1.0]], [[0.0, 0.0]]]
+    """
+    if not isinstance(model, nn.Module) or not (init is None or callable(init)):
+        raise ShardTypeError(
+            f"materialize takes a module and a function of one module, got {model!r:.60} and {init!r:.60}"
+        )
+    with allocated(model) as fresh:
+        initialise(model, fresh, init)
+    return model
+
+
+class Fresh(dict):  # type: ignore[type-arg]
+    """The tensors that have just been given memory, each with the meta tensor whose place it has taken."""
+
+    def __init__(self, model: nn.Module, optimizer: Any) -> None:
+        self._model, self._optimizer = model, optimizer
+
+    def swap(self, replacements: dict[Tensor, Tensor]) -> None:
+        """Put other tensors in the model and its optimizer."""
+        replace_tensors(self._model, replacements, self._optimizer)
+
+    def give_back(self, tensors: Iterable[Tensor]) -> None:
+        """Put those of `tensors` that are fresh back on the meta device, since they have got no values."""
+        self.swap({tensor: self.pop(tensor) for tensor in list(tensors) if tensor in self})
+
+
+@contextmanager
+def allocated(model: nn.Module, optimizer: Any = None) -> Iterator[Fresh]:
+    """Give each meta tensor uninitialised memory, which the block must fill. If it raises, they are meta again."""
+    fsdp.reshard(model)
+    names, fresh = {x: name for name, x in named_tensors(model) if x.is_meta}, Fresh(model, optimizer)
+    if not names:
+        yield fresh
+        return
+    refuse_sizing_only(model)
+    _refuse_plain_attributes(model)
+    device = _device(model)
+    fresh.update({_like(tensor, device): tensor for tensor in names})
+    fresh.swap({old: new for new, old in fresh.items()})
+    try:
+        yield fresh
+    except BaseException:
+        fresh.give_back(fresh)
+        raise
+    for old in fresh.values():
+        if isinstance(old, nn.Parameter):
+            mark_replaced(old, names[old], "given values", "ps.materialize or ps.load, or pass it to ps.load")
+    if (mesh := record_of(model).mesh) is not None and torch_device(mesh) is not None and not has_meta(model):
+        model.to(device)  # what `parallelize` could not move while the rest was on meta
+
+
+def _device(model: nn.Module) -> torch.device:
+    """The mesh's, else that of `fully_shard` or of the tensors that have values, else torch's default."""
+    mesh, tensors = record_of(model).mesh, [tensor for _, tensor in named_tensors(model)]
+    choices = [
+        mesh and torch_device(mesh),
+        *(x.device_mesh.device_type for x in tensors if fsdp.is_fully_sharded(x)),  # type: ignore[attr-defined]
+        *(x.device for x in tensors),
+        torch.empty(0).device,
+    ]
+    return next((torch.device(each) for each in choices if each and str(each) != "meta"), torch.device("cpu"))
+
+
+def _like(old: Tensor, device: torch.device) -> Tensor:
+    new = torch.empty_like(old, device=device)
+    if isinstance(old, nn.Parameter):
+        new = nn.Parameter(new, old.requires_grad)
+    vars(new).update({**vars(old), **vars(new)})
+    return new
+
+
+def _refuse_plain_attributes(model: nn.Module) -> None:
+    for path, module in model.named_modules():
+        for name, value in vars(module).items():
+            if isinstance(value, Tensor) and value.is_meta:
+                raise ShardValueError(
+                    f"{path}{'.' * bool(path)}{name} is on the meta device, but is no parameter or buffer, so nothing "
+                    "would fill it; register it as a buffer, or assign its values first"
+                )
