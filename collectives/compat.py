@@ -106,3 +106,24 @@ def poptorch_is_training() -> bool:
 def poptorch_has_its_tracer() -> bool:
     """Whether `poptorch` is the SDK's, whose tracer is compiled."""
     return hasattr(sys.modules["poptorch"], "poptorch_core")
+
+
+def join_threads() -> None:
+    """Wait for non-daemon threads and executors, as Python does at exit. Checked on Python 3.8 and 3.11."""
+    cast(Any, sys.modules["threading"])._shutdown()
+
+
+def run_exit_handlers() -> None:
+    """Call the `atexit` handlers. Checked on Python 3.8 and 3.11."""
+    import atexit
+
+    atexit._run_exitfuncs()
+
+
+def start_no_daemons(thread: Any) -> None:
+    """Keep the threads that this running daemon starts from being daemons too. Checked on Python 3.8 and 3.11."""
+    thread._daemonic = False  # Python has already decided not to wait for this one
+
+
+# Those of torch.ops.aten, of its `add`, and of that one's `Tensor`. Checked on torch 2.0 and 2.13.
+OPERATOR_TYPES = (torch._ops._OpNamespace, torch._ops.OpOverloadPacket, torch._ops.OpOverload)

@@ -2,7 +2,14 @@
 
 from __future__ import annotations
 
-from typing import Iterable
+import reprlib
+from itertools import islice
+from typing import Iterable, TypeVar
+
+T = TypeVar("T")
+
+MAX_REPLICAS = 1 << 16  # in a mesh or a group
+MAX_DIMS = 1024  # of a tensor
 
 
 class ShardError(RuntimeError):
@@ -66,10 +73,18 @@ def check_count(name: str, value: object, least: int = 1) -> int:
     return count
 
 
+def check_length(name: str, values: Iterable[T], most: int) -> tuple[T, ...]:
+    """`values` as a tuple, if there are at most `most`. It reads no further, so they may be endless."""
+    listed = tuple(islice(values, most + 1))
+    if len(listed) > most:
+        raise ShardValueError(f"{name} may have at most {most} entries, got more in {reprlib.repr(values)}")
+    return listed
+
+
 def check_sizes(name: str, sizes: Iterable[int] | None) -> tuple[int, ...] | None:
     """Uneven shards' `sizes` as a tuple of ints, if they are given."""
     if sizes is None:
         return None
     if not hasattr(sizes, "__iter__"):
         raise ShardTypeError(f"{name} must list one size for each replica, got {sizes!r}")
-    return tuple(check_count("each of sizes", size, 0) for size in sizes)
+    return tuple(check_count("each of sizes", size, 0) for size in check_length(name, sizes, MAX_REPLICAS))

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from typing import Sequence
+from typing import NoReturn, Sequence
 
 import torch
 from torch import Tensor
 
 from .compat import eager
 from .cuts import Cut
-from .errors import ShardTypeError, ShardValueError, check_count, check_int, check_sizes
+from .errors import ShardError, ShardTypeError, ShardValueError, check_count, check_int, check_sizes
+from .group import ActiveGroup
 from .membership import Replicas, resolve
 from .pairs import ALL_REDUCE, FAN_OUT, MAXIMUM, Collective
 
@@ -23,16 +24,34 @@ def check_tensor(x: object, name: str = "x") -> None:
         raise ShardTypeError(f"{name} is sparse or quantized; pass its to_dense() or dequantize()")
 
 
+def group_to_tell(replication_factor: Replicas, error: ShardError) -> ActiveGroup:
+    """The group that must hear of `error`, which only this member may have found. With none, raises it."""
+    try:
+        return resolve(replication_factor)
+    except ShardError:
+        raise error from None
+
+
+def _refuse(name: str, x: object, replication_factor: Replicas, error: ShardError) -> NoReturn:
+    group_to_tell(replication_factor, error).refuse_call(name, x, error)
+
+
 def _run(collective: Collective, x: Tensor, replication_factor: Replicas) -> Tensor:
-    check_tensor(x)
+    try:
+        check_tensor(x)
+    except ShardError as error:
+        _refuse(collective.name, x, replication_factor, error)
     return resolve(replication_factor).run(collective, x)
 
 
 apply = eager(_run)  # any row of the table, for the layers above
 
 
-def _cut(dim: int | None, sizes: Sequence[int] | None) -> Cut:
-    return Cut(None if dim is None else check_int("dim", dim), check_sizes("sizes", sizes))
+def _cut(name: str, x: Tensor, replication_factor: Replicas, dim: int | None, sizes: Sequence[int] | None) -> Cut:
+    try:
+        return Cut(None if dim is None else check_int("dim", dim), check_sizes("sizes", sizes))
+    except ShardError as error:
+        _refuse(name, x, replication_factor, error)
 
 
 @eager
@@ -47,7 +66,8 @@ def all_gather_cross_replica(
     >>> ps.run_replicas(lambda g: ps.collectives.all_gather_cross_replica(torch.tensor(g.rank), g), 2)
     [tensor([0, 1]), tensor([0, 1])]
     """
-    return _run(Collective("all_gather", None, _cut(dim, sizes)), x, replication_factor)
+    cut = _cut("all_gather", x, replication_factor, dim, sizes)
+    return _run(Collective("all_gather", None, cut), x, replication_factor)
 
 
 @eager
@@ -60,7 +80,8 @@ def reduce_scatter_cross_replica_sum(
     >>> ps.run_replicas(lambda g: ps.collectives.reduce_scatter_cross_replica_sum(x * (g.rank + 1), g), 2)
     [tensor(3), tensor(30)]
     """
-    return _run(Collective("reduce_scatter", _cut(dim, sizes)), x, replication_factor)
+    cut = _cut("reduce_scatter", x, replication_factor, dim, sizes)
+    return _run(Collective("reduce_scatter", cut), x, replication_factor)
 
 
 @eager
@@ -68,7 +89,8 @@ def all_gather_cross_replica_identical_grads_in(
     x: Tensor, replication_factor: Replicas, *, dim: int | None = None, sizes: Sequence[int] | None = None
 ) -> Tensor:
     """As `all_gather_cross_replica`, for a result that stays replicated. Backward: this replica's slice."""
-    return _run(Collective("unshard", None, _cut(dim, sizes)), x, replication_factor)
+    cut = _cut("unshard", x, replication_factor, dim, sizes)
+    return _run(Collective("unshard", None, cut), x, replication_factor)
 
 
 @eager
@@ -80,7 +102,8 @@ def slice_cross_replica(
     >>> ps.run_replicas(lambda g: ps.collectives.slice_cross_replica(torch.arange(3), g, dim=0, sizes=(2, 1)), 2)
     [tensor([0, 1]), tensor([2])]
     """
-    return _run(Collective("slice", _cut(dim, sizes)), x, replication_factor)
+    cut = _cut("slice", x, replication_factor, dim, sizes)
+    return _run(Collective("slice", cut), x, replication_factor)
 
 
 @eager
@@ -110,24 +133,30 @@ def all_to_all_single_cross_replica(
     >>> ps.run_replicas(lambda g: ps.collectives.all_to_all_single_cross_replica(x + 10 * g.rank, g), 2)
     [tensor([ 0, 10]), tensor([ 1, 11])]
     """
-    cuts = Cut(check_int("split_dim", split_dim)), Cut(check_int("concat_dim", concat_dim))
+    try:
+        cuts = Cut(check_int("split_dim", split_dim)), Cut(check_int("concat_dim", concat_dim))
+    except ShardError as error:
+        _refuse("all_to_all", x, replication_factor, error)
     return _run(Collective("all_to_all", *cuts), x, replication_factor)
 
 
 @eager
 def broadcast_cross_replica(x: Tensor, replication_factor: Replicas, *, src: int = 0) -> Tensor:
     """The `x` of the member at position `src`. Backward: the gradient on that member, zeros elsewhere."""
-    group, src = resolve(replication_factor), check_count("src", src, 0)
-    if src >= group.size:
-        raise ShardValueError(f"src={src} is no position in a group of {group.size}; use 0 to {group.size - 1}")
+    group = resolve(replication_factor)
+    try:
+        src = check_count("src", src, 0)
+        if src >= group.size:
+            raise ShardValueError(f"src={src} is no position in a group of {group.size}; use 0 to {group.size - 1}")
+    except ShardError as error:
+        group.refuse_call("broadcast", x, error)
     return _run(Collective("broadcast", src=src), x, group)
 
 
 @eager
 def all_reduce_cross_replica_max(x: Tensor, replication_factor: Replicas) -> Tensor:
     """The elementwise maximum of every replica's `x`, detached."""
-    check_tensor(x)
-    return _run(MAXIMUM, x.detach(), replication_factor)
+    return _run(MAXIMUM, x.detach() if isinstance(x, Tensor) else x, replication_factor)
 
 
 @eager

@@ -7,8 +7,8 @@ from typing import Any, NoReturn, Sequence, Tuple
 import torch
 from torch import Tensor
 
+from .backends.channel import Channel, exchange_values
 from .backends.channel import Pending as Pending
-from .backends.channel import exchange_values
 from .backends.transfer import Transfer, plan_transfer
 from .compat import eager, has_tangent
 from .cuts import dtype_name
@@ -18,6 +18,8 @@ from .recording import log
 from .runtime import Channels, Ranks, Runtime, current
 
 Partition = Tuple[Ranks, ...]  # all the groups that one call has made
+NO_FORWARD_MODE = "collectives have no forward-mode derivative; use backward or torch.autograd.grad"
+_FIELDS = {"rank", "size", "ranks", "backend", "_runtime", "_partition", "_host", "_device"}
 
 
 class Group:
@@ -51,6 +53,12 @@ class ActiveGroup(Group):
     costs = Costs()
     is_traced = False  # in a trace, tensors have no values, and Functions no backward
 
+    def __setattr__(self, name: str, value: object) -> None:
+        # Users keep their own things on a pool's group, and must not replace ours by chance.
+        if hasattr(ActiveGroup, name) or (name in _FIELDS and name in vars(self)):
+            raise ShardValueError(f"a Group needs its own {name!r}; keep your value under another name")
+        super().__setattr__(name, value)
+
     def __deepcopy__(self, memo: object) -> Any:
         return self if self._runtime is current() else self.__reduce__()[0](self._partition)
 
@@ -59,7 +67,8 @@ class ActiveGroup(Group):
         if x.requires_grad and torch.is_grad_enabled():
             out: Tensor = _Differentiable.apply(x, collective, self)  # type: ignore[no-untyped-call]
             return out
-        refuse_forward_mode(x)
+        if has_tangent(x):
+            self.refuse_call(collective.name, x, ShardTypeError(NO_FORWARD_MODE))
         return self._forward(collective, x)
 
     def start(self, collective: Collective, x: Tensor) -> Pending:
@@ -90,19 +99,34 @@ class ActiveGroup(Group):
         """Whether a backward pass may reach `x` from what is computed now."""
         return x.requires_grad and torch.is_grad_enabled()
 
-    def refuse(self, x: Tensor, what: str, error: ShardError) -> NoReturn:
+    def refuse(self, x: object, what: str, error: ShardError) -> NoReturn:
         """Raise `error`, which perhaps only this member has found, in such a way that no member is left waiting.
 
-        If the others went ahead, or found something else, all raise a `ReplicaMismatchError` instead.
+        If the others went ahead, or found something else, all raise a `ReplicaMismatchError` instead. Where
+        headers are not compared, those that went ahead raise a `ReplicaLostError`, as does this member's next call.
         """
         error.args = (f"{what}: {error}",)
         try:
-            (self._host if x.is_cpu else self._device).compare(str(error))
+            for channel in self._channels_for(x):
+                channel.leave_out(str(error))
         except ShardValueError as disagreement:
             raise disagreement from error
         except ShardError:
             pass  # the others have left, which says less than `error` does
         raise error
+
+    def refuse_call(self, name: str, x: object, error: ShardError) -> NoReturn:
+        """As `refuse`, for a row of the table. One that moves no data has no turn to take."""
+        if not PAIRS[name].op:
+            raise error
+        self.refuse(x, PAIRS[name].op, error)
+
+    def _channels_for(self, x: object) -> list[Channel]:
+        device = getattr(x, "device", None)
+        if isinstance(device, torch.device):
+            return [self._host if device.type == "cpu" else self._device]
+        either = torch.cuda.is_initialized() and self._device is not self._host  # the others' tensors may be on a GPU
+        return [self._device, self._host] if either else [self._host]
 
     def _forward(self, collective: Collective, x: Tensor) -> Tensor:
         pair = PAIRS[collective.name]
@@ -135,7 +159,6 @@ class _Differentiable(torch.autograd.Function):
 _run_eagerly = eager(ActiveGroup.run)
 
 
-def refuse_forward_mode(x: Tensor) -> None:
-    """Raise for a dual tensor, whose tangent a back end would drop."""
-    if has_tangent(x):
-        raise ShardTypeError("collectives have no forward-mode derivative; use backward or torch.autograd.grad")
+def keeps_something(group: Group) -> bool:
+    """Whether the user has given `group` an attribute."""
+    return not vars(group).keys() <= _FIELDS

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
+import reprlib
 import zlib
-from typing import TYPE_CHECKING, Any, Iterable, NoReturn, Protocol, Sequence, Union, cast
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any, Iterable, Iterator, NoReturn, Protocol, Sequence, Union, cast
 
+import torch
 import torch.distributed as dist
 
 from .backends.connect import Connector
-from .errors import ShardTypeError, ShardValueError, check_count, mismatch
+from .errors import MAX_REPLICAS, ShardError, ShardTypeError, ShardValueError, check_count, check_length, mismatch
 from .group import ActiveGroup, Group, Partition
-from .runtime import ALONE, HOW_TO_START, Ranks, Runtime, current, is_tracing
-
-MAX_PLANNED_REPLICAS = 1 << 16
+from .runtime import ALONE, HOW_TO_START, Ranks, Runtime, current, is_connected, is_tracing
 
 
 class PlannedGroup(Group):
@@ -66,14 +67,9 @@ def new_group(*members: Iterable[int]) -> Group | None:
     >>> ps.run_replicas(lambda _: ps.collectives.new_group([2, 0], [1]).rank, 3)
     [1, 0, 0]
     """
-    try:
-        partition = tuple(tuple(check_count("a rank", rank, 0) for rank in ranks) for ranks in members)
-    except TypeError as error:
-        raise ShardTypeError(f"new_group takes lists of ranks, as in new_group([0, 1]); got {members}") from error
-    everyone = [rank for ranks in partition for rank in ranks]
-    if not all(partition) or not everyone or len(set(everyone)) != len(everyone):
-        raise ShardValueError(f"groups must not be empty or repeat a rank, got {[list(g) for g in partition]}")
-    if not are_running(everyone):
+    with making("new_group"):
+        partition = _check_partition(members)
+    if not are_running([rank for ranks in partition for rank in ranks]):
         return PlannedGroup(partition)
     runtime = current()
     if partition not in runtime.groups and max(map(len, partition)) > 1:
@@ -82,6 +78,33 @@ def new_group(*members: Iterable[int]) -> Group | None:
         if len(set(asked)) > 1:
             raise mismatch(range(runtime.size), [f"a group or mesh axis of {groups}" for groups in asked])
     return bind(runtime, partition)
+
+
+@contextmanager
+def making(what: str) -> Iterator[None]:
+    """Around the checks of a new group or mesh, which only this replica may fail while the others wait for it."""
+    try:
+        yield
+    except ShardError as error:
+        if not is_tracing() and is_connected():
+            resolve(current().size).refuse(torch.empty(0, device="cpu"), what, error)
+        raise
+
+
+def _check_partition(members: Sequence[Iterable[int]]) -> Partition:
+    partition, count = [], 0
+    for ranks in members:
+        try:
+            partition.append(tuple(check_count("a rank", r, 0) for r in check_length("a group", ranks, MAX_REPLICAS)))
+        except TypeError as error:
+            given = reprlib.repr(members)
+            raise ShardTypeError(f"new_group takes lists of ranks, as in new_group([0, 1]); got {given}") from error
+        count += len(partition[-1])
+        if count > MAX_REPLICAS:
+            raise ShardValueError(f"groups may have at most {MAX_REPLICAS} members in all, got {count} or more")
+    if not all(partition) or not count or len(set().union(*partition)) != count:
+        raise ShardValueError(f"groups must not be empty or repeat a rank, got {[list(g) for g in partition]}")
+    return tuple(partition)
 
 
 def bind(runtime: Runtime, partition: Partition) -> ActiveGroup | None:
@@ -152,8 +175,8 @@ def _resolve_traced(replication_factor: Replicas) -> ActiveGroup:
     if dist.is_available() and isinstance(replication_factor, dist.ProcessGroup):
         raise ShardTypeError("PopTorch cannot trace a torch ProcessGroup; pass an int, or a Mesh axis")
     count = _count(replication_factor)
-    if count > MAX_PLANNED_REPLICAS:
-        raise ShardValueError(f"replication_factor={count} is above the limit of {MAX_PLANNED_REPLICAS}")
+    if count > MAX_REPLICAS:
+        raise ShardValueError(f"replication_factor={count} is above the limit of {MAX_REPLICAS}")
     return TracedGroup((tuple(range(count)),))
 
 
@@ -179,13 +202,34 @@ def adopt(process_group: dist.ProcessGroup, order: Ranks | None = None) -> Activ
     runtime = current()
     if not isinstance(runtime.connect, Connector):
         raise ShardValueError("a torch ProcessGroup cannot be used in the simulator; pass a Group or a Mesh")
-    if (process_group, order) not in runtime.groups:
+    if (process_group, order) not in runtime.adopted:
+        _release_destroyed(runtime)
+        if _is_destroyed(process_group):
+            raise ShardValueError("this torch ProcessGroup has been destroyed; make a new one")
         ranks = order or tuple(dist.get_global_rank(process_group, i) for i in range(process_group.size()))
         channels = runtime.connect.over(process_group, ranks)
         runtime.keep(channels)
-        group = runtime.groups[process_group, order] = ActiveGroup(runtime, (ranks,), channels)
-        runtime.groups["adopted", (ranks,)] = group
-    return cast(ActiveGroup, runtime.groups[process_group, order])
+        runtime.groups["adopted", (ranks,)] = runtime.adopted[process_group, order] = ActiveGroup(
+            runtime, (ranks,), channels
+        )
+    return cast(ActiveGroup, runtime.adopted[process_group, order])
+
+
+def _release_destroyed(runtime: Runtime) -> None:
+    """Drop the groups over destroyed process groups, whose threads and sockets last for as long as they are held."""
+    for key in [key for key in runtime.adopted if _is_destroyed(key[0])]:
+        group = runtime.adopted.pop(key)
+        runtime.channels[:] = [channel for channel in runtime.channels if channel not in (group._host, group._device)]
+        runtime.groups.pop(("adopted", group._partition), None)
+    runtime.groups.update({("adopted", group._partition): group for group in runtime.adopted.values()})
+
+
+def _is_destroyed(process_group: dist.ProcessGroup) -> bool:
+    try:
+        dist.get_process_group_ranks(process_group)
+    except KeyError:
+        return True
+    return False
 
 
 def _refuse_count(runtime: Runtime, count: int, what: str) -> NoReturn:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import sys
 import threading
+from collections import Counter
 from typing import Any, Callable, Optional, Tuple
 
 import torch.distributed as dist
@@ -33,6 +34,8 @@ class Runtime:
         self.opened: dict[Ranks, Channels | None] = {}
         self.channels: list[Channel] = []
         self.state: dict[str, Any] = {}  # what higher layers keep for each replica, simulated or not
+        self.adopted: dict[tuple[Any, Ranks | None], Any] = {}  # by torch process group and order
+        self._made: Counter[str] = Counter()
         self._pid = os.getpid()
 
     def open(self, ranks: Ranks) -> Channels | None:
@@ -51,11 +54,16 @@ class Runtime:
     def keep(self, channels: Channels | None) -> Channels | None:
         """Count `channels` among this replica's."""
         for channel in dict.fromkeys(channels or ()):
-            twins = sum((other.name, other.ranks) == (channel.name, channel.ranks) for other in self.channels)
-            if twins:
-                channel.key += f" number {twins + 1}"
+            self._made[channel.key] += 1
+            if self._made[channel.key] > 1:
+                channel.key += f" number {self._made[channel.key]}"
             self.channels.append(channel)
         return channels
+
+    def calls(self) -> dict[str, int]:
+        """How many calls this replica has made on each channel; -1 where that is broken."""
+        calls = {c.key: -1 if c.broken else c.calls for c in list(self.channels) if c.size > 1}
+        return {**calls, "the making of a group": len(self.opened)}
 
 
 class _Thread(threading.local):
@@ -78,6 +86,9 @@ def is_tracing() -> bool:
 def install(connector: Connector) -> Runtime:
     """Make this process a replica of torch.distributed's default group."""
     global _process, _default_group
+    if _process is not None:  # its groups point back at it, so their sockets would wait for a full collection
+        for held in (_process.groups, _process.adopted, _process.opened, _process.channels):
+            held.clear()
     _process, _default_group = Runtime(dist.get_rank(), dist.get_world_size(), connector), connector.world
     return _process
 
@@ -97,6 +108,12 @@ def current() -> Runtime:
         if dist.is_initialized():
             return install(Connector())
     return ALONE
+
+
+def is_connected() -> bool:
+    """Whether the caller is a replica that has met the others. Unlike `current()`, this never waits for them."""
+    runtime = thread.runtime or (_process if _process is not None and dist.group.WORLD is _default_group else None)
+    return runtime is not None and runtime.size in runtime.groups
 
 
 def note_failed_step(ranks: Ranks) -> None:

@@ -69,12 +69,15 @@ class Channel:
         """Begin a collective. A back end that cannot overlap it with work defers it, which saves memory."""
         return partial(self.run, transfer, x)
 
-    def compare(self, header: str) -> None:
-        """Take a collective's turn without data, so that members learn whether they all say `header`."""
-        if self.compares_headers:
-            transfer = Transfer(ALL_REDUCE, (0,), torch.uint8, self.size, self.rank)
-            transfer.header = header
-            self.run(transfer, torch.empty(0, dtype=torch.uint8, device="cpu"))
+    def leave_out(self, reason: str) -> None:
+        """Take a collective's turn without data, so that members learn whether they all give `reason`."""
+        transfer = Transfer(ALL_REDUCE, (0,), torch.uint8, self.size, self.rank)
+        transfer.header = reason
+        self._call(self._leave_out, transfer, torch.empty(0, dtype=torch.uint8, device="cpu"))
+
+    def _leave_out(self, transfer: Transfer, x: Tensor) -> None:
+        """A back end that compares no headers must override this."""
+        self._run(transfer, x)
 
     def step_failed(self) -> None:
         """Note that this replica dropped out of a training step, so its next call may meet the wrong one."""

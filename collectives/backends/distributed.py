@@ -22,6 +22,7 @@ from ..cuts import Shape
 from ..errors import ReplicaLostError, mismatch, name_replicas
 from .channel import HEADER_BYTES, POLL_SECONDS, STACK, Channel, Pending, decode_header, encode_header, timed_out
 from .departures import Departures
+from .refusals import Refusals, StoreLostError
 from .transfer import Transfer
 
 Started = Tuple[Any, Callable[[], Tensor]]  # torch's Work, and what makes the result once that is done
@@ -61,6 +62,12 @@ class DistributedChannel(Channel):
         self._order = [ranks.index(dist.get_global_rank(process_group, i)) for i in range(self.size)]
         self._timeout, self._departures = timeout, departures
         self._reported_call = 0
+        self.start_log("unconnected")
+        self._left_out = False  # whether the others may have made a call that this member did not
+
+    def start_log(self, token: str) -> None:
+        """Begin to log refusals. `token` is equal on all members, and tells the channel from earlier ones."""
+        self._refusals = Refusals(f"{token}/{self.key}", self.ranks[self.rank], self.size)
 
     def _run(self, transfer: Transfer, x: Tensor) -> Tensor:
         return self._checked_start(transfer, x)()
@@ -71,6 +78,8 @@ class DistributedChannel(Channel):
     def _checked_start(self, transfer: Transfer, x: Tensor) -> Pending:
         if self.compares_headers:
             self._compare_headers(self._header(transfer))
+        elif self._left_out:
+            self._wait_until_in_step(transfer.header)
         work, result = self._start(transfer, x)
         call, on_gpu = self.calls, self._device(x).type != "cpu"
 
@@ -83,6 +92,28 @@ class DistributedChannel(Channel):
                 raise
 
         return wait
+
+    def _leave_out(self, transfer: Transfer, x: Tensor) -> None:
+        if self.compares_headers:
+            self._compare_headers(self._header(transfer))
+        elif self.size > 1:
+            self._left_out = True
+            self._refusals.write(self.calls, transfer.header)
+
+    def _wait_until_in_step(self, header: str) -> None:
+        """Return once all members have left out the calls that this one has."""
+        start = time.monotonic()
+        while True:
+            self._refusals.check(self.calls - 1)
+            agreed = self._refusals.unanswered()
+            if not agreed:
+                self._left_out = False
+                return
+            self._check_departures(self.calls, header)
+            waited = time.monotonic() - start
+            if waited > self._timeout:
+                raise timed_out([rank for rank in self.ranks if rank not in agreed], self._timeout, header)
+            time.sleep(min(waited, POLL_SECONDS))
 
     def _compare_headers(self, header: str) -> None:
         mine = torch.frombuffer(bytearray(encode_header(header)), dtype=torch.uint8)
@@ -140,6 +171,8 @@ class DistributedChannel(Channel):
                 if work.is_completed():
                     break
             self._report_arrival(call)
+            with contextlib.suppress(StoreLostError):  # its host may have finished, which need not stop a transfer
+                self._refusals.check(call)
             self._check_departures(call, header)
             if time.monotonic() - start > self._timeout:
                 raise timed_out(self._missing(call), self._timeout, header)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import random
-from typing import Any, Callable, NamedTuple, NoReturn, Sequence
+from typing import Any, Callable, Iterable, NamedTuple, NoReturn, Sequence
 
 import numpy
 import torch
@@ -45,6 +45,16 @@ class ReplicaTraceback(Exception):
 def how_it_ended(error: BaseException | None) -> str:
     """Completes 'replica 1 ...' for the errors of the replicas that wait for it."""
     return "returned" if error is None else f"raised {error!r:.200}"
+
+
+def compare_calls(replicas: Iterable[dict[str, int]]) -> tuple[list[str], bool]:
+    """From each replica's `Runtime.calls()`: the channels on which they differ, and whether any is broken."""
+    counts: dict[str, set[int]] = {}
+    for calls in replicas:
+        for key, count in calls.items():
+            counts.setdefault(key, set()).add(count)
+    uneven = [key for key, seen in counts.items() if len(seen) > 1 and min(seen) >= 0]
+    return uneven, any(min(seen) < 0 for seen in counts.values())
 
 
 def _steps_from_cause(failure: Failure) -> int:

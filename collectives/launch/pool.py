@@ -12,7 +12,7 @@ import torch.distributed as dist
 from ..backends.connect import DEFAULT_TIMEOUT
 from ..errors import ShardError, ShardTypeError, ShardValueError, check_count
 from .job import Job
-from .threads import simulate
+from .threads import Threads
 
 if TYPE_CHECKING:
     from .processes import Processes
@@ -44,7 +44,8 @@ def why_unusable(backend: str, replicas: int) -> str | None:
 class ReplicaPool:
     """Replicas that are started once and run many functions. See `run_replicas` for the arguments.
 
-    After a run that failed, the next one gets fresh replicas.
+    To keep something for later runs, make it an attribute of the group, as in `group.model = model`. After a run
+    that failed, the next one gets fresh replicas without it.
 
     >>> with ps.ReplicaPool(2, backend="simulator") as pool:
     ...     pool.run(lambda group, x: x + group.rank, 10)
@@ -65,6 +66,7 @@ class ReplicaPool:
             raise ShardValueError(f"backend {backend!r} cannot start {self.replicas} replicas: {problem}")
         self._timeout = min(timeout, _LONGEST_TIMEOUT)
         self._idle, self._closed = threading.Lock(), False
+        self._threads = Threads(self.replicas, self._timeout)
         self._processes: Processes | None = None
         if backend != "simulator":
             from . import processes  # POSIX only, and slow to import
@@ -81,17 +83,14 @@ class ReplicaPool:
             raise ShardError("this pool is already running a function; wait for it, or start another pool")
         try:
             job = Job(fn, args, torch.initial_seed(), torch.get_default_dtype())
-            if self._processes is None:
-                return simulate(job, self.replicas, self._timeout)
-            return self._processes.run(job)
+            return (self._processes or self._threads).run(job)
         finally:
             self._idle.release()
 
     def close(self) -> None:
-        """End the replicas. Leaving a `with` block does this."""
+        """End the replicas, which get 30 seconds for threads and exit handlers. Leaving a `with` block does this."""
         self._closed = True
-        if self._processes is not None:
-            self._processes.close()
+        (self._processes or self._threads).close()
 
     def __enter__(self) -> ReplicaPool:
         return self

@@ -1,46 +1,71 @@
-"""Runs a job on simulated replicas."""
+"""Runs jobs on simulated replicas."""
 
 from __future__ import annotations
 
+import threading
+from functools import partial
 from typing import Any
 
 from ..backends.simulator.channel import Simulation, SimulatorChannel
-from ..backends.simulator.scheduler import Cancelled
+from ..backends.simulator.scheduler import Cancelled, Scheduler
+from ..compat import start_no_daemons
+from ..group import keeps_something
 from ..membership import resolve
 from ..runtime import Channels, Ranks, Runtime, simulations, thread
 from .copying import Copier
-from .job import Failure, Job, how_it_ended, raise_first_cause
+from .job import Failure, Job, compare_calls, how_it_ended, raise_first_cause
 
 
-def simulate(job: Job, size: int, timeout: float) -> list[Any]:
-    """Every replica's result."""
-    simulation, copier = Simulation(size, timeout), Copier(job.fn, job.args)
-    results: list[Any] = [None] * size
-    failures: list[Failure] = []
+class Threads:
+    """Simulated replicas. They last from one job to the next if they keep something on their group."""
 
-    def main(rank: int) -> str:
-        def connect(ranks: Ranks) -> Channels | None:
+    def __init__(self, size: int, timeout: float) -> None:
+        self._size, self._timeout = size, timeout
+        self._kept: tuple[Simulation, list[Runtime]] | None = None
+
+    def run(self, job: Job) -> list[Any]:
+        """Every replica's result."""
+        copier = Copier(job.fn, job.args)
+        (simulation, runtimes), self._kept = self._kept or self._start(), None
+        simulation.scheduler = Scheduler(self._size, self._timeout)
+        results: list[Any] = [None] * self._size
+        failures: list[Failure] = []
+
+        def main(rank: int) -> str:
+            thread.runtime, how = runtimes[rank], how_it_ended(None)
+            start_no_daemons(threading.current_thread())
+            try:
+                fn, args = copier()
+                job.prepare()
+                results[rank] = fn(resolve(self._size), *args)
+            except Cancelled:
+                raise
+            except BaseException as error:
+                failures.append(Failure(rank, error))
+                how = how_it_ended(error)
+            simulation.leave(rank, how)
+            return how
+
+        simulations.append(simulation)
+        try:
+            simulation.scheduler.run(main)
+        finally:
+            simulations.remove(simulation)
+        if failures:
+            raise_first_cause(failures)
+        wanted = any(keeps_something(runtime.groups[self._size]) for runtime in runtimes)
+        if wanted and not any(compare_calls(runtime.calls() for runtime in runtimes)):
+            self._kept = simulation, runtimes
+        return results
+
+    def close(self) -> None:
+        """Drop what the replicas keep."""
+        self._kept = None
+
+    def _start(self) -> tuple[Simulation, list[Runtime]]:
+        simulation, size = Simulation(), self._size
+
+        def connect(rank: int, ranks: Ranks) -> Channels | None:
             return (SimulatorChannel(simulation, ranks, ranks.index(rank)),) * 2 if rank in ranks else None
 
-        thread.runtime = Runtime(rank, size, connect, recorders=[])
-        how = how_it_ended(None)
-        try:
-            fn, args = copier()
-            job.prepare()
-            results[rank] = fn(resolve(size), *args)
-        except Cancelled:
-            raise
-        except BaseException as error:
-            failures.append(Failure(rank, error))
-            how = how_it_ended(error)
-        simulation.leave(rank, how)
-        return how
-
-    simulations.append(simulation)
-    try:
-        simulation.scheduler.run(main)
-    finally:
-        simulations.remove(simulation)
-    if failures:
-        raise_first_cause(failures)
-    return results
+        return simulation, [Runtime(rank, size, partial(connect, rank), recorders=[]) for rank in range(size)]

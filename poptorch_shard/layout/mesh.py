@@ -4,14 +4,23 @@ from __future__ import annotations
 
 import itertools
 import math
+import reprlib
 import weakref
-from typing import Any, Callable, Optional, Sequence, Tuple, TypeVar, Union, cast
+from typing import Any, Callable, Mapping, NoReturn, Optional, Sequence, Tuple, TypeVar, Union, cast
 
-import numpy
 import torch
 
 from ..collectives import membership
-from ..collectives.errors import ShardIndexError, ShardTypeError, ShardValueError, check_count
+from ..collectives.errors import (
+    MAX_REPLICAS,
+    ShardError,
+    ShardIndexError,
+    ShardTypeError,
+    ShardValueError,
+    check_count,
+    check_length,
+    mismatch,
+)
 from ..collectives.group import ActiveGroup, Group
 from ..collectives.membership import PlannedGroup, Replicas, as_planned, find, resolve
 from ..collectives.runtime import HOW_TO_START, current, is_tracing
@@ -21,6 +30,7 @@ Coordinate = Tuple[int, ...]
 _Names = Optional[Sequence[str]]
 T = TypeVar("T")
 
+MAX_AXES = 64
 _PLANS_PER_MESH = 1024
 _from_torch: weakref.WeakValueDictionary[int, Mesh] = weakref.WeakValueDictionary()  # by the id of their DeviceMesh
 
@@ -41,31 +51,24 @@ class Mesh:
     _everyone: PlannedGroup | None = None  # an N-D mesh's members by rank, for moves that cross axes
 
     def __init__(self, ranks: Any, names: _Names = None, device_type: str | None = None) -> None:
-        try:
-            grid = numpy.array(ranks.tolist() if hasattr(ranks, "tolist") else ranks)  # torch would be traced
-        except (TypeError, ValueError, RuntimeError) as error:
-            raise ShardValueError(f"a mesh's ranks must be a rectangular nest of ints, got {ranks!r}") from error
-        flat = tuple(grid.flatten().tolist())
-        if not grid.ndim or not flat or any(type(rank) is not int or rank < 0 for rank in flat):
-            raise ShardValueError(
-                f"a mesh's ranks must be a nest of ints from 0, such as [[0, 1], [2, 3]], got {ranks!r}; "
-                "to give only a shape, use Mesh.from_shape"
-            )
-        if len(set(flat)) != len(flat):
-            raise ShardValueError(f"a mesh must not repeat a rank, got {list(flat)}")
-        self._describe(flat, grid.shape, names, device_type)
+        with membership.making("Mesh"):
+            self._describe(*_flatten(ranks), names, device_type)
+        self._connect()
+
+    def _connect(self) -> None:
         self._groups = tuple(PlannedGroup(lines(self, axis)) for axis in range(self.ndim))
-        self._everyone = PlannedGroup((tuple(sorted(flat)),)) if self.ndim > 1 else None
+        self._everyone = PlannedGroup((tuple(sorted(self.ranks)),)) if self.ndim > 1 else None
         if is_running(self):
             for group in filter(None, (*self._groups, self._everyone)):
                 membership.new_group(*group.partition)
 
     def _describe(self, flat: Sequence[int], shape: Sequence[int], names: _Names, device_type: str | None) -> None:
         self.ranks, self.shape, self.ndim = tuple(flat), tuple(shape), len(shape)
-        self.names = None if names is None else (names,) if isinstance(names, str) else tuple(names)
+        listed = (names,) if isinstance(names, str) else names
+        self.names = None if listed is None else check_length("a mesh's names", listed, MAX_AXES)
         different = {name for name in self.names or () if isinstance(name, str)}
         if self.names is not None and not len(self.names) == len(different) == self.ndim:
-            raise ShardValueError(f"a mesh of shape {shape} needs {self.ndim} different names, got {names!r}")
+            raise ShardValueError(f"a mesh of shape {self.shape} needs {self.ndim} different names, got {names!r}")
         if device_type is not None and not _is_device_type(device_type):
             raise ShardValueError(f"device_type must be None, 'cpu', 'cuda', 'ipu' or the like, got {device_type!r}")
         self.device_type = device_type
@@ -79,23 +82,11 @@ class Mesh:
         >>> ps.run_replicas(lambda _: ps.Mesh.from_shape((-1, 2), ("data", "tensor"))["tensor"].rank, 4)
         [0, 1, 0, 1]
         """
-        sizes = [check_count("a mesh size", n, -1) for n in ([shape] if isinstance(shape, int) else shape)]
-        if not sizes or 0 in sizes or sizes.count(-1) > 1:
-            raise ShardValueError(f"a mesh's sizes must be positive, with at most one -1, got {shape}")
-        if -1 in sizes:
-            if device_type == "ipu" or is_tracing():
-                raise ShardValueError(f"the number of IPU replicas is yours to choose; replace the -1 in {shape}")
-            known, running = -math.prod(sizes), current().size
-            if running % known:
-                raise ShardValueError(
-                    f"{running} running replica(s) do not fill a mesh of shape {shape}; use a multiple of "
-                    f"{known}: {HOW_TO_START.format(n=known)}"
-                )
-            sizes[sizes.index(-1)] = running // known
-        if math.prod(sizes) > membership.MAX_PLANNED_REPLICAS:
-            raise ShardValueError(f"a mesh has at most {membership.MAX_PLANNED_REPLICAS} replicas, got shape {shape}")
         mesh = cls.__new__(cls)  # a subclass's constructor may take other arguments
-        Mesh.__init__(mesh, numpy.arange(math.prod(sizes)).reshape(sizes), names, device_type)
+        with membership.making("Mesh"):
+            sizes = _resolve_shape(shape, device_type)
+            mesh._describe(range(math.prod(sizes)), sizes, names, device_type)
+        mesh._connect()
         return mesh
 
     @classmethod
@@ -223,6 +214,60 @@ class Mesh:
         return next((line for line in every if rank in line), every[0])
 
 
+def _resolve_shape(shape: Sequence[int], device_type: str | None) -> list[int]:
+    listed = check_length("a mesh's shape", [shape] if isinstance(shape, int) else shape, MAX_AXES)
+    sizes = [check_count("a mesh size", n, -1) for n in listed]
+    if not sizes or 0 in sizes or sizes.count(-1) > 1:
+        raise ShardValueError(f"a mesh's sizes must be positive, with at most one -1, got {shape}")
+    if -1 in sizes:
+        if device_type == "ipu" or is_tracing():
+            raise ShardValueError(f"the number of IPU replicas is yours to choose; replace the -1 in {shape}")
+        known, running = -math.prod(sizes), current().size
+        if running % known:
+            raise ShardValueError(
+                f"{running} running replica(s) do not fill a mesh of shape {shape}; use a multiple of "
+                f"{known}: {HOW_TO_START.format(n=known)}"
+            )
+        sizes[sizes.index(-1)] = running // known
+    if math.prod(sizes) > MAX_REPLICAS:
+        raise ShardValueError(f"a mesh has at most {MAX_REPLICAS} replicas, got shape {shape}")
+    return sizes
+
+
+def _flatten(nest: Any) -> tuple[list[int], list[int]]:
+    """The ranks in a nest of sequences or arrays, and its shape. It goes level by level, and stops at the limits."""
+
+    def entries(value: Any) -> tuple[Any, ...] | None:
+        if hasattr(value, "tolist"):  # indexing a torch tensor would be traced
+            if math.prod(max(size, 1) for size in getattr(value, "shape", ())) > MAX_REPLICAS:
+                raise refusal(f"has at most {MAX_REPLICAS} replicas")
+            value = value.tolist()
+        if not hasattr(value, "__getitem__") or isinstance(value, (str, bytes, Mapping)):
+            return None
+        return tuple(itertools.islice(value, MAX_REPLICAS + 1))
+
+    def refusal(rule: str) -> ShardValueError:
+        return ShardValueError(f"a mesh {rule}, got {reprlib.repr(nest)}; to give only a shape, use Mesh.from_shape")
+
+    level = [nest]
+    shape: list[int] = []
+    while first := entries(level[0]):
+        shape.append(len(first))
+        if len(shape) > MAX_AXES or math.prod(shape) > MAX_REPLICAS:
+            raise refusal(f"has at most {MAX_REPLICAS} replicas and {MAX_AXES} axes")
+        rows, level = level, []
+        for row in map(entries, rows):
+            if row is None or len(row) != len(first):
+                raise refusal("needs a rectangular nest of ints")
+            level += row
+    flat = [rank.tolist() if getattr(rank, "ndim", None) == 0 else rank for rank in level]
+    if not shape or any(not isinstance(rank, int) or isinstance(rank, bool) or rank < 0 for rank in flat):
+        raise refusal("needs a rectangular nest of ints from 0, such as [[0, 1], [2, 3]]")
+    if len(set(flat)) != len(flat):
+        raise ShardValueError(f"a mesh must not repeat a rank, got {reprlib.repr(flat)}")
+    return list(map(int, flat)), shape
+
+
 def is_running(mesh: Mesh) -> bool:
     """Whether replicas that `mesh` can name are running here, as those of an IPU never are."""
     return mesh.device_type != "ipu" and membership.are_running((mesh._parent or mesh).ranks)
@@ -326,3 +371,15 @@ def exchange_over(mesh: Mesh, value: Any) -> list[Any]:
     for axis in reversed(range(mesh.ndim)):
         values = [each for line in resolve(mesh.get_group(axis)).exchange(values) for each in line]
     return values
+
+
+def refuse_over(mesh: Mesh, call: str, error: ShardError) -> NoReturn:
+    """Raise `error` in place of a `call` that begins with `exchange_over(mesh, [description, facts])`.
+
+    If the others went ahead, or found something else, all raise a `ReplicaMismatchError` instead.
+    """
+    if is_running(mesh) and not is_outside(mesh):
+        told = [description for description, _ in exchange_over(mesh, [f"{call}: {error}", None])]
+        if len(set(told)) > 1:
+            raise mismatch(mesh.ranks, told) from error
+    raise error

@@ -6,13 +6,14 @@ import hashlib
 import math
 from dataclasses import FrozenInstanceError
 from functools import cached_property
+from itertools import accumulate
 from typing import Any, Callable, Iterable, NamedTuple, Sequence, TypeVar
 
 import torch
 
 from ..collectives.cuts import Box, Shape, check_dim, extents, slices
-from ..collectives.errors import ShardTypeError, ShardValueError, check_count
-from .mesh import Axis, Coordinate, Mesh, as_mesh, axis_index, coordinates, is_outside, is_running
+from ..collectives.errors import MAX_DIMS, ShardTypeError, ShardValueError, check_count, check_length
+from .mesh import MAX_AXES, Axis, Coordinate, Mesh, as_mesh, axis_index, coordinates, is_outside, is_running
 from .placements import Partial, Placement, Replicate, Shard, as_placement, chunk_sizes
 from .sections import Sections
 
@@ -31,13 +32,16 @@ def meta_of(shape: Iterable[int], dtype: torch.dtype) -> TensorMeta:
     """The meta of a C-contiguous tensor."""
     if not hasattr(shape, "__iter__"):
         raise ShardTypeError(f"a shape must be a tuple of sizes, got {shape!r}")
-    size = torch.Size([check_count("each size of a shape", extent, 0) for extent in shape])
+    size = torch.Size(
+        [check_count("each size of a shape", extent, 0) for extent in check_length("a shape", shape, MAX_DIMS)]
+    )
     return TensorMeta(size, tuple(math.prod(max(n, 1) for n in size[d + 1 :]) for d in range(len(size))), dtype)
 
 
 def as_placements(placements: Any, mesh: Mesh) -> tuple[Placement, ...]:
     """One of our placements for each axis of `mesh`."""
-    listed = tuple(map(as_placement, placements if hasattr(placements, "__iter__") else [placements]))
+    given = check_length("placements", placements, MAX_AXES) if hasattr(placements, "__iter__") else [placements]
+    listed = tuple(map(as_placement, given))
     if len(listed) != mesh.ndim:
         raise ShardValueError(
             f"a mesh of shape {mesh.shape} needs {mesh.ndim} placement(s), one for each of its axes, got "
@@ -94,7 +98,8 @@ class ShardSpec:
     ) -> ShardSpec:
         """The spec in which axis `dim_map[d]` splits dim `d` (-1 for none) and the axes `sums` are Partial."""
         mesh = as_mesh(mesh)
-        if tensor_meta is not None and len(dim_map) != len(tensor_meta.shape):
+        dim_map, sums = list(check_length("dim_map", dim_map, MAX_DIMS)), check_length("sums", sums, MAX_AXES)
+        if tensor_meta is not None and len(dim_map) != len(check_length("a shape", tensor_meta.shape, MAX_DIMS)):
             raise ShardValueError(f"dim_map={dim_map} needs one entry for each dim of {tuple(tensor_meta.shape)}")
         placements: list[Placement] = [Replicate()] * mesh.ndim
         uses: list[tuple[int, Placement]] = [(axis, Shard(dim)) for dim, axis in enumerate(dim_map) if axis != -1]
@@ -189,7 +194,7 @@ class ShardSpec:
             return {axis: self.sharding_shapes(axis) for axis, p in enumerate(self.placements) if p.is_shard()}
         axis = axis_index(self.mesh, mesh_dim)
         members = range(self.mesh.shape[axis])
-        return self._here(lambda at: tuple(shape_at(self, (*at[:axis], i, *at[axis + 1 :])) for i in members))
+        return self._here(lambda at: tuple(shape_at(self, (*at[:axis], i, *at[axis + 1 :])) for i in members), axis)
 
     def offsets(self, mesh_dim: Axis | None = None) -> Any:
         """Where this replica's block starts along the dim that `mesh_dim` splits; 0 if it splits none.
@@ -199,7 +204,11 @@ class ShardSpec:
         if mesh_dim is None:
             return tuple(self.offsets(axis) for axis in range(self.mesh.ndim))
         axis, _ = axis_index(self.mesh, mesh_dim), self._meta
-        return self._here(lambda at: sum(sizes_at(self, axis, at)[: at[axis]])) if axis in self._blocks else 0
+        placement = self.placements[axis]
+        if not isinstance(placement, Shard):
+            return 0
+        axes, starts = [a for a in axes_splitting(self, placement.dim) if a <= axis], self._starts[axis]
+        return self._here(lambda at: starts[(i := block_index(self.mesh, axes, at))] - starts[i - at[axis]])
 
     def stable_hash(self) -> str:
         """A digest that is equal for equal specs in any process."""
@@ -229,6 +238,11 @@ class ShardSpec:
         return "ShardSpec({!r}, {!r}, {!r})".format(*self._key)
 
     @cached_property
+    def _starts(self) -> dict[int, tuple[int, ...]]:
+        """By sharding axis, where each of its `_blocks` starts, and where the last one ends."""
+        return {axis: (0, *accumulate(blocks)) for axis, blocks in self._blocks.items()}
+
+    @cached_property
     def _hash(self) -> int:
         return hash(self._key)
 
@@ -238,12 +252,12 @@ class ShardSpec:
             raise ShardValueError(f"{self} has no tensor_meta; add one with shallow_copy_with_tensor_meta")
         return self.tensor_meta
 
-    def _here(self, value_at: Callable[[Coordinate], T]) -> T:
+    def _here(self, value_at: Callable[[Coordinate], T], same_along: int | None = None) -> T:
         """The value for this replica; without a coordinate, the one that all members share."""
         at = self.mesh.get_coordinate() if is_running(self.mesh) else None
         if at is not None:
             return value_at(at)
-        first, *others = coordinates(self.mesh)
+        first, *others = (at for at in coordinates(self.mesh) if same_along is None or not at[same_along])
         value = value_at(first)
         if any(value_at(other) != value for other in others):
             raise ShardValueError(
@@ -301,8 +315,8 @@ def box_at(spec: ShardSpec, at: Coordinate) -> Box:
     spans = []
     for dim, extent in enumerate(spec.shape):
         axes = axes_splitting(spec, dim)
-        blocks, index = spec._blocks[axes[-1]] if axes else (extent,), block_index(spec.mesh, axes, at)
-        spans.append((sum(blocks[:index]), sum(blocks[: index + 1])))
+        starts, index = spec._starts[axes[-1]] if axes else (0, extent), block_index(spec.mesh, axes, at)
+        spans.append((starts[index], starts[index + 1]))
     return tuple(spans)
 
 

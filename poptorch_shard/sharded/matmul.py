@@ -11,7 +11,7 @@ from torch import Tensor
 from ..collectives.compat import eager
 from ..collectives.cuts import Cut, Shape
 from ..collectives.errors import ShardError, ShardTypeError, ShardValueError, check_count
-from ..collectives.functions import check_tensor
+from ..collectives.functions import check_tensor, group_to_tell
 from ..collectives.membership import Replicas, resolve
 from ..collectives.pairs import Collective, Costs
 from ..layout.placements import Shard
@@ -51,8 +51,11 @@ def _plan_moves(name: str, x: Shape, y: Shape, replicas: int, num_chunks: int, c
 
 @eager
 def _run(x: Tensor, y: Tensor, replication_factor: Replicas, name: str, num_chunks: int) -> Tensor:
-    check_tensor(x, "X")
-    check_tensor(y, "Y")
+    try:
+        check_tensor(x, "X")
+        check_tensor(y, "Y")
+    except ShardError as error:
+        group_to_tell(replication_factor, error).refuse(x, f"{name}_sharded_matmul", error)
     group = resolve(replication_factor)
     x, y = autocast(x, y)
     try:
@@ -82,7 +85,7 @@ def sharded_matmul(X: Tensor, Y: Tensor, replication_factor: Replicas, layout: s
         parse_layout(layout)
     except ShardValueError as error:
         shapes = " and ".join(str(tuple(getattr(t, "shape", ()))) for t in (X, Y))
-        raise ShardValueError(f"sharded_matmul of local shapes {shapes}: {error}") from None
+        group_to_tell(replication_factor, error).refuse(X, f"sharded_matmul of local shapes {shapes}", error)
     return _run(X, Y, replication_factor, layout, num_chunks)
 
 

@@ -24,10 +24,11 @@ from typing import Any, Callable, NamedTuple, Optional, Sequence
 import torch
 from torch import Tensor
 
-from ..collectives.compat import autocast_dtype, eager, is_any_autocast_enabled
+from ..collectives.compat import autocast_dtype, eager, has_tangent, is_any_autocast_enabled
 from ..collectives.cuts import WIDER, Cut, with_extent
+from ..collectives.errors import ShardTypeError
 from ..collectives.functions import apply
-from ..collectives.group import ActiveGroup, Pending, refuse_forward_mode
+from ..collectives.group import NO_FORWARD_MODE, ActiveGroup, Pending
 from ..collectives.pairs import Collective, entering, summing
 from .chunks import AXES, OUT, Chunk, X, Y, plan_chunks, put, take
 
@@ -64,8 +65,8 @@ def product(x: Tensor, y: Tensor, schedule: Schedule) -> Tensor:
         return _finish(compose(x, y, schedule), schedule)
     if torch.is_grad_enabled() and (x.requires_grad or y.requires_grad):
         return _differentiable(x, y, None, schedule, OUT)
-    refuse_forward_mode(x)
-    refuse_forward_mode(y)
+    if has_tangent(x) or has_tangent(y):  # a back end would drop it
+        schedule.group.refuse(x, "a sharded product", ShardTypeError(NO_FORWARD_MODE))
     return _finish(_contract((x, y, None), schedule, (OUT,))[OUT], schedule)
 
 

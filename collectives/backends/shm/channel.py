@@ -10,6 +10,7 @@ from __future__ import annotations
 import ctypes
 import math
 import mmap
+import weakref
 from typing import Callable, NamedTuple, Sequence
 
 import torch
@@ -45,7 +46,8 @@ class ShmChannel(Channel):
 
     def __init__(self, barrier: Barrier, departures: Departures | None) -> None:
         super().__init__(barrier.ranks, barrier.rank)
-        arena, barrier.check_peers = barrier.arena, self._check_peers
+        channel = weakref.proxy(self)  # a cycle would keep the arena's descriptors until a full collection
+        arena, barrier.check_peers = barrier.arena, lambda ranks, header: channel._check_peers(ranks, header)
         self._arena, self._memory, self._barrier, self._departures = arena, arena.memory, barrier, departures
         self._buffer = 0
         self._headers = [[arena.header(buffer, member) for member in range(self.size)] for buffer in (0, 1)]

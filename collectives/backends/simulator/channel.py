@@ -21,10 +21,11 @@ class _Call(NamedTuple):
 
 
 class Simulation:
-    """What the replicas of one run share: the scheduler, and the calls that wait in each group."""
+    """What simulated replicas share: the current run's scheduler, and the calls that wait in each group."""
 
-    def __init__(self, size: int, timeout: float) -> None:
-        self.scheduler = Scheduler(size, timeout)
+    scheduler: Scheduler
+
+    def __init__(self) -> None:
         self.arrived: dict[tuple[int, ...], dict[int, _Call]] = {}
 
     def leave(self, rank: int, how: str) -> None:
@@ -43,12 +44,12 @@ class SimulatorChannel(Channel):
 
     def __init__(self, simulation: Simulation, ranks: tuple[int, ...], rank: int) -> None:
         super().__init__(ranks, rank)
-        self._scheduler = simulation.scheduler
+        self._simulation = simulation
         self._arrived = simulation.arrived.setdefault(ranks, {})
 
     def _run(self, transfer: Transfer, x: Tensor) -> Tensor:
-        header = self._header(transfer)
-        for rank, how in self._scheduler.left.items():
+        header, scheduler = self._header(transfer), self._simulation.scheduler
+        for rank, how in scheduler.left.items():
             if rank in self.ranks:
                 raise lost(rank, how, header)
         out = x.new_empty(transfer.shape)  # made here, to follow this replica's inference mode
@@ -56,7 +57,7 @@ class SimulatorChannel(Channel):
         self._arrived[self.rank] = _Call(header, transfer, x, out)
         if len(self._arrived) < self.size:
             try:
-                self._scheduler.wait(self.ranks[self.rank], header)
+                scheduler.wait(self.ranks[self.rank], header)
             except ShardError:
                 self._arrived.pop(self.rank, None)
                 raise
@@ -66,12 +67,12 @@ class SimulatorChannel(Channel):
         headers = [call.header for call in calls]
         if headers.count(header) < self.size:
             for rank in self.ranks:
-                self._scheduler.wake(rank, mismatch(self.ranks, headers))
+                scheduler.wake(rank, mismatch(self.ranks, headers))
             raise mismatch(self.ranks, headers)
         with torch.inference_mode():  # the one mode that may write to any member's tensor
             _deliver(calls)
         for rank in self.ranks:
-            self._scheduler.wake(rank)
+            scheduler.wake(rank)
         return out
 
 
