@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from ..collectives.cuts import check_dim
-from ..collectives.errors import ShardValueError, mismatch
-from ..layout.mesh import Mesh, axis_index, coordinates, exchange_over, is_outside
+from ..collectives.errors import MAX_REPLICAS, ShardError, ShardTypeError, ShardValueError, check_length, mismatch
+from ..collectives.functions import check_tensor
+from ..layout.mesh import Mesh, axis_index, coordinates, exchange_over, is_outside, refuse_over
 from ..layout.placements import Placement, Shard
 from ..layout.spec import ShardSpec, as_placements, meta_of, shape_at
 
@@ -19,12 +20,21 @@ def spec_of_local(
     local: Tensor, mesh: Mesh, placements: Any, sharding_shapes: Any, global_shape: Sequence[int] | None
 ) -> ShardSpec:
     """The spec for `ShardTensor.from_local`."""
-    listed, mode = as_placements(placements, mesh), "dict" if isinstance(sharding_shapes, Mapping) else sharding_shapes
-    if not isinstance(mode, str) or mode not in ("infer", "chunk", "dict") or sharding_shapes == "dict":
-        raise ShardValueError(
-            f"sharding_shapes must be 'infer', 'chunk' or a dict of mesh axis to shapes, got {sharding_shapes!r}"
-        )
-    global_shape = None if global_shape is None else meta_of(global_shape, local.dtype).shape
+    mode = "dict" if isinstance(sharding_shapes, Mapping) else sharding_shapes
+    try:
+        if type(local).__name__ == "DTensor":
+            raise ShardTypeError("from_local takes a plain tensor; for a DTensor use ShardTensor.from_dtensor")
+        check_tensor(local, "local")
+        listed = as_placements(placements, mesh)
+        if not isinstance(mode, str) or mode not in ("infer", "chunk", "dict") or sharding_shapes == "dict":
+            raise ShardValueError(
+                f"sharding_shapes must be 'infer', 'chunk' or a dict of mesh axis to shapes, got {sharding_shapes!r}"
+            )
+        global_shape = None if global_shape is None else meta_of(global_shape, local.dtype).shape
+    except ShardError as error:
+        if not isinstance(mode, str) or mode != "infer":
+            raise
+        refuse_over(mesh, "from_local", error)
     outside = is_outside(mesh)
     if mode == "chunk" or outside:
         if global_shape is None:
@@ -48,16 +58,16 @@ def spec_of_local(
 
 def _inferred(local: Tensor, mesh: Mesh, placements: tuple[Placement, ...]) -> ShardSpec:
     tracked = " that requires grad" * (local.requires_grad and torch.is_grad_enabled())
-    mine: list[Any] = [list(local.shape), f"{local.ndim}-d {local.dtype} tensor{tracked} as {list(placements)}"]
-    held = exchange_over(mesh, mine)
-    if any(kind != mine[1] for _, kind in held):
-        raise mismatch(mesh.ranks, [f"from_local of a {kind}" for _, kind in held])
+    call = f"from_local of a {local.ndim}-d {local.dtype} tensor{tracked} as {list(placements)}"
+    held = exchange_over(mesh, [call, list(local.shape)])
+    if any(other != call for other, _ in held):
+        raise mismatch(mesh.ranks, [other for other, _ in held])
 
     sized, shape = list(placements), []
     for dim in range(local.ndim):
         axes = [a for a, p in enumerate(placements) if isinstance(p, Shard) and check_dim(p.dim, local.shape) == dim]
         extents: dict[tuple[int, ...], tuple[int, int]] = {}  # by block: its extent, and who holds it
-        for rank, at, (piece, _) in zip(mesh.ranks, coordinates(mesh), held):
+        for rank, at, (_, piece) in zip(mesh.ranks, coordinates(mesh), held):
             extent, other = extents.setdefault(tuple(at[axis] for axis in axes), (piece[dim], rank))
             if extent != piece[dim]:
                 raise ShardValueError(
@@ -72,7 +82,7 @@ def _inferred(local: Tensor, mesh: Mesh, placements: tuple[Placement, ...]) -> S
             blocks = [sum(blocks[i : i + mesh.shape[axis]]) for i in range(0, len(blocks), mesh.shape[axis])]
         shape.append(blocks[0])
     spec = ShardSpec(mesh, sized, meta_of(shape, local.dtype))
-    for rank, at, (piece, _) in zip(mesh.ranks, coordinates(mesh), held):
+    for rank, at, (_, piece) in zip(mesh.ranks, coordinates(mesh), held):
         if list(shape_at(spec, at)) != piece:
             raise ShardValueError(f"replica {rank}'s shape {tuple(piece)} does not fit {spec}; leave out the sizes")
     return spec
@@ -82,7 +92,9 @@ def _from_shapes(
     local: Tensor, mesh: Mesh, placements: Sequence[Placement], by_axis: Any, global_shape: Sequence[int] | None
 ) -> ShardSpec:
     given = {
-        axis_index(mesh, axis): tuple(tuple(meta_of(shape, local.dtype).shape) for shape in shapes)
+        axis_index(mesh, axis): tuple(
+            tuple(meta_of(shape, local.dtype).shape) for shape in check_length("an axis's shapes", shapes, MAX_REPLICAS)
+        )
         for axis, shapes in by_axis.items()
     }
     dims = {a: check_dim(p.dim, local.shape) for a, p in enumerate(placements) if isinstance(p, Shard)}

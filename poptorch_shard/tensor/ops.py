@@ -12,11 +12,12 @@ from typing import Any, Callable, Hashable, NamedTuple, Optional, Sequence
 import torch
 from torch import Tensor
 
+from ..collectives.compat import eager
 from ..collectives.cuts import WIDER, Cut, check_dim
-from ..collectives.errors import ShardTypeError, ShardValueError
+from ..collectives.errors import MAX_DIMS, ShardTypeError, ShardValueError, check_length
 from ..collectives.membership import resolve
 from ..collectives.pairs import FAN_OUT
-from ..layout.mesh import Coordinate, cached_plan, refuse_outsider
+from ..layout.mesh import Coordinate, cached_plan, exchange_over, is_running, refuse_outsider
 from ..layout.placements import Partial, Placement, Replicate, Shard, move
 from ..layout.spec import ShardSpec, axes_splitting, dtype_of, meta_of, placement_at, with_placements
 from ..sharded.planner import COL, REP, ROW, STRATEGIES, Problem, fitting_strategy, total_cost
@@ -49,6 +50,23 @@ def _result(local: Tensor, spec: ShardSpec) -> Block:
     if local.dtype != dtype_of(spec):
         spec = spec.shallow_copy_with_tensor_meta(meta_of(spec.shape, local.dtype))
     return Block(local, spec)
+
+
+@eager
+def _unless_overflowing(result: Block, compute: Callable[..., Block], *operands: Any) -> Block:
+    """A float16 `result`; or if it is a Partial with a term that is not finite, `compute(*operands)` in float32.
+
+    The terms of [300, -300] @ [300, 300] overflow, but their sum is 0. Position 0 then holds that sum.
+    """
+    local, spec = result
+    if not spec.sums or local.is_meta or not is_running(spec.mesh):
+        return result
+    if all(exchange_over(spec.mesh, bool(local.detach().isfinite().all()))):
+        return result
+    with torch.autocast(local.device.type, enabled=False):
+        wide = compute(*(_result(o.local.float(), o.spec) if isinstance(o, Block) else o for o in operands))
+    total = cast(wide, local.dtype)
+    return Block(redistribute(total.local, total.spec, spec), spec)
 
 
 def _label(spec: ShardSpec, labels: Labels, axis: int) -> Hashable | None:
@@ -135,7 +153,10 @@ def elementwise(fn: Callable[..., Tensor], operands: Sequence[Any], linear: bool
     linear = linear and is_inexact(blocks[0].local) and blocks[0].local.dtype == blocks[-1].local.dtype
     plan, groups = cached_plan(blocks[0].spec.mesh, _plan_elementwise, linear, *(block.spec for block in blocks))
     local = (run(block.local, moves, groups) for block, moves in zip(blocks, plan.moves))
-    return _result(fn(*(next(local) if isinstance(o, Block) else o for o in operands)), plan.result)
+    result = _result(fn(*(next(local) if isinstance(o, Block) else o for o in operands)), plan.result)
+    if linear and result.local.dtype is torch.float16:
+        return _unless_overflowing(result, lambda *wide: elementwise(fn, wide, linear), *operands)
+    return result
 
 
 def _matmul_choice(x: Hashable | None, y: Hashable | None, available: Labels, problem: Problem) -> Hashable | None:
@@ -186,11 +207,15 @@ def matmul(x: Block, y: Block) -> Block:
     a, b = autocast(x.local, y.local)
     if a.dtype != b.dtype:
         raise ShardTypeError(f"cannot multiply {a.dtype} by {b.dtype}; cast one with .to(dtype)")
-    a, b = run(a, plan.moves[0], groups), run(b, plan.moves[1], groups)
+    left, right = run(a, plan.moves[0], groups), run(b, plan.moves[1], groups)
     if plan.last is None:
-        return _result(a @ b, plan.result)
-    axis, operand, cut = plan.last
-    return _result(product(a, b, Schedule(groups[axis], operand, cut)), plan.result)
+        result = _result(left @ right, plan.result)
+    else:
+        axis, operand, cut = plan.last
+        result = _result(product(left, right, Schedule(groups[axis], operand, cut)), plan.result)
+    if a.dtype is torch.float16:
+        return _unless_overflowing(result, matmul, Block(a, x.spec), Block(b, y.spec))
+    return result
 
 
 def replicate(x: Block, where: Callable[[Placement], bool]) -> Block:
@@ -227,7 +252,8 @@ def reduce(x: Block, dim: int | Sequence[int] | None, keepdim: bool, dtype: torc
     """The sum or mean over `dim`. Axes that split a reduced dim become Partial."""
     refuse_outsider(x.spec.mesh)
     shape = x.spec.shape
-    listed = (list(dim) if isinstance(dim, Sequence) else [] if dim is None else [dim]) or list(range(len(shape)))
+    given = check_length("dim", dim, MAX_DIMS) if isinstance(dim, Sequence) else () if dim is None else (dim,)
+    listed = given or range(len(shape))
     dims = [check_dim(each, shape or (1,)) for each in listed][: len(shape)]
     if len(set(dims)) != len(listed) and shape:
         raise ShardValueError(f"dim={dim} names a dim twice")
@@ -247,4 +273,7 @@ def reduce(x: Block, dim: int | Sequence[int] | None, keepdim: bool, dtype: torc
         for p in spec.placements
     ]
     meta = meta_of([1 if d in dims else shape[d] for d in kept], local.dtype)
-    return Block(local, ShardSpec(spec.mesh, placements, meta))
+    result = Block(local, ShardSpec(spec.mesh, placements, meta))
+    if local.dtype is torch.float16:
+        return _unless_overflowing(result, reduce, x, dims, keepdim, None, mean)
+    return result

@@ -10,15 +10,15 @@ from torch import Tensor
 
 from ..collectives.compat import eager
 from ..collectives.cuts import Cut, dtype_name
-from ..collectives.errors import ShardTypeError, ShardValueError, check_count, mismatch
+from ..collectives.errors import ShardError, ShardTypeError, ShardValueError, check_count, mismatch
 from ..collectives.functions import apply, check_tensor
 from ..collectives.pairs import Collective
-from ..layout.mesh import Mesh, as_mesh, coordinates, exchange_over, is_outside, is_running, torch_device
+from ..layout.mesh import Mesh, as_mesh, coordinates, exchange_over, is_outside, is_running, refuse_over, torch_device
 from ..layout.placements import Partial, Placement, Replicate, Shard, move
 from ..layout.spec import ShardSpec, as_placements, dtype_of, meta_of, sizes_at, with_placements
 from .ops import is_inexact
 from .redistribute import redistribute
-from .shard_tensor import ShardTensor
+from .shard_tensor import ShardTensor, fresh
 
 
 @eager
@@ -46,10 +46,15 @@ def shard_tensor(
     [tensor([3]), tensor([1, 2])]
     """
     mesh = as_mesh(mesh)
-    listed, wanted = as_placements(placements, mesh), _dtype(dtype)
-    if src is not None and check_count("src", src, 0) >= mesh.size():
-        raise ShardValueError(f"src={src} is no place in {mesh}; use 0 to {mesh.size() - 1}, or None")
-    place, pinned = _device(device, mesh)
+    try:
+        listed, wanted = as_placements(placements, mesh), _dtype(dtype)
+        if src is not None and check_count("src", src, 0) >= mesh.size():
+            raise ShardValueError(f"src={src} is no place in {mesh}; use 0 to {mesh.size() - 1}, or None")
+        place, pinned = _device(device, mesh)
+    except ShardError as error:
+        if src is None:
+            raise
+        refuse_over(mesh, "shard_tensor", error)
     inherited = getattr(data, "requires_grad", False)
     if isinstance(data, ShardTensor):
         src, whole = _holder(data, mesh, src), data.detach().full_tensor()
@@ -72,7 +77,7 @@ def shard_tensor(
     elif requires_grad and not is_inexact(local):
         raise ShardTypeError(f"a {local.dtype} tensor cannot require grad; pass dtype=torch.float32")
     local = local.clone(memory_format=torch.contiguous_format)
-    return ShardTensor((local.pin_memory() if pinned else local).requires_grad_(bool(requires_grad)), spec)
+    return fresh(local.pin_memory() if pinned else local, spec).requires_grad_(bool(requires_grad))
 
 
 def _scatter(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
+import weakref
 from numbers import Number
 from typing import TYPE_CHECKING, Any, Callable, NoReturn, Sequence
 
@@ -12,8 +13,8 @@ from torch import Tensor
 
 from ..collectives.compat import eager
 from ..collectives.cuts import check_dim
-from ..collectives.errors import ShardTypeError, ShardValueError
-from ..collectives.functions import apply, check_tensor
+from ..collectives.errors import ShardValueError
+from ..collectives.functions import apply
 from ..collectives.pairs import FAN_OUT
 from ..layout.mesh import Mesh, as_mesh, is_outside, refuse_outsider
 from ..layout.placements import Placement, Replicate
@@ -21,6 +22,7 @@ from ..layout.spec import ShardSpec, with_placements
 from . import dispatch, interop, ops
 from .from_local import spec_of_local
 from .ops import Block
+from .partial_leaves import note_leaf
 from .redistribute import redistribute
 
 _Operator = Callable[["ShardTensor", Any], "ShardTensor"]
@@ -43,7 +45,7 @@ def _operators(func: Any, name: str) -> tuple[_Operator, _Operator, _Operator]:
     return (
         lambda t, x: _call(func, name, t, x),
         lambda t, x: _call(func, name, x, t),
-        lambda t, x: t._assign(_call(func, name, t, x)),
+        lambda t, x: t._update(func, name, x),
     )
 
 
@@ -59,11 +61,14 @@ class ShardTensor:
     [([1.0, 2.0], 3.0), ([6.0], 3.0)]
     """
 
-    __slots__ = ("_block",)
+    __slots__ = ("__weakref__", "_aliases", "_block")
     __array_ufunc__ = None  # NumPy scalars then leave their operators to us
 
     def __init__(self, local: Tensor, spec: ShardSpec) -> None:
         self._block = Block(local, spec)
+        # The live ShardTensors over this memory, once there are two. None if a plain tensor, which we cannot follow,
+        # may share it too.
+        self._aliases: weakref.WeakSet[ShardTensor] | tuple[()] | None = None
 
     @staticmethod
     @eager
@@ -79,9 +84,6 @@ class ShardTensor:
         `sharding_shapes` is "infer", which exchanges the shapes; "chunk", for the default split of
         `global_shape`; or a dict of mesh axis to its members' shapes. The last two do not communicate.
         """
-        if type(local).__name__ == "DTensor":
-            raise ShardTypeError("from_local takes a plain tensor; for a DTensor use ShardTensor.from_dtensor")
-        check_tensor(local, "local")
         spec = spec_of_local(local, as_mesh(mesh), placements, sharding_shapes, global_shape)
         return ShardTensor(local.new_empty(0) if is_outside(spec.mesh) else local, spec)
 
@@ -92,6 +94,7 @@ class ShardTensor:
 
     def to_dtensor(self) -> Any:
         """A torch `DTensor`, differentiably. Blocks move only if their sizes are not the default."""
+        self._lend()
         return interop.to_dtensor(self._block)
 
     def to_local(self, grad_placements: Sequence[Placement] | None = None) -> Tensor:
@@ -101,6 +104,9 @@ class ShardTensor:
         `Partial()` in `grad_placements`, so that its gradient is summed.
         """
         local, spec = self._block
+        self._lend()
+        if local.requires_grad:
+            note_leaf(local, spec, certain=False)
         if grad_placements is None or is_outside(spec.mesh):
             return local
         for axis, (held, grad) in enumerate(zip(spec.placements, with_placements(spec, grad_placements).placements)):
@@ -117,7 +123,8 @@ class ShardTensor:
         """The same tensor under other placements, differentiably."""
         local, spec = self._block
         target = with_placements(spec, placements)
-        return ShardTensor(redistribute(local, spec, target), target)
+        moved = redistribute(local, spec, target)
+        return (self._alias if moved is local else fresh)(moved, target)
 
     def full_tensor(self) -> Tensor:
         """The whole tensor, replicated and differentiable. Replicas outside the mesh get an empty one."""
@@ -151,6 +158,7 @@ class ShardTensor:
     def requires_grad_(self, requires_grad: bool = True) -> ShardTensor:
         """Start or stop following this leaf with autograd."""
         self._block.local.requires_grad_(requires_grad)
+        note_leaf(*self._block, certain=True)
         return self
 
     def backward(
@@ -169,40 +177,41 @@ class ShardTensor:
         if math.prod(self.shape) != 1:
             raise ShardValueError(f"item() needs one element, got shape {tuple(self.shape)}; use full_tensor()")
         refuse_outsider(self.mesh)
-        return self.detach().full_tensor().item()
+        return ShardTensor(self._block.local.detach(), self.spec).full_tensor().item()
 
     def detach(self) -> ShardTensor:
         """The same values, outside autograd."""
-        return ShardTensor(self._block.local.detach(), self.spec)
+        return self._alias(self._block.local.detach(), self.spec)
 
     def to(self, *args: Any, **kwargs: Any) -> ShardTensor:
         """As `Tensor.to`: another dtype or device."""
         dtype = self._block.local.new_empty(0).to(*args, **kwargs).dtype
         local, spec = ops.cast(self._block, dtype)
-        return ShardTensor(local.to(*args, **kwargs), spec)
+        local = local.to(*args, **kwargs)
+        return (self._alias if local is self._block.local else fresh)(local, spec)
 
     def sum(
         self, dim: int | Sequence[int] | None = None, keepdim: bool = False, *, dtype: torch.dtype | None = None
     ) -> ShardTensor:
         """As `Tensor.sum`. Summing a split dim gives a Partial, without communication."""
-        return ShardTensor(*ops.reduce(self._block, dim, keepdim, dtype, mean=False))
+        return fresh(*ops.reduce(self._block, dim, keepdim, dtype, mean=False))
 
     def mean(
         self, dim: int | Sequence[int] | None = None, keepdim: bool = False, *, dtype: torch.dtype | None = None
     ) -> ShardTensor:
         """As `Tensor.mean`, also for uneven and empty blocks."""
-        return ShardTensor(*ops.reduce(self._block, dim, keepdim, dtype, mean=True))
+        return fresh(*ops.reduce(self._block, dim, keepdim, dtype, mean=True))
 
     def transpose(self, dim0: int, dim1: int) -> ShardTensor:
         """Swap two dims, without communication."""
         order, (a, b) = list(range(self.ndim)), (check_dim(dim, self.shape) for dim in (dim0, dim1))
         order[a], order[b] = b, a
-        return ShardTensor(*ops.permute(self._block, order))
+        return self._alias(*ops.permute(self._block, order))
 
     @property
     def T(self) -> ShardTensor:
         """The dims reversed."""
-        return ShardTensor(*ops.permute(self._block, range(self.ndim)[::-1]))
+        return self._alias(*ops.permute(self._block, range(self.ndim)[::-1]))
 
     def _gradient_spec(self) -> ShardSpec:
         return with_placements(self.spec, [Replicate() if p.is_partial() else p for p in self.placements])
@@ -214,6 +223,8 @@ class ShardTensor:
                 f"a gradient needs the whole shape {tuple(self.shape)} on {self.mesh}, "
                 f"got {tuple(spec.shape)} on {spec.mesh}"
             )
+        if isinstance(gradient, ShardTensor):
+            gradient._lend()  # it may become a `grad`
         return redistribute(local, spec, with_placements(spec, self._gradient_spec().placements))
 
     __add__, __radd__, __iadd__ = _operators(operator.add, "add")
@@ -226,20 +237,62 @@ class ShardTensor:
     def __neg__(self) -> ShardTensor:
         return self * -1
 
-    def _assign(self, value: ShardTensor) -> ShardTensor:
+    def __ipow__(self, x: Any) -> ShardTensor:
+        if self.requires_grad and self.is_leaf and torch.is_grad_enabled():
+            return _call(operator.pow, "pow", self, x)  # a new tensor, where torch would refuse
+        return self._update(operator.pow, "pow", x)
+
+    @eager
+    def _update(self, func: Any, name: str, x: Any) -> ShardTensor:
+        """`self += x`, or its like."""
+        tracked = torch.is_grad_enabled() and (self.requires_grad or getattr(x, "requires_grad", False))
+        if tracked and self.requires_grad and self.is_leaf:
+            raise ShardValueError("a leaf that requires grad cannot change in place; update it under torch.no_grad()")
+        # Backward may need the old values. If no alias would notice, they keep their memory; else they are copied.
+        rebind = tracked and self._aliases is not None and len(self._aliases) <= 1
+        saved = tracked and not rebind and name not in ("add", "sub")
+        value = _call(func, name, *(map(_copy, (self, x)) if saved else (self, x)))
         if value.shape != self.shape or not torch.can_cast(value.dtype, self.dtype):
+            if name == "pow":
+                return value
             raise ShardValueError(
                 f"a result of {value.dtype} {tuple(value.shape)} does not fit in {self.dtype} {tuple(self.shape)}; "
                 "write t = t + x in place of t += x"
             )
-        if value.requires_grad and self.requires_grad and self.is_leaf:
-            raise ShardValueError("a leaf that requires grad cannot change in place; update it under torch.no_grad()")
         block = value.to(self.dtype).redistribute(self.placements)._block
-        if value.requires_grad:  # backward may need the old values
+        if rebind:
             self._block = block
-        else:
+            return self
+        try:
             self._block.local.copy_(block.local)
+        except RuntimeError as error:
+            raise ShardValueError(
+                f"this tensor shares its memory with one that cannot change in place ({error}); "
+                "write t = t + x in place of t += x"
+            ) from error
         return self
+
+    def _alias(self, local: Tensor, spec: ShardSpec) -> ShardTensor:
+        alias = ShardTensor(local, spec)
+        if isinstance(self._aliases, tuple):
+            self._aliases = weakref.WeakSet([self])
+        if self._aliases is not None:
+            self._aliases.add(alias)
+        alias._aliases = self._aliases
+        return alias
+
+    def _lend(self) -> None:
+        """Note that a plain tensor shares the memory from now on."""
+        for alias in self._aliases or (self,):
+            alias._aliases = None
+
+    def __getstate__(self) -> tuple[None, dict[str, Block]]:
+        self._lend()  # `copy.copy` makes an alias
+        return None, {"_block": self._block}
+
+    def __setstate__(self, state: tuple[None, dict[str, Block]]) -> None:
+        self._block, self._aliases = state[1]["_block"], None
+        note_leaf(*self._block, certain=True)
 
     __bool__, __int__, __float__ = map(_of_item, (bool, int, float))
 
@@ -282,10 +335,23 @@ class ShardTensor:
             raise AttributeError(f"ShardTensor has no {name!r}; {dispatch.WAYS_OUT}")
 
 
+def fresh(local: Tensor, spec: ShardSpec) -> ShardTensor:
+    """The ShardTensor of a block that nothing else holds."""
+    tensor = ShardTensor(local, spec)
+    tensor._aliases = ()
+    return tensor
+
+
 @eager
 def _call(func: Any, name: str, *args: Any, **kwargs: Any) -> ShardTensor:
     blocks = [value._block if isinstance(value, ShardTensor) else value for value in args]
-    return ShardTensor(*dispatch.call(func, name, *blocks, **kwargs))
+    return fresh(*dispatch.call(func, name, *blocks, **kwargs))
+
+
+def _copy(x: Any) -> Any:
+    if isinstance(x, ShardTensor):
+        return fresh(x._block.local.clone(), x.spec)
+    return x.clone() if isinstance(x, Tensor) else x
 
 
 def _linear(x: Any, weight: Any, bias: Any = None) -> Any:
