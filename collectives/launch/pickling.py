@@ -2,14 +2,23 @@
 
 from __future__ import annotations
 
+import builtins
+import importlib
 import io
+import sys
+import types
+from functools import lru_cache, reduce
+from multiprocessing.reduction import ForkingPickler
 from pickle import loads
-from typing import Any
+from typing import Any, cast
 
 import cloudpickle
 import torch
 
-__all__ = ["dumps", "loads"]
+from ..compat import OPERATOR_TYPES
+from .job import Job
+
+__all__ = ["dump_job", "dumps", "load_job", "loads", "serve_child_processes"]
 
 
 def _rebuild(data: bytes, parameter: bool, requires_grad: bool, grad: torch.Tensor | None) -> torch.Tensor:
@@ -20,7 +29,15 @@ def _rebuild(data: bytes, parameter: bool, requires_grad: bool, grad: torch.Tens
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file)
+        self.from_script: list[Any] = []  # the script's top-level classes and functions that were met
+
     def reducer_override(self, value: Any) -> Any:
+        if _is_definition(value) and value.__module__ == "__main__" and value.__qualname__.isidentifier():
+            self.from_script.append(value)
+        elif place := _place_of(value):
+            return _look_up, place
         # Plain pickling drops `.grad`, fails for newer dtypes, and sends all the storage behind a view.
         if type(value) not in (torch.Tensor, torch.nn.Parameter):
             return super().reducer_override(value)
@@ -33,6 +50,40 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return _rebuild, args, value.__dict__ or None, None, None, _set_attributes
 
 
+def _is_definition(value: Any) -> bool:
+    return issubclass(type(value), (type, types.FunctionType))
+
+
+def _place_of(value: Any) -> tuple[str, ...] | None:
+    """The module and attributes that lead to `value`, if it is one that cloudpickle would copy or refuse."""
+    kind: Any = type(value)
+    name = getattr(value, "__name__", "") if issubclass(kind, (type, types.ModuleType)) else ""
+    if issubclass(kind, types.ModuleType) and kind is not types.ModuleType and sys.modules.get(name) is value:
+        return (name,)  # a module of a class of its own, such as torch.backends
+    if kind is type and value.__module__ == "builtins" and issubclass(value, BaseException):
+        # The exceptions of pytest.skip and pytest.fail claim to be built in.
+        modules = (
+            [] if hasattr(builtins, name) else [item for item in list(sys.modules.items()) if item[0] != "__main__"]
+        )
+        return next(((home, name) for home, m in modules if getattr(m, "__dict__", {}).get(name) is value), None)
+    if kind in OPERATOR_TYPES:
+        return "torch", "ops", *(name or str(value)).replace("torch.ops.", "").split(".")
+    if str(kind.__module__).startswith("torch.backends"):  # settings, such as torch.backends.cuda.matmul
+        return next(((home, key) for home, key, setting in _settings() if setting is value), None)
+    return None
+
+
+@lru_cache(maxsize=None)
+def _settings() -> list[tuple[str, str, Any]]:
+    homes = {name: module for name, module in list(sys.modules.items()) if name.startswith("torch.backends")}
+    holders = [(name, each) for name, home in homes.items() for each in (home, type(home), vars(home).get("m", home))]
+    return [(name, *item) for name, holder in holders for item in vars(holder).items()]
+
+
+def _look_up(module: str, *names: str) -> Any:
+    return reduce(getattr, names, importlib.import_module(module))
+
+
 def _set_attributes(tensor: torch.Tensor, attributes: dict[str, Any]) -> None:
     tensor.__dict__.update(attributes)
 
@@ -42,3 +93,34 @@ def dumps(value: Any) -> bytes:
     file = io.BytesIO()
     _Pickler(file).dump(value)
     return file.getvalue()
+
+
+def dump_job(job: Job) -> bytes:
+    """Pickle a job, and after it the list of what it has from the caller's script."""
+    file = io.BytesIO()
+    pickler = _Pickler(file)
+    pickler.dump((job, pickler.from_script))
+    return file.getvalue()
+
+
+def load_job(data: bytes) -> Job:
+    """The job. The script's definitions get their names here too, by which `pickle` and `torch.save` find them."""
+    job, from_script = loads(data)
+    vars(sys.modules["__main__"]).update({value.__qualname__: value for value in from_script})
+    return cast(Job, job)
+
+
+def serve_child_processes() -> None:
+    """Make `multiprocessing` send the script's definitions whole, since a replica's child cannot import them."""
+    ForkingPickler.reducer_override = _reduce_for_child  # type: ignore[assignment]
+
+
+def _reduce_for_child(_: ForkingPickler, value: Any) -> Any:
+    if _is_definition(value) and (value.__module__ == "__main__" or "<" in value.__qualname__):
+        return _load_in_child, (dumps(value),)
+    return NotImplemented
+
+
+def _load_in_child(data: bytes) -> Any:
+    serve_child_processes()  # for what it sends back
+    return loads(data)

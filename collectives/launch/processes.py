@@ -10,7 +10,9 @@ import socket
 import subprocess
 import sys
 import tempfile
+import threading
 import time
+import warnings
 import weakref
 from multiprocessing.connection import Connection, Pipe, wait
 from multiprocessing.reduction import sendfds
@@ -19,12 +21,15 @@ from typing import Any
 from ..backends.channel import POLL_SECONDS
 from ..backends.connect import usable_cores
 from ..backends.departures import Departures
-from ..errors import ReplicaLostError, ReplicaMismatchError, ShardTypeError
-from .job import Failure, Job, raise_first_cause
-from .pickling import dumps, loads
+from ..errors import ReplicaLostError, ReplicaMismatchError, ShardTypeError, name_replicas
+from .job import Failure, Job, compare_calls, raise_first_cause
+from .pickling import dump_job, loads
+from .supervisor import Stop
 from .worker import Reply, Setup
 
 _GRACE_SECONDS = 1.0  # after one replica fails, how long the others get to report
+_END_SECONDS = 30.0  # for a replica's threads and exit handlers
+_INTERRUPTED_SECONDS = 2.0  # the same for one that is still in its job, and perhaps deaf to signals
 _BOOT = f"""
 import json, sys
 sys.path[:], arguments = json.loads(sys.argv[1])
@@ -40,8 +45,10 @@ class Processes:
         self._size, self._backend, self._timeout = size, backend, timeout
         self._folder = tempfile.mkdtemp(prefix="poptorch_shard-")
         self._links: list[Connection] = []
+        self._busy: set[int] = set()  # the replicas that have not left their job
         self._run = 0
         self._control, theirs = Pipe()
+        self._running = threading.Lock()
         threads = str(max(1, len(usable_cores()) // size))
         arguments = [[str(entry) for entry in sys.path], [theirs.fileno(), os.getpid(), self._folder]]
         with theirs:
@@ -53,37 +60,45 @@ class Processes:
                 start_new_session=True,  # Ctrl-C reaches the caller alone, which ends the replicas
             )
         self.close = weakref.finalize(
-            self, _shut_down, os.getpid(), self._supervisor, self._control, self._links, self._folder
+            self, _shut_down, os.getpid(), self._supervisor, self._control, self._links, self._running, self._folder
         )
         try:
-            self._start()
+            with self._running:
+                self._start()
         except BaseException:
-            self.close()
+            self._abort()
             raise
 
     def run(self, job: Job) -> list[Any]:
         """Every replica's result."""
         try:
-            data = dumps(job)
+            data = dump_job(job)
         except Exception as error:
             raise ShardTypeError(
                 f"cannot pickle fn and its arguments for the replica processes ({error}); make such objects in fn"
             ) from error
-        try:
-            if not self._links or any(link.poll() for link in self._links):
-                self._start()
-            self._run += 1
-            for link in self._links:
-                with contextlib.suppress(ConnectionError):  # `_collect` will say how it died
-                    link.send((self._run, sys.path, os.getcwd()))
-                    link.send_bytes(data)
-        except BaseException:
-            self.close()
-            raise
-        return self._collect()
+        with self._running:
+            try:
+                if any(link.poll() for link in self._links):  # one has died since the last job
+                    self._stop()
+                if not self._links:
+                    self._start()
+                self._run += 1
+                for link in self._links:
+                    with contextlib.suppress(ConnectionError):  # `_collect` will say how it died
+                        link.send((self._run, sys.path, os.getcwd()))
+                        link.send_bytes(data)
+            except BaseException:
+                self._abort()
+                raise
+            return self._collect()
+
+    def _abort(self) -> None:
+        """Close the pool at once, since a message to it may be half sent."""
+        _close_all(self._links)
+        self.close()
 
     def _start(self) -> None:
-        _close_all(self._links)
         self._departures = Departures(tempfile.mkdtemp(dir=self._folder))
         try:
             self._control.send(Setup(self._size, self._backend, self._timeout, self._departures.folder))
@@ -100,33 +115,31 @@ class Processes:
         self._collect()
 
     def _stop(self) -> None:
-        """End the replicas now, and keep the supervisor for the next job."""
-        _close_all(self._links)
-        with contextlib.suppress(EOFError, OSError):
-            self._control.send(Setup(0, self._backend, self._timeout, self._folder))
-            self._control.recv()
+        """End the replicas, and keep the supervisor for the next job."""
+        try:
+            _end_replicas(self._control, self._links, self._busy)
+        except KeyboardInterrupt:
+            self._abort()
+            raise
         shutil.rmtree(self._departures.folder, ignore_errors=True)
 
     def _collect(self) -> list[Any]:
         replies: dict[int, Reply] = {}
         failures: list[Failure] = []
+        self._busy = set(range(self._size))
         try:
             self._gather(replies, failures)
         except BaseException:
             self._stop()
             raise
-        counts: dict[str, set[int]] = {}
-        for reply in replies.values():
-            for key, count in reply.calls.items():
-                counts.setdefault(key, set()).add(count)
-        uneven = [key for key, seen in counts.items() if len(seen) > 1 and min(seen) >= 0]
-        broken = any(min(seen) < 0 for seen in counts.values())
+        calls = {rank: replies[rank].calls for rank in sorted(replies)}
+        uneven, broken = compare_calls(calls.values())
         if failures or uneven or broken:
             self._stop()
         if failures:
             raise_first_cause(failures)
         if uneven:
-            made = {rank: replies[rank].calls.get(uneven[0]) for rank in sorted(replies)}
+            made = {rank: counts.get(uneven[0]) for rank, counts in calls.items()}
             raise ReplicaMismatchError(
                 f"the replicas made different numbers of calls for {uneven[0]}: {made}. All must make the same."
             )
@@ -144,6 +157,8 @@ class Processes:
                         silent.add(rank)
                         continue
                     del pending[rank]
+                    if not reply.stuck:
+                        self._busy.remove(rank)
                     if reply.trace:
                         failures.append(Failure(rank, loads(reply.payload), reply.trace))
                     continue
@@ -162,17 +177,47 @@ def _close_all(links: list[Connection]) -> None:
         links.pop().close()
 
 
+def _end_replicas(control: Connection, links: list[Connection], busy: set[int]) -> None:
+    """Let the replicas end as scripts do: those that are `busy` as at Ctrl-C."""
+    seconds = [_INTERRUPTED_SECONDS if rank in busy else _END_SECONDS for rank in range(len(links))]
+    for rank, link in enumerate(links):
+        if rank not in busy:
+            with contextlib.suppress(OSError):
+                link.send(None)  # closing is not enough, if a fork of the caller has the link too
+    _close_all(links)
+    late = []
+    with contextlib.suppress(EOFError, OSError):
+        control.send(Stop(seconds, busy))
+        late = [rank for rank in control.recv() if rank not in busy]
+    if late:
+        warnings.warn(
+            f"killed {name_replicas(late)}, whose threads, child processes or exit handlers were still running "
+            f"after {_END_SECONDS:g} s. Wait for longer work in the function, or make it a daemon.",
+            RuntimeWarning,
+            stacklevel=1,
+        )
+
+
 def _shut_down(
-    owner: int, supervisor: subprocess.Popen[bytes], control: Connection, links: list[Connection], folder: str
+    owner: int,
+    supervisor: subprocess.Popen[bytes],
+    control: Connection,
+    links: list[Connection],
+    running: threading.Lock,
+    folder: str,
 ) -> None:
     if os.getpid() != owner:  # a fork of the caller is exiting
         return
-    supervisor.terminate()
     try:
-        supervisor.wait(10)
-    except subprocess.TimeoutExpired:
-        supervisor.kill()  # the replicas notice and exit
-        supervisor.wait()
-    control.close()
-    _close_all(links)
-    shutil.rmtree(folder, ignore_errors=True)
+        if links and not running.locked():  # else another thread is talking to them
+            _end_replicas(control, links, set())
+    finally:
+        supervisor.terminate()
+        try:
+            supervisor.wait(10)
+        except subprocess.TimeoutExpired:
+            supervisor.kill()  # the replicas notice and exit
+            supervisor.wait()
+        control.close()
+        _close_all(links)
+        shutil.rmtree(folder, ignore_errors=True)

@@ -8,33 +8,47 @@ process that has used torch's thread pool hangs in its own first parallel operat
 from __future__ import annotations
 
 import contextlib
+import gc
 import os
 import shutil
 import signal
 import socket
+import time
 import traceback
 from multiprocessing.connection import Connection
 from multiprocessing.reduction import recvfds
+from typing import NamedTuple
 
 from ..backends.channel import POLL_SECONDS
 from ..backends.departures import Departures
+from .ending import end_as_a_script
 from .worker import Setup, Worker
 
 
+class Stop(NamedTuple):
+    """How to end the replicas. The caller has told those that are not `busy`, and is told which were late."""
+
+    seconds: list[float]  # by rank, until it is killed
+    busy: set[int]
+
+
 def supervise(fd: int, caller: int, folder: str) -> None:
-    """Replace the replicas at each `Setup` from the caller. Clean up at SIGTERM, or when it is gone."""
+    """Start replicas at a `Setup` from the caller and end them at a `Stop`. Clean up at SIGTERM, or when it is gone."""
     control = Connection(fd)
     children: dict[int, int] = {}  # pid -> rank
     departures = Departures(folder)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    gc.freeze()  # so that a replica lists only its own objects when it ends
     try:
         while os.getppid() == caller:
             if control.poll(POLL_SECONDS / 2):
-                setup: Setup = control.recv()
-                _kill(children)
-                departures = Departures(setup.folder)
-                _fork(setup, control, children)
-                control.send(None)
+                order: Setup | Stop = control.recv()
+                if isinstance(order, Stop):
+                    control.send(_stop(order, caller, children, departures))
+                else:
+                    departures = Departures(order.folder)
+                    _fork(order, control, children)
+                    control.send(None)
             _reap(children, departures)
     except (EOFError, ConnectionError, KeyboardInterrupt):
         pass
@@ -55,16 +69,42 @@ def _fork(setup: Setup, control: Connection, children: dict[int, int]) -> None:
         if pid == 0:
             try:
                 signal.signal(signal.SIGTERM, signal.SIG_DFL)
+                signal.signal(signal.SIGINT, signal.default_int_handler)
                 control.close()
                 os.set_inheritable(link, False)
-                with contextlib.suppress(EOFError, ConnectionError):
-                    Worker(rank, setup, Connection(link)).serve()
+                _live(Worker(rank, setup, Connection(link)))
             except BaseException:
                 traceback.print_exc()
             finally:
                 os._exit(1)
         children[pid] = rank
         os.close(link)
+
+
+def _live(worker: Worker) -> None:
+    replica = os.getpid()
+    with contextlib.suppress(EOFError, ConnectionError, KeyboardInterrupt):
+        worker.serve()
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    if os.getpid() == replica:  # not a fork that returned from the job
+        worker.departures.run = -1  # exit handlers may call collectives, although the last run is over
+        end_as_a_script()
+        os._exit(0)
+
+
+def _stop(order: Stop, caller: int, children: dict[int, int], departures: Departures) -> list[int]:
+    start, late = time.monotonic(), []
+    for pid, rank in children.items():
+        if rank in order.busy:
+            os.kill(pid, signal.SIGINT)
+    while children and os.getppid() == caller:
+        time.sleep(0.002)
+        _reap(children, departures)
+        for pid, rank in children.items():
+            if rank not in late and time.monotonic() - start > order.seconds[rank]:
+                os.kill(pid, signal.SIGKILL)
+                late.append(rank)
+    return sorted(late)
 
 
 def _reap(children: dict[int, int], departures: Departures) -> None:

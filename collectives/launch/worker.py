@@ -20,8 +20,8 @@ from ..backends.departures import Departures
 from ..errors import ReplicaLostError, ShardError, ShardTypeError
 from ..membership import resolve
 from ..runtime import Runtime, install
-from .job import Job, how_it_ended
-from .pickling import dumps, loads
+from .job import how_it_ended
+from .pickling import dumps, load_job, loads, serve_child_processes
 
 _STUCK_SECONDS = 1.5
 
@@ -41,10 +41,11 @@ class Reply(NamedTuple):
     payload: bytes
     trace: str
     calls: dict[str, int]  # by channel; negative where it is broken
+    stuck: bool  # whether the job is in fact still waiting
 
 
 class Worker:
-    """Serves the caller over `link` until it is killed."""
+    """Serves the caller over `link` until it is sent None."""
 
     def __init__(self, rank: int, setup: Setup, link: Connection) -> None:
         self.rank, self.setup, self.link = rank, setup, link
@@ -55,9 +56,9 @@ class Worker:
     def serve(self) -> None:
         """Answer run 0, which is joining the peers, and then every job."""
         threading.Thread(target=self._watch, args=(os.getppid(),), daemon=True).start()
+        serve_child_processes()
         self._answer(0, self._join)
-        while True:
-            run, path, folder = self.link.recv()
+        for run, path, folder in iter(self.link.recv, None):
             self._answer(run, lambda: self._work(self.link.recv_bytes(), path, folder))  # noqa: B023
 
     def _join(self) -> None:
@@ -78,7 +79,7 @@ class Worker:
         sys.path[:] = path
         os.chdir(folder)
         try:
-            job: Job = loads(data)
+            job = load_job(data)
         except ImportError as error:
             raise ShardError(
                 f"a replica process cannot import what the job refers to ({error}); put that module on "
@@ -103,7 +104,7 @@ class Worker:
         else:
             self._reply(payload, None)
 
-    def _reply(self, payload: bytes, error: BaseException | None) -> None:
+    def _reply(self, payload: bytes, error: BaseException | None, stuck: bool = False) -> None:
         if not self._unanswered.acquire(blocking=False):  # the watcher has answered for us
             return
         calls = self._calls()
@@ -111,13 +112,10 @@ class Worker:
         for stream in (sys.stdout, sys.stderr):
             stream.flush()
         lines = traceback.format_exception(type(error), error, error.__traceback__) if error else []
-        self.link.send(Reply(payload, "".join(lines), calls))
+        self.link.send(Reply(payload, "".join(lines), calls, stuck))
 
     def _calls(self) -> dict[str, int]:
-        if self.runtime is None:
-            return {}
-        calls = {c.key: -1 if c.broken else c.calls for c in list(self.runtime.channels) if c.size > 1}
-        return {**calls, "the making of a group": len(self.runtime.opened)}
+        return {} if self.runtime is None else self.runtime.calls()
 
     def _watch(self, supervisor: int) -> None:
         """Ends an orphan, and reports waits that cannot notice a departure: NCCL's, and making a group."""
@@ -130,7 +128,7 @@ class Worker:
             except ReplicaLostError as error:
                 stuck_since = stuck_since or time.monotonic()
                 if time.monotonic() - stuck_since > _STUCK_SECONDS:
-                    self._reply(_pickle_error(error), error)
+                    self._reply(_pickle_error(error), error, stuck=True)
         os._exit(1)
 
     def _check_departures(self) -> None:
