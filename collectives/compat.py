@@ -15,11 +15,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.autograd import forward_ad
+from torch.utils._pytree import tree_map
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 COMPILED_PREFIX = "_orig_mod."  # what torch.compile's wrapper puts in parameters' names
 Dropout = nn.modules.dropout._DropoutNd
+BatchNorm = nn.modules.batchnorm._BatchNorm
+map_nested = tree_map  # over the leaves of tuples, lists and dicts
 is_any_autocast_enabled = torch._C._is_any_autocast_enabled
 version_of = attrgetter("_version")  # of a tensor: it grows at each change in place
 
@@ -127,3 +130,37 @@ def start_no_daemons(thread: Any) -> None:
 
 # Those of torch.ops.aten, of its `add`, and of that one's `Tensor`. Checked on torch 2.0 and 2.13.
 OPERATOR_TYPES = (torch._ops._OpNamespace, torch._ops.OpOverloadPacket, torch._ops.OpOverload)
+
+
+# What `Module.load_state_dict` is made of. Checked on torch 2.0 and 2.13.
+EXTRA_STATE = nn.modules.module._EXTRA_STATE_KEY_SUFFIX
+IncompatibleKeys = nn.modules.module._IncompatibleKeys
+
+
+def own_modules(module: nn.Module) -> dict[str, nn.Module]:
+    """The children of `module`, by name. The public way lists a shared one only once."""
+    return {name: child for name, child in module._modules.items() if child is not None}
+
+
+def metadata_of(state: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    """What a state dict notes of each module, such as its version, by the module's path."""
+    return getattr(state, "_metadata", {})
+
+
+def load_hooks(module: nn.Module, kind: str) -> list[Any]:
+    """The functions that were registered as the module's "pre" or "post" hooks of `load_state_dict`."""
+    hooks = hooks_of(module, f"load_state_dict_{kind}").values()
+    return [hook.hook if isinstance(hook, nn.modules.module._WrappedHook) else hook for hook in hooks]
+
+
+def load_override(module: nn.Module) -> list[Any]:
+    """The module's `_load_from_state_dict`, unless it is the usual one."""
+    method = module._load_from_state_dict
+    return [] if getattr(method, "__func__", None) is nn.Module._load_from_state_dict else [method]
+
+
+def load_own_state(
+    module: nn.Module, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *findings: list[str]
+) -> None:
+    """Run the module's pre-hooks and load its own state. Adds to the missing keys, unexpected keys and errors."""
+    module._load_from_state_dict(state, prefix, metadata, True, *findings)

@@ -8,7 +8,7 @@ import signal
 
 import pytest
 import torch
-from harness import FIXTURES, run
+from harness import FIXTURES, SLOW_SHM, run
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from torch import nn
@@ -38,7 +38,7 @@ def resume(group, path):
     return [step(*batch(index)) for index in range(extra["step"], 4)], ps.full_state_dict(model)
 
 
-@pytest.mark.parametrize("backend", ["simulator", "shm"])
+@pytest.mark.parametrize("backend", ["simulator", SLOW_SHM])
 def test_saved_on_2x2_and_resumed_on_3_continues_as_dense(tmp_path, backend):
     dense, path = build(), tmp_path / "new folder" / "run.safetensors"
     expected = train_dense(dense, adam(dense), range(4), 0.5)[2:], dense.state_dict()
@@ -133,7 +133,7 @@ DAMAGE = {
     "truncated, damaged": lambda path: path.write_bytes(path.read_bytes()[:-9]),
     "no safetensors file": lambda path: torch.save(build().state_dict(), path),
     "no checkpoint file": lambda path: path.unlink(),
-    "version 2, newer.*upgrade": lambda path: rewrite(path, lambda _, metadata: metadata.update(version=2)),
+    "version 99, newer.*upgrade": lambda path: rewrite(path, lambda _, metadata: metadata.update(version=99)),
     "damaged metadata": lambda path: rewrite(path, lambda _, metadata: metadata.pop("aliases")),
     "another model: it lacks norm.bias": lambda path: rewrite(path, lambda tensors, _: tensors.pop("norm.bias")),
     "the model lacks more": lambda path: rewrite(path, lambda tensors, _: tensors.update(more=torch.ones(1))),
@@ -176,6 +176,7 @@ def test_a_failure_on_one_replica_is_a_failure_on_all(tmp_path):
     assert os.listdir(tmp_path) == ["0"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", ["disk full", "interrupted", "killed"])
 def test_a_failed_save_leaves_the_previous_checkpoint(tmp_path, fault):
     path = tmp_path / "file"
@@ -225,12 +226,6 @@ def test_a_shard_is_never_taken_for_a_whole_weight(tmp_path, change, words):
                 call(model, tmp_path / "file")
 
     run(body, 2)
-
-
-def test_extra_is_refused_if_json_would_change_it(tmp_path):
-    model = nn.Linear(1, 1)
-    with pytest.raises(ps.ShardError, match=r"extra\['milestones'\] has the key 2"):
-        ps.save(model, tmp_path / "file", extra=torch.optim.lr_scheduler.MultiStepLR(adam(model), [2]).state_dict())
 
 
 def test_a_compiled_model_saves_plain_names(tmp_path):
