@@ -9,12 +9,14 @@ import functools
 import sys
 import traceback
 from operator import attrgetter
-from typing import Any, Callable, TypeVar, cast
+from typing import Any, Callable, Iterator, TypeVar, cast
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.autograd import forward_ad
+from torch.utils._mode_utils import no_dispatch
+from torch.utils._pytree import tree_map
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -72,7 +74,8 @@ def hooks_of(module: nn.Module, kind: str) -> dict[int, Any]:
 def carry_hooks(dense: nn.Module, layer: nn.Module) -> None:
     """Give `layer`, whose output is that of `dense`, its forward hooks. Gradient checkpointing adds one."""
     for key, hook in dense._forward_hooks.items():
-        layer.register_forward_hook(hook, with_kwargs=key in dense._forward_hooks_with_kwargs)
+        always = {"always_call": True} if key in getattr(dense, "_forward_hooks_always_called", ()) else {}  # from 2.1
+        layer.register_forward_hook(hook, with_kwargs=key in dense._forward_hooks_with_kwargs, **always)
 
 
 def cpu_backend(process_group: Any) -> Any:
@@ -106,3 +109,122 @@ def poptorch_is_training() -> bool:
 def poptorch_has_its_tracer() -> bool:
     """Whether `poptorch` is the SDK's, whose tracer is compiled."""
     return hasattr(sys.modules["poptorch"], "poptorch_core")
+
+
+# Modules' and parameters' own tables. Checked on torch 2.0 and 2.13.
+
+BECOMES_PARAMETER = "_is_param"  # set on a tensor that is to pass for an nn.Parameter
+# Set on a module. Without it, Dynamo in torch 2.0 runs a built-in module's replaced `forward` only while tracing.
+COMPILE_FROM_SOURCE = "torchdynamo_force_dynamic"
+without_torch_function = torch._C.DisableTorchFunctionSubclass
+backward_pass_id = torch._C._current_graph_task_id
+
+# The tables of a module's hooks other than those after `forward`, by what a message calls them.
+_MODULE_HOOKS = {
+    "_forward_pre_hooks": "forward pre-hooks",
+    "_backward_hooks": "backward hooks",
+    "_backward_pre_hooks": "backward pre-hooks",
+    "_state_dict_pre_hooks": "state-dict pre-hooks",
+    "_state_dict_hooks": "state-dict hooks",
+    "_load_state_dict_pre_hooks": "load-state-dict pre-hooks",
+    "_load_state_dict_post_hooks": "load-state-dict hooks",
+}
+# The methods of a module that torch calls by itself, and that bear on its results or its state.
+MODULE_METHODS = (
+    *("__call__", "train", "_apply", "get_extra_state", "set_extra_state"),
+    *("state_dict", "_save_to_state_dict", "_load_from_state_dict"),
+)
+
+
+def other_hooks(module: nn.Module) -> list[str]:
+    """The kinds of hook that `module` has, besides forward hooks."""
+    return [kind for table, kind in _MODULE_HOOKS.items() if getattr(module, table)]
+
+
+def gradient_hooks(x: Tensor) -> dict[int, Any]:
+    """The tensor's own table of what `register_hook` added, in the order in which they run."""
+    return x._backward_hooks or {}
+
+
+def count_gradient_hooks(x: Tensor) -> int:
+    """The number of hooks that run before or, from torch 2.1, after the gradient of `x` is accumulated."""
+    return len(gradient_hooks(x)) + len(getattr(x, "_post_accumulate_grad_hooks", None) or ())
+
+
+def members_of(module: nn.Module) -> Iterator[tuple[str, Any, Callable[[nn.Module, str, Any], None]]]:
+    """Each parameter, buffer, child and attribute of `module` itself, with the function that gives one to another."""
+    yield from ((name, value, nn.Module.register_parameter) for name, value in module._parameters.items())
+    for name, value in module._buffers.items():
+        persistent = name not in module._non_persistent_buffers_set
+        yield name, value, functools.partial(nn.Module.register_buffer, persistent=persistent)
+    yield from ((name, value, nn.Module.add_module) for name, value in module._modules.items())
+    torchs = {*vars(nn.Module()), "_compiled_call_impl"}
+    yield from ((name, value, object.__setattr__) for name, value in vars(module).items() if name not in torchs)
+
+
+def parameter_table(module: nn.Module) -> dict[str, Any]:
+    """The dict in which `module` keeps its parameters. `fully_shard` and `to_empty` write to it directly."""
+    return module._parameters
+
+
+def set_parameter_table(module: nn.Module, table: dict[str, Any]) -> None:
+    """Replace that dict."""
+    module._parameters = table
+
+
+def after_state_dict(module: nn.Module, hook: Callable[..., None]) -> None:
+    """Run `hook(module, state, prefix, metadata)` once `module` has added its entries. Public from torch 2.5."""
+    module._register_state_dict_hook(hook)
+
+
+def before_loading(module: nn.Module, hook: Callable[..., None]) -> None:
+    """Run `hook(module, state, prefix, metadata, ...)` before `module` loads. Public from torch 2.5."""
+    module._register_load_state_dict_pre_hook(hook, with_module=True)
+
+
+def block_of(x: Tensor) -> Tensor:
+    """The very object in which a DTensor keeps its local block, or `x` itself. Checked on torch 2.13."""
+    return getattr(x, "_local_tensor", x)
+
+
+# What torch does with a state dict's values. Checked on torch 2.0 and 2.13.
+
+# By the module of torch that calls it and a tensor's method, what the call is for.
+_PURPOSES = {
+    ("torch.distributed.checkpoint.default_planner", "size"): "compare with the saved size",
+    ("torch.distributed.checkpoint.planner_helpers", "size"): "plan as if replicated",
+    ("torch.distributed.checkpoint._state_dict_stager", "new_empty"): "stage",
+    ("torch.distributed._state_dict_utils", "copy_"): "stage",
+    ("torch.nn.modules.module", "copy_"): "load",
+}
+
+
+def purpose_of(func: Callable[..., Any]) -> str | None:
+    """For a `__torch_function__`: why torch calls `func`, if it is one of the calls above."""
+    frame: Any = sys._getframe(1)
+    while frame.f_back and frame.f_code.co_name == "__torch_function__":  # modes, such as torch.device, add theirs
+        frame = frame.f_back
+    return _PURPOSES.get((frame.f_globals.get("__name__"), getattr(func, "__name__", "")))
+
+
+def _callers_variable(module: str, name: str) -> Any:
+    frames = traceback.walk_stack(sys._getframe()) if module in sys.modules else ()
+    inside = (frame.f_locals for frame, _ in frames if frame.f_globals.get("__name__") == module)
+    return next((variables[name] for variables in inside if name in variables), None)
+
+
+def wants_full_state() -> bool:
+    """Whether torch's `get_state_dict`, `set_state_dict` or the like is calling, with `full_state_dict=True`."""
+    return bool(getattr(_callers_variable("torch.distributed.checkpoint.state_dict", "info"), "full_state_dict", False))
+
+
+def writes_one_box_per_key() -> bool:
+    """Whether torch.distributed.checkpoint is calling to write safetensors, where a key's last box wins."""
+    chosen = _callers_variable("torch.distributed.checkpoint.filesystem", "serialization_format")
+    return getattr(chosen, "name", None) == "SAFETENSORS"
+
+
+def as_plain(kind: type[Tensor], nest: Any) -> Any:
+    """`nest` with a plain alias for each tensor of the subclass `kind`, made where no dispatch mode can refuse it."""
+    with without_torch_function(), no_dispatch():
+        return tree_map(lambda x: x.as_subclass(Tensor) if isinstance(x, kind) else x, nest)
