@@ -42,6 +42,11 @@ class Sections(Shard):
         starts = [sum(map(sum, self.sections[:i])) for i in range(len(self.sections))]
         return [(start + sum(sizes[:position]), sizes[position]) for start, sizes in zip(starts, self.sections)]
 
+    def pieces(self, local: Tensor, position: int) -> list[tuple[int, Tensor]]:
+        """Views of a member's local tensor without its padding, each with its start in the dense dim."""
+        slots = local.split([self._slots(sizes)[position] for sizes in self.sections], self.dim)
+        return [(start, slot.narrow(self.dim, 0, size)) for (start, size), slot in zip(self.spans(position), slots)]
+
     def assemble(self, pieces: Sequence[Tensor], dim: int) -> Tensor:
         """A member's local tensor, from the values of its `spans`."""
         joined = []

@@ -1,11 +1,15 @@
-"""Which dense layers a sharded one can stand in for."""
+"""Which dense layers a sharded one can stand in for, and what it takes over from them."""
 
 from __future__ import annotations
 
 from torch import nn
 
-from ..collectives.compat import hooks_of, own_parameters
+from ..collectives.compat import MODULE_METHODS, hooks_of, members_of, other_hooks, own_parameters
 from ..collectives.errors import ShardTypeError
+from .patches import is_ours
+
+# What a sharded layer has under the same name and with the same meaning as a dense one.
+_REBUILT = ("weight", "bias", "in_features", "out_features", "num_embeddings", "embedding_dim", "padding_idx")
 
 
 def is_plain(module: nn.Module, kind: type[nn.Module]) -> bool:
@@ -45,9 +49,35 @@ def _weight(module: nn.Module, carrying_hooks: bool = False) -> nn.Parameter:
     weight = own_parameters(module).get("weight")
     if weight is None:
         raise ShardTypeError(f"this {type(module).__name__} is pruned or parametrized; make that permanent first")
-    kinds = ["forward_pre", "backward", *["forward"] * (not carrying_hooks)]
-    if any(hooks_of(module, kind) for kind in kinds) or "forward" in module.__dict__:
+    hooks = ["forward hooks"] * bool(hooks_of(module, "forward") and not carrying_hooks) + other_hooks(module)
+    if hooks or "forward" in module.__dict__:
         raise ShardTypeError(
-            f"this {type(module).__name__} has hooks, which its sharded form would lose; add them after ps.parallelize"
+            f"this {type(module).__name__} has hooks, which its sharded form would lose "
+            f"({', '.join(hooks) or 'a replaced forward'}); add them after ps.parallelize"
         )
+    check_methods(module)
     return weight
+
+
+def check_methods(module: nn.Module) -> None:
+    """Raise if the class of `module` changes what torch does with it, other than in `forward`."""
+    for name in MODULE_METHODS:
+        if getattr(type(module), name) is not getattr(nn.Module, name):
+            raise ShardTypeError(
+                f"this {type(module).__name__} has its own {name}, which its sharded form would lose; "
+                "leave it out of the plan, or give it a function of (module, mesh)"
+            )
+
+
+def carry_members(dense: nn.Module, layer: nn.Module) -> None:
+    """Give `layer` the mode of `dense`, and its further parameters, buffers, children and attributes, all whole."""
+    layer.training = dense.training
+    for name, value, give in members_of(dense):
+        if is_ours(name) or (name in _REBUILT and hasattr(layer, name)):
+            continue
+        if hasattr(layer, name):
+            raise ShardTypeError(
+                f"this {type(dense).__name__} has an attribute {name!r}, and its sharded form needs that name; "
+                "rename it, or set it after ps.parallelize"
+            )
+        give(layer, name, value)

@@ -21,8 +21,8 @@ from ..layout.parameter_spec import ParameterSpec
 from ..layout.placements import chunk_sizes, even_sizes
 from ..sharded.chunks import OUT, X
 from ..sharded.product import Schedule, autocast, product
-from .dense import check_embedding, features
-from .parameters import set_shard
+from .dense import carry_members, check_embedding, features
+from .parameters import set_shard, shard_of
 
 L = TypeVar("L", bound="ParallelLayer")
 _Sizes = Sequence[Shape]  # for each section of a dim, each member's share
@@ -61,9 +61,9 @@ class ParallelLayer(nn.Module):
     def _forward(self, input: Tensor, /) -> Tensor:
         raise NotImplementedError
 
-    def _hold(self, name: str, dense: Tensor, dim: int, sections: _Sizes, transposed: bool = False) -> None:
+    def _hold(self, name: str, dense: Any, dim: int, sections: _Sizes, transposed: bool = False) -> None:
         spec = ParameterSpec(self.mesh, dense.shape, dim, sections, transposed)
-        set_shard(self, name, nn.Parameter(spec.shard(dense), dense.requires_grad), spec)
+        set_shard(self, name, shard_of(dense, name, spec), spec)
         self.shares = spec.split
 
     def _group(self, x: Tensor, width: int | None = None) -> ActiveGroup:
@@ -144,6 +144,7 @@ class ColumnParallelLinear(ParallelLayer):
         self.register_parameter("bias", None)
         if dense.bias is not None:
             self._hold("bias", dense.bias, 0, sizes)
+        carry_members(dense, self)
 
     @property
     def output_is_split(self) -> bool:
@@ -202,6 +203,7 @@ class RowParallelLinear(ParallelLayer):
         self.input_is_sharded = input_is_sharded
         self._hold("weight", dense.weight, int(not transposed), sizes, transposed)
         self.register_parameter("bias", dense.bias)
+        carry_members(dense, self)
 
     def _forward(self, input: Tensor) -> Tensor:
         group, sharded = self._group(input, -1 if self.input_is_sharded else self.in_features), self.input_is_sharded
@@ -243,6 +245,8 @@ class VocabParallelEmbedding(ParallelLayer):
         dense = _dense or nn.Embedding(num_embeddings, embedding_dim, padding_idx, device=device, dtype=dtype)
         self.num_embeddings, self.embedding_dim, self.padding_idx = num_embeddings, embedding_dim, dense.padding_idx
         self._hold("weight", dense.weight, 0, [chunk_sizes(num_embeddings, self.mesh.size())])
+        if _dense is not None:
+            carry_members(dense, self)
 
     @classmethod
     def from_dense(cls: type[L], dense: Any, *, replication_factor: Replicas, **options: Any) -> L:

@@ -9,20 +9,37 @@ from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ..collectives.compat import own_parameters
-from ..collectives.errors import ShardValueError
+from ..collectives.errors import ShardTypeError, ShardValueError
 from ..collectives.runtime import current
 from ..layout.mesh import Mesh, as_line
 from ..layout.parameter_spec import ParameterSpec
 from ..layout.placements import Placement, Shard
 from ..layout.spec import ShardSpec, meta_of, sizes_at
-from .patches import add_to_note, is_replaced, mark_replaced, note_of, refuse_stale
+from .patches import add_to_note, is_ours, is_replaced, mark_replaced, note_of, refuse_stale
 from .record import conflict
+from .state_dicts import track_shard
+from .summing import has_users_hooks
 
 
 def set_shard(module: nn.Module, name: str, parameter: nn.Parameter, spec: ParameterSpec) -> None:
     """Give `module` a parameter that holds a shard."""
+    track_shard(module, name, spec)
     module.register_parameter(name, parameter)
     add_to_note(module, specs={**note_of(module).specs, name: spec})
+
+
+def shard_of(dense: nn.Parameter, name: str, spec: ParameterSpec) -> nn.Parameter:
+    """The parameter to take the place of `dense`, with its attributes and its share of any gradient."""
+    if has_users_hooks(dense):
+        raise ShardTypeError(
+            f"the {name} has hooks on its gradient, which expect all of it and would get a shard; "
+            "register them after sharding"
+        )
+    shard = nn.Parameter(spec.shard(dense), dense.requires_grad)
+    vars(shard).update({key: value for key, value in vars(dense).items() if not is_ours(key)})
+    if dense.grad is not None:
+        shard.grad = spec.shard(dense.grad.to_dense())
+    return shard
 
 
 def shard_parameter(module: nn.Module, name: str, mesh: Mesh, placement: Placement) -> None:
@@ -55,7 +72,7 @@ def shard_parameter(module: nn.Module, name: str, mesh: Mesh, placement: Placeme
         spec = ParameterSpec(mesh, dense.shape, placement.dim, [sizes_at(spec, 0, (0,))])
         made: Any = current().state.setdefault("shards", WeakIdKeyDictionary())
         if dense not in made or not is_replaced(dense):  # the latter after a `parallelize` that failed
-            made[dense] = name, spec, nn.Parameter(spec.shard(dense), dense.requires_grad)
+            made[dense] = name, spec, shard_of(dense, name, spec)
         first, known, shard = made[dense]  # a tied weight's other holder gets the same shard
         if known != spec:
             raise conflict(first, known, name, spec)

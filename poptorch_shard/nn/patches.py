@@ -3,27 +3,41 @@
 | On                               | Patch                           | For                                          |
 | -------------------------------- | ------------------------------- | -------------------------------------------- |
 | a module                         | a `Note`                        | the model's record (`record.py`)             |
+| a module that holds shards       | hooks around its state dict     | labelling, checking and cutting values       |
+| a parallelized model             | a hook before loading           | checking all of a state dict first           |
+| a module with shards or sums     | a `WatchedTable` of parameters  | following them through copies and swaps      |
 | a parameter that a shard took    | a mark, and an optimizer hook   | refusing an optimizer that was built early   |
 | a model, and pretrained parts    | hooks before and after a call   | random streams (`streams.py`)                |
 | the parent of column layers      | a hook after a call             | one sum of their input's gradient            |
-| a module under `sum_gradients`   | `forward`                       | summing its parameters' gradients            |
+| a module under `sum_gradients`   | `forward`, a flag for Dynamo    | summing its parameters' gradients            |
+| a parameter of such a module     | a gradient hook                 | the same, where other code reads it          |
+| `nn.DataParallel` around shards  | a hook before a call            | refusing several devices                     |
 | a transformers model             | `save_pretrained`               | refusing to write shards as the model        |
 | a causal language model          | `loss_function`, and a hook     | the loss from local logits                   |
 | an attention module              | its counts of heads             | the replica's share                          |
 | `nn.TransformerEncoderLayer`     | `activation_relu_or_gelu`       | leaving the path that reads weights itself   |
+
+Once a process holds a shard, torch itself gets two more. Neither affects models and optimizers that hold none.
+
+| `nn.Module`                      | a hook on adopting a child      | refusing DDP over a tensor axis              |
+| `Optimizer`                      | `state_dict`, `load_state_dict` | the same as on a module                      |
 """
 
 from __future__ import annotations
 
 import copy
 import functools
+import weakref
+from collections import OrderedDict
 from contextlib import contextmanager
-from typing import Any, Callable, Iterator, Mapping, NamedTuple
+from typing import Any, Callable, ClassVar, Iterator, Mapping, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.module import register_module_module_registration_hook
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from ..collectives import compat
 from ..collectives.errors import ShardValueError
 from ..layout.mesh import Mesh
 from ..layout.parameter_spec import ParameterSpec
@@ -50,6 +64,90 @@ def add_to_note(module: nn.Module, **fields: Any) -> None:
     module.__dict__[_NOTE] = note_of(module)._replace(**fields)
 
 
+def is_ours(attribute: str) -> bool:
+    """Whether this file gave a module or a parameter that attribute."""
+    return attribute in (_NOTE, _REPLACED)
+
+
+Watcher = Callable[[Tensor], None]
+
+
+class WatchedTable(OrderedDict):  # type: ignore[type-arg]
+    """A module's table of parameters, which shows each to a watcher before taking it in.
+
+    Parameters lose their hooks and attributes to `deepcopy`, `to_empty`, `assign=True` and `fully_shard`. All of
+    those pass through here. `watchers` are by name, and the one under None gets the other parameters.
+    """
+
+    alive: ClassVar[weakref.WeakValueDictionary[int, WatchedTable]] = weakref.WeakValueDictionary()
+
+    def __init__(self, parameters: Any = (), watchers: Mapping[str | None, Watcher] | None = None) -> None:
+        self.watchers = dict(watchers or {})
+        super().__init__(parameters)
+        self.alive[id(self)] = self
+
+    def __setitem__(self, name: str, parameter: Tensor | None) -> None:
+        watcher = self.watchers.get(name, self.watchers.get(None))
+        if watcher is not None and parameter is not None:
+            watcher(parameter)
+        super().__setitem__(name, parameter)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return WatchedTable, (list(self.items()), self.watchers)
+
+
+def watch(module: nn.Module, name: str | None, watcher: Watcher) -> None:
+    """Show `watcher` the parameter `name` (None: all that have no watcher), and whatever takes its place."""
+    table = compat.parameter_table(module)
+    if not isinstance(table, WatchedTable):
+        compat.set_parameter_table(module, table := WatchedTable(table))
+    table.watchers[name] = watcher
+    table.update({key: table[key] for key in (table if name is None else {name} & table.keys())})
+
+
+def watcher_of(module: nn.Module, name: str | None) -> Watcher | None:
+    """What `watch` was given."""
+    table = compat.parameter_table(module)
+    return table.watchers.get(name) if isinstance(table, WatchedTable) else None
+
+
+def hook_gradient(parameter: Tensor, hook: Callable[[Tensor], Tensor | None]) -> None:
+    """Run `hook` before the parameter's other gradient hooks, even if it is frozen for now."""
+    trains = parameter.requires_grad
+    handle = parameter.requires_grad_().register_hook(hook)
+    parameter.requires_grad_(trains)
+    hooks = compat.gradient_hooks(parameter)
+    for key in [key for key in hooks if key != handle.id]:
+        hooks[key] = hooks.pop(key)
+
+
+def around_state_dict(
+    module: nn.Module, loading: Callable[..., None], saved: Callable[..., None] | None = None
+) -> None:
+    """Run functions of `(module, state, prefix, metadata, ...)` before it loads, and after it saves."""
+    compat.before_loading(module, loading)
+    if saved is not None:
+        compat.after_state_dict(module, saved)
+
+
+@functools.lru_cache(maxsize=None)
+def around_optimizer_state(loading: Callable[[Any, Any], Any], saved: Callable[[Any, Any], Any]) -> None:
+    """Pass every optimizer's state dict through functions of `(optimizer, state)`.
+
+    torch's hooks for this are each optimizer's own, and we first meet an optimizer at its step, after it has loaded.
+    """
+    kind: Any = torch.optim.Optimizer
+    save, load = kind.state_dict, kind.load_state_dict
+    kind.state_dict = functools.wraps(save)(lambda self: saved(self, save(self)))
+    kind.load_state_dict = functools.wraps(load)(lambda self, state_dict: load(self, loading(self, state_dict)))
+
+
+@functools.lru_cache(maxsize=None)
+def before_adopting(check: Callable[[nn.Module, str, Any], None]) -> None:
+    """Run `check(parent, name, child)` before any module takes a child."""
+    register_module_module_registration_hook(check)
+
+
 def override(module: nn.Module, name: str, value: object) -> None:
     """Give one module, and not its class, another attribute or method."""
     setattr(module, name, value)
@@ -60,6 +158,11 @@ def around_calls(module: nn.Module, after: Callable[..., None], before: Callable
     if before is not None:
         module.register_forward_pre_hook(before)
     module.register_forward_hook(after)
+
+
+def before_calls(module: nn.Module, before: Callable[..., None]) -> None:
+    """The same, only before."""
+    module.register_forward_pre_hook(before)
 
 
 def mark_replaced(parameter: nn.Parameter, name: str) -> None:
@@ -90,11 +193,12 @@ def refuse_stale(optimizer: torch.optim.Optimizer) -> None:
 
 @contextmanager
 def undone_on_error(model: nn.Module) -> Iterator[list[tuple[Tensor, Tensor]]]:
-    """Restores every module's attributes, and the tensors that the block lists with their old values."""
+    """Restores all attributes and gradient hooks, and the tensors that the block lists with their old values."""
     saved = [
         (module, {k: copy.copy(v) if isinstance(v, (dict, set)) else v for k, v in module.__dict__.items()})
         for module in model.modules()
     ]
+    hooks = {parameter: set(compat.gradient_hooks(parameter)) for parameter in model.parameters()}
     old_values: list[tuple[Tensor, Tensor]] = []
     try:
         yield old_values
@@ -104,6 +208,8 @@ def undone_on_error(model: nn.Module) -> Iterator[list[tuple[Tensor, Tensor]]]:
             module.__dict__.update(attributes)
         for tensor, value in reversed(old_values):
             tensor.data = value
-        for parameter in model.parameters():
+        for parameter, known in hooks.items():
             parameter.__dict__.pop(_REPLACED, None)
+            for key in compat.gradient_hooks(parameter).keys() - known:
+                del compat.gradient_hooks(parameter)[key]
         raise
