@@ -2,27 +2,28 @@
 
 from __future__ import annotations
 
+import copy
 import warnings
 from contextlib import suppress
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
 from functools import partial
 from typing import Any, Iterator
 
 import torch
 from torch import Tensor, nn
 
-from ..collectives.compat import carry_hooks, own_parameters
+from ..collectives.compat import own_parameters
 from ..collectives.errors import ShardValueError
 from ..layout.mesh import Mesh
 from ..layout.parameter_spec import held_positions
 from ..layout.placements import even_sizes
-from ..nn.dense import can_split, features, is_plain
+from ..nn.dense import can_split, check_methods, features, is_plain
 from ..nn.patches import override
 from ..nn.record import full_name
 from ..nn.styles import Column, Row, Style, Vocab, sum_gradients
 from . import families
 from .causal_loss import split_causal_loss
+from .paths import Paths, ancestors, naming
 
 
 def default_plan(model: nn.Module) -> dict[str, Style]:
@@ -59,10 +60,11 @@ def _plan_of(model: nn.Module) -> dict[str, Style]:
     styles, modules = _styles_of(model), dict(model.named_modules())
     plan: dict[str, Style] = {}
     attention: dict[str, Style] = {}
-    for path in [*modules, *dict(model.named_parameters())]:
-        name = next((style for pattern, style in styles.items() if fnmatchcase(path, pattern)), None)
-        if name is None:
-            continue
+    paths = [*modules, *dict(model.named_parameters())]
+    index = Paths(paths)
+    names = {path: styles[pattern] for pattern in reversed(styles) for path in index.matching(pattern)}  # first wins
+    for path in filter(names.__contains__, paths):
+        name = names[path]
         if name not in families.STYLES or path not in modules:
             raise ShardValueError(
                 f"the model's tp_plan gives {path} the style {name!r}, which is not supported for it; pass your "
@@ -89,14 +91,17 @@ def _settle_bystanders(modules: dict[str, nn.Module], plan: dict[str, Style], at
     units: dict[str, int] = {}  # by block, the fewest features that stay together
     for path, style in plan.items():
         if isinstance(style, _Linear) and style.kind == "column" and "gather_output" not in style.options:
-            block, unit = path.rpartition(".")[0], style.unit(modules[path])
+            with naming(path):
+                block, unit = path.rpartition(".")[0], style.unit(modules[path])
             units[block] = min(units.get(block, unit), unit)
+    index = Paths(modules)
     for block, unit in units.items():
-        inside = [path for path in plan if path.startswith(f"{block}.")]
+        below = index.starting(f"{block}.")
+        inside = {path for path in below if path in plan}
         unknown = []
         for name, parameter in modules[block].named_parameters(prefix=block):
             child = name[len(block) + 1 :].partition(".")[0]
-            if any(name.startswith(f"{path}.") for path in inside):
+            if not inside.isdisjoint(ancestors(name)):
                 continue
             small = parameter.ndim <= 1 and parameter.numel() <= unit
             if small and child in families.PER_HEAD_MODULES and f"{block}.{child}" in modules:
@@ -109,17 +114,15 @@ def _settle_bystanders(modules: dict[str, nn.Module], plan: dict[str, Style], at
         if not any(getattr(plan[path], "kind", None) == "row" for path in inside):
             raise ShardValueError(f"{problem}; pass your own plan")
         warnings.warn(f"{problem}, so {block} stays whole on every replica", stacklevel=5)
-        for styles in (plan, attention):
-            for path in [path for path in styles if f"{path}.".startswith(f"{block}.")]:
-                del styles[path]
+        for path in (block, *below):
+            plan.pop(path, None)
+            attention.pop(path, None)
 
 
 def _attention_around(path: str, modules: dict[str, nn.Module]) -> list[str]:
-    parts = path.split(".")
-    ancestors = (".".join(parts[:count]) for count in range(1, len(parts)))
     return [
         ancestor
-        for ancestor in ancestors
+        for ancestor in ancestors(path)
         if any(families.ATTENTION_WORD in kind.__name__ for kind in type(modules[ancestor]).__mro__)
     ]
 
@@ -158,14 +161,13 @@ def _vocabulary_style(module: nn.Module) -> Style | None:
 
 
 def _scaled_embedding(module: nn.Embedding, mesh: Mesh) -> nn.Module:
-    plain = nn.Embedding.from_pretrained(module.weight, not module.weight.requires_grad, module.padding_idx)
-    layer, scale = Vocab()(plain, mesh), getattr(module, families.EMBEDDING_SCALE)
-    if isinstance(scale, Tensor):
-        layer.register_buffer(families.EMBEDDING_SCALE, scale, families.EMBEDDING_SCALE in module.state_dict())
-    else:
-        setattr(layer, families.EMBEDDING_SCALE, scale)
-    layer.register_forward_hook(_scale)
-    carry_hooks(module, layer)
+    check_methods(module)
+    plain = copy.copy(module)  # with all its attributes and hooks, but not its forward
+    plain.__class__ = nn.Embedding
+    layer = Vocab()(plain, mesh)
+    if not hasattr(layer, families.EMBEDDING_SCALE):  # it was the class's
+        setattr(layer, families.EMBEDDING_SCALE, getattr(module, families.EMBEDDING_SCALE))
+    layer.register_forward_hook(_scale, prepend=True)
     return layer
 
 

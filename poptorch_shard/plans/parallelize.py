@@ -2,21 +2,24 @@
 
 from __future__ import annotations
 
-from fnmatch import fnmatchcase
 from functools import partial
 from typing import Mapping, TypeVar
 
 from torch import nn
 
 from ..collectives.compat import own_parameters
-from ..collectives.errors import ShardError, ShardTypeError, ShardValueError
+from ..collectives.errors import ShardTypeError, ShardValueError
 from ..layout.mesh import Axis, Mesh, as_mesh, torch_device
+from ..nn.data_parallel import refuse_early_wrappers
 from ..nn.layers import ParallelLayer
 from ..nn.parameters import set_shard
 from ..nn.patches import add_to_note, mark_replaced, note_of, override, undone_on_error
 from ..nn.record import conflict, full_name, holders, record_of
+from ..nn.state_dicts import check_before_loading
 from ..nn.styles import Column, Style, Vocab
+from .coverage import warn_if_mostly_whole
 from .default_plan import default_plan
+from .paths import Paths, naming
 from .pretrained import is_pretrained, save_if_dense
 from .siblings import link_siblings
 from .start import attach_streams, broadcast_weights
@@ -32,7 +35,8 @@ def parallelize(model: M, mesh: Mesh, plan: Mapping[str, Style] | None = None, *
 
     Args:
         plan: globs of module names to `ps.nn.Column`, `Row`, `Vocab` or any `f(module, mesh) -> module`,
-            which gets the 1-D mesh. By default, the plan for a transformers model.
+            which gets the 1-D mesh. By default, the plan for a transformers model, with a warning if that
+            misses most of its layers.
         axis: the mesh axis to shard over. A 1-D mesh uses its one axis.
 
     >>> def shard(group):
@@ -55,6 +59,9 @@ def parallelize(model: M, mesh: Mesh, plan: Mapping[str, Style] | None = None, *
         broadcast_weights(model, mesh, old_values)
         _apply(model, styles, line)
         _retie(model, before)
+        refuse_early_wrappers(model)
+        if plan is None and line.size() > 1:
+            warn_if_mostly_whole(model)
         if torch_device(mesh) is not None:
             model.to(torch_device(mesh))
     kept = set(model.parameters())
@@ -62,6 +69,7 @@ def parallelize(model: M, mesh: Mesh, plan: Mapping[str, Style] | None = None, *
         if parameter not in kept:
             mark_replaced(parameter, full_name(path, name))
     _finish(model)
+    check_before_loading(model)
     add_to_note(model, mesh=mesh, axis=line)
     attach_streams(model)
     return model
@@ -71,13 +79,14 @@ def _match(model: nn.Module, plan: Mapping[str, Style]) -> dict[str, Style]:
     if not isinstance(plan, Mapping):
         raise ShardTypeError(f"a plan is a dict of module-name globs to styles, got {plan!r}")
     modules = dict(model.named_modules(remove_duplicate=False))
+    index = Paths(modules)
     styles: dict[str, Style] = {}
     for pattern, style in plan.items():
         if not callable(style) or isinstance(style, type):
             raise ShardTypeError(
                 f"the plan's {pattern!r} is {style!r}; use ps.nn.Column(), Row(), Vocab() or f(module, mesh)"
             )
-        paths = [path for path in modules if path == pattern or (path and fnmatchcase(path, pattern))]
+        paths = [path for path in index.matching(pattern) if path or not pattern]
         if not paths:
             leaves = [path for path, module in modules.items() if path and own_parameters(module)]
             raise ShardValueError(
@@ -98,10 +107,13 @@ def _match(model: nn.Module, plan: Mapping[str, Style]) -> dict[str, Style]:
 
 def _apply(model: nn.Module, styles: Mapping[str, Style], mesh: Mesh) -> None:
     modules = dict(model.named_modules(remove_duplicate=False))
+    places: dict[nn.Module, list[str]] = {}
+    for path, module in modules.items():
+        places.setdefault(module, []).append(path)
     chosen: dict[nn.Module, Style] = {}
     for path in sorted(styles, key=lambda path: -len(path.split(".")) * bool(path)):  # children first
         module, style = modules[path], styles[path]
-        try:
+        with naming(path):
             if module in chosen:
                 if chosen[module] != style:
                     raise ShardValueError(f"it is used in two places, and the other has the style {chosen[module]}")
@@ -114,12 +126,9 @@ def _apply(model: nn.Module, styles: Mapping[str, Style], mesh: Mesh) -> None:
                 raise ShardTypeError(f"the plan's function must return a module, got {replacement!r}")
             if replacement is not module and not path:
                 raise ShardValueError("the model itself cannot be replaced in place; wrap it in nn.Sequential")
-        except ShardError as error:
-            error.args = (f"cannot shard {path or 'the model'}: {error}",)
-            raise
         if replacement is not module:
             replacement.training = module.training
-            for place in (place for place, other in modules.items() if other is module):
+            for place in places[module]:
                 parent, _, name = place.rpartition(".")
                 modules[parent].register_module(name, replacement)
 

@@ -1,0 +1,48 @@
+"""Modules' dotted names: finding them without going through all for each question, and putting them in errors."""
+
+from __future__ import annotations
+
+import re
+import sys
+from bisect import bisect_left
+from contextlib import contextmanager
+from fnmatch import fnmatchcase
+from itertools import accumulate
+from typing import Iterable, Iterator
+
+from ..collectives.errors import ShardError
+
+
+class Paths:
+    """Names, which come back in the order that they were given in."""
+
+    def __init__(self, paths: Iterable[str]) -> None:
+        self._order = {path: index for index, path in enumerate(paths)}
+        self._sorted = sorted(self._order)
+
+    def starting(self, prefix: str) -> list[str]:
+        """Those that start with `prefix`."""
+        start, stop = (bisect_left(self._sorted, bound) for bound in (prefix, prefix + chr(sys.maxunicode)))
+        return sorted(self._sorted[start:stop], key=self._order.__getitem__)
+
+    def matching(self, pattern: str) -> list[str]:
+        """Those that equal the glob or match it."""
+        fixed = re.split(r"[*?[]", pattern, maxsplit=1)[0]
+        if fixed == pattern:
+            return [pattern] if pattern in self._order else []
+        return [path for path in self.starting(fixed) if path == pattern or fnmatchcase(path, pattern)]
+
+
+def ancestors(path: str) -> list[str]:
+    """`["a", "a.b"]` for `"a.b.c"`."""
+    return list(accumulate(path.split(".")[:-1], "{}.{}".format))
+
+
+@contextmanager
+def naming(path: str) -> Iterator[None]:
+    """Say in the block's errors which module they are about."""
+    try:
+        yield
+    except ShardError as error:
+        error.args = (f"cannot shard {path or 'the model'}: {error}",)
+        raise
