@@ -16,6 +16,7 @@ from ..collectives.compat import Dropout
 from ..collectives.errors import ShardError, ShardValueError
 from ..layout.mesh import Mesh
 from ..nn.record import record_of
+from ..nn.summing import summed_in_graph
 from .batches import batch_size, loss_of, map_tensors
 
 _executors: weakref.WeakKeyDictionary[nn.Module, weakref.WeakSet[_Executor]] = weakref.WeakKeyDictionary()
@@ -55,7 +56,8 @@ class _Wrapper(nn.Module):
         self.model, self.finish = model, finish
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        return self.finish(self.model(*args, **kwargs))
+        with summed_in_graph(self.model):
+            return self.finish(self.model(*args, **kwargs))
 
 
 class _Executor:
