@@ -24,6 +24,15 @@ def check_tensor(x: object, name: str = "x") -> None:
         raise ShardTypeError(f"{name} is sparse or quantized; pass its to_dense() or dequantize()")
 
 
+def check_tensors(group: ActiveGroup, what: str, **tensors: object) -> None:
+    """As `check_tensor`, for the arguments of `what`, in such a way that no other member is left waiting."""
+    for name, x in tensors.items():
+        try:
+            check_tensor(x, name)
+        except ShardError as error:
+            group.refuse(x, what, error)
+
+
 def group_to_tell(replication_factor: Replicas, error: ShardError) -> ActiveGroup:
     """The group that must hear of `error`, which only this member may have found. With none, raises it."""
     try:

@@ -13,6 +13,7 @@ from ..layout.mesh import torch_device
 from ..nn import fsdp
 from ..nn.patches import mark_replaced, replace_tensors
 from ..nn.record import record_of
+from ..nn.summing import has_users_hooks
 from ..plans.meta import has_meta, named_tensors, refuse_sizing_only
 from .initialise import initialise
 
@@ -74,6 +75,10 @@ def allocated(model: nn.Module, optimizer: Any = None) -> Iterator[Fresh]:
         return
     refuse_sizing_only(model)
     _refuse_plain_attributes(model)
+    if hooked := [name for tensor, name in names.items() if has_users_hooks(tensor)]:
+        raise ShardValueError(
+            f"{hooked[0]} has hooks on its gradient, which it would lose; add them once it has values"
+        )
     device = _device(model)
     fresh.update({_like(tensor, device): tensor for tensor in names})
     fresh.swap({old: new for new, old in fresh.items()})

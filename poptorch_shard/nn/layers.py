@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from ..collectives.compat import carry_hooks, eager
 from ..collectives.cuts import Cut, Shape, check_dim
 from ..collectives.errors import ShardIndexError, ShardValueError, check_count
-from ..collectives.functions import apply, check_tensor
+from ..collectives.functions import apply, check_tensors
 from ..collectives.group import ActiveGroup
 from ..collectives.membership import Replicas, resolve
 from ..collectives.pairs import FAN_OUT, summing
@@ -21,8 +21,8 @@ from ..layout.parameter_spec import ParameterSpec
 from ..layout.placements import chunk_sizes, even_sizes
 from ..sharded.chunks import OUT, X
 from ..sharded.product import Schedule, autocast, product
-from .dense import check_embedding, features
-from .parameters import set_shard
+from .dense import carry_members, check_embedding, features
+from .parameters import set_shard, shard_of
 from .patches import add_to_note
 
 L = TypeVar("L", bound="ParallelLayer")
@@ -66,13 +66,13 @@ class ParallelLayer(nn.Module):
         if (dense := getattr(layer, name)).is_meta:
             add_to_note(self, dense=layer)
         spec = ParameterSpec(self.mesh, dense.shape, dim, sections, transposed)
-        set_shard(self, name, nn.Parameter(spec.shard(dense), dense.requires_grad), spec)
+        set_shard(self, name, shard_of(dense, name, spec), spec)
         self.shares = spec.split
 
     def _group(self, x: Tensor, width: int | None = None) -> ActiveGroup:
         """The group, after checking the input, whose last dim must have `width` (-1: this replica's share)."""
-        check_tensor(x, "the input")
         group = resolve(self.mesh)
+        check_tensors(group, type(self).__name__, input=x)
         if self.weight.is_meta and not x.is_meta:
             raise ShardValueError(
                 f"the weight of this {type(self).__name__}({self.extra_repr()}) is on the meta device and holds no "
@@ -152,6 +152,7 @@ class ColumnParallelLinear(ParallelLayer):
         self.register_parameter("bias", None)
         if dense.bias is not None:
             self._hold(dense, "bias", 0, sizes)
+        carry_members(dense, self)
 
     @property
     def output_is_split(self) -> bool:
@@ -210,6 +211,7 @@ class RowParallelLinear(ParallelLayer):
         self.input_is_sharded = input_is_sharded
         self._hold(dense, "weight", int(not transposed), sizes, transposed)
         self.register_parameter("bias", dense.bias)
+        carry_members(dense, self)
 
     def _forward(self, input: Tensor) -> Tensor:
         group, sharded = self._group(input, -1 if self.input_is_sharded else self.in_features), self.input_is_sharded
@@ -251,6 +253,8 @@ class VocabParallelEmbedding(ParallelLayer):
         dense = _dense or nn.Embedding(num_embeddings, embedding_dim, padding_idx, device=device, dtype=dtype)
         self.num_embeddings, self.embedding_dim, self.padding_idx = num_embeddings, embedding_dim, dense.padding_idx
         self._hold(dense, "weight", 0, [chunk_sizes(num_embeddings, self.mesh.size())])
+        if _dense is not None:
+            carry_members(dense, self)
 
     @classmethod
     def from_dense(cls: type[L], dense: Any, *, replication_factor: Replicas, **options: Any) -> L:

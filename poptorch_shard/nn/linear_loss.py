@@ -18,7 +18,7 @@ from torch import Tensor
 from ..collectives.compat import eager
 from ..collectives.cuts import WIDER
 from ..collectives.errors import ShardTypeError, ShardValueError
-from ..collectives.functions import check_tensor
+from ..collectives.functions import check_tensors
 from ..collectives.membership import Replicas, resolve
 from ..collectives.pairs import FAN_OUT
 from ..sharded.product import autocast
@@ -53,9 +53,8 @@ def linear_cross_entropy(
     [tensor(0.4402), tensor(0.4402)]
     """
     given = {"hidden": hidden, "weight": weight, "target": target, **({} if bias is None else {"bias": bias})}
-    for name, value in given.items():
-        check_tensor(value, name)
-    group, (hidden, weight) = resolve(replication_factor), autocast(hidden, weight)
+    check_tensors(group := resolve(replication_factor), "linear_cross_entropy", **given)
+    hidden, weight = autocast(hidden, weight)
     fits = weight.ndim == 2 and hidden.shape == (*target.shape, weight.shape[1])
     if not fits or (bias is not None and bias.shape != weight.shape[:1]):
         shapes = ", ".join(f"{name} {tuple(value.shape)}" for name, value in given.items())

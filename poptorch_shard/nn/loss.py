@@ -12,7 +12,7 @@ from torch import Tensor
 from ..collectives.compat import eager, is_any_autocast_enabled
 from ..collectives.cuts import WIDER
 from ..collectives.errors import ShardTypeError, ShardValueError
-from ..collectives.functions import check_tensor
+from ..collectives.functions import check_tensors
 from ..collectives.group import ActiveGroup
 from ..collectives.membership import Replicas, resolve
 from ..collectives.pairs import ALL_REDUCE, MAXIMUM
@@ -47,14 +47,15 @@ def cross_entropy(
     >>> ps.run_replicas(loss, 2)
     [0.4402, 0.4402]
     """
-    check_tensor(logits, "logits")
-    check_tensor(target, "target")
+    group = resolve(replication_factor)
+    check_tensors(group, "cross_entropy", logits=logits, target=target)
     if not logits.ndim or logits.shape[:-1] != target.shape:
-        raise ShardValueError(
+        problem = ShardValueError(
             f"logits of shape {tuple(logits.shape)} need their classes on dim -1 and a target of shape "
             f"{tuple(logits.shape[:-1])}, got {tuple(target.shape)}"
         )
-    group, x = resolve(replication_factor), logits.to(WIDER.get(logits.dtype, logits.dtype))
+        group.refuse(logits, "cross_entropy", problem)
+    x = logits.to(WIDER.get(logits.dtype, logits.dtype))
     targets = Targets(target, x.shape[-1], logits, group, vocab_size, ignore_index, reduction, label_smoothing, sizes)
     return targets.loss(
         targets.shares.mask(x, logits, group, -math.inf),

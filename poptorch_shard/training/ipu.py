@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from ..collectives.compat import Dropout
 from ..collectives.errors import ShardError, ShardValueError
 from ..nn.record import record_of
+from ..nn.summing import summed_in_graph
 from ..plans.pretrained import IGNORED_LABEL, has_pretrained
 from .batches import Batch, map_tensors
 from .settings import Setting, Update
@@ -58,7 +59,8 @@ class _Wrapper(nn.Module):
         self.model, self.finish = model, finish
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        return self.finish(self.model(*args, **kwargs))
+        with summed_in_graph(self.model):
+            return self.finish(self.model(*args, **kwargs))
 
 
 class _Executor:
