@@ -31,7 +31,9 @@ class _Shard:
     """Watches the parameter that holds a shard, also in a copy of the model or in another process."""
 
     def __init__(self, spec: ParameterSpec) -> None:
-        self.spec, self._made_at, self._split_again = spec, held_positions(spec.mesh)[0], False
+        self.spec, self._made_at, self._split_again = spec, 0, False
+        with suppress(ShardError):  # a meta model may be sharded with no replicas running
+            self._made_at = held_positions(spec.mesh)[0]
 
     def __call__(self, parameter: Tensor) -> None:
         before_adopting(check_wrapper)

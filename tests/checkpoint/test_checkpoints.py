@@ -212,7 +212,6 @@ def test_a_failed_save_leaves_the_previous_checkpoint(tmp_path, fault):
     [
         (lambda model: prune.identity(model.mlp[0], "weight"), "mlp.0.weight has been pruned"),
         (lambda model: model._register_state_dict_hook(lambda _, s, *__: {k: v + 0 for k, v in s.items()}), "hook"),
-        (lambda model: model.norm.to("meta"), "norm.weight is on the meta device"),
     ],
 )
 def test_a_shard_is_never_taken_for_a_whole_weight(tmp_path, change, words):

@@ -172,7 +172,8 @@ def test_load_fills_a_meta_model_and_its_optimizer(tmp_path):
         model = copy.deepcopy(on_meta(build, plan(), (2, 2)))
         optimizer, other, mesh = adam(model), adam(model), ps.Mesh.from_shape((2, 2), NAMES)
         step = ps.training_model(model, optimizer, mesh)
-        for call in (model, step, ps.inference_model(model, mesh), lambda *_: ps.save(model, tmp_path / "other")):
+        savers = (lambda *_: ps.save(model, tmp_path / "other"), lambda *_: ps.full_state_dict(model))
+        for call in (model, step, ps.inference_model(model, mesh), *savers):
             with pytest.raises(ps.ShardError, match="embed.weight is on the meta device.*ps.load or ps.materialize"):
                 call(*batch(0))
         with Largest() as largest:
