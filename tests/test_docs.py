@@ -50,7 +50,8 @@ def test_links_lead_somewhere():
         for target, anchor in re.findall(r"\]\(([\w/.]+)(?:#([\w-]+))?\)", page.read_text()):
             assert (page.parent / target).exists(), f"{page.name}: {target}"
             headings = re.findall(r"^#+ (.*)", (page.parent / target).read_text(), re.MULTILINE) if anchor else [""]
-            assert anchor in [heading.lower().replace(" ", "-") for heading in headings], f"{page.name}: {anchor}"
+            anchors = [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+            assert anchor in anchors, f"{page.name}: {anchor}"
         assert page.name == "README.md" or f"docs/{page.name}" in PAGES[0].read_text()
 
 
