@@ -31,6 +31,7 @@ __all__ = ["assert_matches_dense", "assert_replicas_agree"]
 
 # Allowed error, as a fraction of the dense tensor's largest value.
 _TOLERANCES = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 5e-2}
+_DRAWS = ("bernoulli", "rand", "randn", "normal", "uniform", "multinomial", "gumbel_softmax")
 # Where functions other than the dropouts take a rate: its place among the arguments, and its name.
 _DROPOUT_RATES = {"scaled_dot_product_attention": (4, "dropout_p"), "multi_head_attention_forward": (10, "dropout_p")}
 _Results = Mapping[str, "Tensor | None"]
@@ -128,7 +129,7 @@ def _measure(group: Group, trial: _Trial, shard: bool, dropout: bool) -> _Result
     args = inputs if isinstance(inputs, (tuple, list)) else () if isinstance(inputs, Mapping) else (inputs,)
     batch = Batch(tuple(args), dict(inputs) if isinstance(inputs, Mapping) else {})
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-    with nullcontext() if dropout or not trial.training else _WithoutDropout():
+    with nullcontext() if dropout or not trial.training else _WithoutDropout(trial.data_replicas > 1):
         if trial.data_replicas > 1:
             results = _through_steps(model, batch, optimizer, mesh, trial)
         else:
@@ -181,8 +182,17 @@ def _through_steps(
 class _WithoutDropout(TorchFunctionMode):
     """Sets the rate to 0 in torch's dropout and attention functions, through which the modules go too."""
 
+    def __init__(self, is_split: bool) -> None:
+        super().__init__()
+        self._is_split = is_split
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", ""), dict(kwargs or {})
+        if self._is_split and name.rstrip("_").replace("_like", "") in _DRAWS:
+            raise ShardValueError(
+                f"the model calls {name}, and data replicas cannot draw the dense model's random numbers; "
+                "check it without training=True, or without data_replicas"
+            )
         place, keyword = _DROPOUT_RATES.get(name, (1, "p") if "dropout" in name else (None, None))
         if place is not None and len(args) > place:
             args = (*args[:place], 0.0, *args[place + 1 :])

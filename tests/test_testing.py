@@ -78,3 +78,12 @@ def test_a_data_axis_shows_a_loss_that_needs_a_weight():
     check(loss_weight=lambda x, mask: mask.sum())
     with pytest.raises(AssertionError, match="output differs from the dense model's"):
         check()
+
+
+def test_noise_cannot_be_compared_on_a_data_axis():
+    class Noisy(nn.Linear):
+        def forward(self, x):
+            return (super().forward(x) + self.training * torch.randn_like(x)).mean()
+
+    with pytest.raises(ps.ShardError, match="calls randn_like"):
+        ps.testing.assert_matches_dense(lambda: Noisy(3, 3), torch.randn(4, 3), 1, {}, training=True, data_replicas=2)

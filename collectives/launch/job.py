@@ -4,11 +4,17 @@ from __future__ import annotations
 
 import random
 from typing import Any, Callable, Iterable, NamedTuple, NoReturn, Sequence
+from weakref import WeakKeyDictionary
 
 import numpy
 import torch
 
+from ..backends.simulator.scheduler import Globals
 from ..errors import ReplicaLostError, ReplicaTimeoutError
+from ..group import Group, keeps_something
+
+# Where the last job left the generators of a replica that keeps something, and the seed that it was given.
+_left_off: WeakKeyDictionary[Group, tuple[int, Globals]] = WeakKeyDictionary()
 
 
 class Job(NamedTuple):
@@ -19,9 +25,20 @@ class Job(NamedTuple):
     seed: int
     dtype: torch.dtype
 
-    def prepare(self) -> None:
-        """Give the calling replica the state that all start from."""
+    def run(self, group: Group) -> Any:
+        """Call `fn`. A replica that keeps a model goes on with its random numbers, or each step would repeat them."""
+        seed, generators = _left_off.pop(group, (None, None))
+        if generators is not None and seed == self.seed:
+            generators.restore()
+        else:
+            self._seed()
         torch.set_default_dtype(self.dtype)
+        result = self.fn(group, *self.args)
+        if keeps_something(group):
+            _left_off[group] = self.seed, Globals()
+        return result
+
+    def _seed(self) -> None:
         # Not torch.manual_seed, which would also queue seeds for devices that start later in the caller.
         torch.default_generator.manual_seed(self.seed)
         if torch.cuda.is_available():

@@ -36,8 +36,7 @@ class Threads:
             start_no_daemons(threading.current_thread())
             try:
                 fn, args = copier()
-                job.prepare()
-                results[rank] = fn(resolve(self._size), *args)
+                results[rank] = job._replace(fn=fn, args=args).run(resolve(self._size))
             except Cancelled:
                 raise
             except BaseException as error:

@@ -86,9 +86,8 @@ class Worker:
                 "sys.path, or pass it to cloudpickle.register_pickle_by_value"
             ) from error
         torch.set_default_device(None)  # the last job may have set one
-        job.prepare()
         with torch.enable_grad():  # also undoes a set_grad_enabled(False) of this job
-            return job.fn(resolve(self.setup.size), *job.args)
+            return job.run(resolve(self.setup.size))
 
     def _answer(self, run: int, action: Any) -> None:
         self.departures.run = run

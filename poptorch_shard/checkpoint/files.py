@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import warnings
+import zlib
 from contextlib import ExitStack
 from typing import Any
 
@@ -22,6 +23,7 @@ from .reader import Reader
 from .restore import ModelLoader
 from .shares import Share, dense_value
 from .state import ModelState, describe_model
+from .values import as_extra
 from .verify import open_together, verify
 from .writer import Entry, write
 
@@ -63,7 +65,13 @@ def save(
         if optimizer is not None:
             contents = contents._replace(optimizer=describe_optimizer(model, optimizer, shares), random=random)
         metadata = to_metadata(contents)
-        crew.tell()  # so that nothing is written if any replica refuses
+        # This is also the turn at which all hear if one of them refuses, before anything is written.
+        if len(set(crew.tell(zlib.crc32(repr(as_extra(extra)).encode())))) > 1 and not crew.position:
+            warnings.warn(
+                f"`extra` differs between replicas, and only the first one's is saved: {extra!r:.100}. "
+                "To keep a value of each, gather them into one list first",
+                stacklevel=2,
+            )
 
         def write_file(entries: list[Entry]) -> None:
             crew.show_progress("Saving", sum(entry.nbytes for entry in entries))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from typing import Iterable
 
 import torch.distributed as dist
@@ -53,6 +54,16 @@ def _check_devices(wrapper: DataParallel[nn.Module], *_: object) -> None:
         raise ShardValueError(
             f"DataParallel would run this replica's shards on the devices {wrapper.device_ids} at once, and mix up "
             "their collectives. Give each replica one device, and use a data axis with ps.training_model"
+        )
+
+
+def warn_of_trainer(model: nn.Module, *_: object) -> None:
+    """Runs before a sharded model. Where accelerate sees no other replica it adds no DDP, and so gets no error."""
+    if model.training and getattr(model, "_is_accelerate_prepared", False):
+        warnings.warn(
+            "accelerate or Trainer has prepared this sharded model. They clip by the norm of one replica's shards, "
+            "which gives a wrong update. Train with ps.training_model, or clip only with ps.clip_grad_norm_",
+            stacklevel=1,
         )
 
 

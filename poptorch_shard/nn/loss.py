@@ -20,8 +20,8 @@ from ..layout.placements import chunk_sizes
 from ..layout.sections import Sections
 from .layers import check_range, own_indices
 
-# Is told each loss and, for a mean, its count. A step weights the parts of a batch by that.
-on_loss: ContextVar[Callable[[Tensor, Tensor | None], None] | None] = ContextVar("on_loss", default=None)
+# Is told each loss, its count and whether it is a mean. A step weights the parts of a batch by that.
+on_loss: ContextVar[Callable[[Tensor, Tensor, bool], None] | None] = ContextVar("on_loss", default=None)
 
 
 @eager
@@ -107,12 +107,12 @@ class Targets:
         loss = totals[0].log() - (1 - smoothing) * totals[1]
         if smoothing:
             loss = loss - smoothing / self._vocab_size * totals[2]
-        loss, count = loss.masked_fill(~counted, 0), counted.sum() if self._reduction == "mean" else None
+        loss, count, is_mean = loss.masked_fill(~counted, 0), counted.sum(), self._reduction == "mean"
         if self._reduction != "none":
-            loss = loss.sum() if count is None else loss.sum() / count
+            loss = loss.sum() / count if is_mean else loss.sum()
         loss = loss.to(dtype)
         if (listener := on_loss.get()) is not None:
-            listener(loss, count)
+            listener(loss, count, is_mean)
         return loss
 
 

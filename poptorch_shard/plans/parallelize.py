@@ -10,10 +10,10 @@ from torch import nn
 from ..collectives.compat import own_parameters
 from ..collectives.errors import ShardTypeError, ShardValueError
 from ..layout.mesh import Axis, Mesh, as_mesh, torch_device
-from ..nn.data_parallel import refuse_early_wrappers
+from ..nn.data_parallel import refuse_early_wrappers, warn_of_trainer
 from ..nn.layers import ParallelLayer
 from ..nn.parameters import set_shard
-from ..nn.patches import add_to_note, mark_replaced, note_of, override, undone_on_error
+from ..nn.patches import add_to_note, around_calls, mark_replaced, note_of, override, undone_on_error
 from ..nn.record import conflict, full_name, holders, record_of
 from ..nn.state_dicts import check_before_loading
 from ..nn.styles import Column, Style, Vocab
@@ -75,6 +75,8 @@ def parallelize(model: M, mesh: Mesh, plan: Mapping[str, Style] | None = None, *
     add_to_note(model, mesh=mesh, axis=line, is_for_sizing=is_for_sizing(model, mesh))
     if has_meta(model):
         refuse_use_while_meta(model)
+    if line.size() > 1:
+        around_calls(model, before=warn_of_trainer)
     attach_streams(model)
     return model
 

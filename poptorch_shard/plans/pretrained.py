@@ -59,3 +59,8 @@ def labels_of(output: object, loss: object, named: Mapping[str, Any]) -> int | N
     labels = _argument(named, "labels")
     is_own = hasattr(output, "to_tuple") and getattr(output, "loss", None) is loss
     return int((labels != IGNORED_LABEL).sum()) if is_own and isinstance(labels, Tensor) else None
+
+
+def compares_rows(output: object) -> bool:
+    """Whether the output's loss has a term that balances experts over all the rows that the model saw."""
+    return getattr(output, "aux_loss", None) is not None

@@ -1,11 +1,12 @@
 """Finds out what a loss is a mean over, by watching it being computed.
 
 A model may shift, mask or weight its labels in any way, so they do not tell. But whatever it does ends in a
-cross-entropy, which shows the count; and from there to the loss are only a few operations to follow:
+cross-entropy, and from there to the loss are only a few operations to follow. They show what the sum of its
+terms is divided by. A constant factor in that does no harm, since every part of the batch has it:
 
-    F.cross_entropy(logits, labels)                       a mean over the labels that are not ignored
-    F.cross_entropy(..., reduction="none").sum() / n      a mean over n
-    0.5 * either                                          the same
+    F.cross_entropy(logits, labels)                       n, the labels that are not ignored
+    F.cross_entropy(..., reduction="none").sum() / m      m
+    0.5 * F.cross_entropy(logits, labels) * n / rows      2 * rows
     either + anything else                                no plain mean
 """
 
@@ -21,19 +22,20 @@ from torch.overrides import TorchFunctionMode
 from ..collectives.compat import eager
 from ..nn.loss import on_loss
 
-_LOSSES = (F.cross_entropy, F.nll_loss)
+_LOSSES = tuple(getattr(F, name) for name in ("cross_entropy", "nll_loss", "linear_cross_entropy") if hasattr(F, name))
 _SIGNATURES = {loss: inspect.signature(loss) for loss in _LOSSES}
 _DIVISIONS = ("div", "truediv", "itruediv", "true_divide")
-_SCALINGS = (*_DIVISIONS, "mul", "rmul", "imul", "neg")
-_SAME_VALUE = ("to", "float", "double", "type_as", "clone", "detach", "view", "reshape", "squeeze", "mean", "sum")
+_PRODUCTS = ("mul", "rmul", "imul")
+_SAME_SUM = ("to", "float", "double", "type_as", "clone", "detach", "view", "reshape", "squeeze", "sum", "neg")
 
 
 class Origin(NamedTuple):
-    """How a value comes from cross-entropies."""
+    """How a value comes from cross-entropies: the sum of their terms, times `factors`, over `divisors`."""
 
-    counts: tuple[Any, ...] = ()  # what each mean in it is over; none for terms or a sum, not yet divided
-    is_plain: bool = True  # whether it is a multiple of one mean, and nothing else
-    is_quotient: bool = False  # whether the model did the dividing itself
+    labels: tuple[Any, ...]  # how many each cross-entropy counted
+    divisors: tuple[Any, ...] = ()
+    factors: tuple[Any, ...] = ()
+    is_plain: bool = True  # whether that is all there is to it
 
 
 class LossWatcher(TorchFunctionMode):
@@ -44,15 +46,15 @@ class LossWatcher(TorchFunctionMode):
         self._found: dict[int, tuple[Tensor, Origin]] = {}  # it holds the tensor, so that no other gets its id
 
     def __enter__(self) -> Any:
-        self._token = on_loss.set(self._note_split_loss)
+        self._token = on_loss.set(self._note_loss)
         return super().__enter__()  # type: ignore[no-untyped-call]
 
     def __exit__(self, *exception: Any) -> None:
         on_loss.reset(self._token)
         super().__exit__(*exception)  # type: ignore[no-untyped-call]
 
-    def _note_split_loss(self, loss: Tensor, count: Tensor | None) -> None:
-        self._found[id(loss)] = loss, Origin(() if count is None else (count,))
+    def _note_loss(self, loss: Tensor, count: Any, is_mean: bool) -> None:
+        self._found[id(loss)] = loss, Origin((count,), (count,) if is_mean else ())
 
     def origin_of(self, value: object) -> Origin | None:
         """None for what does not depend on a cross-entropy."""
@@ -66,39 +68,48 @@ class LossWatcher(TorchFunctionMode):
     @eager
     def _follow(self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         out = func(*args, **kwargs)
-        if isinstance(out, Tensor) and out.is_floating_point():
-            origin = _of_loss(func, args, kwargs) if func in _LOSSES else self._of_result(func, args, out)
+        if func in _LOSSES:
+            call = _SIGNATURES[func].bind(*args, **kwargs)
+            call.apply_defaults()
+            self._note_loss(out, _count(call.arguments), call.arguments["reduction"] == "mean")
+        elif isinstance(out, Tensor) and out.is_floating_point():
+            origin = self._of_result(getattr(func, "__name__", "").strip("_"), args, out)
             if origin is not None:
                 self._found[id(out)] = out, origin
         return out
 
-    def _of_result(self, func: Callable[..., Any], args: Any, out: Tensor) -> Origin | None:
+    def _of_result(self, name: str, args: Any, out: Tensor) -> Origin | None:
         operands = [each for arg in args for each in (arg if isinstance(arg, (list, tuple)) else [arg])]
-        origins = [origin for origin in map(self.origin_of, operands) if origin is not None]
-        if not origins:
+        known = [(each, origin) for each in operands if (origin := self.origin_of(each)) is not None]
+        if not known:
             return None
-        name, counts = getattr(func, "__name__", "").strip("_"), tuple(n for each in origins for n in each.counts)
-        divides = name in _DIVISIONS and self.origin_of(args[0]) is not None
-        if not counts:
-            if out.numel() == 1 and name == "mean":
-                return Origin((args[0].numel(),))
-            if not out.ndim and divides and len(origins) == 1:
-                return Origin((args[1],), is_quotient=True)
-            return Origin()
-        constant = not any(isinstance(each, Tensor) and self.origin_of(each) is None for each in operands)
-        scales = constant and name in _SCALINGS and (divides or name not in _DIVISIONS)
-        if len(origins) == 1 and (scales or name in _SAME_VALUE):
-            return origins[0]
-        return Origin(counts, False, any(each.is_quotient for each in origins))
+        x, origin = known[0]
+        if len(known) == 1 and x is args[0] and name in _SAME_SUM:
+            return origin
+        if len(known) == 1 and name == "mean":
+            return origin._replace(divisors=(*origin.divisors, x.numel() // (out.numel() or 1))) if x.ndim else origin
+        other = next((each for each in operands if each is not x), None)
+        is_number = isinstance(other, (int, float)) or getattr(other, "ndim", None) == 0
+        if len(known) == 1 and is_number and not (origin.divisors and getattr(other, "requires_grad", False)):
+            if name in _DIVISIONS and x is args[0]:
+                return origin._replace(divisors=(*origin.divisors, other))
+            if name in _PRODUCTS:
+                return origin._replace(factors=(*origin.factors, other))
+        labels = tuple({id(count): count for _, each in known for count in each.labels}.values())
+        if any(not each.is_plain or _is_finished(value, each) for value, each in known):
+            return Origin(labels, is_plain=False)
+        return origin._replace(labels=labels) if out.ndim else Origin(labels)
 
 
-def _of_loss(func: Any, args: Any, kwargs: dict[str, Any]) -> Origin | None:
-    call = _SIGNATURES[func].bind(*args, **kwargs)
-    call.apply_defaults()
-    target, class_weights = call.arguments["target"], call.arguments["weight"]
+def _is_finished(value: Tensor, origin: Origin) -> bool:
+    """Whether `value` is a mean, as opposed to terms that are yet to be added."""
+    return bool(origin.divisors) and (not value.ndim or origin.divisors[0] is origin.labels[0])
+
+
+def _count(arguments: dict[str, Any]) -> Any:
+    """What torch's loss with these arguments divides by, if it takes the mean."""
+    target, class_weights, ignored = (arguments[name] for name in ("target", "weight", "ignore_index"))
     if target.is_floating_point():  # probabilities, of which none is ignored
-        return None
-    if call.arguments["reduction"] != "mean":
-        return Origin()
-    counted = target != call.arguments["ignore_index"]
-    return Origin((counted.sum() if class_weights is None else class_weights[target[counted]].sum(),))
+        return target.numel() // target.shape[min(1, target.ndim - 1)]
+    counted = target != (-100 if ignored is None else ignored)
+    return counted.sum() if class_weights is None else class_weights[target[counted]].sum()

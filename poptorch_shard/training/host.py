@@ -19,6 +19,7 @@ from ..collectives.pairs import ALL_REDUCE
 from ..collectives.runtime import note_failed_step
 from ..layout.mesh import Mesh
 from ..layout.placements import even_sizes
+from ..nn import fsdp
 from ..nn.patches import add_to_note, note_of
 from ..nn.record import device_of
 from ..nn.streams import leave, private_random
@@ -88,6 +89,7 @@ class Training(_Step):
             [] if self._is_whole else [each for each in self._model.named_modules() if isinstance(each[1], BatchNorm)]
         )
         self.grad_norm: Tensor | None = None
+        fsdp.return_freed_memory(self._model)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Tensor:
         model, data, batch = self._model, self._data, Batch(args, kwargs)
@@ -167,7 +169,13 @@ class Inference(_Step):
             scale = Scale(part, rows, self._loss_weight, is_whole_batch=False)
             with scale.watching:
                 output = self._model(*part.args, **part.kwargs)
-        return join(output, rows, self._data, scale, self._total, self._local)
+
+        def again(count: int) -> Any:
+            first = next(batch.parts([count]))[0].to(device_of(self._model))
+            with _noting_failure(self._mesh):
+                return self._model(*first.args, **first.kwargs)
+
+        return join(output, rows, self._data, scale, self._total, None if self._local else again)
 
 
 @contextmanager

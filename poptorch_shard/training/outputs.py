@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from numbers import Integral, Real
-from typing import Any, Sequence
+from typing import Any, Callable, Sequence
 
 import numpy
 import torch
@@ -20,8 +20,12 @@ from .batches import leaves, map_leaves, tensors_in
 from .weighting import Scale, Total
 
 
-def join(output: Any, rows: int, data: Mesh, scale: Scale, total: Total, local: bool) -> Any:
-    """The whole batch's `output`; if `local`, just its means. A replica with no `rows` has run on one stand-in."""
+def join(output: Any, rows: int, data: Mesh, scale: Scale, total: Total, again: Callable[[int], Any] | None) -> Any:
+    """The whole batch's `output`. A replica with no `rows` has run on one stand-in.
+
+    `again(n)` is the output for the batch's first `n` rows. Local batches have None: only means are joined.
+    """
+    local = again is None
     ran_on = rows or 1
 
     def has_an_item_per_row(value: Any) -> bool:
@@ -41,7 +45,7 @@ def join(output: Any, rows: int, data: Mesh, scale: Scale, total: Total, local: 
         if local:
             return ["own", None]
         if isinstance(value, (list, tuple)):
-            is_list = isinstance(value, list) and _is_json(value)  # a tuple may be that long by chance
+            is_list = isinstance(value, list) and _as_json(value) is not None  # a tuple may be that long by chance
             return ["items", value] if is_list else ["refused", "has an item for each row"]
         if isinstance(value, (Tensor, Integral)) and not isinstance(value, bool):
             return ["refused", "is an integer, which may be a count, a maximum or a constant"]
@@ -49,8 +53,18 @@ def join(output: Any, rows: int, data: Mesh, scale: Scale, total: Total, local: 
             return ["refused", "is a NumPy array"]
         return ["same", value] if isinstance(value, (str, bool)) else ["own", None]
 
-    mine = {path: describe(value) for path, value in leaves(output, "output", has_an_item_per_row).items()}
-    sizes, told = zip(*resolve(data).exchange([rows, {p: d for p, d in mine.items() if not local or d[0] == "mean"}]))
+    found = leaves(output, "output", has_an_item_per_row)
+    mine = {path: describe(value) for path, value in found.items()}
+    plain = {path: _as_json(found[path]) for path, (kind, _) in mine.items() if kind in ("items", "refused")}
+    shared = {path: each for path, each in mine.items() if not local or each[0] == "mean"}
+    sizes, told, plains = zip(*resolve(data).exchange([rows, shared, plain]))
+    # ["cat", "dog"] from every part of two rows may be a constant. Another number of rows shows whether it is.
+    alike = {p: value for p, value in plain.items() if value is not None and all(t.get(p) == value for t in plains)}
+    if alike and again is not None and sum(sizes) > 1:
+        other = leaves(again(1 if max(sizes) > 1 else 2), "output", lambda value: _as_json(value) in alike.values())
+        for path in (path for path, value in alike.items() if _as_json(other.get(path)) == value):
+            for each in (mine, *told):
+                each[path] = ["constant", None]
     for path in {path: None for theirs in told for path in theirs}:
         _check(path, [theirs.get(path, ["missing", None]) for theirs in told], sizes)
 
@@ -60,6 +74,8 @@ def join(output: Any, rows: int, data: Mesh, scale: Scale, total: Total, local: 
         if kind == "mean":
             amount = mine[path][1].amount
             return _mean(value, amount / (total(facts, path) or float("nan")), amount, data)
+        if kind == "constant":
+            return value
         if kind == "items":
             return [item for items in facts for item in items]
         own = value[:0] if not rows and (kind == "rows" or isinstance(value, (list, tuple))) else value
@@ -99,9 +115,11 @@ def _is_float(value: Any) -> bool:
     return isinstance(value, Real) and not isinstance(value, Integral)
 
 
-def _is_json(items: Sequence[Any]) -> bool:
-    """Whether the items come back equal from another replica."""
+def _as_json(value: Any) -> Any:
+    """A number or a list that comes back equal from another replica, or None."""
+    value = value.item() if isinstance(value, Tensor) and not value.ndim else value
+    value = list(value) if isinstance(value, tuple) else value
     try:
-        return bool(json.loads(json.dumps(items)) == list(items))
+        return value if json.loads(json.dumps(value)) == value else None
     except TypeError:
-        return False
+        return None

@@ -23,9 +23,11 @@ class Weight(NamedTuple):
     """What one part's loss is a mean over. Replicas exchange it as a list."""
 
     amount: float
-    per_row: float = 1.0  # the labels that were counted, for each row
-    is_sure: bool = True
+    rows: int = 1
+    labels: float | None = None  # how many its cross-entropies counted, if it has any
+    doubt: str = ""  # about the amount: "", "if uneven" or "always"
     is_whole: bool = False  # whether the model has divided by the whole batch's count already
+    is_zero: bool = False  # whether the loss is 0, as a model's guard against NaN makes a mean over nothing
 
 
 class Scale:
@@ -36,22 +38,42 @@ class Scale:
         self._given = 1.0 if is_whole_batch else 0.0 if not rows else None
         if self._given is None and loss_weight is not None:
             self._given = check_weight("loss_weight's result", loss_weight(*part.args, **part.kwargs))
-        may_be_labels = self._given is None and any(not x.is_floating_point() for x in tensors_in(part))
+        tensors = tensors_in(part) if self._given is None else []
+        may_be_labels = len(tensors) > 1 or any(not x.is_floating_point() for x in tensors)
         self._watcher = LossWatcher() if may_be_labels else None
         self.watching: Any = self._watcher or nullcontext()
 
-    def weigh(self, loss: object, output: object, is_users_choice: bool = False) -> Weight:
+    def weigh(self, loss: Any, output: object, is_users_choice: bool = False) -> Weight:
         """The weight of `loss`, which is in the model's `output`, or which the user's `loss_fn` made of it."""
         if self._given is not None:
             return Weight(self._given)
+        rows, named = self._rows, self._part.named()
         origin = self._watcher and self._watcher.origin_of(loss)
-        if origin and origin.counts:
-            counts = [float(count) for count in origin.counts]
-            whole = origin.is_quotient and counts == [pretrained.whole_count(self._part.named())]
-            amount = counts[0] if len(counts) == 1 else self._rows
-            return Weight(amount, sum(counts) / self._rows, origin.is_plain and not is_users_choice, whole)
-        labels = pretrained.labels_of(output, loss, self._part.named())  # of a fused or compiled loss, say
-        return Weight(self._rows) if labels is None else Weight(labels, labels / self._rows, is_sure=False)
+        own_labels = pretrained.labels_of(output, loss, named)
+        if not origin:
+            if own_labels is not None:  # of a fused or compiled loss, say
+                return Weight(own_labels, rows, own_labels, "if uneven")
+            return Weight(rows, rows, is_zero=bool(self._watcher and loss == 0))
+        labels, factor = sum(map(float, origin.labels)), math.prod(map(_size, origin.factors))
+        if not origin.is_plain or not factor:
+            mostly_one_mean = own_labels is not None and len(origin.labels) == 1
+            doubt = "always" if pretrained.compares_rows(output) else "if uneven"
+            return Weight(labels if mostly_one_mean else rows, rows, labels, doubt)
+        if not origin.divisors and not origin.factors:  # a sum
+            return Weight(rows, rows, labels, "always")
+        amount = math.prod(map(_size, origin.divisors)) / factor
+        doubt, is_whole = "if uneven" if is_users_choice else "", False
+        if len(origin.divisors) == 1 and (divisor := origin.divisors[0]) is not origin.labels[0]:
+            numbers = [x for x in named.values() if type(x) in (int, float) or getattr(x, "ndim", None) == 0]
+            is_argument = isinstance(divisor, Tensor) and any(x is divisor for x in numbers)
+            is_whole = is_argument or _size(divisor) == pretrained.whole_count(named)
+            if not is_whole and _size(divisor) in map(_size, numbers):  # it may be that argument
+                doubt = "always"
+        return Weight(amount, rows, labels, doubt, is_whole, bool(loss == 0))
+
+
+def _size(number: Any) -> float:
+    return abs(float(number.detach() if isinstance(number, Tensor) else number))
 
 
 class Total:
@@ -62,16 +84,42 @@ class Total:
 
     def __call__(self, weights: Sequence[Sequence[Any]], what: str) -> float:
         parts = [Weight(*weight) for weight in weights]
-        alike = all(math.isclose(part.per_row, parts[0].per_row) and not part.is_whole for part in parts)
-        if not (alike or all(part.is_sure for part in parts) or self._has_warned):
+        rest = [part for part in parts if part.labels and not part.is_zero]
+        if len(parts) > 1 and not self._has_warned and _is_in_doubt(parts, rest):
             self._has_warned = True
             warnings.warn(
-                f"the parts of this batch count different numbers of labels, and {what} is not known to be one "
-                "plain mean over them, so it may differ from the whole batch's. Pass loss_weight=, a function of "
-                "one part's arguments that gives the count that its loss is a mean over",
+                f"{what} is not known to be one plain mean over the parts of this batch, so it may differ from the "
+                "whole batch's. Pass loss_weight=, a function of one part's arguments that gives the count that "
+                "its loss is a mean over",
                 stacklevel=3,
             )
-        return next((part.amount for part in parts if part.is_whole), sum(part.amount for part in parts))
+        counted = [part for part in parts if not (part.is_zero and rest) or _is_in_line(part, rest)]
+        return next((part.amount for part in parts if part.is_whole), sum(part.amount for part in counted))
+
+
+def _is_in_line(part: Weight, rest: Sequence[Weight]) -> bool:
+    """Whether a part whose loss is 0 was divided as the others were. If not, a guard has replaced a count of 0."""
+    return part.labels is not None and any(_follows([part, *rest], "amount", by) for by in ("labels", "rows"))
+
+
+def _is_in_doubt(parts: Sequence[Weight], rest: Sequence[Weight]) -> bool:
+    doubts, seen = {part.doubt for part in parts}, [part for part in parts if part.labels is not None]
+    if "always" in doubts or (rest and any(part.labels is None and not part.is_zero for part in parts)):
+        return True
+    if "if uneven" in doubts:
+        return not _follows(seen, "labels", "rows") or any(part.is_whole for part in parts)
+    if not rest or rest[0].is_whole:
+        return False
+    if all(part.amount == part.labels for part in rest):  # with one label a row, is a divisor of 1 the rows or a guard?
+        return any(part.is_zero and part.labels == 0 and _is_in_line(part, rest) for part in parts)
+    is_constant = len({part.amount for part in rest}) == 1  # a sum over a constant is no mean
+    return is_constant and not any(_follows(rest, "amount", by) for by in ("labels", "rows"))
+
+
+def _follows(parts: Sequence[Weight], field: str, by: str) -> bool:
+    """Whether `field` is in proportion to `by`."""
+    pairs = [(getattr(part, field), getattr(part, by)) for part in parts]
+    return all(math.isclose(a * pairs[-1][1], b * pairs[-1][0], rel_tol=1e-6) for a, b in pairs)
 
 
 def check_weight(name: str, value: Any) -> float:

@@ -142,3 +142,13 @@ def test_without_strict_the_rest_loads_and_a_warning_names_what_did_not(tmp_path
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         ps.load(source, tmp_path / "file", strict=False)
+
+
+def test_an_extra_that_differs_between_replicas_gets_a_warning(tmp_path):
+    def body(group):
+        model = ps.parallelize(nn.Sequential(nn.Linear(2, 3)), ps.Mesh([0, 1, 2]), {"0": ps.nn.Column()})
+        ps.save(model, tmp_path / "file", extra={"row": group.rank})
+        return ps.load(model, tmp_path / "file")
+
+    with pytest.warns(UserWarning, match="only the first one's is saved: {'row': 0}"):
+        assert run(body, 3) == [{"row": 0}] * 3

@@ -125,3 +125,14 @@ def test_transformers_trainer_under_torchrun(tmp_path):
     (tmp_path / "script.py").write_text(TRAINER)
     done = torchrun(2, tmp_path / "script.py", tmp_path)
     assert done.returncode == 0 and done.stdout.count("DistributedDataParallel spans replicas 0, 1") == 2, done.stderr
+
+
+def test_a_trainer_that_sees_no_other_replica_gets_a_warning():
+    accelerate = pytest.importorskip("accelerate")
+
+    def body(_):
+        model = ps.parallelize(nn.Sequential(nn.Linear(4, 6)), ps.Mesh([0, 1]), {"0": ps.nn.Column()})
+        accelerate.Accelerator(cpu=True).prepare(model)(torch.ones(1, 4))
+
+    with pytest.warns(UserWarning, match="clip by the norm of one replica's shards"):
+        run(body, 2)

@@ -229,6 +229,14 @@ def test_outputs_are_joined(rows):
         assert tuple(others) == fn(X[:rows])[1:]
 
 
+@pytest.mark.parametrize("rows", [6, 3, 2])
+def test_constants_stay_even_if_they_are_as_long_as_a_part(rows):
+    def fn(x):
+        return 5, torch.tensor(7), ["cat", "dog"], (0.5, 0.25), ["one"], [0] * len(x)
+
+    assert evaluate(fn, rows) == [fn(X[:rows])] * 3
+
+
 @pytest.mark.parametrize(
     ("fn", "words"),
     [

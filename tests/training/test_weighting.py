@@ -81,6 +81,12 @@ LOSSES = {
     "masked by hand": lambda logits, labels: (each(logits, labels) * (labels > 1)).sum() / (labels > 1).sum(),
     "mean of rows": lambda logits, labels: (each(logits, labels).sum(1) / (labels >= 0).sum(1).clamp(1)).mean(),
     "sum by rows": lambda logits, labels: each(logits, labels).sum() / len(labels),
+    "a clamped count": lambda logits, labels: each(logits, labels).sum() / (labels >= 0).sum().clamp(1),
+    "a clamped mask": lambda logits, labels: (each(logits, labels) * (labels > 1)).sum() / max((labels > 1).sum(), 1),
+    "0 if empty": lambda logits, labels: F.cross_entropy(logits, labels) if labels.max() >= 0 else logits.sum() * 0,
+    "a reciprocal": lambda logits, labels: each(logits, labels).sum() * (1 / (labels >= 0).sum().double()),
+    "two divisions": lambda logits, labels: each(logits, labels).sum() / 6 / len(labels),
+    "two means": lambda logits, labels: each(logits, labels).mean(0).mean(),
     "no cross-entropy": lambda logits, labels: logits.square().mean(),
     "an unused one": lambda logits, labels: (F.cross_entropy(logits, labels), logits.square().mean())[1],
 }
@@ -89,6 +95,34 @@ LOSSES = {
 @pytest.mark.parametrize("name", LOSSES)
 def test_padded_uneven_parts_give_the_dense_step_and_outputs(name):
     check(LOSSES[name], [6, 2, 5, 0, 0, 4, 3])  # one data replica counts no label
+
+
+def test_counts_that_a_model_takes_in_other_ways():
+    lengths, targets = [6, 2, 5, 1, 1, 4, 3], torch.rand(5, 5, dtype=torch.float64).softmax(-1)
+    check(lambda z, labels: F.cross_entropy(z, labels) * (labels >= 0).sum().item() / len(labels), lengths)
+    check(lambda z, labels: F.cross_entropy(z.mT[labels >= 0], targets[labels[labels >= 0]]), lengths)
+    if hasattr(F, "linear_cross_entropy"):
+        check(lambda z, labels: F.linear_cross_entropy(z.mT.flatten(0, 1), targets, labels.flatten()), lengths)
+    with pytest.warns(UserWarning, match="loss_weight="):  # with one row in each part, this looks like one mean
+        loss, batch = lambda z, labels: sum(map(F.cross_entropy, z.mT, labels)) / len(z), padded([6, 2, 5])
+        actual = run(sharded_step, 3, loss, batch, (3, 1), 1, {})
+    assert_close(actual[0], dense_step(loss, batch))
+
+
+@pytest.mark.parametrize("kind", [torch.tensor, int])
+def test_a_sum_over_a_count_that_is_passed_in(kind):
+    class Model(Tagger):
+        def forward(self, x, labels, count):
+            return super().forward(x, labels.long())["loss"] / count
+
+    model, (x, labels) = Model(nn.CrossEntropyLoss(reduction="sum")), padded([6, 2, 1, 4])
+    batch = x, labels.double(), kind(13)
+    step = ps.training_model(model, torch.optim.SGD(model.parameters(), lr=0), ps.Mesh([0]), accumulation_steps=2)
+    if kind is int:  # which cannot be told from an equal number
+        with pytest.warns(UserWarning, match="loss_weight="):
+            step(*batch)
+    else:
+        assert_close(step(*batch), model(*batch))
 
 
 @pytest.mark.parametrize("rows", [3, 1])

@@ -23,7 +23,7 @@ class Cancelled(BaseException):
     """Unwinds a replica after Ctrl-C or a timeout."""
 
 
-class _Globals:
+class Globals:
     """A snapshot of what each process has to itself but threads share."""
 
     def __init__(self) -> None:
@@ -59,7 +59,7 @@ class Scheduler:
         """Call `main(rank)`, which returns how the replica ended, on every replica."""
         if torch.cuda.is_available():
             torch.cuda.init()  # else the first snapshots would lack the CUDA generators
-        callers = _Globals()
+        callers = Globals()
         threads = [
             threading.Thread(target=self._replica, args=(rank, main, callers), name=f"replica-{rank}", daemon=True)
             for rank in range(self.size)
@@ -86,7 +86,7 @@ class Scheduler:
         """Let others run until one of them calls `wake(rank)`."""
         if self.cancelled:
             raise Cancelled
-        mine = _Globals()
+        mine = Globals()
         self.waiting[rank] = header
         self._hand_over(rank)
         self._take_turn(rank, mine)
@@ -98,7 +98,7 @@ class Scheduler:
         if self.waiting.pop(rank, None) is not None and error is not None:
             self._errors[rank] = error
 
-    def _replica(self, rank: int, main: Callable[[int], str], start: _Globals) -> None:
+    def _replica(self, rank: int, main: Callable[[int], str], start: Globals) -> None:
         try:
             self._take_turn(rank, start)
             # Otherwise all replicas' backward passes share one thread per GPU, and the first wait blocks it.
@@ -109,7 +109,7 @@ class Scheduler:
         except Cancelled:
             pass
 
-    def _take_turn(self, rank: int, state: _Globals) -> None:
+    def _take_turn(self, rank: int, state: Globals) -> None:
         self._gates[rank].acquire()
         if self.cancelled:
             raise Cancelled

@@ -77,6 +77,20 @@ def test_a_pool_keeps_a_model_on_its_groups_until_a_run_fails(backend):
     assert run(lambda group: hasattr(group, "model"), 3, backend=backend) == [False] * 3
 
 
+@pytest.mark.parametrize("backend", CPU_BACKENDS)
+def test_replicas_that_keep_something_go_on_with_their_random_numbers(backend):
+    def draw(group, keep):
+        group.kept = 1
+        if not keep:
+            del group.kept
+        return torch.rand(1).item()
+
+    torch.manual_seed(5)
+    first, second = torch.rand(1).item(), torch.rand(1).item()
+    drawn = [run(draw, 3, keep, backend=backend) for keep in (True, False, False)]
+    assert drawn == [[first] * 3, [second] * 3, [first] * 3]
+
+
 @pytest.mark.parametrize("backend", ["shm", "gloo"])
 def test_destroyed_process_groups_are_released(backend):
     def body(group):
