@@ -21,28 +21,28 @@ from ..collectives.errors import ShardError, ShardValueError
 
 _SCRATCH = re.compile(r"\..+\.saving-on-(?P<host>.*)-(?P<pid>\d{1,9})-\w+", re.DOTALL)
 _IDLE_SECONDS = 3600  # some network file systems do not show one host's locks to another
-_POLL_SECONDS = 0.05
+POLL_SECONDS = 0.05
 
 
 @contextmanager
 def replacing(path: str, while_waiting: Callable[[], object]) -> Iterator[BinaryIO]:
     """A new file, which takes the place of `path` if the block ends well. Calls a function until it is on the disk."""
     try:
-        mode = _mode_of_target(path)
+        mode = mode_of_target(path)
         folder, name = os.path.split(os.path.realpath(path))
         os.makedirs(folder, exist_ok=True)
-        _wait_for(lambda: _remove_abandoned(folder), while_waiting)
+        wait_for(lambda: _remove_abandoned(folder), while_waiting)
         with _scratch(folder, name) as file:
             if mode is not None:
                 os.chmod(file.name, mode)
             yield file
             file.flush()
-            _wait_for(lambda: _commit(file, folder, name), while_waiting)
+            wait_for(lambda: _commit(file, folder, name), while_waiting)
     except OSError as error:
         raise ShardError(f"{error}; the previous file, if any, is unchanged") from error
 
 
-def _mode_of_target(path: str) -> int | None:
+def mode_of_target(path: str) -> int | None:
     """The permissions to keep. Renaming would replace anything, so this refuses what a plain write would not."""
     if os.path.basename(path) in ("", ".", "..") or os.path.isdir(path):
         example = os.path.join(path, "model.safetensors")
@@ -96,15 +96,20 @@ def _remove_abandoned(folder: str) -> None:
 def _commit(file: BinaryIO, folder: str, name: str) -> None:
     os.fsync(file.fileno())
     os.replace(file.name, os.path.join(folder, name))
-    with suppress(OSError):  # not every system can sync a folder
-        descriptor = os.open(folder, os.O_RDONLY)
+    sync(folder)
+
+
+def sync(path: str, required: bool = False) -> None:
+    """Wait until a file or folder is on the disk. Not every system can sync a folder."""
+    with suppress(*[] if required else [OSError]):
+        descriptor = os.open(path, os.O_RDONLY)
         try:
             os.fsync(descriptor)
         finally:
             os.close(descriptor)
 
 
-def _wait_for(action: Callable[[], None], while_waiting: Callable[[], object]) -> None:
+def wait_for(action: Callable[[], object], while_waiting: Callable[[], object]) -> None:
     """Run `action` on a thread. An executor would refuse to in an `atexit` handler, where people save."""
     errors: list[BaseException] = []
     done = threading.Event()
@@ -120,7 +125,7 @@ def _wait_for(action: Callable[[], None], while_waiting: Callable[[], object]) -
         threading.Thread(target=run, name="checkpoint-sync").start()
     except RuntimeError:  # there, Python 3.12 starts no threads either
         run()
-    while not done.wait(_POLL_SECONDS):
+    while not done.wait(POLL_SECONDS):
         while_waiting()
     if errors:
         raise errors[0]

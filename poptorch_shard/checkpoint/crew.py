@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import sys
 import time
-from contextlib import suppress
-from typing import Any, Iterable
+from contextlib import contextmanager, suppress
+from typing import Any, Callable, Iterable, Iterator, TypeVar
 
 import torch.distributed as dist
 from torch import nn
@@ -16,19 +16,22 @@ from ..collectives.runtime import thread
 from ..layout.mesh import Mesh, as_line, exchange_over, is_running, whole_mesh
 from ..nn import fsdp
 from ..nn.record import record_of
+from .atomic import wait_for
+
+T = TypeVar("T")
 
 _SLICE_SECONDS = 0.1  # how long a replica works before it tells the others that it still does
 _BAR_DELAY_SECONDS = 1.0
 
 
 class Crew:
-    """The members of a model's mesh, or this replica alone, inside a `with` block.
+    """The members of a mesh or of a model's, or this replica alone, inside a `with` block.
 
     In the block they communicate by `tell`. A member that raises takes one more turn on its way out, with its
     error as the message. That meets the others' next `tell`, whichever it is, or the end of their block.
     """
 
-    def __init__(self, model: nn.Module, context: str) -> None:
+    def __init__(self, model: nn.Module | Mesh, context: str) -> None:
         self.mesh, self._context, self._outcome = _mesh_of(model), context, ""  # the ends of each error's message
         self.at = () if self.mesh is None else self.mesh.get_coordinate() or ()
         self.position = 0
@@ -59,6 +62,23 @@ class Crew:
                 due = time.monotonic() + _SLICE_SECONDS
         while not all(self.tell(True)):
             pass
+
+    def wait_for(self, action: Callable[[], T]) -> T:
+        """As `work`, for one step that may take any time, such as a download. It runs on another thread."""
+        results: list[T] = []
+        wait_for(lambda: results.append(action()), lambda: self.tell(False))
+        self.work(())
+        return results[0]
+
+    @contextmanager
+    def about(self, subject: str) -> Iterator[None]:
+        """Have this member's errors in the block name `subject`, such as one of several files."""
+        try:
+            yield
+        except ShardError as error:
+            if error is not self._heard:
+                error.args = (f"{subject}: {error}",)
+            raise
 
     def show_progress(self, label: str, total: int) -> None:
         """On the first member's terminal, show a bar for the next `total` bytes, if they take long."""
@@ -108,8 +128,10 @@ def _own_rank() -> int:
     return dist.get_rank() if dist.is_available() and dist.is_initialized() else 0
 
 
-def _mesh_of(model: nn.Module) -> Mesh | None:
+def _mesh_of(model: nn.Module | Mesh) -> Mesh | None:
     """The running mesh that holds all of the model's shards. Hand-built layers may each have a group of their own."""
+    if isinstance(model, Mesh):
+        return model if is_running(model) else None
     fsdp.reshard(model)
     record = record_of(model)
     if record.mesh is not None and not is_running(record.mesh):

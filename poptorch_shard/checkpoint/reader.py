@@ -23,14 +23,13 @@ from . import container
 from .container import DTYPES, HEADER_SUM, METADATA, TENSOR_SUMS, as_tensor, overlap, pieces, volume, whole, within
 
 _SHORT_ROW_BYTES = 1024  # reading such rows whole is faster than a system call for a part of each
-_USE_TRANSFORMERS = "load a Hugging Face model with from_pretrained, before ps.parallelize"
 _USE_TORCH = "nothing is unpickled here, so read it with torch.load and pass that to model.load_state_dict"
 _OTHER_FORMATS = {  # by how they begin
     rb"\Z": "it is empty; whatever wrote or copied it did not finish",
     rb"version https://git-lfs": "it is a Git LFS pointer; fetch the file itself with git lfs pull",
     rb"PK\x03\x04": f"it is a zip archive, as torch.save writes (.pt, .bin); {_USE_TORCH}",
     rb"\x80[\x02-\x05]": f"it is a pickle, as an older torch.save writes (.pt, .bin); {_USE_TORCH}",
-    rb'\s*\{.*"weight_map"': f"it is the index of a model in several files; {_USE_TRANSFORMERS}",
+    rb'\s*\{.*"weight_map"': "it is the index of a model in several files; give it a name that ends in .json",
     rb'\s*\{\s*"': "it is JSON text; pass the .safetensors file",
     rb"\s*<(!doctype|html)": "it is a web page; download the file itself",
     rb"GGUF": "it is a GGUF file; convert it first",
@@ -56,7 +55,7 @@ def damaged(what: str) -> ShardValueError:
 def open_file(path: str) -> io.FileIO:
     """The regular file at `path`, for a `Reader`."""
     if os.path.isdir(path):
-        raise ShardValueError(f"it is a folder; pass a file that ps.save wrote, or {_USE_TRANSFORMERS}")
+        raise ShardValueError("it is a folder; pass a safetensors file")
     if not os.path.isfile(path):  # opening a pipe would wait for its writer
         raise FileNotFoundError(f"there is no checkpoint file at {path}")
     return io.FileIO(path)
@@ -71,6 +70,8 @@ def stamp(file: io.FileIO) -> list[int]:
 class Reader:
     """An open safetensors file, whose header has been checked. Its errors call the file "it".
 
+    The readers of several files can share their `memory` for one piece.
+
     Attributes:
         tensors: the shape and dtype of each, by name.
         metadata: the header's strings.
@@ -78,7 +79,7 @@ class Reader:
         header_sum: the header's, as it was read.
     """
 
-    def __init__(self, file: io.FileIO) -> None:
+    def __init__(self, file: io.FileIO, memory: memoryview | None = None) -> None:
         self._file, self.stamp = file, stamp(file)
         header = self._read_header()
         self._start, self.header_sum = 8 + len(header), zlib.crc32(header)
@@ -105,7 +106,7 @@ class Reader:
             raise damaged("its tensors overlap or leave gaps")
         if self._start + ends[-1] != self.stamp[1]:
             raise _no_safetensors(f"it has {self.stamp[1]} bytes, and its header describes {self._start + ends[-1]}")
-        self._memory = memoryview(bytearray(min(ends[-1], container.PIECE_BYTES)))
+        self._memory = memory or memoryview(bytearray(min(ends[-1], container.PIECE_BYTES)))
 
     def read_into(self, out: Tensor, name: str, box: Box) -> Iterator[int]:
         """Copy `box` of a tensor into `out`, of any dtype, device and strides. Yields the bytes of each piece."""

@@ -100,11 +100,11 @@ class ModelLoader:
     def warnings(self) -> Iterator[str]:
         """What `load` went on without."""
         if any(mismatches := self._mismatches()):
-            yield f"was loaded in part: {_list_names(*mismatches)}"
+            yield f"was loaded in part: {list_names(*mismatches)}"
         if self._changed:
             yield (
                 "holds only what trains, and was saved with other frozen weights than this model's "
-                f"({_some(self._changed)}); load those too"
+                f"({some(self._changed)}); load those too"
             )
 
     def _sort_names(self) -> bool:
@@ -213,24 +213,26 @@ class ModelLoader:
             return
         if left_out := [name for name in missing if name in self._contents.frozen]:
             raise ShardValueError(
-                f"it was saved with trainable_only and lacks {_some(left_out)}, which this model trains; freeze the "
+                f"it was saved with trainable_only and lacks {some(left_out)}, which this model trains; freeze the "
                 "model as it was, or pass strict=False"
             )
-        lists = _list_names(missing, unexpected)
+        lists = list_names(missing, unexpected)
         if is_ours(self._file):
             raise ShardValueError(f"it is a checkpoint of another model: {lists}; to load the rest, pass strict=False")
         raise ShardValueError(
-            f"it holds plain weights whose names are not the model's: {lists}. A file of transformers has key names "
-            "of its own, which from_pretrained translates; load it with that, before ps.parallelize"
+            f"it holds plain weights whose names are not the model's: {lists}. If transformers wrote it, pass the "
+            "transformers model itself, or use ps.hf.from_pretrained; to load the rest, pass strict=False"
         )
 
 
-def _list_names(missing: list[str], unexpected: list[str]) -> str:
+def list_names(missing: list[str], unexpected: list[str]) -> str:
+    """Says which names only the model has, and which only the file."""
     sides = (("it", missing), ("the model", unexpected))
-    return "; ".join(f"{who} lacks {_some(names)}" for who, names in sides if names)
+    return "; ".join(f"{who} lacks {some(names)}" for who, names in sides if names)
 
 
-def _some(names: list[str]) -> str:
+def some(names: list[str]) -> str:
+    """The first few, for a message."""
     return ", ".join(names[:5]) + f" and {len(names) - 5} more" * (len(names) > 5)
 
 

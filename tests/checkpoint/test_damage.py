@@ -188,7 +188,7 @@ def renamed(path):
 
 
 FOREIGN = {
-    "it is a folder": lambda path: path.mkdir(),
+    "it has no model.safetensors": lambda path: path.mkdir(),
     "it is empty": lambda path: path.touch(),
     "Git LFS pointer": lambda path: path.write_text("version https://git-lfs.github.com/spec/v1\noid sha256:00\n"),
     "zip archive, as torch.save": lambda path: torch.save(filled(1).state_dict(), path),
