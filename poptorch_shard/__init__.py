@@ -1,10 +1,11 @@
 """Tensor parallelism for PyTorch and PopTorch: one model source for IPUs, GPUs, CPU processes and tests."""
 
-from . import collectives, nn, sharded, testing
-from .checkpoint.files import full_state_dict, load, save
+from . import collectives, hf, nn, sharded, testing
+from .checkpoint.files import full_state_dict, save
 from .checkpoint.meta import materialize
 from .collectives.errors import ReplicaLostError, ReplicaMismatchError, ReplicaTimeoutError, ShardError
 from .collectives.launch.pool import ReplicaPool, run_replicas
+from .hf.loading import load
 from .layout.mesh import Mesh
 from .layout.placements import Partial, Replicate, Shard
 from .layout.spec import ShardSpec, TensorMeta, compute_sharding_shapes_from_chunking_global_shape
@@ -36,6 +37,7 @@ __all__ = [
     "compute_sharding_shapes_from_chunking_global_shape",
     "describe",
     "full_state_dict",
+    "hf",
     "inference_model",
     "load",
     "materialize",

@@ -14,7 +14,7 @@ from harness import FIXTURES
 import poptorch_shard as ps
 from poptorch_shard.collectives.runtime import ALONE
 
-MODULES = [ps, ps.collectives, ps.sharded, ps.nn, ps.testing]
+MODULES = [ps, ps.collectives, ps.sharded, ps.nn, ps.hf, ps.testing]
 
 # Attributes that a constructor sets show only on an instance.
 INSTANCES = {

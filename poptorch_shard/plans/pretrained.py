@@ -28,8 +28,8 @@ def save_if_dense(module: Any, *args: Any, state_dict: Mapping[str, Tensor] | No
     dense = {name: specs[p].shape for name, p in module.named_parameters(remove_duplicate=False) if p in specs}
     if state_dict is None or any(state_dict[name].shape != dense[name] for name in dense.keys() & state_dict):
         raise ShardValueError(
-            "save_pretrained would write one replica's shards. Call state = ps.full_state_dict(model) on all "
-            "replicas, then model.save_pretrained(folder, state_dict=state) on one; or use ps.save"
+            "save_pretrained would write one replica's shards. Call ps.hf.save_pretrained(model, folder) on all "
+            "replicas, or use ps.save"
         )
     return type(module).save_pretrained(module, *args, state_dict=dict(state_dict), **kwargs)
 

@@ -1,0 +1,139 @@
+"""`from_pretrained`: transformers builds the model as it always does, but we shard it and read its weights."""
+
+from __future__ import annotations
+
+import os
+from contextlib import ExitStack
+from functools import partial
+from typing import Any, Mapping
+
+from ..checkpoint.crew import Crew
+from ..collectives.errors import ShardError, ShardTypeError, ShardValueError
+from ..layout.mesh import Mesh, as_mesh
+from ..nn.styles import Style
+from . import compat
+from .folder import GENERATION_CONFIG, Find, Folder, Listing, in_folder, list_weights, read_config, refuse_quantised
+from .weights import shard_and_fill
+
+_HUB_ARGUMENTS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
+_REFUSED = {
+    ("device_map", "max_memory", "offload_folder", "offload_buffers"): "the mesh's device_type places the weights",
+    ("tp_plan", "tp_size", "device_mesh", "distributed_config"): "mesh and plan say how the model is split",
+    ("quantization_config", "load_in_4bit", "load_in_8bit", "gguf_file"): "quantised weights cannot be sharded",
+    ("state_dict", "from_tf", "from_flax"): "the weights come from safetensors files",
+    ("adapter_kwargs", "adapter_name"): "it loads no adapters",
+}
+
+
+def from_pretrained(
+    auto_class: Any,
+    name_or_folder: str | os.PathLike[str],
+    mesh: Mesh,
+    plan: Mapping[str, Style] | None = None,
+    **kwargs: Any,
+) -> Any:
+    """What `ps.parallelize(auto_class.from_pretrained(name_or_folder, **kwargs), mesh, plan)` gives.
+
+    But each replica reads only its own slices, and none holds the dense model. All replicas of the mesh must
+    call this.
+
+    Args:
+        auto_class: one such as `AutoModelForCausalLM`, or a model's own class.
+        name_or_folder: a model on the hub or the disk, whose weights are safetensors.
+        kwargs: those of transformers' `from_pretrained`, except for devices, parallelism and quantisation.
+    """
+    mesh = as_mesh(mesh)
+    with Crew(mesh, f"cannot load {name_or_folder}") as crew, ExitStack() as stack:
+        _check_arguments(auto_class, name_or_folder, kwargs)
+        from transformers.utils.hub import resolve_revision
+
+        name, hub = os.fspath(name_or_folder), {key: kwargs.pop(key) for key in _HUB_ARGUMENTS if key in kwargs}
+        access = {key: hub[key] for key in ("cache_dir", "local_files_only", "token") if key in hub}
+        hub["revision"] = resolve_revision(name, hub.get("revision"), **access)  # so that all files are of one commit
+        find = _finder(name, hub)
+        refuse_quantised(stored := read_config(find))
+        if find("adapter_config.json"):
+            raise ShardValueError("it has an adapter_config.json, and adapters are not loaded; pass the base model")
+        kind = _class_for(auto_class, name, hub, kwargs) if compat.is_auto_class(auto_class) else auto_class
+        config = kwargs["config"].to_dict() if hasattr(kwargs.get("config"), "to_dict") else stored
+        refuse_quantised(config)
+        folder = Folder(crew, crew.wait_for(partial(_fetch, find, kind, config, kwargs.get("variant"))), stack)
+
+        loaded: list[object] = []
+
+        def load(model: Any, settings: Any) -> Any:
+            loaded.append(model)
+            return shard_and_fill(crew, model, mesh, plan, folder, settings, stored)
+
+        result = compat.with_loader(kind, load).from_pretrained(name, **{**hub, "force_download": False}, **kwargs)
+        if not loaded:
+            raise ShardError(f"{kind.__name__} has read its weights in its own way; use that, then ps.parallelize")
+        return result
+
+
+def _check_arguments(auto_class: Any, name: object, kwargs: dict[str, Any]) -> None:
+    compat.require_transformers()
+    from transformers import PreTrainedModel
+
+    if not compat.is_auto_class(auto_class) and PreTrainedModel not in getattr(auto_class, "__mro__", ()):
+        raise ShardTypeError(f"auto_class must be a class such as AutoModelForCausalLM, got {auto_class!r:.80}")
+    if not isinstance(name, (str, os.PathLike)):
+        raise ShardTypeError(f"name_or_folder must be a string or a path, got {name!r:.80}")
+    for keys, why in _REFUSED.items():
+        for key in keys:
+            if (value := kwargs.pop(key, None)) is not None and value is not False:
+                raise ShardValueError(f"ps.hf.from_pretrained does not take {key}, since {why}; leave it out")
+    # With True, transformers would ask the hub to convert a model that has none.
+    if kwargs.pop("use_safetensors", None) is False:
+        raise ShardValueError("use_safetensors=False asks for .bin files, and nothing is unpickled; leave it out")
+
+
+def _finder(name: str, hub: dict[str, Any]) -> Find:
+    if os.path.isdir(name):
+        return in_folder(os.path.join(name, hub.get("subfolder") or ""))
+    if os.path.exists(name):
+        raise ShardValueError("it is a file; pass the model's folder, or build the model and use ps.load")
+    if os.path.isabs(name) or name.startswith("."):
+        raise FileNotFoundError(f"there is no folder at {name}")
+    return partial(compat.find_on_hub, name, hub=hub)
+
+
+def _fetch(find: Find, kind: Any, config: Mapping[str, Any], variant: str | None) -> Listing:
+    """Download all that is still needed."""
+    listing = list_weights(find, config, variant)
+    if listing.index_name and not isinstance(listing.contents.get("metadata"), dict):
+        raise ShardValueError(f'{listing.index_name} lacks "metadata", which transformers needs; add an empty one')
+    extra = {name: path for name in getattr(kind.config_class, "extra_files", ()) if (path := find(name))}
+    find(GENERATION_CONFIG)
+    return listing._replace(paths={**listing.paths, **extra})
+
+
+def _class_for(auto_class: Any, name: str, hub: dict[str, Any], kwargs: dict[str, Any]) -> Any:
+    """The model's own class. Moves the config's settings in `kwargs` into a config there, as an auto class does."""
+    from transformers import AutoConfig, PreTrainedConfig
+    from transformers.dynamic_module_utils import get_class_from_dynamic_module
+    from transformers.models.auto.auto_factory import add_generation_mixin_to_remote_model
+
+    config, code_revision = kwargs.pop("config", None), kwargs.pop("code_revision", None)
+    kept: dict[str, Any] = {
+        key: kwargs.pop(key) for key in ("dtype", "torch_dtype", "trust_remote_code") if key in kwargs
+    }
+    trusted = kept.get("trust_remote_code", False)
+    if not isinstance(config, PreTrainedConfig):
+        options = {"code_revision": code_revision, "trust_remote_code": trusted, **hub, **kwargs}
+        config, unused = AutoConfig.from_pretrained(config or name, return_unused_kwargs=True, **options)
+        kwargs.clear()
+        kwargs.update(unused)
+    kind: Any = compat.built_in_class(auto_class, config)
+    reference = (getattr(config, "auto_map", None) or {}).get(auto_class.__name__)
+    if reference and trusted and (kind is None or kind.__module__.startswith("transformers.")):
+        kind = get_class_from_dynamic_module(reference, name, code_revision=code_revision, **hub)
+        kind.register_for_auto_class(auto_class)
+        kind = add_generation_mixin_to_remote_model(kind)
+    elif kind is None:
+        advice = "pass trust_remote_code=True if you trust its code" if reference else "use another class"
+        raise ShardValueError(f"{auto_class.__name__} has no model for a {type(config).__name__}; {advice}")
+    elif kind.config_class is config.sub_configs.get("text_config"):
+        config = config.get_text_config()
+    kwargs.update(kept, config=config)
+    return kind
