@@ -2,7 +2,7 @@
 
 Run it again with more --steps to resume from the checkpoint, on any number of replicas.
 
-python examples/finetune_lm.py --text my.txt --steps 20
+python examples/finetune_lm.py --text my.txt --steps 20 --export my-model
 torchrun --nproc-per-node 4 examples/finetune_lm.py --data-parallel 2 --steps 40
 """
 
@@ -31,8 +31,7 @@ def replica(world: ps.collectives.Group, options: argparse.Namespace) -> None:
         raise ValueError(f"{options.text} has {len(tokens)} tokens; use a longer text, or a smaller --length")
 
     mesh = ps.Mesh.from_shape((options.data_parallel, -1), ("data", "tensor"), device)
-    model = transformers.AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32)
-    ps.parallelize(model, mesh)
+    model = ps.hf.from_pretrained(transformers.AutoModelForCausalLM, options.model, mesh, dtype=torch.float32)
     optimizer = torch.optim.AdamW(model.parameters(), lr=options.lr)
     done = ps.load(model, options.checkpoint, optimizer)["step"] if options.checkpoint.exists() else 0
     if done:
@@ -47,6 +46,11 @@ def replica(world: ps.collectives.Group, options: argparse.Namespace) -> None:
             ps.save(model, options.checkpoint, optimizer, extra={"step": index + 1})
     if done < options.steps:
         say(f"saved step {options.steps} to {options.checkpoint}")
+    if options.export:
+        ps.hf.save_pretrained(model, options.export)
+        if world.rank == 0:
+            tokenizer.save_pretrained(options.export)
+        say(f"exported the model to {options.export}")
 
     prompt = tokenizer(options.prompt, return_tensors="pt").to(device)
     sample = model.eval().generate(**prompt, max_new_tokens=40, do_sample=True, pad_token_id=tokenizer.eos_token_id)
@@ -55,9 +59,10 @@ def replica(world: ps.collectives.Group, options: argparse.Namespace) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--model", default="distilbert/distilgpt2")
+    parser.add_argument("--model", default="distilbert/distilgpt2", help="a name on the hub, or a folder")
     parser.add_argument("--text", type=Path, default=Path(__file__).parent.parent / "README.md")
     parser.add_argument("--checkpoint", type=Path, default=Path("finetuned.safetensors"))
+    parser.add_argument("--export", type=Path, help="a folder for the final model, which transformers can load")
     parser.add_argument("--prompt", default="Tensor parallelism")
     parser.add_argument("--steps", type=int, default=20, help="the step to train up to")
     parser.add_argument("--save-every", type=int, default=100)

@@ -31,18 +31,22 @@ def execute(page, capsys, downloading):
     return count
 
 
-@pytest.mark.parametrize(
-    "page", [page for page in PAGES if "```python" in page.read_text()], ids=lambda page: page.name
-)
+def pages(downloading):
+    kinds = {page: {need == "downloads a model" for need, _, _ in BLOCK.findall(page.read_text())} for page in PAGES}
+    return [pytest.param(page, id=page.name) for page in PAGES if downloading in kinds[page]]
+
+
+@pytest.mark.parametrize("page", pages(downloading=False))
 def test_pages(page, capsys, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert execute(page, capsys, downloading=False)
 
 
 @pytest.mark.models
-def test_the_page_that_downloads_a_model(capsys, tmp_path, monkeypatch):
+@pytest.mark.parametrize("page", pages(downloading=True))
+def test_pages_that_download_a_model(page, capsys, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    assert execute(ROOT / "docs" / "models.md", capsys, downloading=True)
+    assert execute(page, capsys, downloading=True)
 
 
 def test_links_lead_somewhere():
@@ -71,7 +75,7 @@ def test_docstring_examples():
 
 
 @pytest.mark.parametrize(
-    "module", [ps, ps.collectives, ps.sharded, ps.nn, ps.testing], ids=lambda module: module.__name__
+    "module", [ps, ps.collectives, ps.sharded, ps.nn, ps.hf, ps.testing], ids=lambda module: module.__name__
 )
 def test_public_names_are_documented(module):
     for name in module.__all__:

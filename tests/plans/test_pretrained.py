@@ -88,3 +88,11 @@ def test_the_fine_tuning_example_resumes_on_another_mesh(tmp_path):
     second = python(*common, "--steps", 3, "--replicas", 3, timeout=600)
     assert second.returncode == 0 and "resumed from step 2" in second.stdout, second.stderr
     assert "saved step 3" in second.stdout and "sample:" in second.stdout
+    third = python(
+        *common, "--steps", 4, "--replicas", 4, "--data-parallel", 2, "--export", tmp_path / "out", timeout=600
+    )
+    assert third.returncode == 0 and "saved step 4" in third.stdout, third.stderr
+    exported, _ = load(tmp_path / "out", "AutoModelForCausalLM")
+    state = ps.full_state_dict(exported)
+    ps.load(exported, tmp_path / "lm.safetensors")
+    assert_close(state, exported.state_dict(), rtol=0, atol=0)
