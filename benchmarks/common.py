@@ -56,6 +56,8 @@ def race(contenders: Mapping[str, Contender | None], rounds: int, seconds: float
 
 def size_name(count: float) -> str:
     """'64 KiB' or '16 MiB'."""
+    if count >= 100 * 2**20:
+        return f"{count / 2**20:,.0f} MiB"
     return f"{count / 2**20:.3g} MiB" if count >= 2**20 else f"{count / 2**10:.3g} KiB"
 
 

@@ -1,17 +1,21 @@
-"""Peak memory of rowcolrow, forward and backward, at m = k = n = 2048 on 4 replicas.
+"""Peak memory: of whole models, as `resident.py` measures it, and of a chunked matmul.
 
-It is the most that torch's allocator holds at once on a replica, beyond the inputs, the output and their
-gradients. The shared-memory arena, 1 MiB for each replica, is not counted.
+The matmul is rowcolrow, forward and backward, at m = k = n = 2048 on 4 replicas. Its figure is the most that
+torch's allocator holds at once on a replica, beyond the inputs, the output and their gradients. The shared-memory
+arena, 1 MiB for each replica, is not counted.
 """
 
 from __future__ import annotations
 
 import argparse
+import importlib.util
 import itertools
+import json
 import os
 
+import resident
 import torch
-from common import parse, report
+from common import Results, parse, table
 from torch.profiler import ProfilerActivity, profile
 
 import poptorch_shard as ps
@@ -35,11 +39,15 @@ def peak_bytes(group: ps.collectives.Group, chunks: int) -> int:
 
 def main(options: argparse.Namespace) -> None:
     os.environ["KINETO_LOG_LEVEL"] = "6"  # the profiler announces every start and stop
-    results = {}
+    chunked: Results = {}
     for backend in ("shm", "gloo"):
         with ps.ReplicaPool(REPLICAS, backend) as pool:
-            results[backend] = {f"num_chunks={c}": float(max(pool.run(peak_bytes, c))) for c in (1, 4, 16)}
-    report(results, options, unit="B")
+            chunked[backend] = {f"num_chunks={c}": float(max(pool.run(peak_bytes, c))) for c in (1, 4, 16)}
+    print(table(chunked, unit="B"), flush=True)
+    peaks, seconds = resident.measure() if importlib.util.find_spec("transformers") else ({}, {})
+    print(f"\n{table(peaks, unit='B')}\n\n{table(seconds)}" if peaks else "the models need transformers", flush=True)
+    if options.json:
+        options.json.write_text(json.dumps({**chunked, **peaks, **seconds}))
 
 
 if __name__ == "__main__":

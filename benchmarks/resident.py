@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import gc
 import re
+import statistics
 import tempfile
 import time
 from pathlib import Path
@@ -20,6 +21,7 @@ import poptorch_shard as ps
 
 TINY = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "vocab_size": 64}
 LARGE = {"hidden_size": 1024, "intermediate_size": 2816, "num_hidden_layers": 12, "vocab_size": 8192}
+LOADS = 7  # the first gives the peak, and their median the time
 TOKENS, VOCABULARY, WIDTH = 2048, 65536, 1024
 
 
@@ -64,8 +66,8 @@ def load(group: ps.collectives.Group, folder: Path, ours: bool) -> tuple[int, fl
         return kind.from_pretrained(folder / name, dtype=torch.float32, distributed_config=split)
 
     read("tiny")
-    model, peak, seconds = growth(lambda: read("large"))
-    return peak, seconds, held(model)
+    shares, peaks, seconds = zip(*(growth(lambda: held(read("large"))) for _ in range(LOADS)))
+    return peaks[0], statistics.median(seconds), shares[0]
 
 
 def trainer(sizes: dict[str, int], mesh: ps.Mesh) -> tuple[Any, torch.optim.Optimizer]:

@@ -19,6 +19,7 @@ from .frozen import frozen_names, last_elements
 from .generators import describe_generators, saved_states
 from .meta import allocated, initialise
 from .optimizers import Optimizer, OptimizerLoader, describe_optimizer
+from .pages import populate
 from .reader import Reader
 from .restore import ModelLoader
 from .shares import Share, dense_value
@@ -106,6 +107,7 @@ def load(
         initialise(model, fresh.keys() - weights.stored_tensors())  # non-persistent buffers, such as rotary tables
         ipu.weights_changed(model)
         crew.show_progress("Loading", weights.nbytes + (0 if state is None else state.nbytes))
+        crew.work(populate(fresh))
         weights.load()
         fresh.give_back(weights.skipped_tensors())
         if state is not None:
@@ -115,5 +117,5 @@ def load(
         for generator, saved in random:
             generator.set_state(saved)
     for warning in weights.warnings():
-        warnings.warn(f"{path} {warning}", stacklevel=2)
+        warnings.warn(f"{path} {warning}", stacklevel=3)
     return contents.extra
