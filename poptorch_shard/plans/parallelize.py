@@ -21,6 +21,7 @@ from .coverage import warn_if_mostly_whole
 from .default_plan import default_plan
 from .meta import dense_form, has_meta, is_for_sizing, refuse_use_while_meta
 from .paths import Paths, naming
+from .plain_torch import check_parent, leave_fused_path
 from .pretrained import is_pretrained, save_if_dense
 from .siblings import link_siblings
 from .start import attach_streams, broadcast_weights
@@ -125,8 +126,8 @@ def _apply(model: nn.Module, styles: Mapping[str, Style], mesh: Mesh) -> None:
                     raise ShardValueError(f"it is used in two places, and the other has the style {chosen[module]}")
                 continue
             chosen[module] = style
-            if isinstance(modules[path.rpartition(".")[0]], nn.MultiheadAttention) and path:
-                raise ShardTypeError("nn.MultiheadAttention reads this weight itself; build attention from nn.Linear")
+            if path:
+                check_parent(modules[path.rpartition(".")[0]])
             dense, replacement = dense_form(module), style(module, mesh)
             if not isinstance(replacement, nn.Module):
                 raise ShardTypeError(f"the plan's function must return a module, got {replacement!r}")
@@ -164,8 +165,6 @@ def _retie(model: nn.Module, before: list[tuple[str, nn.Module, str, nn.Paramete
 def _finish(model: nn.Module) -> None:
     for module in model.modules():
         link_siblings(module)
-        sharded = any(isinstance(child, ParallelLayer) for child in module.children())
-        if sharded and isinstance(module, nn.TransformerEncoderLayer):
-            override(module, "activation_relu_or_gelu", 0)  # turns off the fused path, which reads the weights itself
+        leave_fused_path(module)
         if is_pretrained(module) and record_of(module).specs:
             override(module, "save_pretrained", partial(save_if_dense, module))
