@@ -54,9 +54,12 @@ def _run(collective: Collective, x: Tensor, replication_factor: Replicas) -> Ten
 
 
 apply = eager(_run)  # any row of the table, for the layers above
+_STACKED = Cut(None, None)
 
 
 def _cut(name: str, x: Tensor, replication_factor: Replicas, dim: int | None, sizes: Sequence[int] | None) -> Cut:
+    if dim is None and sizes is None:
+        return _STACKED
     try:
         return Cut(None if dim is None else check_int("dim", dim), check_sizes("sizes", sizes))
     except ShardError as error:

@@ -22,7 +22,7 @@ from ..collectives.errors import ShardError, ShardValueError
 from . import container
 from .container import DTYPES, HEADER_SUM, METADATA, TENSOR_SUMS, as_tensor, overlap, pieces, volume, whole, within
 
-_SHORT_ROW_BYTES = 1024  # reading such rows whole is faster than a system call for a part of each
+_SHORT_ROW_BYTES = 8192  # reading such rows whole is faster than a system call for a part of each
 _USE_TORCH = "nothing is unpickled here, so read it with torch.load and pass that to model.load_state_dict"
 _OTHER_FORMATS = {  # by how they begin
     rb"\Z": "it is empty; whatever wrote or copied it did not finish",

@@ -59,7 +59,7 @@ def _check_devices(wrapper: DataParallel[nn.Module], *_: object) -> None:
 
 def warn_of_trainer(model: nn.Module, *_: object) -> None:
     """Runs before a sharded model. Where accelerate sees no other replica it adds no DDP, and so gets no error."""
-    if model.training and getattr(model, "_is_accelerate_prepared", False):
+    if model.training and "_is_accelerate_prepared" in model.__dict__:
         warnings.warn(
             "accelerate or Trainer has prepared this sharded model. They clip by the norm of one replica's shards, "
             "which gives a wrong update. Train with ps.training_model, or clip only with ps.clip_grad_norm_",

@@ -55,6 +55,7 @@ def test_any_flipped_byte_is_refused(tmp_path, mask):
     assert ps.load(model, path) == {"step": 1}
 
 
+@pytest.mark.slow
 def test_a_damaged_header_without_checksums_gives_no_raw_error(tmp_path):
     path, model = tmp_path / "file", nn.Linear(1, 1, bias=False)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
