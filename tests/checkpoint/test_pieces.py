@@ -109,7 +109,7 @@ def test_only_the_first_replica_needs_the_disk(tmp_path, backend):
 
 def test_a_replica_reads_its_own_boxes_and_its_part_of_the_checking(tmp_path, monkeypatch):
     def make():
-        return nn.Sequential(nn.Linear(300, 300, bias=False), nn.Linear(300, 300, bias=False))
+        return nn.Sequential(nn.Linear(45, 2100, bias=False), nn.Linear(2100, 40, bias=False))  # no short rows
 
     class Counting(io.FileIO):
         def readinto(self, memory):
