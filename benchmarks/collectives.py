@@ -1,6 +1,7 @@
 """Collectives of float32 beside torch.distributed and MPI, by the size of each replica's input.
 
-Peers write into buffers that they keep, and torch's all-reduce works in place. Ours return new tensors.
+Peers write into buffers that they keep, and torch's all-reduce works in place. So do ours, through `out=`, from
+64 KiB. "new" is ours with a new tensor for each result, as at 4 KiB.
 """
 
 from __future__ import annotations
@@ -47,6 +48,7 @@ def contenders(group: C.Group, op: str, size: int, device: str) -> dict[str, Con
     xs = torch.randn(group.size, group.size, size // 4 // group.size, generator=torch.Generator().manual_seed(0))
     x, expected = xs[group.rank].to(device, copy=True), dense(xs, group.rank).flatten().to(device)
     out = x.flatten().clone() if op == "all-reduce" else torch.empty_like(expected)
+    kept = torch.empty_like(ours(x, group))
     theirs = next(getattr(dist, name) for name in torch_names if hasattr(dist, name))
 
     def matching(run: Callable[[], Any], result: torch.Tensor | None = None) -> Contender:
@@ -55,7 +57,8 @@ def contenders(group: C.Group, op: str, size: int, device: str) -> dict[str, Con
         )
 
     found: dict[str, Contender | None] = {
-        "ours": matching(partial(ours, x, group)),
+        "ours": matching(partial(ours, x, group, out=kept if size > SIZES[0] else None)),
+        **({"new": matching(partial(ours, x, group))} if size > SIZES[0] else {}),
         "nccl" if device == "cuda" else "gloo": matching(
             partial(theirs, *[out, x.flatten()][: 1 + (op != "all-reduce")]), out
         ),
@@ -71,7 +74,8 @@ def contenders(group: C.Group, op: str, size: int, device: str) -> dict[str, Con
 
 
 def measure(group: C.Group, options: argparse.Namespace) -> Results:
-    work = tqdm([(op, size) for op in OPS for size in SIZES], "collectives", disable=group.rank > 0, leave=False)
+    rows = [(op, size) for op in OPS for size in SIZES if options.only in f"{op} {size_name(size)}"]
+    work = tqdm(rows, "collectives", disable=group.rank > 0, leave=False)
     return {
         f"{op} {size_name(size)}": race(contenders(group, op, size, options.device), options.rounds)
         for op, size in work

@@ -26,6 +26,9 @@ class Contender(NamedTuple):
     check: Callable[[Any], None]
 
 
+ASLEEP = Contender(lambda: None, lambda _: None)  # for a replica that leaves its core to another
+
+
 def race(contenders: Mapping[str, Contender | None], rounds: int, seconds: float = 0.03) -> dict[str, float | None]:
     """The median seconds per call, on the slowest replica. Contenders take turns in every round."""
 
@@ -87,6 +90,7 @@ def parse(description: str | None, devices: bool = False) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--json", type=Path, help="also write the results here")
+    parser.add_argument("--only", default="", help="run just the rows whose name has this text")
     if devices:
         parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"], help="cuda needs torchrun")
     options = parser.parse_args()

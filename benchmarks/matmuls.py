@@ -1,7 +1,8 @@
 """The three core matmuls, forward and backward, beside DTensor, JAX and the bare local product.
 
 Every contender ends with the output and both gradients in the layouts that the name says. "bare" is the
-local product of the same size and its two gradients, on all replicas at once, with no communication.
+local product of the same size and its two gradients, on all replicas at once, with no communication and on the fastest
+kernel. "torch.mm" is that on torch's own.
 """
 
 from __future__ import annotations
@@ -14,11 +15,12 @@ from typing import Any, Callable, Sequence
 
 import torch
 import torch.distributed as dist
-from common import Contender, Results, launch, parse, race
+from common import ASLEEP, Contender, Results, launch, parse, race
 from torch import Tensor
 from tqdm import tqdm
 
 import poptorch_shard as ps
+from poptorch_shard.sharded import kernel
 
 LAYOUTS = ["repcolcol", "colrowrep", "rowcolrow"]
 SHAPES = [(8, 768, 768), (512, 1024, 1024), (1024, 2048, 2048)]
@@ -58,12 +60,14 @@ def ours(problem: Problem) -> Contender:
     return Contender(both_ways(lambda x, y: matmul(x, y, group), *problem.shards(problem.whole)), problem.check)
 
 
-def bare(problem: Problem) -> Contender:
+def bare(problem: Problem, matmul: Callable[[Tensor, Tensor], Tensor] = kernel.matmul) -> Contender:
     (m, k, n), size = problem.shape, problem.group.size
     strategy = ps.sharded.plan_matmul(problem.layout, m, k, n, size).strategy
     m, k, n = {"row @ rep": (m // size, k, n), "col @ row": (m, k // size, n), "rep @ col": (m, k, n // size)}[strategy]
     x, y, g = (torch.randn(shape, device=problem.device) for shape in ((m, k), (k, n), (m, n)))
-    return Contender(both_ways(torch.matmul, x, y, g), lambda results: torch.testing.assert_close(results[2], x @ y))
+    return Contender(
+        both_ways(matmul, x, y, g), lambda got: torch.testing.assert_close(got[2], x @ y, rtol=1e-4, atol=1e-3)
+    )
 
 
 def shard_tensor(problem: Problem) -> Contender:
@@ -74,7 +78,7 @@ def shard_tensor(problem: Problem) -> Contender:
     return Contender(both_ways(lambda *_: (a @ b).redistribute(placements[2]).to_local(), x, y, g), problem.check)
 
 
-def dtensor(problem: Problem) -> Contender | None:
+def dtensor(problem: Problem, compiled: bool = False) -> Contender | None:
     if torch.__version__ < "2.5":
         return None
     from torch.distributed.tensor import DTensor, Replicate, Shard
@@ -82,6 +86,14 @@ def dtensor(problem: Problem) -> Contender | None:
     mesh = ps.Mesh.from_shape((-1,), device_type=problem.device).to_device_mesh()
     placements = [[Replicate() if dim is None else Shard(dim)] for dim in problem.dims]
     tensors = [DTensor.from_local(t, mesh, own) for t, own in zip(problem.shards(problem.whole), placements)]
+
+    def from_shards(x: Tensor, y: Tensor) -> Tensor:
+        a, b = (DTensor.from_local(t, mesh, own) for t, own in zip((x, y), placements))
+        return (a @ b).redistribute(placements=placements[2]).to_local()
+
+    if compiled:  # with plain tensors outside the graph, so that no call pays for DTensor's dispatch
+        torch.compiler.reset()
+        return Contender(both_ways(torch.compile(from_shards), *problem.shards(problem.whole)), problem.check)
     run = both_ways(lambda x, y: (x @ y).redistribute(placements=placements[2]), *tensors)
 
     def finished() -> list[Tensor]:
@@ -122,7 +134,7 @@ def jitted(problem: Problem) -> Contender | None:
     if problem.device != "cpu" or not importlib.util.find_spec("jax"):
         return None
     if problem.group.rank:
-        return Contender(lambda: None, lambda _: None)
+        return ASLEEP
     os.environ.update(XLA_FLAGS=f"--xla_force_host_platform_device_count={problem.group.size}", JAX_PLATFORMS="cpu")
     import jax
     import numpy
@@ -145,15 +157,16 @@ def jitted(problem: Problem) -> Contender | None:
 
 def measure(group: ps.collectives.Group, options: argparse.Namespace) -> Results:
     results = {}
-    work = [(layout, shape) for shape in SHAPES for layout in LAYOUTS]
+    work = [(layout, shape) for shape in SHAPES for layout in LAYOUTS if options.only in f"{layout} {shape[0]}x"]
     for layout, shape in tqdm(work, "matmuls", disable=group.rank > 0, leave=False):
-        makers = {"ours": ours, "bare": bare, "DTensor": dtensor, "JAX": jitted}
+        makers = {"ours": ours, "bare": bare, "torch.mm": partial(bare, matmul=torch.matmul), "JAX": jitted}
+        makers.update({"DTensor": dtensor, "DTensor, compiled": partial(dtensor, compiled=True)})
         makers.update({"gather Y": gather_y} if layout == "rowcolrow" else {})
         makers.update({"ShardTensor": shard_tensor} if shape == SHAPES[0] else {})
         problem = Problem(group, layout, shape, options.device)
         contenders = {name: make(problem) for name, make in makers.items()}
         results[f"{layout} {'x'.join(map(str, shape))}"] = race(
-            contenders, options.rounds * (1 if shape == SHAPES[-1] else 3)
+            contenders, options.rounds * (1 if shape == SHAPES[-1] else 2)
         )
     return results
 

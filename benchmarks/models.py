@@ -1,80 +1,126 @@
-"""distilgpt2 on 2 replicas beside the dense model: one generated token, and one clipped AdamW step.
+"""Whole models on 2 replicas: a training step of a random Llama, and a generated token of it and of distilgpt2.
 
-Sharding also stores GPT-2's Conv1D weights transposed, which is faster by itself. So "transposed" is the dense
-model with only that change. The second replica sleeps while a dense model runs.
+"same kernel" is the dense model with our local kernel in its linear layers, so that sharding is credited only with the
+rest. The second replica sleeps while a dense model runs. Every training step ends with torch's fused AdamW.
 """
 
 from __future__ import annotations
 
 import argparse
 import importlib.util
-from functools import partial
+from functools import partial, wraps
 from typing import Any, Callable
 
 import torch
-from common import Contender, Results, launch, parse, race
+import torch.nn.functional as F
+from common import ASLEEP, Contender, Results, launch, parse, race
 from torch import Tensor, nn
 from tqdm import tqdm
 
 import poptorch_shard as ps
+from poptorch_shard.sharded import kernel
 
-NEW_TOKENS, BATCH, LENGTH = 32, 4, 128
-DENSE = {
-    "dense, 1 thread": (False, 1),
-    "dense, 2 threads": (False, 2),
-    "transposed, 1 thread": (True, 1),
-    "transposed, 2 threads": (True, 2),
-}
+NEW_TOKENS, BATCH, LENGTH, VOCABULARY = 32, 4, 128, 8000
+WORK = [("Llama", "training step"), ("Llama", "token"), ("distilgpt2", "token")]
+LLAMA = {"hidden_size": 768, "intermediate_size": 2048, "num_hidden_layers": 4, "num_attention_heads": 12}
 
 
-def load(transposed: bool = False) -> Any:
+def load(name: str) -> Any:
     import transformers
 
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
+    if name == "Llama":
+        torch.manual_seed(0)
+        return transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=VOCABULARY, **LLAMA))
     model = transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2", dtype=torch.float32)
     for parameter in model.parameters():  # out of the mapped file, as the shards are
         parameter.data = parameter.data.clone()
-    for parent in list(model.modules()) if transposed else ():
+    return model
+
+
+class SameKernel(nn.Module):
+    """A linear layer as a replica by itself would run it. GPT-2's weights are transposed for that."""
+
+    def __init__(self, dense: Any) -> None:
+        super().__init__()
+        self.weight = dense.weight if isinstance(dense, nn.Linear) else nn.Parameter(dense.weight.T.contiguous())
+        self.bias = dense.bias
+
+    def forward(self, x: Tensor) -> Tensor:
+        return kernel.linear(x, self.weight, self.bias)
+
+
+def with_same_kernel(model: Any) -> Any:
+    for parent in list(model.modules()):
         for name, child in parent.named_children():
-            if type(child).__name__ == "Conv1D":
-                linear = nn.Linear(*child.weight.shape)
-                linear.load_state_dict({"weight": child.weight.T, "bias": child.bias})
-                setattr(parent, name, linear)
+            if type(child).__name__ in ("Linear", "Conv1D"):
+                setattr(parent, name, SameKernel(child))
     return model
 
 
-def halved(model: Any) -> Any:
-    """The transposed model with half of every matrix: a replica's work, if communication were free."""
-    for name, layer in model.named_modules():
-        if isinstance(layer, nn.Linear):
-            dim = int(name.endswith("c_proj"))
-            layer.weight = nn.Parameter(layer.weight.chunk(2, dim)[0].clone())
-            if layer.bias is not None and dim == 0:
-                layer.bias = nn.Parameter(layer.bias.chunk(2)[0].clone())
-        elif hasattr(layer, "split_size"):
-            layer.split_size //= 2
-    return model
+def generator(model: Any, ids: Tensor, compiled: bool = False) -> Callable[[], Tensor]:
+    """Compiled code is faster with a cache of fixed size, and eager code with one that grows."""
+    options = {"do_sample": False, "pad_token_id": 0, "eos_token_id": None, "max_new_tokens": NEW_TOKENS}
+    if compiled:
+        eager, step = model.forward, torch.compile(model.forward, fullgraph=True, dynamic=False)
+        model.forward = wraps(eager)(lambda **batch: (step if batch["input_ids"].shape[1] == 1 else eager)(**batch))
+    return partial(model.eval().generate, ids[:1, :8], cache_implementation="static" if compiled else None, **options)
 
 
-def generator(model: Any, ids: Tensor) -> Callable[[], Tensor]:
-    return partial(
-        model.generate, ids[:1, :8], do_sample=False, pad_token_id=0, eos_token_id=None, max_new_tokens=NEW_TOKENS
-    )
-
-
-def dense_trainer(model: Any, ids: Tensor) -> Callable[[], Tensor]:
-    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5)
+def trainer(model: Any, backward: Callable[[], Tensor]) -> Callable[[], Tensor]:
+    kinds: dict[type, list[Tensor]] = {}  # a fused step cannot mix DTensors with plain ones
+    for parameter in model.parameters():
+        kinds.setdefault(type(parameter), []).append(parameter)
+    optimizer = torch.optim.AdamW([{"params": group} for group in kinds.values()], lr=1e-5, fused=True)
 
     def step() -> Tensor:
         optimizer.zero_grad()
-        loss: Tensor = model(ids, labels=ids).loss
-        loss.backward()
-        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        loss = backward()
         optimizer.step()
-        return loss.detach()
+        return loss
 
     return step
+
+
+def dense_trainer(model: Any, ids: Tensor, compiled: bool = False) -> Callable[[], Tensor]:
+    run = torch.compile(model, fullgraph=True) if compiled else model
+
+    def backward() -> Tensor:
+        (loss := run(ids, labels=ids, use_cache=False).loss).backward()
+        return loss.detach()
+
+    return trainer(model, backward)
+
+
+def our_trainer(model: Any, ids: Tensor, compiled: bool = False) -> Callable[[], Tensor]:
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5, fused=True)
+    run = torch.compile(model, fullgraph=True) if compiled else model
+    return partial(ps.training_model(run, optimizer, ps.Mesh.from_shape((-1,))), ids, labels=ids, use_cache=False)
+
+
+def dtensor_trainer(model: Any, ids: Tensor, compiled: bool = False) -> Callable[[], Tensor]:
+    """torch's tensor parallelism with the same splits, and its loss on split logits."""
+    from torch.distributed.tensor import Replicate
+    from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, loss_parallel, parallelize_module
+
+    plan: dict[str, Any] = {
+        "model.embed_tokens": RowwiseParallel(input_layouts=Replicate()),
+        "lm_head": ColwiseParallel(use_local_output=False),
+    }
+    for block, columns, row in (("self_attn", "q k v", "o"), ("mlp", "gate up", "down")):
+        plan.update({f"model.layers.*.{block}.{name}_proj": ColwiseParallel() for name in columns.split()})
+        plan[f"model.layers.*.{block}.{row}_proj"] = RowwiseParallel()
+    parallelize_module(model, ps.Mesh.from_shape((-1,)).to_device_mesh(), plan)
+    body, target = torch.compile(model.model) if compiled else model.model, F.pad(ids[:, 1:], (0, 1), value=-100)
+
+    def backward() -> Tensor:
+        logits = model.lm_head(body(ids, use_cache=False).last_hidden_state)
+        with loss_parallel():
+            (loss := F.cross_entropy(logits.flatten(0, 1), target.flatten())).backward()
+        return loss.detach().full_tensor()
+
+    return trainer(model, backward)
 
 
 def with_threads(count: int, run: Callable[[], Tensor]) -> Tensor:
@@ -85,30 +131,42 @@ def with_threads(count: int, run: Callable[[], Tensor]) -> Tensor:
         torch.set_num_threads(1)
 
 
+def contenders(group: ps.collectives.Group, name: str, work: str) -> dict[str, Contender | None]:
+    ids = torch.randint(VOCABULARY, (BATCH, LENGTH), generator=torch.Generator().manual_seed(0))
+    ours, dense = (generator, generator) if work == "token" else (our_trainer, dense_trainer)
+    check = partial(torch.testing.assert_close, expected=dense(load(name), ids)(), rtol=1e-5, atol=0)
+    found: dict[str, Contender | None] = {}
+    for label, compiled in (("ours", False), ("ours, compiled", True)):
+        found[label] = Contender(ours(ps.parallelize(load(name), ps.Mesh.from_shape((-1,))), ids, compiled), check)
+    for label, compiled in (("DTensor", False), ("DTensor, compiled", True)) if work != "token" else ():
+        found[label] = Contender(dtensor_trainer(load(name), ids, compiled), check)
+    for label, change, compiled, threads in (
+        ("dense, 1 thread", None, False, 1),
+        ("dense, 2 threads", None, False, 2),
+        ("dense, compiled, 2 threads", None, True, 2),
+        ("same kernel, 1 thread", with_same_kernel, False, 1),
+        ("same kernel, 2 threads", with_same_kernel, False, 2),
+    ):
+        found[label] = ASLEEP
+        if not group.rank:
+            run = dense(change(load(name)) if change else load(name), ids, compiled)
+            found[label] = Contender(partial(with_threads, threads, run), check)
+    return found
+
+
 def measure(group: ps.collectives.Group, options: argparse.Namespace) -> Results:
-    ids, mesh, results = torch.randint(50257, (BATCH, LENGTH)), ps.Mesh.from_shape((-1,)), {}
-    for work in tqdm(["token", "training step"], "distilgpt2", disable=group.rank > 0, leave=False):
-        make, model = generator if work == "token" else dense_trainer, ps.parallelize(load(), mesh)
-        check = partial(torch.testing.assert_close, expected=make(load(), ids)(), rtol=1e-5, atol=0)
-        step = ps.training_model(model, torch.optim.AdamW(model.parameters(), lr=1e-5), mesh, max_grad_norm=1.0)
-        contenders = {
-            "ours": Contender(generator(model, ids) if work == "token" else partial(step, ids, labels=ids), check)
-        }
-        for name, (transposed, threads) in DENSE.items():
-            asleep = Contender(lambda: None, lambda _: None)
-            contenders[name] = (
-                asleep if group.rank else Contender(partial(with_threads, threads, make(load(transposed), ids)), check)
-            )
-        if work == "token":  # its tokens mean nothing, so there is nothing to check
-            contenders["half, no communication"] = Contender(generator(halved(load(True)), ids), lambda _: None)
-        times = race(contenders, options.rounds if work == "token" else max(3, options.rounds // 2))
-        results[work] = {name: time and time / (NEW_TOKENS if work == "token" else 1) for name, time in times.items()}
+    results = {}
+    work = [(name, what) for name, what in WORK if options.only in f"{name} {what}"]
+    for name, what in tqdm(work, "models", disable=group.rank > 0, leave=False):
+        torch.compiler.reset()
+        times = race(contenders(group, name, what), max(3, options.rounds * 2 // 3))
+        results[f"{name} {what}"] = {who: t and t / (NEW_TOKENS if what == "token" else 1) for who, t in times.items()}
     return results
 
 
 if __name__ == "__main__":
     arguments = parse(__doc__)
-    if importlib.util.find_spec("transformers"):
+    if importlib.util.find_spec("transformers") and torch.__version__ >= "2.13":
         launch(measure, arguments)
     else:
-        print("skipped: this needs transformers")
+        print("skipped: this needs transformers and torch 2.13")

@@ -16,7 +16,7 @@ from common import Results
 
 HERE = Path(__file__).parent
 NAMES = ["collectives", "matmuls", "memory", "models", "scaling"]
-COLOURS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00"]
+COLOURS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#555555", "#8c510a"]
 
 
 def plot(panels: dict[str, Results], path: Path) -> None:
@@ -32,7 +32,7 @@ def plot(panels: dict[str, Results], path: Path) -> None:
     )
     for axis, (title, results) in zip(axes[:, 0], panels.items()):
         names = dict.fromkeys(name for row in results.values() for name in row if name != "ours" and row[name])
-        for name, colour, marker in zip(names, COLOURS, "osD^v"):
+        for name, colour, marker in zip(names, COLOURS, "osD^v<>P"):
             points = [(row[name] / row["ours"], y) for y, row in enumerate(results.values()) if row.get(name)]
             axis.scatter(*zip(*points), label=name, color=colour, marker=marker, s=24, zorder=3)
         axis.axvline(1, color="black", linewidth=1)

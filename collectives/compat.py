@@ -20,6 +20,7 @@ from torch.utils._pytree import tree_map
 
 F = TypeVar("F", bound=Callable[..., Any])
 
+_BEFORE_2_4 = torch.__version__ < "2.4"
 COMPILED_PREFIX = "_orig_mod."  # what torch.compile's wrapper puts in parameters' names
 Dropout = nn.modules.dropout._DropoutNd
 BatchNorm = nn.modules.batchnorm._BatchNorm
@@ -28,8 +29,18 @@ is_any_autocast_enabled = torch._C._is_any_autocast_enabled
 version_of = attrgetter("_version")  # of a tensor: it grows at each change in place
 
 
+is_profiling = torch._C._autograd._profiler_enabled
+
+# Whether collectives can be in a compiled graph, which takes ops with ordered effects. Checked on 2.13 and 2.14.
+CAN_COMPILE = hasattr(torch.library, "EffectType")
+# Whether Dynamo is reading the caller's code, for a graph that may hold collectives.
+is_compiling: Callable[[], bool] = torch.compiler.is_dynamo_compiling if CAN_COMPILE else lambda: False
+# Whether Dynamo would read the next function that is called. Older versions do not say.
+_dynamo_is_on = torch._C._dynamo.eval_frame.get_eval_frame_callback if CAN_COMPILE else lambda: True
+
+
 def eager(fn: F) -> F:
-    """Run `fn` between compiled graphs, so that its collectives are never dropped, merged or reordered.
+    """Run `fn` between compiled graphs, where Dynamo sees nothing of it.
 
     Importing Dynamo nearly doubles the time of `import torch`, so this waits until something else has.
     """
@@ -38,6 +49,8 @@ def eager(fn: F) -> F:
     @functools.wraps(fn)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         nonlocal hidden
+        if not is_compiling() and not _dynamo_is_on():
+            return fn(*args, **kwargs)
         if hidden is None:
             disable = getattr(sys.modules.get("torch._dynamo"), "disable", None)
             if disable is None:
@@ -46,6 +59,54 @@ def eager(fn: F) -> F:
         return hidden(*args, **kwargs)
 
     return cast(F, wrapper)
+
+
+def compilable(fn: F) -> F:
+    """Marks a function that calls collectives and that Dynamo can read. On an older torch, it is `eager`."""
+    return fn if CAN_COMPILE else eager(fn)
+
+
+def starts_no_graph(fn: F) -> F:
+    """Have Dynamo read `fn` only inside a caller's graph. A hook would else become a graph of its own."""
+    code = getattr(fn, "__code__", None) or getattr(type(fn).__call__, "__code__", None)
+    if CAN_COMPILE and code is not None:
+        frames = torch._C._dynamo.eval_frame
+        frames.set_code_exec_strategy(
+            code, frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
+        )
+    return fn
+
+
+def _change_nothing(x: Tensor) -> None:
+    x.as_strided((0,), (1,)).zero_()
+
+
+# Tells autograd that a tensor has changed in place, through its address. Public from torch 2.1.
+note_change: Callable[[Tensor], None] = getattr(torch.autograd.graph, "increment_version", _change_nothing)
+
+
+# oneDNN's float32 product of ordinary tensors, where torch has it: (x, weight, bias, "none", [], "").
+onednn_linear: Any = (
+    getattr(torch.ops.mkldnn, "_linear_pointwise", None) if torch.backends.mkldnn.is_available() else None
+)
+onednn_linear = onednn_linear and onednn_linear.default
+view_of_new = torch.ops.aten._unsafe_view.default  # autograd does not count it as a view
+_IN_GRAPH = (torch._subclasses.functional_tensor.FunctionalTensor,) if CAN_COMPILE else ()
+
+
+def is_in_graph(x: Tensor) -> bool:
+    """Whether `x` is a stand-in with which the compiler records ops."""
+    return type(x) in _IN_GRAPH
+
+
+def is_plain(x: Tensor) -> bool:
+    """Whether `x` is an ordinary dense tensor, or the compiler's stand-in for one."""
+    return type(x) in (Tensor, nn.Parameter, *_IN_GRAPH) and x.layout is torch.strided and not x.is_nested
+
+
+def is_transformed() -> bool:
+    """Whether `torch.func`, forward-mode differentiation or `torch.jit.trace` is following the ops."""
+    return torch._C._are_functorch_transforms_active() or is_forward_mode() or torch._C._get_tracing_state() is not None
 
 
 def autocast_dtype(kind: str) -> torch.dtype | None:
@@ -58,14 +119,46 @@ def autocast_dtype(kind: str) -> torch.dtype | None:
     return torch.get_autocast_gpu_dtype() if kind == "cuda" and torch.is_autocast_enabled() else None
 
 
+def is_forward_mode() -> bool:
+    """Whether any tensor may be a dual one."""
+    return forward_ad._current_level >= 0
+
+
 def has_tangent(x: Tensor) -> bool:
     """Whether `x` is a dual tensor of forward-mode differentiation."""
     return forward_ad._current_level >= 0 and forward_ad.unpack_dual(x).tangent is not None
 
 
+def assert_on_device(condition: Tensor, message: str) -> None:
+    """Fail on the tensor's device, later, unless `condition` holds. An old torch takes no message."""
+    if not condition.is_meta:
+        torch._assert_async(condition, *() if _BEFORE_2_4 else (message,))
+
+
+def norm_of_each(tensors: list[Tensor], dtype: torch.dtype | None) -> list[Tensor]:
+    """The 2-norms, computed in `dtype`: in one op, from torch 2.4."""
+    if _BEFORE_2_4:
+        return [torch.linalg.vector_norm(x, dtype=dtype) for x in tensors]
+    return list(torch._foreach_norm(tensors, 2, dtype))
+
+
+def multiply_each(tensors: list[Tensor], factor: Tensor) -> None:
+    """Multiply in place by a 0-d tensor: in one op, from torch 2.4."""
+    if _BEFORE_2_4:
+        for x in tensors:
+            x.mul_(factor)
+    else:
+        torch._foreach_mul_(tensors, factor)
+
+
 def own_parameters(module: nn.Module) -> dict[str, nn.Parameter]:
     """The parameters directly on `module`, by name. The public way is several times slower."""
     return {name: parameter for name, parameter in module._parameters.items() if parameter is not None}
+
+
+def is_compiled_in_place(module: nn.Module) -> bool:
+    """Whether `module.compile()` has been called, which torch has from 2.1."""
+    return getattr(module, "_compiled_call_impl", None) is not None
 
 
 def hooks_of(module: nn.Module, kind: str) -> dict[int, Any]:

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from functools import lru_cache
-from typing import NamedTuple, Sequence, Tuple
+from functools import lru_cache, wraps
+from typing import Any, Callable, NamedTuple, Sequence, Tuple, TypeVar, cast
 
 import torch
 from torch import Tensor
 
 from .errors import ShardIndexError, ShardValueError, check_int
 
+F = TypeVar("F", bound=Callable[..., Any])
 Shape = Tuple[int, ...]
 Range = Tuple[int, int]  # a start and a length
 Box = Tuple[Tuple[int, int], ...]  # a start and a stop for each dim
@@ -40,6 +41,20 @@ class Cut(NamedTuple):
 def itemsize(dtype: torch.dtype) -> int:
     """The bytes of one element."""
     return torch.empty(0, dtype=dtype, device="cpu").element_size()
+
+
+def by_sizes(plan: F) -> F:
+    """Remember the results of a function of sizes, unless those are a compiled graph's symbols."""
+    remembered = lru_cache(maxsize=4096)(plan)
+
+    @wraps(plan)
+    def wrapper(*args: Any) -> Any:
+        try:
+            return remembered(*args)
+        except TypeError:  # a symbol has no hash
+            return plan(*args)
+
+    return cast(F, wrapper)
 
 
 def dtype_name(dtype: torch.dtype) -> str:

@@ -1,4 +1,7 @@
-"""The public collectives. They return new tensors and never change their inputs."""
+"""The public collectives. They return new tensors and never change their inputs.
+
+Those that move data take `out`, for a call that needs no gradient. It gets the result, and may be `x` itself.
+"""
 
 from __future__ import annotations
 
@@ -7,7 +10,7 @@ from typing import NoReturn, Sequence
 import torch
 from torch import Tensor
 
-from .compat import eager
+from .compat import compilable, eager, is_compiling, is_forward_mode, is_profiling
 from .cuts import Cut
 from .errors import ShardError, ShardTypeError, ShardValueError, check_count, check_int, check_sizes
 from .group import ActiveGroup
@@ -20,7 +23,7 @@ def check_tensor(x: object, name: str = "x") -> None:
     if type(x) is not Tensor and (not isinstance(x, Tensor) or hasattr(x, "to_local")):
         hint = "pass its to_local()" if hasattr(x, "to_local") else "make it one with torch.as_tensor"
         raise ShardTypeError(f"{name} must be a plain torch.Tensor, got {type(x).__name__}; {hint}")
-    if x.layout is not torch.strided or x.is_quantized:
+    if not is_compiling() and (x.layout is not torch.strided or x.is_quantized):  # Dynamo takes neither
         raise ShardTypeError(f"{name} is sparse or quantized; pass its to_dense() or dequantize()")
 
 
@@ -41,34 +44,60 @@ def group_to_tell(replication_factor: Replicas, error: ShardError) -> ActiveGrou
         raise error from None
 
 
+@eager
 def _refuse(name: str, x: object, replication_factor: Replicas, error: ShardError) -> NoReturn:
     group_to_tell(replication_factor, error).refuse_call(name, x, error)
 
 
-def _run(collective: Collective, x: Tensor, replication_factor: Replicas) -> Tensor:
+def _run(collective: Collective, x: Tensor, replication_factor: Replicas, out: Tensor | None = None) -> Tensor:
+    if not is_compiling() and type(x) is Tensor and not (x.requires_grad or is_profiling() or is_forward_mode()):
+        group = replication_factor if type(replication_factor) is ActiveGroup else resolve(replication_factor)
+        if not group.is_traced and not group._runtime.recorders:
+            shortcut = group._host.shortcuts.get((collective, x.shape, x.dtype))
+            if shortcut is not None and (result := shortcut(group._host, x, out)) is not None:
+                return result
     try:
         check_tensor(x)
+        if out is not None:
+            check_tensor(out, "out")
     except ShardError as error:
         _refuse(collective.name, x, replication_factor, error)
-    return resolve(replication_factor).run(collective, x)
+    group = resolve(replication_factor)
+    return group.run(collective, x) if out is None else group.run_into(collective, x, out)
 
 
-apply = eager(_run)  # any row of the table, for the layers above
-_STACKED = Cut(None, None)
+apply = compilable(_run)  # any row of the table, for the layers above
+
+# With the default arguments. Making one takes a tenth of a small call's time.
+_STACKED = {
+    **{name: Collective(name, join=Cut()) for name in ("all_gather", "unshard")},
+    **{name: Collective(name, split=Cut()) for name in ("reduce_scatter", "slice")},
+}
+_ALL_TO_ALL = Collective("all_to_all", Cut(0), Cut(0))
 
 
-def _cut(name: str, x: Tensor, replication_factor: Replicas, dim: int | None, sizes: Sequence[int] | None) -> Cut:
+def _cutting(
+    name: str, x: Tensor, replication_factor: Replicas, dim: int | None, sizes: Sequence[int] | None
+) -> Collective:
+    """The collective `name`, which splits or joins as `dim` and `sizes` say."""
+    stacked = _STACKED[name]
     if dim is None and sizes is None:
-        return _STACKED
+        return stacked
     try:
-        return Cut(None if dim is None else check_int("dim", dim), check_sizes("sizes", sizes))
+        cut = Cut(None if dim is None else check_int("dim", dim), check_sizes("sizes", sizes))
     except ShardError as error:
         _refuse(name, x, replication_factor, error)
+    return Collective(name, None, cut) if stacked.split is None else Collective(name, cut)
 
 
-@eager
+@compilable
 def all_gather_cross_replica(
-    x: Tensor, replication_factor: Replicas, *, dim: int | None = None, sizes: Sequence[int] | None = None
+    x: Tensor,
+    replication_factor: Replicas,
+    *,
+    dim: int | None = None,
+    sizes: Sequence[int] | None = None,
+    out: Tensor | None = None,
 ) -> Tensor:
     """Every replica's `x`, stacked as `(n, *x.shape)` or joined along `dim`. Backward: reduce-scatter.
 
@@ -78,13 +107,17 @@ def all_gather_cross_replica(
     >>> ps.run_replicas(lambda g: ps.collectives.all_gather_cross_replica(torch.tensor(g.rank), g), 2)
     [tensor([0, 1]), tensor([0, 1])]
     """
-    cut = _cut("all_gather", x, replication_factor, dim, sizes)
-    return _run(Collective("all_gather", None, cut), x, replication_factor)
+    return _run(_cutting("all_gather", x, replication_factor, dim, sizes), x, replication_factor, out)
 
 
-@eager
+@compilable
 def reduce_scatter_cross_replica_sum(
-    x: Tensor, replication_factor: Replicas, *, dim: int | None = None, sizes: Sequence[int] | None = None
+    x: Tensor,
+    replication_factor: Replicas,
+    *,
+    dim: int | None = None,
+    sizes: Sequence[int] | None = None,
+    out: Tensor | None = None,
 ) -> Tensor:
     """This replica's part of the sum: row `rank` of `(n, *s)`, or its part of `dim`. Backward: all-gather.
 
@@ -92,20 +125,23 @@ def reduce_scatter_cross_replica_sum(
     >>> ps.run_replicas(lambda g: ps.collectives.reduce_scatter_cross_replica_sum(x * (g.rank + 1), g), 2)
     [tensor(3), tensor(30)]
     """
-    cut = _cut("reduce_scatter", x, replication_factor, dim, sizes)
-    return _run(Collective("reduce_scatter", cut), x, replication_factor)
+    return _run(_cutting("reduce_scatter", x, replication_factor, dim, sizes), x, replication_factor, out)
 
 
-@eager
+@compilable
 def all_gather_cross_replica_identical_grads_in(
-    x: Tensor, replication_factor: Replicas, *, dim: int | None = None, sizes: Sequence[int] | None = None
+    x: Tensor,
+    replication_factor: Replicas,
+    *,
+    dim: int | None = None,
+    sizes: Sequence[int] | None = None,
+    out: Tensor | None = None,
 ) -> Tensor:
     """As `all_gather_cross_replica`, for a result that stays replicated. Backward: this replica's slice."""
-    cut = _cut("unshard", x, replication_factor, dim, sizes)
-    return _run(Collective("unshard", None, cut), x, replication_factor)
+    return _run(_cutting("unshard", x, replication_factor, dim, sizes), x, replication_factor, out)
 
 
-@eager
+@compilable
 def slice_cross_replica(
     x: Tensor, replication_factor: Replicas, *, dim: int | None = None, sizes: Sequence[int] | None = None
 ) -> Tensor:
@@ -114,12 +150,13 @@ def slice_cross_replica(
     >>> ps.run_replicas(lambda g: ps.collectives.slice_cross_replica(torch.arange(3), g, dim=0, sizes=(2, 1)), 2)
     [tensor([0, 1]), tensor([2])]
     """
-    cut = _cut("slice", x, replication_factor, dim, sizes)
-    return _run(Collective("slice", cut), x, replication_factor)
+    return _run(_cutting("slice", x, replication_factor, dim, sizes), x, replication_factor)
 
 
-@eager
-def all_reduce_cross_replica_sum(x: Tensor, replication_factor: Replicas, insert_in_grad_graph: bool = False) -> Tensor:
+@compilable
+def all_reduce_cross_replica_sum(
+    x: Tensor, replication_factor: Replicas, insert_in_grad_graph: bool = False, *, out: Tensor | None = None
+) -> Tensor:
     """The sum of every replica's `x`. Backward: the gradient as it is, since the sum is replicated.
 
     With `insert_in_grad_graph`, the value is `x` and the backward pass sums. Pass a replicated tensor
@@ -129,13 +166,15 @@ def all_reduce_cross_replica_sum(x: Tensor, replication_factor: Replicas, insert
     [tensor(3), tensor(3)]
     """
     if insert_in_grad_graph:
+        if out is not None:
+            raise ShardValueError("insert_in_grad_graph=True is for a gradient, which out= would lose; pass no out")
         return _run(FAN_OUT, x, replication_factor).clone()
-    return _run(ALL_REDUCE, x, replication_factor)
+    return _run(ALL_REDUCE, x, replication_factor, out)
 
 
-@eager
+@compilable
 def all_to_all_single_cross_replica(
-    x: Tensor, replication_factor: Replicas, *, split_dim: int = 0, concat_dim: int = 0
+    x: Tensor, replication_factor: Replicas, *, split_dim: int = 0, concat_dim: int = 0, out: Tensor | None = None
 ) -> Tensor:
     """Send part `i` of `split_dim` to replica `i`, and join what arrives along `concat_dim`.
 
@@ -145,15 +184,19 @@ def all_to_all_single_cross_replica(
     >>> ps.run_replicas(lambda g: ps.collectives.all_to_all_single_cross_replica(x + 10 * g.rank, g), 2)
     [tensor([ 0, 10]), tensor([ 1, 11])]
     """
+    if type(split_dim) is type(concat_dim) is int and split_dim == concat_dim == 0:
+        return _run(_ALL_TO_ALL, x, replication_factor, out)
     try:
         cuts = Cut(check_int("split_dim", split_dim)), Cut(check_int("concat_dim", concat_dim))
     except ShardError as error:
         _refuse("all_to_all", x, replication_factor, error)
-    return _run(Collective("all_to_all", *cuts), x, replication_factor)
+    return _run(Collective("all_to_all", *cuts), x, replication_factor, out)
 
 
-@eager
-def broadcast_cross_replica(x: Tensor, replication_factor: Replicas, *, src: int = 0) -> Tensor:
+@compilable
+def broadcast_cross_replica(
+    x: Tensor, replication_factor: Replicas, *, src: int = 0, out: Tensor | None = None
+) -> Tensor:
     """The `x` of the member at position `src`. Backward: the gradient on that member, zeros elsewhere."""
     group = resolve(replication_factor)
     try:
@@ -162,16 +205,16 @@ def broadcast_cross_replica(x: Tensor, replication_factor: Replicas, *, src: int
             raise ShardValueError(f"src={src} is no position in a group of {group.size}; use 0 to {group.size - 1}")
     except ShardError as error:
         group.refuse_call("broadcast", x, error)
-    return _run(Collective("broadcast", src=src), x, group)
+    return _run(Collective("broadcast", src=src), x, group, out)
 
 
-@eager
-def all_reduce_cross_replica_max(x: Tensor, replication_factor: Replicas) -> Tensor:
+@compilable
+def all_reduce_cross_replica_max(x: Tensor, replication_factor: Replicas, *, out: Tensor | None = None) -> Tensor:
     """The elementwise maximum of every replica's `x`, detached."""
-    return _run(MAXIMUM, x.detach() if isinstance(x, Tensor) else x, replication_factor)
+    return _run(MAXIMUM, x.detach() if isinstance(x, Tensor) and x is not out else x, replication_factor, out)
 
 
-@eager
+@compilable
 def replica_index(x: Tensor, replication_factor: Replicas) -> Tensor:
     """This replica's position in the group, as an int32 scalar on `x`'s device.
 

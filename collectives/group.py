@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any, NoReturn, Sequence, Tuple
+from functools import partial
+from typing import Any, Callable, NoReturn, Sequence, Tuple, cast
 
 import torch
 from torch import Tensor
@@ -10,16 +11,23 @@ from torch import Tensor
 from .backends.channel import Channel, exchange_values
 from .backends.channel import Pending as Pending
 from .backends.transfer import Transfer, plan_transfer
-from .compat import eager, has_tangent
+from .compat import eager, has_tangent, is_profiling, note_change
 from .cuts import dtype_name
 from .errors import ShardError, ShardTypeError, ShardValueError
+from .outs import can_fill, check_out
 from .pairs import PAIRS, Collective, Costs
-from .recording import log
+from .recording import log, timing
 from .runtime import Channels, Ranks, Runtime, current
 
 Partition = Tuple[Ranks, ...]  # all the groups that one call has made
 NO_FORWARD_MODE = "collectives have no forward-mode derivative; use backward or torch.autograd.grad"
-_FIELDS = {"rank", "size", "ranks", "backend", "_runtime", "_partition", "_host", "_device"}
+_PLAIN = (Tensor, torch.nn.Parameter)
+_FIELDS = {"rank", "size", "ranks", "backend", "_runtime", "_partition", "_key", "_host", "_device"}
+
+
+def key_of(partition: Partition) -> str:
+    """A partition as text, such as "0,1;2,3;", which a compiled graph can hold."""
+    return "".join(f"{','.join(map(str, ranks))};" for ranks in partition)
 
 
 class Group:
@@ -33,7 +41,7 @@ class Group:
     """
 
     def __init__(self, runtime: Runtime, partition: Partition, channels: Channels) -> None:
-        self._runtime, self._partition = runtime, partition
+        self._runtime, self._partition, self._key = runtime, partition, key_of(partition)
         self._host, self._device = channels
         self.ranks, self.rank, self.size = self._host.ranks, self._host.rank, self._host.size
         self.backend = self._device.name if self._device.name == "nccl" else self._host.name
@@ -48,7 +56,10 @@ class Group:
 
 
 class ActiveGroup(Group):
-    """A group that can act: all that the layers above ask of one. In a PopTorch trace it is a `TracedGroup`."""
+    """A group that can act: all that the layers above ask of one.
+
+    In a PopTorch trace it is a `TracedGroup`, and under `torch.compile` a `CompiledGroup`.
+    """
 
     costs = Costs()
     is_traced = False  # in a trace, tensors have no values, and Functions no backward
@@ -63,25 +74,89 @@ class ActiveGroup(Group):
         return self if self._runtime is current() else self.__reduce__()[0](self._partition)
 
     def run(self, collective: Collective, x: Tensor) -> Tensor:
-        """Run a collective differentiably. Only for `eager` callers."""
+        """Run a collective differentiably. Only for `compilable` callers."""
         if x.requires_grad and torch.is_grad_enabled():
             out: Tensor = _Differentiable.apply(x, collective, self)  # type: ignore[no-untyped-call]
             return out
         if has_tangent(x):
             self.refuse_call(collective.name, x, ShardTypeError(NO_FORWARD_MODE))
-        return self._forward(collective, x)
+        return self.move(collective, x)
 
-    def start(self, collective: Collective, x: Tensor) -> Pending:
-        """Begin a transfer that work may overlap. Not differentiable; `x` must not change until it is done."""
-        return (self._host if x.is_cpu else self._device).start(self._transfer(collective, x), x)
+    @eager
+    def run_into(self, collective: Collective, x: Tensor, out: Tensor) -> Tensor:
+        """Run a collective that moves data, and put its result in the user's `out`."""
+        transfer = self._transfer(collective, x)
+        try:
+            check_out(out, x, transfer.shape)
+        except ShardError as error:
+            self.refuse_call(collective.name, x, error)
+        if not can_fill(out, x, in_place=transfer.op == "all_reduce"):
+            return out.copy_(self.move(collective, x))
+        note_change(out)
+        return self.move(collective, x, out)
 
+    @eager
+    def move(self, collective: Collective, x: Tensor, out: Tensor | None = None) -> Tensor:
+        """Run a collective outside autograd. `out` must be one that `can_fill`."""
+        pair, channel = PAIRS[collective.name], self._host if x.is_cpu else self._device
+        if not pair.op:
+            return pair.local(x, collective, self.size, self.rank)
+        result: Tensor | None
+        if self._runtime.recorders or is_profiling():
+            transfer = self._transfer(collective, x)
+            with timing(log(transfer.op, transfer.bytes)):
+                return cast(Tensor, channel.run(transfer, x, out))
+        shortcut = channel.shortcuts.get((collective, x.shape, x.dtype)) if type(x) in _PLAIN else None
+        if shortcut is None or (result := shortcut(channel, x, out)) is None:
+            result = channel.run(self._transfer(collective, x), x, out)
+        return result
+
+    @eager
+    def start(self, collective: Collective, x: Tensor, is_spare: bool = False) -> Pending:
+        """Begin a transfer that work may overlap. Not differentiable; `x` must not change until it is done.
+
+        If `x` `is_spare`, nothing else reads it, and an all-reduce may put its result there.
+        """
+        channel = self._host if x.is_cpu else self._device
+        out = x if is_spare and collective.name == "all_reduce" and x.is_contiguous() else None
+        if not channel.overlaps:  # so defer it, which saves memory
+            return partial(self.move, collective, x, out)
+        transfer = self._transfer(collective, x)
+        if not self._runtime.recorders and not is_profiling():
+            return channel.start(transfer, x, out)
+        with timing(call := log(transfer.op, transfer.bytes)):
+            return timing(call)(channel.start(transfer, x, out))
+
+    def can_overlap(self, x: Tensor) -> bool:
+        """Whether a transfer of `x` goes on by itself once it is started."""
+        return (self._host if x.is_cpu else self._device).overlaps
+
+    def count_calls(self) -> int:
+        """A number that grows with each call on this group."""
+        return self._host.calls + self._device.calls
+
+    @eager
     def exchange(self, value: Any) -> list[Any]:
         """Every member's small JSON `value`, such as a size, through the host. `record()` does not list it."""
         return exchange_values(self._host, value)
 
+    @eager
     def from_first(self, x: Tensor) -> Tensor:
         """The first member's small CPU tensor `x`. `record()` does not list it."""
-        return self._host.run(plan_transfer(Collective("broadcast", src=0), x.shape, x.dtype, self.size, self.rank), x)
+        first: Tensor = self._host.run(self._transfer(Collective("broadcast", src=0), x), x)
+        return first
+
+    def member_lengths(self, length: int, anchor: Tensor) -> tuple[int, ...]:
+        """Every member's `length` of a sequence."""
+        return tuple(self.exchange(length))
+
+    def on_host(self, function: Callable[..., Any], x: Tensor, *numbers: int, draws: bool = False) -> Any:
+        """`function(group, x, *numbers)`, which may read values or keep state, and returns an int or None.
+
+        A compiled graph calls it each time that it runs, and gets a tensor. `draws` says that it switches or sets the
+        random generators, which a graph with random ops of its own cannot allow.
+        """
+        return function(self, x, *numbers)
 
     def position(self) -> int:
         """The position to plan for."""
@@ -99,6 +174,7 @@ class ActiveGroup(Group):
         """Whether a backward pass may reach `x` from what is computed now."""
         return x.requires_grad and torch.is_grad_enabled()
 
+    @eager
     def refuse(self, x: object, what: str, error: ShardError) -> NoReturn:
         """Raise `error`, which perhaps only this member has found, in such a way that no member is left waiting.
 
@@ -128,27 +204,18 @@ class ActiveGroup(Group):
         either = torch.cuda.is_initialized() and self._device is not self._host  # the others' tensors may be on a GPU
         return [self._device, self._host] if either else [self._host]
 
-    def _forward(self, collective: Collective, x: Tensor) -> Tensor:
-        pair = PAIRS[collective.name]
-        if pair.op:
-            return (self._host if x.is_cpu else self._device).run(self._transfer(collective, x), x)
-        return pair.local(x, collective, self.size, self.rank)
-
     def _transfer(self, collective: Collective, x: Tensor) -> Transfer:
         try:
-            transfer = plan_transfer(collective, x.shape, x.dtype, self.size, self.rank)
+            return plan_transfer(collective, x.shape, x.dtype, self.size, self.rank)
         except ShardError as error:
             self.refuse(x, f"{PAIRS[collective.name].op} of {dtype_name(x.dtype)} {tuple(x.shape)}", error)
-        if self._runtime.recorders:
-            log(transfer.op, transfer.bytes)
-        return transfer
 
 
 class _Differentiable(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, collective: Collective, group: ActiveGroup) -> Tensor:
         ctx.collective, ctx.group = collective, group  # backward may run on a thread that knows no replica
-        return group._forward(collective, x)
+        return group.move(collective, x)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:

@@ -68,6 +68,9 @@ class TracedGroup(ActiveGroup):
         _ = self.size  # raises if it is unknown
         return Recipes(grouping_of(self._partition), note).run(collective, x)  # PopTorch ignores a Function's backward
 
+    def run_into(self, collective: Collective, x: Tensor, out: Tensor) -> NoReturn:
+        raise ShardError("out= is not supported on the IPU, where the compiler places every result; leave it out")
+
     def exchange(self, value: Any) -> list[Any]:
         return [value] * self.size
 

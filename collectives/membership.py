@@ -11,8 +11,9 @@ import torch
 import torch.distributed as dist
 
 from .backends.connect import Connector
+from .compat import is_compiling
 from .errors import MAX_REPLICAS, ShardError, ShardTypeError, ShardValueError, check_count, check_length, mismatch
-from .group import ActiveGroup, Group, Partition
+from .group import ActiveGroup, Group, Partition, key_of
 from .runtime import ALONE, HOW_TO_START, Ranks, Runtime, current, is_connected, is_tracing
 
 
@@ -24,6 +25,7 @@ class PlannedGroup(Group):
 
     def __init__(self, partition: Partition) -> None:
         self._partition = self.partition = partition
+        self._key = key_of(partition)
         if len(set(map(len, partition))) == 1:
             self.size = len(partition[0])
 
@@ -55,7 +57,7 @@ def world() -> Group:
     >>> ps.run_replicas(lambda _: ps.collectives.world().rank, 3)
     [0, 1, 2]
     """
-    return resolve(current().size) if are_running((0,)) else PlannedGroup(())
+    return resolve(current().size) if not is_compiling() and are_running((0,)) else PlannedGroup(())
 
 
 def new_group(*members: Iterable[int]) -> Group | None:
@@ -128,6 +130,10 @@ def find(group: Group) -> ActiveGroup | None:
 
 def resolve(replication_factor: Replicas) -> ActiveGroup:
     """The group that a `replication_factor` names. It is running, or a `TracedGroup` while PopTorch traces."""
+    if is_compiling():
+        from .compiled import group_in_graph
+
+        return group_in_graph(replication_factor)
     if is_tracing():
         return _resolve_traced(replication_factor)
     if isinstance(replication_factor, ActiveGroup):
@@ -143,7 +149,7 @@ def resolve(replication_factor: Replicas) -> ActiveGroup:
         return resolve(group_of_mesh(replication_factor))
     if dist.is_available() and isinstance(replication_factor, dist.ProcessGroup):
         return adopt(replication_factor)
-    count = _count(replication_factor)
+    count = count_of(replication_factor)
     if count != runtime.size:
         _refuse_count(runtime, count, f"replication_factor={count}")
     runtime.groups[count] = everyone = resolve(PlannedGroup(()))
@@ -174,13 +180,14 @@ def _resolve_traced(replication_factor: Replicas) -> ActiveGroup:
         return TracedGroup(replication_factor._partition)
     if dist.is_available() and isinstance(replication_factor, dist.ProcessGroup):
         raise ShardTypeError("PopTorch cannot trace a torch ProcessGroup; pass an int, or a Mesh axis")
-    count = _count(replication_factor)
+    count = count_of(replication_factor)
     if count > MAX_REPLICAS:
         raise ShardValueError(f"replication_factor={count} is above the limit of {MAX_REPLICAS}")
     return TracedGroup((tuple(range(count)),))
 
 
-def _count(replication_factor: object) -> int:
+def count_of(replication_factor: object) -> int:
+    """The number of replicas that an int stands for."""
     if not hasattr(replication_factor, "__index__"):
         hint = " (new_group gives None to replicas that are not members)" * (replication_factor is None)
         raise ShardTypeError(

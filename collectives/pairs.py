@@ -36,6 +36,10 @@ def summing(cut: Cut | None) -> Collective:
     return ALL_REDUCE if cut is None else Collective("reduce_scatter", cut)
 
 
+def _alias(x: Tensor, *_: object) -> Tensor:
+    return x
+
+
 def _slice(x: Tensor, collective: Collective, members: int, rank: int) -> Tensor:
     assert collective.split is not None
     cut, _ = split_shape(tuple(x.shape), collective.split, members)
@@ -63,7 +67,12 @@ class Pair(NamedTuple):
     op: str = ""
     traffic: Callable[[int, int], int] = lambda m, n: 0
     reduce: str | None = None
-    local: Callable[[Tensor, Collective, int, int], Tensor] = lambda x, *_: x
+    local: Callable[[Tensor, Collective, int, int], Tensor] = _alias
+
+    @property
+    def is_alias(self) -> bool:
+        """Whether the forward pass does nothing."""
+        return not self.op and self.local is _alias
 
 
 PAIRS = {

@@ -1,31 +1,55 @@
-"""Lists the collectives that a block of code runs."""
+"""Lists and times the collectives that a block of code runs."""
 
 from __future__ import annotations
 
-from contextlib import contextmanager
+import time
+from contextlib import contextmanager, nullcontext
 from typing import Iterator, NamedTuple
 
+from torch.autograd.profiler import record_function
+
+from .compat import is_profiling
 from .runtime import recorders
 
 
-class Call(NamedTuple):
-    """One collective: its `op`, and the `bytes` that this replica would receive in a ring."""
-
+class _Traffic(NamedTuple):
     op: str
     bytes: int
 
 
-def log(op: str, received: int) -> None:
+class Call(_Traffic):
+    """One collective: its `op`, and the `bytes` that this replica would receive in a ring.
+
+    `seconds` is how long this replica was held up in it. That is no part of the tuple, so equal calls compare equal.
+    """
+
+    seconds = 0.0
+
+
+def log(op: str, received: int) -> Call:
     """Add a call to every open record."""
+    call = Call(op, received)
     for calls in recorders():
-        calls.append(Call(op, received))
+        calls.append(call)
+    return call
+
+
+@contextmanager
+def timing(call: Call) -> Iterator[None]:
+    """Count this block as time spent in `call`, and show it in torch's profiler."""
+    start = time.perf_counter()
+    try:
+        with record_function(f"poptorch_shard::{call.op}") if is_profiling() else nullcontext():
+            yield
+    finally:
+        call.seconds += time.perf_counter() - start
 
 
 @contextmanager
 def record() -> Iterator[list[Call]]:
     """Collect this replica's calls, forward and backward. Blocks may nest.
 
-    `op` is all_gather, all_reduce, reduce_scatter, all_to_all or broadcast.
+    `op` is all_gather, all_reduce, reduce_scatter, all_to_all or broadcast. Each call also has its `seconds`.
 
     >>> def count(group):
     ...     with ps.collectives.record() as calls:

@@ -29,6 +29,7 @@ class Runtime:
 
     def __init__(self, rank: int, size: int, connect: Connect, recorders: list[Any] | None = None) -> None:
         self.rank, self.size, self.connect = rank, size, connect
+        self.name = f"{rank} of {size}"
         self.recorders = _process_recorders if recorders is None else recorders
         self.groups: dict[Any, Any] = {}  # by replication_factor or partition
         self.opened: dict[Ranks, Channels | None] = {}

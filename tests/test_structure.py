@@ -36,7 +36,7 @@ def folder_of(path):
 def test_private_members_stay_in_their_folder_and_torchs_in_compat(folder):
     allowed = own_names(folder) | {"_replace", "_asdict", "_fields", "_exit", "_current_frames"}  # Python's own
     for path in FILES:
-        if folder_of(path) == folder and path.name != "compat.py":
+        if folder_of(path) == folder and not path.name.startswith("compat"):
             assert private_names(path) <= allowed, path
 
 

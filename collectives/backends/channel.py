@@ -7,8 +7,7 @@ import json
 import os
 import threading
 import weakref
-from functools import partial
-from typing import Any, Callable, Iterable, NoReturn, TypeVar
+from typing import Any, Callable, Iterable, NoReturn
 
 import torch
 from torch import Tensor
@@ -18,7 +17,6 @@ from ..errors import ReplicaLostError, ReplicaMismatchError, ReplicaTimeoutError
 from ..pairs import ALL_REDUCE, Collective
 from .transfer import Transfer, plan_transfer
 
-T = TypeVar("T")
 Pending = Callable[[], Tensor]  # call it once, to wait for the result
 
 STACK = Collective("all_gather", join=Cut())
@@ -34,50 +32,53 @@ class Channel:
 
     name = "local"
     compares_headers = True
+    overlaps = False  # whether a transfer can go on beside work
 
     def __init__(self, ranks: tuple[int, ...], rank: int) -> None:
         self.ranks, self.rank, self.size = ranks, rank, len(ranks)
         self.key = f"{self.name}{ranks}"  # names this channel alike on all members
         self.calls = 0
         self.broken: ShardError | None = None
+        # By a `Transfer.call`, a faster way to run it, if the back end has one. See `shm/shortcut.py`.
+        self.shortcuts: dict[Any, Callable[[Any, Tensor, Tensor | None], Tensor | None]] = {}
         self._failed_steps = 0
         self._idle = threading.Lock()
         if self.size > 1:
             _shared_channels.add(self)
 
-    def _run(self, transfer: Transfer, x: Tensor) -> Tensor:
-        """The collective's result, in new contiguous memory. Autograd is not recording."""
-        return transfer.combine(transfer.outgoing(x, 0), x.new_empty(transfer.shape))
+    def _run(self, transfer: Transfer, x: Tensor, out: Tensor | None) -> Tensor:
+        """The collective's result, in `out` or in new contiguous memory. Autograd is not recording.
 
-    def run(self, transfer: Transfer, x: Tensor) -> Tensor:
-        """Run a collective and wait for its result."""
-        return self._call(self._run, transfer, x)
+        `out` is contiguous. It shares no memory with `x`, except that it may be `x` in an all-reduce.
+        """
+        return transfer.combine(transfer.outgoing(x, 0), x.new_empty(transfer.shape) if out is None else out)
 
-    def _call(self, action: Callable[[Transfer, Tensor], T], transfer: Transfer, x: Tensor) -> T:
+    def run(self, transfer: Transfer, x: Tensor, out: Tensor | None = None, action: Any = None) -> Any:
+        """Run a collective and wait for its result. With `action`, run that in place of `_run`."""
         if self.broken is not None or not self._idle.acquire(False):
             self._refuse()
         try:
             self.calls += 1
-            return action(transfer, x)
+            return (action or self._run)(transfer, x, out)
         except BaseException as error:
             self._interrupted(error)
             raise
         finally:
             self._idle.release()
 
-    def start(self, transfer: Transfer, x: Tensor) -> Pending:
-        """Begin a collective. A back end that cannot overlap it with work defers it, which saves memory."""
-        return partial(self.run, transfer, x)
+    def start(self, transfer: Transfer, x: Tensor, out: Tensor | None) -> Pending:
+        """Begin a collective, on a back end that `overlaps`."""
+        raise NotImplementedError
 
     def leave_out(self, reason: str) -> None:
         """Take a collective's turn without data, so that members learn whether they all give `reason`."""
         transfer = Transfer(ALL_REDUCE, (0,), torch.uint8, self.size, self.rank)
         transfer.header = reason
-        self._call(self._leave_out, transfer, torch.empty(0, dtype=torch.uint8, device="cpu"))
+        self.run(transfer, torch.empty(0, dtype=torch.uint8, device="cpu"), None, self._leave_out)
 
-    def _leave_out(self, transfer: Transfer, x: Tensor) -> None:
+    def _leave_out(self, transfer: Transfer, x: Tensor, out: None) -> None:
         """A back end that compares no headers must override this."""
-        self._run(transfer, x)
+        self._run(transfer, x, out)
 
     def step_failed(self) -> None:
         """Note that this replica dropped out of a training step, so its next call may meet the wrong one."""

@@ -50,7 +50,7 @@ def flat_buffer(
 class DistributedChannel(Channel):
     """A gloo group, and the parts that NCCL shares with it. Members may be in any order."""
 
-    name = "gloo"
+    name, overlaps = "gloo", True
 
     def __init__(
         self, process_group: dist.ProcessGroup, ranks: tuple[int, ...], timeout: float, departures: Departures | None
@@ -69,18 +69,19 @@ class DistributedChannel(Channel):
         """Begin to log refusals. `token` is equal on all members, and tells the channel from earlier ones."""
         self._refusals = Refusals(f"{token}/{self.key}", self.ranks[self.rank], self.size)
 
-    def _run(self, transfer: Transfer, x: Tensor) -> Tensor:
-        return self._checked_start(transfer, x)()
+    def _run(self, transfer: Transfer, x: Tensor, out: Tensor | None) -> Tensor:
+        return self._checked_start(transfer, x, out, overlaps=False)()
 
-    def start(self, transfer: Transfer, x: Tensor) -> Pending:
-        return self._call(self._checked_start, transfer, x)
+    def start(self, transfer: Transfer, x: Tensor, out: Tensor | None) -> Pending:
+        pending: Pending = self.run(transfer, x, out, self._checked_start)
+        return pending
 
-    def _checked_start(self, transfer: Transfer, x: Tensor) -> Pending:
+    def _checked_start(self, transfer: Transfer, x: Tensor, out: Tensor | None, overlaps: bool = True) -> Pending:
         if self.compares_headers:
             self._compare_headers(self._header(transfer))
         elif self._left_out:
             self._wait_until_in_step(transfer.header)
-        work, result = self._start(transfer, x)
+        work, result = self._start(transfer, x, out, overlaps)
         call, on_gpu = self.calls, self._device(x).type != "cpu"
 
         def wait() -> Tensor:
@@ -93,7 +94,7 @@ class DistributedChannel(Channel):
 
         return wait
 
-    def _leave_out(self, transfer: Transfer, x: Tensor) -> None:
+    def _leave_out(self, transfer: Transfer, x: Tensor, out: None) -> None:
         if self.compares_headers:
             self._compare_headers(self._header(transfer))
         elif self.size > 1:
@@ -127,17 +128,23 @@ class DistributedChannel(Channel):
         """Where `x`'s data must be for the process group to move it."""
         return torch.device("cpu")
 
-    def _start(self, transfer: Transfer, x: Tensor) -> Started:
+    def _start(self, transfer: Transfer, x: Tensor, out: Tensor | None, overlaps: bool) -> Started:
         large = self.size > 2 and x.numel() * transfer.itemsize >= _RING_BYTES
         if large and (transfer.op, transfer.reduce) == ("all_reduce", "sum") and x.dtype in _RING_DTYPES:
-            return self._all_reduce(x)
-        return self._exchange(transfer, x)
+            return self._all_reduce(x, out, overlaps=True)  # so that the wait is ours
+        return self._exchange(transfer, x, out)
 
-    def _all_reduce(self, x: Tensor) -> Started:
-        total, device = x.new_empty(x.shape, device=self._device(x)).copy_(x), x.device
-        return dist.all_reduce(total, group=self.process_group, async_op=True), lambda: total.to(device)
+    def _all_reduce(self, x: Tensor, out: Tensor | None, overlaps: bool, op: Any = None) -> Started:
+        device = x.device
+        total = out if out is not None and device == self._device(x) else x.new_empty(x.shape, device=self._device(x))
+        if total is not x:
+            total.copy_(x)
+        work = dist.all_reduce(
+            total, dist.ReduceOp.SUM if op is None else op, group=self.process_group, async_op=overlaps
+        )
+        return work, lambda: total.to(device) if out is None or out is total else out.copy_(total)
 
-    def _exchange(self, transfer: Transfer, x: Tensor) -> Started:
+    def _exchange(self, transfer: Transfer, x: Tensor, out: Tensor | None = None) -> Started:
         me, order, device = self.rank, self._order, self._device(x)
         sending = [(0,) if peer == me else transfer.part(me, peer) for peer in order]
         sent, sent_lengths, sent_views = flat_buffer(transfer, sending, device)
@@ -153,11 +160,14 @@ class DistributedChannel(Channel):
 
         def result() -> Tensor:
             parts = {**dict(zip(order, received_views(received.to(x.device)))), me: outgoing[me]}
-            return transfer.combine([parts[peer] for peer in transfer.senders], x.new_empty(transfer.shape))
+            target = x.new_empty(transfer.shape) if out is None else out
+            return transfer.combine([parts[peer] for peer in transfer.senders], target)
 
         return work, result
 
     def _wait(self, work: Any, on_gpu: bool, call: int, header: str) -> None:
+        if work is None:  # it ran on the current stream
+            return
         if on_gpu:  # orders the current stream after the transfer; the host goes on
             work.wait()
             return

@@ -1,7 +1,7 @@
 """NCCL's native collectives, on the tensor's device, with no host copy and no synchronisation.
 
 Buffers live until the result is taken, which first orders the current stream after NCCL's. So the caching
-allocator cannot reuse one while a transfer reads it.
+allocator cannot reuse one while a transfer reads it. A call that overlaps nothing asks for no such second stream.
 """
 
 from __future__ import annotations
@@ -34,58 +34,85 @@ def _bytes(contiguous: Tensor) -> Tensor:
 
 
 class NcclChannel(DistributedChannel):
-    """Uneven parts are padded. Maxima, which NCCL may strip of NaN, and other dtypes use the all-to-all."""
+    """Uneven parts are padded. Dtypes that NCCL cannot reduce use the all-to-all."""
 
     name = "nccl"
 
     def _device(self, x: Tensor) -> torch.device:
         return x.device if x.is_cuda else torch.device("cuda", torch.cuda.current_device())
 
-    def _start(self, transfer: Transfer, x: Tensor) -> Started:
+    def _start(self, transfer: Transfer, x: Tensor, out: Tensor | None, overlaps: bool) -> Started:
         if x.device == self._device(x) and any(math.prod(shape) for shape in transfer.inputs):
             if transfer.op == "all_gather":
-                return self._all_gather(transfer, x)
+                return self._all_gather(transfer, x, out, overlaps)
             if transfer.op == "broadcast":
-                return self._broadcast(transfer, x)
-            if transfer.reduce == "sum" and x.dtype in _SUMMABLE:
-                return self._all_reduce(x) if transfer.split is None else self._reduce_scatter(transfer, x)
-        return self._exchange(transfer, x)
+                return self._broadcast(transfer, x, out, overlaps)
+            if transfer.reduce is not None and x.dtype in _SUMMABLE:
+                if transfer.split is not None:
+                    return self._reduce_scatter(transfer, x, out, overlaps)
+                return (self._all_reduce if transfer.reduce == "sum" else self._maximum)(x, out, overlaps)
+        return self._exchange(transfer, x, out)
 
     def _is_plain(self, dim: int | None, shapes: list[Shape]) -> bool:
         """Whether equal parts lie one after the other in NCCL's order, so that they need no packing."""
         return not dim and len(set(shapes)) == 1 and self._order == sorted(self._order)
 
-    def _all_gather(self, transfer: Transfer, x: Tensor) -> Started:
+    def _all_gather(self, transfer: Transfer, x: Tensor, out: Tensor | None, overlaps: bool) -> Started:
         assert transfer.join is not None
         shapes, plain = transfer.inputs, self._is_plain(transfer.join.dim, transfer.inputs)
-        sent = x.new_empty(max(map(math.prod, shapes)))
-        _front(sent, shapes[self.rank]).copy_(x)
-        received = x.new_empty(transfer.shape if plain else (self.size, len(sent)))
+        width = max(map(math.prod, shapes))
+        if x.numel() == width:
+            sent = x.resolve_conj().resolve_neg().contiguous()
+        else:
+            _front(sent := x.new_empty(width), shapes[self.rank]).copy_(x)
+        target = x.new_empty(transfer.shape) if out is None else out
+        received = target if plain else x.new_empty(self.size, width)
         gather = _renamed("all_gather_single", "all_gather_into_tensor")
-        work = gather(_bytes(received), _bytes(sent), group=self.process_group, async_op=True)
+        work = gather(_bytes(received), _bytes(sent), group=self.process_group, async_op=overlaps)
 
-        def result() -> Tensor:
+        def result(_alive: Tensor = sent) -> Tensor:
             if plain:
-                return received
+                return target
             parts = [_front(received[self._order.index(peer)], shapes[peer]) for peer in transfer.senders]
-            return transfer.combine(parts, sent.new_empty(transfer.shape))
+            return transfer.combine(parts, target)
 
         return work, result
 
-    def _reduce_scatter(self, transfer: Transfer, x: Tensor) -> Started:
+    def _reduce_scatter(self, transfer: Transfer, x: Tensor, out: Tensor | None, overlaps: bool) -> Started:
         assert transfer.split is not None
-        width = max(map(math.prod, transfer.outputs))
-        if self._is_plain(transfer.split.dim, transfer.outputs):
+        shapes, width = transfer.outputs, max(map(math.prod, transfer.outputs))
+        if self._is_plain(transfer.split.dim, shapes):
             sent = x.resolve_neg().contiguous()
         else:
-            sent, parts = x.new_zeros(self.size, width), transfer.outgoing(x, self.rank)
-            for row, peer in zip(sent, self._order):
-                _front(row, transfer.outputs[peer]).copy_(parts[peer])
-        received = x.new_empty(width)
+            parts, is_even = transfer.outgoing(x, self.rank), len(set(shapes)) == 1
+            sent = x.new_empty((self.size, *shapes[0]) if is_even else (self.size, width))
+            if is_even:
+                torch.stack([parts[peer] for peer in self._order], out=sent)
+            else:  # what the padding adds up to is dropped
+                for row, peer in zip(sent, self._order):
+                    _front(row, shapes[peer]).copy_(parts[peer])
+        received = out.view(-1) if out is not None and out.numel() == width else x.new_empty(width)
         scatter = _renamed("reduce_scatter_single", "reduce_scatter_tensor")
-        work = scatter(received, sent.view(-1), group=self.process_group, async_op=True)
-        return work, lambda _alive=sent: _front(received, transfer.shape).detach()
+        work = scatter(received, sent.view(-1), group=self.process_group, async_op=overlaps)
 
-    def _broadcast(self, transfer: Transfer, x: Tensor) -> Started:
-        out, src = x.new_empty(x.shape).copy_(x), self.ranks[transfer.senders[0]]
-        return dist.broadcast(_bytes(out), src, group=self.process_group, async_op=True), lambda: out
+        def result(_alive: Tensor = sent) -> Tensor:
+            own = _front(received, transfer.shape).detach()
+            return own if out is None else out if out.numel() == width else out.copy_(own)
+
+        return work, result
+
+    def _maximum(self, x: Tensor, out: Tensor | None, overlaps: bool) -> Started:
+        if not x.is_floating_point():
+            return self._all_reduce(x, out, overlaps, dist.ReduceOp.MAX)
+        both = x.new_empty(2, *x.shape)  # NCCL may drop a NaN, so a second row says where there is one
+        both[0], both[1] = x, x.isnan()
+        work, _ = self._all_reduce(both, both, overlaps, dist.ReduceOp.MAX)
+        target = x.new_empty(x.shape) if out is None else out
+        return work, lambda: target.copy_(both[0]).masked_fill_(both[1].bool(), math.nan)
+
+    def _broadcast(self, transfer: Transfer, x: Tensor, out: Tensor | None, overlaps: bool) -> Started:
+        target, src = x.new_empty(x.shape) if out is None else out, transfer.senders[0]
+        if src == self.rank:
+            target.copy_(x)
+        work = dist.broadcast(_bytes(target), self.ranks[src], group=self.process_group, async_op=overlaps)
+        return work, lambda: target

@@ -31,6 +31,7 @@ class Transfer:
 
     def __init__(self, collective: Collective, shape: Shape, dtype: torch.dtype, members: int, rank: int) -> None:
         name, self.split, self.join, src = collective
+        self.call = collective, shape, dtype
         self.op, self.reduce = PAIRS[name].op, PAIRS[name].reduce  # a reduction replaces the joining
         self.dtype, self.members, self.rank = dtype, members, rank
         self.itemsize = cuts.itemsize(dtype)
@@ -91,15 +92,15 @@ class Transfer:
             return torch.stack(list(parts), out=out)
         return torch.cat(list(parts), self.join.dim, out=out)
 
-    def combiner(self, parts: Sequence[Tensor]) -> Callable[[], Tensor]:
-        """A function that combines `parts` into a new tensor: in one torch call, where that is safe."""
+    def combiner(self, parts: Sequence[Tensor]) -> Callable[..., Tensor]:
+        """A function that combines `parts` into `out=` or a new tensor: in one torch call, where that is safe."""
         if self.reduce == "sum" and len(parts) == 2:
             return partial(torch.add, *parts)
         # Under autocast these two refuse narrow floats.
         if self.join is not None and (self.itemsize > 2 or not self.dtype.is_floating_point):
             dim = self.join.dim
             return partial(torch.stack, list(parts)) if dim is None else partial(torch.cat, list(parts), dim)
-        return lambda: self.combine(parts, parts[0].new_empty(self.shape))
+        return lambda out=None: self.combine(parts, parts[0].new_empty(self.shape) if out is None else out)
 
 
 class BlockTransfer(Transfer):
@@ -110,6 +111,7 @@ class BlockTransfer(Transfer):
         if extents(self._old[rank]) != tuple(shape):
             raise ShardValueError(f"this replica's block must have shape {extents(self._old[rank])}; do not resize it")
         super().__init__(Collective("all_to_all"), shape, dtype, len(self._old), rank)
+        self.call = Collective("all_to_all", new, old), shape, dtype
         self.split = Cut()  # tells the back ends that parts differ by receiver
         self.inputs, self.outputs = list(map(extents, self._old)), list(map(extents, self._new))
         self.shape = self.outputs[rank]
@@ -154,6 +156,8 @@ def reduce_parts(how: str, parts: Sequence[Tensor], out: Tensor) -> Tensor:
         return out.copy_(parts[0])
     step = torch.add if how == "sum" else torch.maximum
     wide = cuts.WIDER.get(out.dtype) if len(parts) > 2 else None  # one addition rounds once anyway
+    if wide is None and any(part.data_ptr() == out.data_ptr() for part in parts[2:]):
+        wide = out.dtype  # in place, the first step would overwrite a part that is yet to be read
     total = step(parts[0], parts[1], out=out) if wide is None else step(parts[0].to(wide), parts[1])
     for part in parts[2:]:
         step(total, part, out=total)

@@ -11,6 +11,7 @@ from typing import Any, Callable, Mapping, NoReturn, Optional, Sequence, Tuple, 
 import torch
 
 from ..collectives import membership
+from ..collectives.compat import is_compiling
 from ..collectives.errors import (
     MAX_REPLICAS,
     ShardError,
@@ -137,6 +138,8 @@ class Mesh:
 
     def get_group(self, axis: Axis | None = None) -> Group:
         """The replicas in line with this one along `axis`, which a 1-D mesh may leave out."""
+        if is_compiling():
+            return self._groups[axis_index(self, axis)]
         index, groups = axis_index(self, axis), self._own_groups()
         if not groups:
             refuse_outsider(self)

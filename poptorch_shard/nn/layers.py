@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from itertools import accumulate
-from typing import Any, Callable, Sequence, TypeVar
+from typing import Any, Callable, NamedTuple, Protocol, Sequence, TypeVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..collectives.compat import carry_hooks, eager
+from ..collectives.compat import assert_on_device, carry_hooks, compilable, eager, is_compiling
 from ..collectives.cuts import Cut, Shape, check_dim
 from ..collectives.errors import ShardIndexError, ShardValueError, check_count
 from ..collectives.functions import apply, check_tensors
@@ -20,7 +20,9 @@ from ..layout.mesh import as_line
 from ..layout.parameter_spec import ParameterSpec
 from ..layout.placements import chunk_sizes, even_sizes
 from ..sharded.chunks import OUT, X
+from ..sharded.kernel import linear
 from ..sharded.product import Schedule, autocast, product
+from ..sharded.siblings import sibling_linear
 from .dense import carry_members, check_embedding, features
 from .parameters import set_shard, shard_of
 from .patches import add_to_note
@@ -29,15 +31,34 @@ L = TypeVar("L", bound="ParallelLayer")
 _Sizes = Sequence[Shape]  # for each section of a dim, each member's share
 
 
+class Listener(Protocol):
+    """What is told of each call of a layer, once its output is made."""
+
+    def __call__(self, layer: ParallelLayer) -> None: ...
+
+    def breaks_graph(self, layer: ParallelLayer) -> bool:
+        """For Dynamo: whether the layer must run between compiled graphs."""
+
+
+class Entered(NamedTuple):
+    """An input as the column layers that read it need it. See `sharded/siblings.py`."""
+
+    own: Tensor  # in the product's dtype
+    cut: Cut | None
+    whole: Tensor | None
+
+
 class ParallelLayer(nn.Module):
     """What the layers share. They keep nothing between calls; what a model must keep, its listeners do."""
 
     weight: nn.Parameter
     # Not a forward hook, which a direct call of `forward` would skip, and a subclass's would run before.
-    on_output: Callable[[ParallelLayer], None] | None = None
+    on_output: Listener | None = None
+    num_chunks = 1
 
-    def __init__(self, replication_factor: Replicas, sequence_dim: int | None) -> None:
+    def __init__(self, replication_factor: Replicas, sequence_dim: int | None, num_chunks: int = 1) -> None:
         super().__init__()
+        self.num_chunks = check_count("num_chunks", num_chunks)
         self.mesh, self.sequence_dim = as_line(replication_factor), sequence_dim
 
     @classmethod
@@ -52,8 +73,10 @@ class ParallelLayer(nn.Module):
         """Whether the replicas' outputs differ."""
         return self.sequence_dim is not None
 
-    @eager
+    @compilable
     def forward(self, input: Tensor) -> Tensor:
+        if is_compiling() and self.on_output is not None and self.on_output.breaks_graph(self):
+            return _forward_eagerly(self, input)
         out = self._forward(input)
         if self.on_output is not None:
             self.on_output(self)
@@ -92,18 +115,22 @@ class ParallelLayer(nn.Module):
             group.refuse(x, f"{type(self).__name__}({self.extra_repr()})", problem)
         return group
 
-    def _sequence_cut(self, shape: Sequence[int], group: ActiveGroup, *, held: bool) -> Cut | None:
-        """How the sequence is split, given the shape of an activation that has a share of it or all of it."""
+    def _sequence_cut(self, x: Tensor, group: ActiveGroup, *, held: bool) -> Cut | None:
+        """How the sequence is split, given an activation that has a share of it or all of it."""
         if self.sequence_dim is None:
             return None
+        shape = x.shape
         dim = check_dim(self.sequence_dim, shape) - len(shape)
         if dim == -1:
             raise ShardValueError(f"sequence_dim={self.sequence_dim} is the feature dim of shape {tuple(shape)}")
-        return Cut(dim, tuple(group.exchange(shape[dim])) if held else chunk_sizes(shape[dim], group.size))
+        return Cut(dim, group.member_lengths(shape[dim], x) if held else chunk_sizes(shape[dim], group.size))
 
-    def _product(self, x: Tensor, schedule: Schedule) -> Tensor:
-        x, weight = autocast(x, self.weight)
+    def _product(self, x: Tensor, group: ActiveGroup, transferred: int, cut: Cut | None) -> Tensor:
+        (x, weight), schedule = autocast(x, self.weight), Schedule(group, transferred, cut, self.num_chunks)
         return product(x, weight.T, schedule) if x.ndim > 1 else product(x[None], weight.T, schedule)[0]
+
+
+_forward_eagerly = eager(ParallelLayer.forward)
 
 
 class ColumnParallelLinear(ParallelLayer):
@@ -116,6 +143,7 @@ class ColumnParallelLinear(ParallelLayer):
         sections: the widths of a fused weight's parts, each of which is split by itself.
         gather_output: return all features, replicated.
         sequence_dim: the input is split along this dim, and is gathered for the product.
+        num_chunks: the most pieces in which the input or its gradient moves, as in the named matmuls.
 
     >>> def widths(group):
     ...     return ps.nn.ColumnParallelLinear(8, 12, replication_factor=group, unit=4)(torch.ones(8)).shape
@@ -124,7 +152,7 @@ class ColumnParallelLinear(ParallelLayer):
     """
 
     bias: nn.Parameter | None
-    siblings: Callable[[Tensor, ActiveGroup], Tensor] | None = None  # stands in for the `fan_out`
+    siblings: Any = None  # can `recall` and `keep` what the layers that read one input share
     on_gather: Callable[[Tensor, Tensor], None] | None = None  # is told the whole output, and the local one
 
     def __init__(
@@ -140,10 +168,11 @@ class ColumnParallelLinear(ParallelLayer):
         sequence_dim: int | None = None,
         device: Any = None,
         dtype: torch.dtype | None = None,
+        num_chunks: int = 1,
         _dense: Any = None,
         _sizes: tuple[int, ...] | None = None,
     ) -> None:
-        super().__init__(replication_factor, sequence_dim)
+        super().__init__(replication_factor, sequence_dim, num_chunks)
         sizes = [_sizes] if _sizes else _in_units(out_features, self.mesh.size(), unit, sections)
         dense = _dense or nn.Linear(in_features, out_features, bias, device, dtype)
         self.in_features, self.out_features, transposed = features(dense)
@@ -160,20 +189,30 @@ class ColumnParallelLinear(ParallelLayer):
 
     def _forward(self, x: Tensor) -> Tensor:
         group = self._group(x, self.in_features)
-        cut = self._sequence_cut(x.shape, group, held=True)
-        if cut is None and not group.needs_gradient(x):
-            y = F.linear(x, self.weight, self.bias)
-        elif cut is None and self.siblings is not None:
-            y = F.linear(self.siblings(x, group), self.weight, self.bias)
-        else:
-            y = self._product(x, Schedule(group, X, cut))
+        if self.sequence_dim is None and not group.needs_gradient(x):
+            y = linear(x, self.weight, self.bias)
+        elif self.num_chunks > 1:
+            y = self._product(x, group, X, self._sequence_cut(x, group, held=True))
             y = y if self.bias is None else y + self.bias.to(y.dtype)
+        else:
+            y = self._beside_siblings(x, group)
         if not self.gather_output:
             return self.shares.mask(y, self.weight, group)
         whole = self.shares.gather(y, -1, group)
         if self.on_gather is not None:
             self.on_gather(whole, y)
         return whole
+
+    def _beside_siblings(self, x: Tensor, group: ActiveGroup) -> Tensor:
+        (weight,) = autocast(self.weight)
+        kind = weight.dtype, self.sequence_dim, torch.is_grad_enabled()
+        entered = None if self.siblings is None else self.siblings.recall(x, kind)
+        own, cut, whole = entered or Entered(autocast(x)[0], self._sequence_cut(x, group, held=True), None)
+        bias = None if self.bias is None else self.bias.to(weight.dtype)
+        y, whole = sibling_linear(own, weight, bias, whole, group, cut)
+        if entered is None and self.siblings is not None:
+            self.siblings.keep(x, kind, Entered(own, cut, whole))
+        return y
 
     def extra_repr(self) -> str:
         return f"{self.in_features}, {self.out_features} as {self.shares.sizes}, gather_output={self.gather_output}"
@@ -186,6 +225,7 @@ class RowParallelLinear(ParallelLayer):
         unit: as in the column layer before it.
         input_is_sharded: if false, the input is replicated and each replica takes its features.
         sequence_dim: leave the output split along this dim, as `Shard` would.
+        num_chunks: the most pieces in which the output moves, as in the named matmuls.
     """
 
     bias: nn.Parameter | None
@@ -202,9 +242,10 @@ class RowParallelLinear(ParallelLayer):
         sequence_dim: int | None = None,
         device: Any = None,
         dtype: torch.dtype | None = None,
+        num_chunks: int = 1,
         _dense: Any = None,
     ) -> None:
-        super().__init__(replication_factor, sequence_dim)
+        super().__init__(replication_factor, sequence_dim, num_chunks)
         sizes = _in_units(in_features, self.mesh.size(), unit)
         dense = _dense or nn.Linear(in_features, out_features, bias, device, dtype)
         self.in_features, self.out_features, transposed = features(dense)
@@ -216,11 +257,11 @@ class RowParallelLinear(ParallelLayer):
     def _forward(self, input: Tensor) -> Tensor:
         group, sharded = self._group(input, -1 if self.input_is_sharded else self.in_features), self.input_is_sharded
         x = self.shares.mask(input, self.weight, group) if sharded else self.shares.slice(input, -1, group)
-        cut = self._sequence_cut(x.shape, group, held=False)
-        if torch.is_grad_enabled():
-            y = self._product(x, Schedule(group, OUT, cut))
+        cut = self._sequence_cut(x, group, held=False)
+        if torch.is_grad_enabled() or self.num_chunks > 1:
+            y = self._product(x, group, OUT, cut)
         else:
-            y = group.run(summing(cut), F.linear(x, self.weight))
+            y = apply(summing(cut), linear(x, self.weight), group)
         if self.bias is None:
             return y
         return y + (self.bias if cut is None else apply(FAN_OUT, self.bias, group)).to(y.dtype)
@@ -267,14 +308,14 @@ class VocabParallelEmbedding(ParallelLayer):
 
     def _forward(self, input: Tensor) -> Tensor:
         group = self._group(input)
-        check_range(input, self.num_embeddings, "VocabParallelEmbedding got token id", group)  # else it gives zeros
+        group.on_host(_check_ids, input, self.num_embeddings)  # else it gives zeros
         rows, mine = own_indices(input, self.shares.sections[0], self.weight, group)
         # An empty shard sums to a row of zeros, through which backward still reaches it.
         found = F.embedding(rows, self.weight if len(self.weight) else self.weight.sum(0, keepdim=True))
         if self.padding_idx is not None:
             found = torch.where((input == self.padding_idx).unsqueeze(-1), found.detach(), found)
         found = found.masked_fill(~mine.unsqueeze(-1), 0)
-        return group.run(summing(self._sequence_cut(found.shape, group, held=False)), found)
+        return group.run(summing(self._sequence_cut(found, group, held=False)), found)
 
     def extra_repr(self) -> str:
         return f"{self.num_embeddings} as {self.shares.sizes}, {self.embedding_dim}"
@@ -301,9 +342,17 @@ def own_indices(ids: Tensor, sizes: Sequence[int], anchor: Tensor, group: Active
     return local.masked_fill(~mine, 0), mine
 
 
+def _check_ids(group: ActiveGroup, ids: Tensor, size: int) -> None:
+    check_range(ids, size, "VocabParallelEmbedding got token id", group)
+
+
 def check_range(ids: Tensor, size: int, what: str, group: ActiveGroup) -> None:
-    """Raise unless all `ids` are from 0 to `size - 1`, if they have values."""
-    if ids.numel() and not ids.is_meta and not group.is_traced:
-        for value in torch.stack(torch.aminmax(ids)).tolist():
-            if not 0 <= value < size:
-                raise ShardIndexError(f"{what} {value}, which is out of range; use 0 to {size - 1}")
+    """Raise unless all `ids` are from 0 to `size - 1`, if they have values. A GPU asserts it, so that nothing waits."""
+    if not ids.numel() or group.is_traced:
+        return
+    if not ids.is_cpu:
+        assert_on_device(((ids >= 0) & (ids < size)).all(), f"{what} out of range; use 0 to {size - 1}")
+        return
+    for value in (extreme.item() for extreme in torch.aminmax(ids)):
+        if not 0 <= value < size:
+            raise ShardIndexError(f"{what} {value}, which is out of range; use 0 to {size - 1}")

@@ -15,12 +15,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..collectives.compat import eager
+from ..collectives.compat import compilable, eager, is_compiling
 from ..collectives.cuts import WIDER
 from ..collectives.errors import ShardTypeError, ShardValueError
 from ..collectives.functions import check_tensors
+from ..collectives.graphs import in_graph
 from ..collectives.membership import Replicas, resolve
 from ..collectives.pairs import FAN_OUT
+from ..sharded.kernel import linear, matmul
 from ..sharded.product import autocast
 from .loss import Targets, cross_entropy
 
@@ -28,7 +30,7 @@ CHUNK_ELEMENTS = 1 << 21  # of logits; a GPU takes 16 times as many, to stay bus
 FEWEST_CLASSES = 128  # in a chunk, since a narrower product is slow
 
 
-@eager
+@compilable
 def linear_cross_entropy(
     hidden: Tensor,
     weight: Tensor,
@@ -55,22 +57,31 @@ def linear_cross_entropy(
     given = {"hidden": hidden, "weight": weight, "target": target, **({} if bias is None else {"bias": bias})}
     check_tensors(group := resolve(replication_factor), "linear_cross_entropy", **given)
     hidden, weight = autocast(hidden, weight)
-    fits = weight.ndim == 2 and hidden.shape == (*target.shape, weight.shape[1])
-    if not fits or (bias is not None and bias.shape != weight.shape[:1]):
+    problem = None
+    if hidden.shape[:-1] != target.shape or not hidden.ndim:  # without the shards' shapes, so that replicas agree
+        problem = f"got hidden {tuple(hidden.shape)} and target {tuple(target.shape)}, but needs (..., width) and (...)"
+    elif weight.shape[1:] != hidden.shape[-1:] or (bias is not None and bias.shape != weight.shape[:1]):
         shapes = ", ".join(f"{name} {tuple(value.shape)}" for name, value in given.items())
         problem = f"got {shapes}, but needs (..., width), (own classes, width), (...) and any bias (own classes,)"
+    if problem is not None:
         group.refuse(hidden, "linear_cross_entropy", ShardValueError(problem))
     if hidden.dtype != weight.dtype:
         raise ShardTypeError(f"hidden is {hidden.dtype} but weight is {weight.dtype}; cast one of them")
     hidden, bias = group.run(FAN_OUT, hidden), None if bias is None else bias.to(weight.dtype)
     options: Any = {"ignore_index": ignore_index, "reduction": reduction, "label_smoothing": label_smoothing}
     targets = Targets(target, len(weight), weight, group, vocab_size, **options)
-    if targets.shares.padded:  # the padding must be masked in the logits themselves
+    if targets.padding is not None:  # the padding must be masked in the logits themselves
         return cross_entropy(F.linear(hidden, weight, bias), target, group, vocab_size=vocab_size, **options)
     flat = hidden.reshape(target.numel(), weight.shape[1])
-    summary = _Summary.apply(flat, weight, bias, targets.index.flatten(), bool(label_smoothing))  # type: ignore[no-untyped-call]
+    summary = _summary(flat, weight, bias, targets.index.flatten(), bool(label_smoothing))
     logsumexp, picked, summed = (each.view(target.shape) for each in summary)
     return targets.loss(logsumexp.unsqueeze(-1), picked, lambda top: summed - len(weight) * top, logsumexp.dtype)
+
+
+def _summary(hidden: Tensor, weight: Tensor, bias: Tensor | None, index: Tensor, summing: bool) -> tuple[Tensor, ...]:
+    if is_compiling():
+        return in_graph(_summary, hidden, weight, bias, index, summing)
+    return _Summary.apply(hidden, weight, bias, index, summing)  # type: ignore[no-any-return, no-untyped-call]
 
 
 def _chunks(hidden: Tensor, classes: int) -> Iterator[slice]:
@@ -79,7 +90,7 @@ def _chunks(hidden: Tensor, classes: int) -> Iterator[slice]:
 
 
 def _logits(hidden: Tensor, weight: Tensor, bias: Tensor | None, chunk: slice) -> Tensor:
-    logits = F.linear(hidden, weight[chunk], None if bias is None else bias[chunk])
+    logits = linear(hidden, weight[chunk], None if bias is None else bias[chunk])
     return logits.to(WIDER.get(hidden.dtype, hidden.dtype))
 
 
@@ -123,9 +134,9 @@ class _Summary(torch.autograd.Function):
                 d_logits.scatter_add_(-1, column, (d_picked * inside).unsqueeze(-1))
                 d_logits = (d_logits.add_(d_summed.unsqueeze(-1)) if ctx.summing else d_logits).to(narrow)
                 if d_hidden is not None:
-                    d_hidden += d_logits @ weight[chunk]  # [tokens, chunk] @ [chunk, width]
+                    d_hidden += matmul(d_logits, weight[chunk])  # [tokens, chunk] @ [chunk, width]
                 if d_weight is not None:
-                    d_weight[chunk] = d_logits.T @ hidden  # [chunk, tokens] @ [tokens, width]
+                    d_weight[chunk] = matmul(d_logits.T, hidden)  # [chunk, tokens] @ [tokens, width]
                 if d_bias is not None:
                     d_bias[chunk] = d_logits.sum(0)
         return None if d_hidden is None else d_hidden.to(narrow), d_weight, d_bias, None, None

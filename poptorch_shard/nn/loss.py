@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import math
-from contextvars import ContextVar
+import threading
 from typing import Callable, Sequence
 
 import torch
 from torch import Tensor
 
-from ..collectives.compat import eager, is_any_autocast_enabled
+from ..collectives.compat import compilable, is_any_autocast_enabled
 from ..collectives.cuts import WIDER
 from ..collectives.errors import ShardTypeError, ShardValueError
 from ..collectives.functions import check_tensors
@@ -20,11 +20,16 @@ from ..layout.placements import chunk_sizes
 from ..layout.sections import Sections
 from .layers import check_range, own_indices
 
-# Is told each loss, its count and whether it is a mean. A step weights the parts of a batch by that.
-on_loss: ContextVar[Callable[[Tensor, Tensor, bool], None] | None] = ContextVar("on_loss", default=None)
+
+class _OnLoss(threading.local):  # which Dynamo can read, unlike a ContextVar
+    # Is told each loss, its count and whether it is a mean. A step weights the parts of a batch by that.
+    listener: Callable[[Tensor, Tensor, bool], None] | None = None
 
 
-@eager
+on_loss = _OnLoss()
+
+
+@compilable
 def cross_entropy(
     logits: Tensor,
     target: Tensor,
@@ -58,9 +63,9 @@ def cross_entropy(
     x = logits.to(WIDER.get(logits.dtype, logits.dtype))
     targets = Targets(target, x.shape[-1], logits, group, vocab_size, ignore_index, reduction, label_smoothing, sizes)
     return targets.loss(
-        targets.shares.mask(x, logits, group, -math.inf),
+        targets.mask(x, -math.inf),
         x.gather(-1, targets.index.unsqueeze(-1)).squeeze(-1) if x.shape[-1] else x.sum(-1),
-        lambda top: targets.shares.mask(x - top.unsqueeze(-1), logits, group).sum(-1),
+        lambda top: targets.mask(x - top.unsqueeze(-1)).sum(-1),
         x.dtype if is_any_autocast_enabled() else logits.dtype,
     )
 
@@ -88,10 +93,22 @@ class Targets:
         if target.is_floating_point():
             raise ShardTypeError(f"target must hold class indices, got {target.dtype}; cast it with .long()")
         self._group, self._vocab_size, self._reduction, self._smoothing = group, vocab_size, reduction, label_smoothing
-        self.shares, self._counted = _shares(classes, group, vocab_size, sizes), target != ignore_index
-        target = target.long()
-        check_range(target.masked_fill(~self._counted, 0), vocab_size, "cross_entropy got target", group)
-        self.index, self._mine = own_indices(target, self.shares.sections[0], anchor, group)
+        self._counted, self._anchor, target = target != ignore_index, anchor, target.long()
+        self.padding: Sections | None = None
+        if group.is_traced:  # all replicas have one shape, so some may hold padding
+            shares = Sections(-1, [tuple(sizes or chunk_sizes(vocab_size, group.size))], one_shape=True)
+            _check_shares((classes,) * group.size, shares.sizes, shares.sections[0], vocab_size, sizes)
+            self.index, self._mine = own_indices(target, shares.sections[0], anchor, group)
+            self.padding = shares if shares.padded else None
+        else:
+            known = target.masked_fill(~self._counted, 0)
+            local = target - group.on_host(_first_class, known, classes, vocab_size, *(sizes or ()))
+            self._mine = (local >= 0) & (local < classes)
+            self.index = local.masked_fill(~self._mine, 0)
+
+    def mask(self, x: Tensor, fill: float = 0.0) -> Tensor:
+        """`x`, which has this replica's classes last, with `fill` in any padding."""
+        return x if self.padding is None else self.padding.mask(x, self._anchor, self._group, fill)
 
     def loss(self, scores: Tensor, picked: Tensor, summed: Callable[[Tensor], Tensor], dtype: torch.dtype) -> Tensor:
         """The loss. The local logits have the logsumexp of `scores`, and `picked` at `index`.
@@ -111,18 +128,23 @@ class Targets:
         if self._reduction != "none":
             loss = loss.sum() / count if is_mean else loss.sum()
         loss = loss.to(dtype)
-        if (listener := on_loss.get()) is not None:
-            listener(loss, count, is_mean)
+        if on_loss.listener is not None:
+            on_loss.listener(loss, count, is_mean)
         return loss
 
 
-def _shares(width: int, group: ActiveGroup, vocab_size: int, sizes: Sequence[int] | None) -> Sections:
-    widths, padded = tuple(group.exchange(width)), group.is_traced
-    real = tuple(sizes or (chunk_sizes(vocab_size, group.size) if padded else widths))
-    shares = Sections(-1, [real], one_shape=padded)
-    if shares.sizes != widths or sum(real) != vocab_size:
+def _first_class(group: ActiveGroup, target: Tensor, classes: int, vocab_size: int, *sizes: int) -> int:
+    widths = tuple(group.exchange(classes))
+    _check_shares(widths, sizes or widths, sizes or widths, vocab_size, sizes)
+    check_range(target, vocab_size, "cross_entropy got target", group)
+    return sum(widths[: group.rank])
+
+
+def _check_shares(
+    widths: Sequence[int], expected: Sequence[int], real: Sequence[int], vocab_size: int, sizes: Sequence[int] | None
+) -> None:
+    if widths != expected or sum(real) != vocab_size:
         raise ShardValueError(
             f"the replicas' logits have {widths} classes, which does not fit vocab_size={vocab_size}"
             f"{f' in sizes {sizes}' if sizes else ''}; pass local logits, not gathered ones, and the whole size"
         )
-    return shares

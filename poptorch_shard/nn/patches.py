@@ -173,9 +173,9 @@ def around_calls(
 ) -> None:
     """Run functions of the module, and of more that they ignore, around each of its calls."""
     if before is not None:
-        module.register_forward_pre_hook(before)
+        module.register_forward_pre_hook(compat.starts_no_graph(before))
     if after is not None:
-        module.register_forward_hook(after)
+        module.register_forward_hook(compat.starts_no_graph(after))
 
 
 def replace_tensors(model: nn.Module, new: Mapping[Tensor, Tensor], optimizer: Any = None) -> None:

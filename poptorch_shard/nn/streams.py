@@ -11,19 +11,21 @@ from __future__ import annotations
 
 import hashlib
 from contextlib import contextmanager
-from typing import Iterable, Iterator, NamedTuple, cast
+from typing import Callable, Iterable, Iterator, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
 
-from ..collectives.compat import eager
+from ..collectives.compat import compilable, eager, is_compiling, starts_no_graph
+from ..collectives.graphs import must_break
+from ..collectives.group import ActiveGroup
 from ..collectives.membership import resolve
 from ..collectives.runtime import current
 from ..layout.mesh import Mesh
 from .layers import ParallelLayer
 from .patches import add_to_note, around_calls, note_of
-from .record import device_of
 
+_CPU = torch.default_generator
 _REMEMBERED = 1024  # regions, for checkpoints that start inside one and recompute its end
 
 
@@ -41,11 +43,11 @@ def _regions() -> dict[int, _Region]:
 
 
 def _states(device: torch.device) -> list[Tensor]:
-    return [torch.get_rng_state(), *([torch.cuda.get_rng_state(device)] if device.type == "cuda" else [])]
+    return [_CPU.get_state(), torch.cuda.get_rng_state(device)] if device.type == "cuda" else [_CPU.get_state()]
 
 
 def _restore(states: list[Tensor], device: torch.device) -> None:
-    torch.set_rng_state(states[0])
+    _CPU.set_state(states[0])
     if len(states) > 1:
         torch.cuda.set_rng_state(states[1], device)
 
@@ -53,27 +55,27 @@ def _restore(states: list[Tensor], device: torch.device) -> None:
 def _enter(rank: int, device: torch.device) -> None:
     """Switch to a new private stream, unless one is on."""
     regions = _regions()
-    if torch.initial_seed() in regions:
+    if _CPU.initial_seed() in regions:
         return
     states = _states(device)
-    source = (torch.initial_seed(), int(torch.randint(1 << 62, (), device="cpu")), rank)
-    seed = int.from_bytes(hashlib.blake2b(repr(source).encode(), digest_size=7).digest(), "little")
-    # The CPU state starts with the seed that it came from, which no longer affects its numbers. Counting
-    # regions there makes each private stream new, and leaves the shared one exactly where it was.
-    states[0][:8].view(torch.int64).add_(1)
+    # The CPU state starts with the seed that it came from, its place, and the first of its random words.
+    start = states[0].numpy().data[:64].cast("Q")
+    seed = int.from_bytes(hashlib.blake2b(b"%b%d" % (start.tobytes(), rank), digest_size=7).digest(), "little")
+    # That seed no longer affects its numbers. Counting regions there makes each private stream new, and leaves the
+    # shared one exactly where it was.
+    start[0] = (start[0] + 1) % 2**64
     regions.pop(seed, None)
     if len(regions) >= _REMEMBERED:
         del regions[next(iter(regions))]
     regions[seed] = _Region(states, device, rank)
-    torch.default_generator.manual_seed(seed)
+    _CPU.manual_seed(seed)
     if device.type == "cuda":
         torch.cuda.default_generators[device.index].manual_seed(seed)
 
 
 def leave() -> _Region | None:
     """Switch back to the shared stream. Returns the region that this ends, if any."""
-    regions = _regions()
-    region = regions.get(torch.initial_seed()) if regions else None
+    region = _regions().get(_CPU.initial_seed())
     if region is not None:
         _restore(region.states, region.device)
     return region
@@ -97,7 +99,7 @@ def private_random(rank: int, device: torch.device) -> Iterator[None]:
     """Use a stream of `rank`'s own for a block, inside which it counts as the shared one."""
     leave()
     _enter(rank, device)
-    region = _regions().pop(torch.initial_seed())
+    region = _regions().pop(_CPU.initial_seed())
     try:
         yield
     finally:
@@ -118,29 +120,77 @@ class Streams:
         add_to_note(model, streams=(*note_of(model).streams, self))
         for module in model.modules():
             if isinstance(module, ParallelLayer) and module.mesh == self._mesh:
-                module.on_output = self.after_layer
+                module.on_output = self
         for module in callers:
             around_calls(module, after=self.after_model, before=self.synchronise)
 
-    @eager
+    @compilable
+    @starts_no_graph
     def synchronise(self, model: nn.Module, *_: object) -> None:
         """Put every member on the first one's stream, in case some have drawn numbers by themselves."""
-        leave()
         # A layer's own mode does not say: it may be frozen in eval mode, with active dropout after it.
         self._may_draw = torch.is_grad_enabled() or any(module.training for module in model.modules())
-        group, device = resolve(self._mesh), device_of(model)
-        states = _states(device)
-        first = group.from_first(torch.cat(states)).split([len(state) for state in states])
-        _restore([state.clone() for state in first], device)
+        self._switch(_synchronise, _any_weight(model))
 
-    def after_layer(self, layer: ParallelLayer) -> None:
+    def __call__(self, layer: ParallelLayer) -> None:
         """Switch as the layer's output needs."""
-        if (layer.training or self._may_draw) and layer.output_is_split:
-            _enter(self._mesh.rank, layer.weight.device)
+        may_draw = layer.training or self._may_draw
+        if is_compiling():
+            if may_draw:
+                self._switch(_to_private if layer.output_is_split else _to_shared, layer.weight)
+        elif not (may_draw and layer.output_is_split):
+            _leave_eagerly()
         else:
-            leave()
+            _enter_eagerly(self._mesh, layer)
 
-    @eager
-    def after_model(self, *_: object) -> None:
+    def breaks_graph(self, layer: ParallelLayer) -> bool:
+        """Whether the graph draws. A layer that would be a graph by itself then stays out too, with its siblings."""
+        return (layer.training or self._may_draw) and must_break(ParallelLayer.forward)
+
+    @compilable
+    @starts_no_graph
+    def after_model(self, model: nn.Module, *_: object) -> None:
         """Switch back, even if the model's own output is split."""
-        leave()
+        if not is_compiling():
+            _leave_eagerly()
+        elif self._may_draw:
+            self._switch(_to_shared, _any_weight(model))
+
+    def _switch(self, how: Callable[[ActiveGroup, Tensor], None], weight: Tensor) -> None:
+        """A compiled graph takes its random numbers when it likes, so one that draws any cannot also switch."""
+        if not is_compiling() or must_break():
+            _switch_eagerly(how, self._mesh, weight)
+        else:
+            resolve(self._mesh).on_host(how, weight, draws=True)
+
+
+def _any_weight(model: nn.Module) -> Tensor:
+    weight = next(model.parameters(), None)
+    return torch.empty(0, device="cpu") if weight is None else weight
+
+
+@eager
+def _switch_eagerly(how: Callable[[ActiveGroup, Tensor], None], mesh: Mesh, weight: Tensor) -> None:
+    how(resolve(mesh), weight)
+
+
+@eager
+def _enter_eagerly(mesh: Mesh, layer: ParallelLayer) -> None:
+    if _CPU.initial_seed() not in _regions():
+        _enter(mesh.rank, layer.weight.device)
+
+
+_leave_eagerly = eager(leave)
+
+
+def _synchronise(group: ActiveGroup, weight: Tensor) -> None:
+    leave()
+    _restore([group.from_first(state) for state in _states(weight.device)], weight.device)
+
+
+def _to_private(group: ActiveGroup, weight: Tensor) -> None:
+    _enter(group.rank, weight.device)
+
+
+def _to_shared(*_: object) -> None:
+    leave()

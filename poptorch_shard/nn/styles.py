@@ -26,6 +26,7 @@ class Column:
     sections: Sequence[int] | None = None
     gather_output: bool = False
     sequence_dim: int | None = None
+    num_chunks: int = 1
 
     def __call__(self, module: nn.Module, mesh: Mesh) -> nn.Module:
         return ColumnParallelLinear.from_dense(module, replication_factor=mesh, **_options(self, Column))
@@ -38,6 +39,7 @@ class Row:
     unit: int = 1
     input_is_sharded: bool = True
     sequence_dim: int | None = None
+    num_chunks: int = 1
 
     def __call__(self, module: nn.Module, mesh: Mesh) -> nn.Module:
         return RowParallelLinear.from_dense(module, replication_factor=mesh, **_options(self, Row))

@@ -9,12 +9,13 @@ from __future__ import annotations
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Iterable, Iterator
+from typing import Any, Iterable, Iterator, cast
 
 import torch
 from torch import Tensor, nn
 
 from ..collectives import compat
+from ..collectives.errors import ShardError
 from ..collectives.functions import apply
 from ..collectives.pairs import ALL_REDUCE, FAN_OUT, MAXIMUM
 from ..layout.mesh import Mesh, is_running
@@ -24,8 +25,8 @@ from .patches import hook_gradient, note_of, override, watch, watcher_of
 class _Rest:
     """A parameter's hook, which sums the part of its gradient that the graph has not."""
 
-    def __init__(self, mesh: Mesh) -> None:
-        self._mesh, self._in_graph = mesh, False
+    def __init__(self, watcher: _Summed) -> None:
+        self._watcher, self._mesh, self._in_graph = watcher, watcher.mesh, False
         self._summed: dict[int, list[Tensor]] = {}  # by backward pass, since checkpointing nests them
 
     def leave_out(self, node: Any) -> None:
@@ -41,8 +42,14 @@ class _Rest:
         parts = self._summed.pop(compat.backward_pass_id(), [])
         if gradient is None or (len(parts) == 1 and parts[0] is gradient) or not is_running(self._mesh):
             return None
-        if self._in_graph and self._is_replicated(gradient.detach().to_dense()):
+        is_compiled = self._watcher.is_compiled
+        if (self._in_graph or is_compiled) and self._is_replicated(gradient.detach().to_dense()):
             return None
+        if is_compiled:
+            raise ShardError(
+                f"a parameter of shape {tuple(gradient.shape)} under sum_gradients is used both by its compiled module "
+                "and by other split work, whose gradients cannot be told apart; use it in one way, or do not compile"
+            )
         summed = sum(parts)
         total = summed + apply(ALL_REDUCE, gradient.to_dense() - summed, self._mesh)
         return total.to_sparse(gradient.sparse_dim()) if gradient.is_sparse else total
@@ -62,35 +69,38 @@ def has_users_hooks(parameter: Tensor) -> bool:
     return compat.count_gradient_hooks(parameter) > (_hook_of(parameter) is not None)
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Summed:
     """Watches a module's whole parameters, and gives each its hook."""
 
     mesh: Mesh
+    is_compiled: bool = False  # whether a compiled graph has summed gradients, which the hooks do not see it do
 
     def __call__(self, parameter: Tensor) -> None:
         trainable = (parameter.is_floating_point() or parameter.is_complex()) and not parameter.is_inference()
         if type(parameter) is nn.Parameter and trainable and _hook_of(parameter) is None:
-            hook_gradient(parameter, _Rest(self.mesh))
+            hook_gradient(parameter, _Rest(self))
 
 
-@compat.eager
+@compat.compilable
 def _show_aliases(module: nn.Module, mesh: Mesh) -> list[str]:
     """Hide each whole parameter behind an attribute that marks it as entering split work. Returns their names."""
     parameters = compat.own_parameters(module)
     names = [name for name in parameters if name not in note_of(module).specs and name not in vars(module)]
     aliases = {name: apply(FAN_OUT, parameters[name], mesh) for name in names}
     for name, alias in aliases.items():
-        if alias.grad_fn is not None and (hook := _hook_of(parameters[name])) is not None:
+        module.__dict__[name] = alias
+        if compat.is_compiling():
+            cast(_Summed, watcher_of(module, None)).is_compiled |= alias.requires_grad
+        elif alias.grad_fn is not None and (hook := _hook_of(parameters[name])) is not None:
             hook.leave_out(alias.grad_fn)
-    vars(module).update(aliases)
     return names
 
 
-@compat.eager
+@compat.compilable
 def _drop_aliases(module: nn.Module, names: Iterable[str]) -> None:
     for name in names:
-        vars(module).pop(name, None)
+        module.__dict__.pop(name, None)
 
 
 def _summing_forward(module: nn.Module, mesh: Mesh, inner: Any, /, *args: Any, **kwargs: Any) -> Any:

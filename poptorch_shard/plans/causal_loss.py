@@ -11,7 +11,8 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..collectives.compat import version_of
+from ..collectives.graphs import stamp_of
+from ..collectives.membership import resolve
 from ..layout.mesh import Mesh, is_running
 from ..nn.layers import ColumnParallelLinear
 from ..nn.linear_loss import linear_cross_entropy
@@ -38,11 +39,11 @@ class CausalLoss:
 
     def __init__(self, head: ColumnParallelLinear) -> None:
         self.head = head
-        self._last: tuple[Tensor, int, Tensor] | None = None
+        self._last: tuple[Tensor, object, Tensor] | None = None
 
     def remember(self, whole: Tensor, local: Tensor) -> None:
         """Note which local logits `whole` was gathered from."""
-        self._last = (whole, version_of(whole), local) if whole.requires_grad else None
+        self._last = (whole, stamp_of(whole), local) if whole.requires_grad else None
 
     def forget(self, *_: object) -> None:
         """Let go of them."""
@@ -66,8 +67,11 @@ class CausalLoss:
             hidden, head = logits.hidden.flatten(0, -2), logits.head
             options.update(vocab_size=vocab_size, bias=head.bias)
             loss = linear_cross_entropy(hidden, head.weight, target, head.mesh, **options).float()
-        elif self._last is not None and self._last[0] is logits and self._last[1] == version_of(logits):
-            local = self._last[2].flatten(0, -2).float()
+        elif self._last is not None and self._last[0] is logits and self._last[1] == stamp_of(logits):
+            local = self._last[2]
+            if type(self.head) is not ColumnParallelLinear:  # `fully_shard` needs the gradient to come by the output
+                local = self.head.shares.slice(logits, -1, resolve(self.head.mesh))
+            local = local.flatten(0, -2).float()
             loss = cross_entropy(local, target, self.head.mesh, vocab_size=vocab_size, **options)
         else:  # the model has capped or scaled the logits since
             loss = F.cross_entropy(logits.float().reshape(-1, vocab_size), target, **options)

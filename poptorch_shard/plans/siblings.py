@@ -1,4 +1,4 @@
-"""One all-reduce of the input's gradient for all column layers that read it, such as q, k and v."""
+"""Finds the column layers that read one input, such as q, k and v, so that they share its transfers."""
 
 from __future__ import annotations
 
@@ -6,11 +6,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ..collectives.compat import version_of
-from ..collectives.functions import apply
-from ..collectives.group import ActiveGroup
-from ..collectives.pairs import FAN_OUT
-from ..nn.layers import ColumnParallelLinear
+from ..collectives.compat import is_compiling
+from ..collectives.graphs import stamp_of
+from ..nn.layers import ColumnParallelLinear, Entered
 from ..nn.patches import around_calls
 
 
@@ -29,17 +27,22 @@ class Siblings:
 
     def __init__(self, count: int) -> None:
         self._count, self._uses = count, 0
-        self._last: tuple[Tensor, int, Tensor] | None = None
+        self._last: tuple[Tensor, object, Entered] | None = None
 
-    def __call__(self, x: Tensor, group: ActiveGroup) -> Tensor:
-        """`x`, marked as entering split work."""
-        if self._last is None or self._last[0] is not x or self._last[1] != version_of(x):
-            self._last, self._uses = (x, version_of(x), apply(FAN_OUT, x, group)), 0
+    def recall(self, x: Tensor, kind: object) -> Entered | None:
+        """What an earlier layer of this `kind` made of `x`, if that has not changed since."""
+        if self._last is None or self._last[0] is not x or self._last[1] != (kind, stamp_of(x)):
+            return None
         entered = self._last[2]
         self._uses += 1
         if self._uses == self._count:
             self.forget()
         return entered
+
+    def keep(self, x: Tensor, kind: object, entered: Entered) -> None:
+        """Note what the first layer made of `x`. A tensor of inference mode would not show a change."""
+        if is_compiling() or not x.is_inference():
+            self._last, self._uses = (x, (kind, stamp_of(x)), entered), 1
 
     def forget(self, *_: object) -> None:
         """Let go of the last input."""

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import resolve_name
 
-from ..collectives.compat import hooks_of, map_nested
+from ..collectives.compat import hooks_of, is_compiled_in_place, map_nested
 from ..collectives.errors import ShardError
 from ..nn.layers import ColumnParallelLinear
 from ..nn.patches import overridden
@@ -59,7 +59,7 @@ def skippable_head(model: Any) -> ColumnParallelLinear | None:
     hooked = any(hooks_of(head, kind) for kind in ("forward", "forward_pre", "backward"))
     watchers = [getattr(hook, "__module__", "") or "" for hook in hooks_of(model, "forward").values()]
     unwatched = all(name.startswith(("poptorch_shard.", "torch.distributed.")) for name in watchers)
-    return head if own_code and unwatched and not hooked else None
+    return head if own_code and unwatched and not hooked and not is_compiled_in_place(model) else None
 
 
 @contextmanager

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from functools import lru_cache
 from itertools import accumulate
 from typing import NamedTuple, Sequence
 
 import torch
 from torch import Tensor
 
-from ..collectives.cuts import Cut, Range
+from ..collectives.cuts import Cut, Range, by_sizes
 
 X, Y, OUT = 0, 1, 2
 
@@ -35,7 +34,7 @@ def even_ranges(extent: int, count: int) -> list[Range]:
     return [(extent * i // count, extent * (i + 1) // count - extent * i // count) for i in range(count)]
 
 
-@lru_cache(maxsize=1024)
+@by_sizes
 def plan_chunks(axis: int, extent: int, cut: Cut | None, members: int, rank: int, most: int) -> list[Chunk]:
     """At most `most` chunks along `axis`, whose whole `extent` the replicas may share as `cut` says."""
     if cut is None or cut.dim != axis:

@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import math
-from functools import lru_cache
 from typing import Dict, Optional, Protocol, Tuple
 
 from torch import Tensor
 
-from ..collectives.compat import eager
-from ..collectives.cuts import Cut, Shape
+from ..collectives.compat import compilable, is_compiling
+from ..collectives.cuts import Cut, Shape, by_sizes
 from ..collectives.errors import ShardError, ShardTypeError, ShardValueError, check_count
 from ..collectives.functions import check_tensor, group_to_tell
+from ..collectives.graphs import in_graph
+from ..collectives.group import ActiveGroup
 from ..collectives.membership import Replicas, resolve
 from ..collectives.pairs import Collective, Costs
 from ..layout.placements import Shard
+from . import kernel
 from .chunks import OUT, X, Y
 from .planner import COL, LAYOUTS, REP, ROW, WORDS, Problem, choose, conversions, parse_layout
 from .product import Schedule, autocast, product
@@ -22,7 +24,7 @@ from .product import Schedule, autocast, product
 _Moves = Tuple[Optional[int], Optional[Cut], Dict[int, Collective]]
 
 
-@lru_cache(maxsize=4096)
+@by_sizes
 def _plan_moves(name: str, x: Shape, y: Shape, replicas: int, num_chunks: int, costs: Costs) -> _Moves:
     """The tensor that is transferred, if any, and its cut; and the changes of layout of the other two."""
     layout = parse_layout(name)
@@ -49,15 +51,20 @@ def _plan_moves(name: str, x: Shape, y: Shape, replicas: int, num_chunks: int, c
     return transferred, cut, others
 
 
-@eager
+@compilable
 def _run(x: Tensor, y: Tensor, replication_factor: Replicas, name: str, num_chunks: int) -> Tensor:
     try:
         check_tensor(x, "X")
         check_tensor(y, "Y")
     except ShardError as error:
         group_to_tell(replication_factor, error).refuse(x, f"{name}_sharded_matmul", error)
-    group = resolve(replication_factor)
     x, y = autocast(x, y)
+    return _matmul(x, y, resolve(replication_factor), name, num_chunks)
+
+
+def _matmul(x: Tensor, y: Tensor, group: ActiveGroup, name: str, num_chunks: int) -> Tensor:
+    if is_compiling():
+        return in_graph(_matmul, x, y, group, name, num_chunks)
     try:
         num_chunks = check_count("num_chunks", num_chunks)
         if x.dtype != y.dtype:
@@ -68,7 +75,7 @@ def _run(x: Tensor, y: Tensor, replication_factor: Replicas, name: str, num_chun
     except ShardError as error:
         group.refuse(x, f"{name}_sharded_matmul of local shapes {tuple(x.shape)} and {tuple(y.shape)}", error)
     if transferred is None:
-        return x @ y
+        return kernel.matmul(x, y)
     x = group.run(moves[X], x) if X in moves else x
     y = group.run(moves[Y], y) if Y in moves else y
     return product(x, y, Schedule(group, transferred, cut, num_chunks, moves.get(OUT)))

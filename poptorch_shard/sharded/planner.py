@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import itertools
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import Iterator, NamedTuple, Tuple
 
 import torch
 
-from ..collectives.cuts import itemsize
+from ..collectives.cuts import by_sizes, itemsize
 from ..collectives.errors import ShardTypeError, ShardValueError, check_count
 from ..collectives.pairs import PAIRS, Collective, Costs
 from ..layout.placements import Partial, Placement, Replicate, Shard, move
@@ -150,7 +149,7 @@ def total_cost(layout: Layout, strategy: str, problem: Problem) -> tuple[int, in
     return sum(step.bytes for step in forward + backward), len(forward + backward)
 
 
-@lru_cache(maxsize=4096)
+@by_sizes
 def choose(name: str, problem: Problem) -> str:
     """The strategy for the layout `name`."""
     layout, replicas = parse_layout(name), problem.replicas

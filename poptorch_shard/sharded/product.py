@@ -24,13 +24,15 @@ from typing import Any, Callable, NamedTuple, Optional, Sequence
 import torch
 from torch import Tensor
 
-from ..collectives.compat import autocast_dtype, eager, has_tangent, is_any_autocast_enabled
+from ..collectives.compat import autocast_dtype, eager, has_tangent, is_any_autocast_enabled, is_compiling
 from ..collectives.cuts import WIDER, Cut, with_extent
 from ..collectives.errors import ShardTypeError
 from ..collectives.functions import apply
+from ..collectives.graphs import in_graph
 from ..collectives.group import NO_FORWARD_MODE, ActiveGroup, Pending
 from ..collectives.pairs import Collective, entering, summing
 from .chunks import AXES, OUT, Chunk, X, Y, plan_chunks, put, take
+from .kernel import add_product, matmul
 
 Tensors = Sequence[Optional[Tensor]]  # X, Y and G; a result's place may be empty
 
@@ -61,6 +63,8 @@ class Schedule(NamedTuple):
 
 def product(x: Tensor, y: Tensor, schedule: Schedule) -> Tensor:
     """`x @ y`, differentiable. The operands have one dtype; see `autocast`."""
+    if is_compiling():
+        return in_graph(product, x, y, schedule)
     if schedule.group.is_traced:
         return _finish(compose(x, y, schedule), schedule)
     if torch.is_grad_enabled() and (x.requires_grad or y.requires_grad):
@@ -151,10 +155,10 @@ def _multiply(tensors: Tensors, role: int, total: Tensor | None = None) -> Tenso
     if total is None:
         y = tensors[Y]
         # Give a transposed weight's gradient that weight's layout, or autograd copies it.
-        return (b.mT @ a.mT).mT if role == Y and y is not None and y.stride(0) < y.stride(1) else a @ b
+        return matmul(b.mT, a.mT).mT if role == Y and y is not None and y.stride(0) < y.stride(1) else matmul(a, b)
     if total.dtype != a.dtype and not a.is_cpu:  # there, a float32 product would be several times slower
         return total.add_(a @ b)
-    total.flatten(0, -2).addmm_(a.flatten(0, -2).to(total.dtype), b.to(total.dtype))
+    add_product(total.flatten(0, -2), a.flatten(0, -2).to(total.dtype), b.to(total.dtype))
     return total
 
 
@@ -172,7 +176,7 @@ def _contract(tensors: Tensors, schedule: Schedule, wanted: Sequence[int]) -> di
                 return _contract_in_chunks(tensors, schedule, wanted, chunks, extent)
 
     gathered = group.start(entering(cut), _given(tensors, transferred)) if gathering else None  # [part] -> [all]
-    reduced = group.start(summing(cut), _multiply(tensors, transferred)) if reducing else None  # [all] -> [part]
+    reduced = group.start(summing(cut), _multiply(tensors, transferred), True) if reducing else None  # [all] -> [part]
     if gathered is not None:
         tensors = [gathered() if role == transferred else tensor for role, tensor in enumerate(tensors)]
     results = {role: _multiply(tensors, role) for role in local}
@@ -217,7 +221,7 @@ def _contract_in_chunks(
             term = _multiply(pieces, transferred)
             if leaving is not None:
                 store(transferred, chunks[index - 1], leaving())
-            leaving = group.start(summing(chunk.cut), term)
+            leaving = group.start(summing(chunk.cut), term, is_spare=True)
             del term
         if arriving is not None:
             pieces[transferred] = arriving()

@@ -20,6 +20,7 @@ from ..collectives.pairs import FAN_OUT
 from ..layout.mesh import Coordinate, cached_plan, exchange_over, is_running, refuse_outsider
 from ..layout.placements import Partial, Placement, Replicate, Shard, move
 from ..layout.spec import ShardSpec, axes_splitting, dtype_of, meta_of, placement_at, with_placements
+from ..sharded import kernel
 from ..sharded.planner import COL, REP, ROW, STRATEGIES, Problem, fitting_strategy, total_cost
 from ..sharded.product import Schedule, autocast, product
 from .redistribute import Move, plan_moves, redistribute, run
@@ -209,7 +210,7 @@ def matmul(x: Block, y: Block) -> Block:
         raise ShardTypeError(f"cannot multiply {a.dtype} by {b.dtype}; cast one with .to(dtype)")
     left, right = run(a, plan.moves[0], groups), run(b, plan.moves[1], groups)
     if plan.last is None:
-        result = _result(left @ right, plan.result)
+        result = _result(kernel.matmul(left, right), plan.result)
     else:
         axis, operand, cut = plan.last
         result = _result(product(left, right, Schedule(groups[axis], operand, cut)), plan.result)

@@ -98,7 +98,14 @@ class Batch(NamedTuple):
 
     def to(self, device: torch.device) -> Batch:
         """The batch on the model's device."""
-        return self if device.type == "cpu" else Batch(*map_tensors(lambda x, _: x.to(device), self))
+        return self if device.type == "cpu" else Batch(*map_tensors(lambda x, _: _sent(x, device), self))
+
+
+def _sent(x: Tensor, device: torch.device) -> Tensor:
+    if device.type != "cuda" or not x.is_cpu or x.layout is not torch.strided or x.requires_grad:
+        return x.to(device)
+    # The host need not wait for the GPU. The copy is ours, since the caller may reuse a pinned tensor at once.
+    return torch.empty_like(x, pin_memory=True).copy_(x).to(device, non_blocking=True)
 
 
 def _has_rows(value: Any) -> bool:

@@ -15,18 +15,32 @@ from __future__ import annotations
 import inspect
 from typing import Any, Callable, NamedTuple
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from ..collectives.compat import eager
+from ..collectives.compat import compilable, is_compiling, starts_no_graph
 from ..nn.loss import on_loss
 
 _LOSSES = tuple(getattr(F, name) for name in ("cross_entropy", "nll_loss", "linear_cross_entropy") if hasattr(F, name))
 _SIGNATURES = {loss: inspect.signature(loss) for loss in _LOSSES}
-_DIVISIONS = ("div", "truediv", "itruediv", "true_divide")
-_PRODUCTS = ("mul", "rmul", "imul")
-_SAME_SUM = ("to", "float", "double", "type_as", "clone", "detach", "view", "reshape", "squeeze", "sum", "neg")
+
+
+def _spellings(*names: str) -> tuple[Any, ...]:
+    """torch's functions and the tensors' methods of these names, in place too."""
+    forms = [form for name in names for form in (name, f"{name}_", f"__{name}__")]
+    return tuple(
+        getattr(owner, form) for owner in (torch, Tensor) for form in forms if callable(getattr(owner, form, 0))
+    )
+
+
+_DIVISIONS = _spellings("div", "truediv", "itruediv", "true_divide")
+_PRODUCTS = _spellings("mul", "rmul", "imul")
+_MEANS = _spellings("mean")
+_SAME_SUM = _spellings(
+    "to", "float", "double", "type_as", "clone", "detach", "view", "reshape", "squeeze", "sum", "neg"
+)
 
 
 class Origin(NamedTuple):
@@ -43,29 +57,36 @@ class LossWatcher(TorchFunctionMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self._found: dict[int, tuple[Tensor, Origin]] = {}  # it holds the tensor, so that no other gets its id
+        self._found: list[tuple[Tensor, Origin]] = []  # it holds the tensors, so that no others get their ids
+        self._by_id: dict[int, Origin] = {}
+        self._indexed = 0  # how many of the first are in the second
 
     def __enter__(self) -> Any:
-        self._token = on_loss.set(self._note_loss)
+        self._outer, on_loss.listener = on_loss.listener, self._note_loss
         return super().__enter__()  # type: ignore[no-untyped-call]
 
     def __exit__(self, *exception: Any) -> None:
-        on_loss.reset(self._token)
+        on_loss.listener = self._outer
         super().__exit__(*exception)  # type: ignore[no-untyped-call]
 
     def _note_loss(self, loss: Tensor, count: Any, is_mean: bool) -> None:
-        self._found[id(loss)] = loss, Origin((count,), (count,) if is_mean else ())
+        self._found.append((loss, Origin((count,), (count,) if is_mean else ())))
 
     def origin_of(self, value: object) -> Origin | None:
         """None for what does not depend on a cross-entropy."""
-        return self._found[id(value)][1] if id(value) in self._found else None
+        if is_compiling():  # a graph's tensors have no ids
+            return next((origin for x, origin in self._found[::-1] if isinstance(value, Tensor) and x is value), None)
+        self._by_id.update((id(x), origin) for x, origin in self._found[self._indexed :])
+        self._indexed = len(self._found)
+        return self._by_id.get(id(value))
 
+    @starts_no_graph
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if self._found or func in _LOSSES:
             return self._follow(func, args, kwargs or {})
         return func(*args, **(kwargs or {}))
 
-    @eager
+    @compilable
     def _follow(self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         out = func(*args, **kwargs)
         if func in _LOSSES:
@@ -73,32 +94,37 @@ class LossWatcher(TorchFunctionMode):
             call.apply_defaults()
             self._note_loss(out, _count(call.arguments), call.arguments["reduction"] == "mean")
         elif isinstance(out, Tensor) and out.is_floating_point():
-            origin = self._of_result(getattr(func, "__name__", "").strip("_"), args, out)
+            origin = self._of_result(func, args, out)
             if origin is not None:
-                self._found[id(out)] = out, origin
+                self._found.append((out, origin))
         return out
 
-    def _of_result(self, name: str, args: Any, out: Tensor) -> Origin | None:
+    def _of_result(self, func: Any, args: Any, out: Tensor) -> Origin | None:
         operands = [each for arg in args for each in (arg if isinstance(arg, (list, tuple)) else [arg])]
-        known = [(each, origin) for each in operands if (origin := self.origin_of(each)) is not None]
+        known = [(each, origin) for each, origin in zip(operands, map(self.origin_of, operands)) if origin is not None]
         if not known:
             return None
         x, origin = known[0]
-        if len(known) == 1 and x is args[0] and name in _SAME_SUM:
+        if len(known) == 1 and x is args[0] and func in _SAME_SUM:
             return origin
-        if len(known) == 1 and name == "mean":
+        if len(known) == 1 and func in _MEANS:
             return origin._replace(divisors=(*origin.divisors, x.numel() // (out.numel() or 1))) if x.ndim else origin
         other = next((each for each in operands if each is not x), None)
         is_number = isinstance(other, (int, float)) or getattr(other, "ndim", None) == 0
         if len(known) == 1 and is_number and not (origin.divisors and getattr(other, "requires_grad", False)):
-            if name in _DIVISIONS and x is args[0]:
+            if func in _DIVISIONS and x is args[0]:
                 return origin._replace(divisors=(*origin.divisors, other))
-            if name in _PRODUCTS:
+            if func in _PRODUCTS:
                 return origin._replace(factors=(*origin.factors, other))
-        labels = tuple({id(count): count for _, each in known for count in each.labels}.values())
+        labels = _distinct([count for _, each in known for count in each.labels])
         if any(not each.is_plain or _is_finished(value, each) for value, each in known):
             return Origin(labels, is_plain=False)
         return origin._replace(labels=labels) if out.ndim else Origin(labels)
+
+
+def _distinct(counts: list[Any]) -> tuple[Any, ...]:
+    tensors = dict.fromkeys(count for count in counts if isinstance(count, Tensor))
+    return (*tensors, *dict.fromkeys(count for count in counts if not isinstance(count, Tensor)))
 
 
 def _is_finished(value: Tensor, origin: Origin) -> bool:

@@ -1,26 +1,25 @@
-"""Averaging gradients over the data axis, and clipping them by the whole model's norm."""
+"""The data axis of a model, and what one's own loop does to gradients: reducing them, and clipping them."""
 
 from __future__ import annotations
 
-import math
-import zlib
-from typing import Any, Iterable, Iterator
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ..collectives.cuts import WIDER, Cut
-from ..collectives.errors import ReplicaMismatchError, ShardError, ShardValueError, name_replicas
+from ..collectives.compat import multiply_each, norm_of_each
+from ..collectives.cuts import WIDER
+from ..collectives.errors import ReplicaMismatchError, ShardError, ShardValueError
 from ..collectives.functions import apply
-from ..collectives.group import ActiveGroup
 from ..collectives.membership import resolve
-from ..collectives.pairs import ALL_REDUCE, Collective
+from ..collectives.pairs import ALL_REDUCE
 from ..layout.mesh import Axis, Mesh, as_mesh, axis_index
 from ..nn import fsdp
 from ..nn.record import device_of, record_of
+from .averaging import average as average
 from .weighting import check_weight
 
-BUCKET_BYTES = 16 << 20
+_LONGEST_SUM = 1 << 14  # elements
 
 
 def data_mesh(model: nn.Module, mesh: Mesh, data_axis: Axis | None) -> Mesh | None:
@@ -92,85 +91,6 @@ def reduces_in_backward(model: nn.Module) -> bool:
     return wrapped or bool(fsdp.fully_sharded_modules(model))
 
 
-@torch.no_grad()
-def rescale(parameters: Iterable[Tensor], factor: float) -> None:
-    """Multiply the gradients."""
-    for parameter in () if math.isclose(factor, 1, rel_tol=1e-15) else parameters:
-        if parameter.grad is not None:
-            fsdp.local_part(parameter.grad).mul_(factor)
-
-
-def average(model: nn.Module, data: Mesh, share: float) -> None:
-    """Add up each member's gradients times its `share`, a bucket at a time. One that only others have counts as 0."""
-    group, named = resolve(data), {name: p for name, p in model.named_parameters() if p.requires_grad}
-    missing = [i for i, p in enumerate(named.values()) if p.grad is None]
-    sparse = [i for i, p in enumerate(named.values()) if p.grad is not None and p.grad.is_sparse]
-    told = group.exchange([zlib.crc32(" ".join(named).encode()), missing, sparse])
-    if len({names for names, _, _ in told}) > 1:
-        trained = list(map(set, group.exchange(list(named))))
-        raise ReplicaMismatchError(
-            f"{min(set.union(*trained) - set.intersection(*trained), default='the same parameters in another order')} "
-            f"trains on only some of {name_replicas(data.ranks)}; freeze the same parameters on all data replicas"
-        )
-    unused = set.intersection(*(set(missing) for _, missing, _ in told))
-    never_dense = set.intersection(*({*missing, *sparse} for _, missing, sparse in told))
-    grads = []
-    for index, parameter in enumerate(named.values()):
-        own = parameter.grad if share else None  # which may be NaN, if this replica's loss counted nothing
-        if fsdp.is_fully_sharded(parameter):  # it holds its part of the plain mean
-            rescale([parameter], share * group.size)
-        elif index not in never_dense:
-            parameter.grad = torch.zeros_like(parameter) if own is None else own.to_dense()
-            grads.append(parameter.grad)
-        elif index not in unused:
-            parameter.grad = _sum_sparse(parameter, None if own is None else own * share, group)
-
-    def finish(bucket: list[Tensor], total: Tensor) -> None:
-        for grad, mean in zip(bucket, total.div_(group.size).split([grad.numel() for grad in bucket])):
-            grad.copy_(mean.view(grad.shape))
-
-    with torch.no_grad():
-        previous = None
-        for bucket in _buckets(grads):  # the next is packed while the last is on its way
-            wide = (
-                torch.float32 if bucket[0].dtype == torch.float16 else None
-            )  # its sum could overflow, unlike its mean
-            flat = bucket[0].new_empty(sum(g.numel() for g in bucket), dtype=wide)
-            for grad, place in zip(bucket, flat.split([grad.numel() for grad in bucket])):
-                place.view(grad.shape).copy_(grad)
-            if not math.isclose(share * group.size, 1, rel_tol=1e-15):
-                flat.mul_(share * group.size)
-            if previous is not None:
-                finish(previous[0], previous[1]())
-            previous = bucket, group.start(ALL_REDUCE, flat)
-        if previous is not None:
-            finish(previous[0], previous[1]())
-
-
-def _sum_sparse(parameter: Tensor, grad: Tensor | None, group: ActiveGroup) -> Tensor:
-    """The sum of sparse gradients, which is all their entries together."""
-    own = None if grad is None else grad.detach().coalesce()
-    told = group.exchange([0, 0] if own is None else [own.indices().shape[1], own.sparse_dim()])
-    counts, dims = tuple(count for count, _ in told), max(1, *(dims for _, dims in told))
-    indices = parameter.new_empty(0, dims, dtype=torch.long) if own is None else own.indices().T
-    values = parameter.new_empty(0, *parameter.shape[dims:]) if own is None else own.values()
-    indices, values = (apply(Collective("unshard", join=Cut(0, counts)), x, group) for x in (indices, values))
-    return torch.sparse_coo_tensor(indices.T, values, parameter.shape, check_invariants=False).coalesce()
-
-
-def _buckets(grads: list[Tensor]) -> Iterator[list[Tensor]]:
-    for kind in dict.fromkeys((grad.dtype, grad.device) for grad in grads):
-        bucket: list[Tensor] = []
-        size = 0
-        for grad in (grad for grad in grads if (grad.dtype, grad.device) == kind):
-            if bucket and size + grad.numel() * grad.element_size() > BUCKET_BYTES:
-                yield bucket
-                bucket, size = [], 0
-            bucket.append(grad)
-            size += grad.numel() * grad.element_size()
-        yield bucket
-
-
 def check_max_norm(name: str, value: float) -> None:
     """Raise unless `value` can bound a norm."""
     if not isinstance(value, (int, float)) or not value > 0:
@@ -191,19 +111,33 @@ def clip_grad_norm_(model: nn.Module, max_norm: float) -> Tensor:
     specs, device = record_of(model).specs, device_of(model)
     wide = torch.float64 if {p.dtype for p in model.parameters()} & {torch.float64, torch.complex128} else torch.float32
     splits = {p: (*([specs[p].mesh] if p in specs else ()), *fsdp.splitting_groups(p)) for p in model.parameters()}
-    squares = {groups: torch.zeros((), dtype=wide, device=device) for groups in [(), *splits.values()]}
     grads = {parameter: fsdp.local_part(parameter.grad) for parameter in splits if parameter.grad is not None}
+    by_split: dict[Any, list[Tensor]] = {groups: [] for groups in [(), *splits.values()]}
     for parameter, grad in grads.items():
-        values = grad.coalesce().values() if grad.is_sparse else grad
-        # By rows first: one long float32 sum loses several digits on the CPU.
-        rows = torch.linalg.vector_norm(values, dim=-1 if values.ndim else None, dtype=WIDER.get(values.dtype))
-        squares[splits[parameter]] += rows.to(device, wide).square().sum()
+        by_split[splits[parameter]].append(grad.coalesce().values() if grad.is_sparse else grad)
+    squares = {groups: _sum_of_squares(each, wide, device) for groups, each in by_split.items()}
     for groups in squares:
         for group in groups:
             squares[groups] = apply(ALL_REDUCE, squares[groups], group)
     norm = torch.stack(list(squares.values())).sum().sqrt()
     scale = (max_norm / (norm + 1e-6)).clamp(max=1.0)
     if not scale.is_cpu or scale != 1:
-        for grad in grads.values():
-            grad.mul_(scale.to(grad.device))
+        for place in {grad.device for grad in grads.values()}:
+            multiply_each([grad for grad in grads.values() if grad.device == place], scale.to(place))
     return norm
+
+
+def _sum_of_squares(grads: list[Tensor], wide: torch.dtype, device: torch.device) -> Tensor:
+    # One long float32 sum loses several digits on the CPU, so there a large gradient goes by rows.
+    is_long = [grad.is_cpu and grad.numel() > _LONGEST_SUM for grad in grads]
+    rows = [_norms_of_rows(grad) for grad, long in zip(grads, is_long) if long]
+    short = [grad for grad, long in zip(grads, is_long) if not long]
+    for kind in dict.fromkeys((grad.dtype, grad.device) for grad in short):
+        alike = [grad for grad in short if (grad.dtype, grad.device) == kind]
+        rows.append(torch.stack(norm_of_each(alike, WIDER.get(kind[0]))))
+    return torch.cat([torch.zeros(1, dtype=wide, device=device), *(each.to(device) for each in rows)]).square().sum()
+
+
+def _norms_of_rows(grad: Tensor) -> Tensor:
+    norms: Tensor = torch.linalg.vector_norm(grad, dim=-1, dtype=WIDER.get(grad.dtype))
+    return norms.flatten()

@@ -27,8 +27,9 @@ from ..plans import pretrained
 from ..plans.meta import UntilFilled
 from ..plans.start import attach_streams, broadcast_weights
 from ..plans.unmade_logits import skipping_logits
+from .averaging import Average, rescale
 from .batches import Batch
-from .gradients import average, clip_grad_norm_, reduces_in_backward, rescale
+from .gradients import clip_grad_norm_, reduces_in_backward
 from .guards import Guard
 from .outputs import join
 from .settings import Setting, Update
@@ -84,7 +85,8 @@ class Training(_Step):
         super().__init__(setting, update.accumulation_steps, update.optimizer)
         self._update, self._has_pretrained = update, pretrained.has_pretrained(self._model)
         # A wrapper that communicates in backward needs every data replica to run as often as the others.
-        self._in_lockstep = self._data is not None and reduces_in_backward(self._model)
+        self._is_wrapped = reduces_in_backward(self._model)
+        self._in_lockstep = self._data is not None and self._is_wrapped
         self._norms = (
             [] if self._is_whole else [each for each in self._model.named_modules() if isinstance(each[1], BatchNorm)]
         )
@@ -100,42 +102,59 @@ class Training(_Step):
             model.zero_grad(set_to_none=True)
             # Different examples get different masks, while the stream that makes batches stays shared.
             with private_random(data.rank, device_of(model)) if data else nullcontext():
-                losses, weights, unit = self._accumulate(batch, parts)
-            dtype = dtype_name(losses[0].dtype) if losses else None
-            told: list[Any] = resolve(data).exchange([weights, dtype]) if data else [[weights, dtype]]
-            total = self._total([weight for theirs, _ in told for weight in theirs], "the loss")
-            wide = getattr(torch, next((name for _, name in told if name), "float32"))
-            loss = torch.stack(losses).sum() if losses else torch.zeros((), dtype=wide, device=device_of(model))
-            share = unit / total if total else 0.0  # turns count / unit into count / total
-            if data is None:
-                rescale(model.parameters(), share)
-                loss = loss * share
-            else:
-                average(model, data, share)
-                loss = apply(ALL_REDUCE, loss * share, data)
+                loss, total = self._accumulate(batch, parts)
             if self._update.max_grad_norm is not None:
                 self.grad_norm = clip_grad_norm_(model, self._update.max_grad_norm)
             self._update.optimizer.step()
         return loss if total else loss + math.nan  # a mean over nothing
 
-    def _accumulate(self, batch: Batch, parts: list[tuple[Batch, int]]) -> tuple[list[Tensor], list[Weight], float]:
-        """Run backward from each part's `loss * count / unit`, where the unit is a first guess at all counts."""
-        losses, weights, unit = [], [], 0.0
+    def _accumulate(self, batch: Batch, parts: list[tuple[Batch, int]]) -> tuple[Tensor, float]:
+        """Leave the whole batch's gradients. Returns its loss, and the count that this is a mean over.
+
+        Backward runs from each part's `loss * count / unit`, where the unit is a first guess at all counts. The last
+        pass waits until those are known, so that the sum over the data axis can begin inside it.
+        """
+        model, group = self._model, self._data and resolve(self._data)
+        losses, weights, unit, last, is_quiet = [], [], 0.0, None, not self._is_wrapped
         for part, rows in parts:
             if not rows and not self._in_lockstep:
                 continue
-            loss, weight = self._forward(part if rows else batch.stand_in(), rows)
+            if last is not None:
+                last.backward()
+            calls = group and group.count_calls()
+            last, weight = self._forward(part if rows else batch.stand_in(), rows)
+            is_quiet &= calls == (group and group.count_calls())  # else the model's own calls could cross ours
             weights += [weight] if rows else []
             if not unit:
-                guesses = (
-                    resolve(self._data).exchange(weight.amount) if self._data and self._in_lockstep else [weight.amount]
+                unit = (
+                    max(group.exchange(weight.amount) if group and self._in_lockstep else [weight.amount]) * self._steps
                 )
-                unit = max(guesses) * self._steps
             if weight.amount or self._in_lockstep:  # a mean over nothing is NaN
-                loss = loss.to(WIDER.get(loss.dtype, loss.dtype)) * (weight.amount / (unit or 1))
-                loss.backward()
-                losses.append(loss.detach() if weight.amount else torch.zeros_like(loss))
-        return losses, weights, unit
+                last = last.to(WIDER.get(last.dtype, last.dtype)) * (weight.amount / (unit or 1))
+                losses.append(last.detach() if weight.amount else torch.zeros_like(last))
+            else:
+                last = None
+        if not is_quiet and last is not None:  # before our exchange, and before `fully_shard`'s parameters are listed
+            last.backward()
+            last = None
+
+        average = self._data and Average(model, self._data)
+        mine = [weights, dtype_name(losses[0].dtype) if losses else None, is_quiet, average and average.digest]
+        all_weights, dtypes, quiet, digests = zip(*(group.exchange(mine) if group else [mine]))
+        total = self._total([weight for theirs in all_weights for weight in theirs], "the loss", depth=4)
+        share = unit / total if total else 0.0  # turns count / unit into count / total
+        if average:
+            average.check(digests)
+        with average.during_backward(share) if average and all(quiet) else nullcontext():
+            if last is not None:
+                last.backward()
+        wide = getattr(torch, next(filter(None, dtypes), "float32"))
+        loss = torch.stack(losses).sum() if losses else torch.zeros((), dtype=wide, device=device_of(model))
+        if not average or not group:
+            rescale(model.parameters(), share)
+            return loss * share, total
+        average.finish(share)
+        return apply(ALL_REDUCE, loss * share, group), total
 
     def _forward(self, part: Batch, rows: int) -> tuple[Tensor, Weight]:
         part, loss_fn = part.to(device_of(self._model)), self._update.loss_fn

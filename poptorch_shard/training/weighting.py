@@ -82,7 +82,7 @@ class Total:
     def __init__(self) -> None:
         self._has_warned = False
 
-    def __call__(self, weights: Sequence[Sequence[Any]], what: str) -> float:
+    def __call__(self, weights: Sequence[Sequence[Any]], what: str, depth: int = 3) -> float:
         parts = [Weight(*weight) for weight in weights]
         rest = [part for part in parts if part.labels and not part.is_zero]
         if len(parts) > 1 and not self._has_warned and _is_in_doubt(parts, rest):
@@ -91,7 +91,7 @@ class Total:
                 f"{what} is not known to be one plain mean over the parts of this batch, so it may differ from the "
                 "whole batch's. Pass loss_weight=, a function of one part's arguments that gives the count that "
                 "its loss is a mean over",
-                stacklevel=3,
+                stacklevel=depth,
             )
         counted = [part for part in parts if not (part.is_zero and rest) or _is_in_line(part, rest)]
         return next((part.amount for part in parts if part.is_whole), sum(part.amount for part in counted))

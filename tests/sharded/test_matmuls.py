@@ -206,12 +206,12 @@ class Timeline(TorchDispatchMode):
 
         start = DistributedChannel._start
 
-        def noting_start(channel, transfer, x):
+        def noting_start(channel, transfer, *others):
             index = len(self.started)
             self.started.append(transfer.op)
             self.in_flight.add(index)
             self.most_of_one_op = max(self.most_of_one_op, sum(self.started[i] == transfer.op for i in self.in_flight))
-            work, result = start(channel, transfer, x)
+            work, result = start(channel, transfer, *others)
             # Not at `result`, which comes later: a product after the wait has hidden nothing.
             waiting = SimpleNamespace(
                 wait=lambda *timeout: self.in_flight.discard(index) or work.wait(*timeout),

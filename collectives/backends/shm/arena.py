@@ -66,6 +66,10 @@ class Arena:
         start = self._slots + (2 * member + buffer) * SLOT_BYTES
         return self._data[start : start + SLOT_BYTES].view(dtype)
 
+    def address(self, buffer: int, member: int) -> int:
+        """Where that memory starts. The second buffer follows the first."""
+        return self._data.data_ptr() + self._slots + (2 * member + buffer) * SLOT_BYTES
+
     def is_alive(self, member: int) -> bool:
         """Whether a peer still holds its lock."""
         try:

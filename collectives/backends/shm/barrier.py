@@ -11,7 +11,7 @@ from ..channel import POLL_SECONDS, lost, timed_out
 from .arena import REASON, Arena, libc
 
 # These never block, so they keep the GIL, which makes them cheaper to call.
-_post, _try_wait = ctypes.PyDLL(None).sem_post, ctypes.PyDLL(None).sem_trywait
+post, try_wait = ctypes.PyDLL(None).sem_post, ctypes.PyDLL(None).sem_trywait
 
 _SPINS = 2000
 _LONGEST_REST = 64
@@ -34,13 +34,21 @@ class Barrier:
         self._spins = range(_SPINS if spin else 0)
         self._rest, self._next_rest = 0, 0
 
-    def wait(self, header: str) -> None:
-        """Return once every member has called this as often as we have."""
+    def arrive(self) -> None:
+        """Tell the others that this member has written its round."""
         for semaphore in self._outbox:
-            _post(semaphore)
+            post(semaphore)
+
+    def wait(self, header: str) -> None:
+        """Return once every member has arrived as often as we have."""
         for peer, semaphore in self._inbox:
-            if _try_wait(semaphore) and not self._spin(semaphore):
-                self._sleep(peer, semaphore, header)
+            if try_wait(semaphore):
+                self.wait_for(peer, semaphore, header)
+
+    def wait_for(self, peer: int, semaphore: ctypes.c_void_p, header: str) -> None:
+        """The part of `wait` for a peer that was not there at once."""
+        if not self._spin(semaphore):
+            self._sleep(peer, semaphore, header)
 
     def publish(self, error: ShardError) -> None:
         """Make waiting peers raise `error` too."""
@@ -57,7 +65,7 @@ class Barrier:
             self._rest -= 1
             return False
         for _ in self._spins:
-            if not _try_wait(semaphore):
+            if not try_wait(semaphore):
                 self._next_rest = 0
                 return True
         self._rest, self._next_rest = self._next_rest, min(2 * self._next_rest + 1, _LONGEST_REST)

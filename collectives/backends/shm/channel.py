@@ -22,8 +22,10 @@ from ...pairs import Collective
 from ..channel import Channel, decode_header, encode_header
 from ..departures import Departures
 from ..transfer import Transfer, plan_transfer
+from . import copies
 from .arena import SLOT_BYTES, libc
 from .barrier import Barrier
+from .shortcut import make_shortcut
 
 # Up to this size, copying a whole input once is cheaper than picking out the parts that peers need.
 _SMALL_BYTES = 128 << 10
@@ -31,12 +33,14 @@ _HUGE_PAGE_BYTES = 4 << 20
 _CACHED_ROUTES = 512
 
 
-class _Route(NamedTuple):
-    """What repeats between equal calls. For a transfer of one round, by buffer: where to write, and how to read."""
+class Route(NamedTuple):
+    """What repeats between equal calls."""
 
     header: bytes
-    mine: list[Tensor]
-    read: list[Callable[[], Tensor]]
+    blank: Tensor  # has the result's shape and dtype, since `empty_like` is the cheapest way to allocate
+    rounds: list[copies.Round]  # if plain copies serve
+    mine: list[Tensor]  # else, for a transfer of one round, by buffer: where to write, and how to read
+    read: list[Callable[..., Tensor]]
 
 
 class ShmChannel(Channel):
@@ -51,7 +55,8 @@ class ShmChannel(Channel):
         self._arena, self._memory, self._barrier, self._departures = arena, arena.memory, barrier, departures
         self._buffer = 0
         self._headers = [[arena.header(buffer, member) for member in range(self.size)] for buffer in (0, 1)]
-        self._routes: dict[Transfer, _Route] = {}
+        self._written: list[bytes] = [b"", b""]  # the own header in each buffer
+        self._routes: dict[Transfer, Route] = {}
         self._slots: dict[tuple[int, int, torch.dtype, int, Shape], Tensor] = {}
 
     def abandon(self, error: ShardError) -> None:
@@ -60,29 +65,43 @@ class ShmChannel(Channel):
 
     def step_failed(self) -> None:
         super().step_failed()
-        self._routes.clear()  # their headers are out of date
+        self._forget_routes()  # their headers are out of date
+
+    def _forget_routes(self) -> None:
+        self._routes.clear()
+        self.shortcuts.clear()
 
     def _check_peers(self, ranks: list[int], header: str) -> None:
         if self._departures is not None:
             self._departures.check(ranks, self.key, self.calls, header)
 
-    def _run(self, transfer: Transfer, x: Tensor) -> Tensor:
-        header, mine, read = self._routes.get(transfer) or self._route(transfer)
+    def _run(self, transfer: Transfer, x: Tensor, out: Tensor | None) -> Tensor:
+        route = self._routes.get(transfer)
+        if route is None:
+            route = self._route(transfer)
+        elif _is_short(transfer, route) and transfer.call not in self.shortcuts:  # it repeats
+            self.shortcuts[transfer.call] = make_shortcut(transfer, route, self._arena)
+        header, blank, rounds, mine, read = route
+        if rounds:
+            return self._run_copies(transfer, x, out, header, blank, rounds)
         if not read:
-            return self._run_large(transfer, x, header)
+            return self._run_large(transfer, x, _allocate(blank) if out is None else out, header)
         buffer = self._buffer
         if mine:
             mine[buffer].copy_(x)
-        self._meet(transfer, header)
-        return read[buffer]()
+        self._arrive(header)
+        self._wait(transfer, header)
+        return read[buffer]() if out is None else read[buffer](out=out)
 
-    def _route(self, transfer: Transfer) -> _Route:
+    def _route(self, transfer: Transfer) -> Route:
         if len(self._routes) >= _CACHED_ROUTES:
-            self._routes.clear()
-        route = self._routes[transfer] = _Route(encode_header(self._header(transfer)), [], [])
+            self._forget_routes()
+        blank = torch.empty((), dtype=transfer.dtype, device="cpu").expand(transfer.shape)
+        rounds = copies.rounds(transfer, self._arena) if copies.is_plain(transfer) else []
+        route = self._routes[transfer] = Route(encode_header(self._header(transfer)), blank, rounds, [], [])
         whole_is_needed = transfer.split is None and (transfer.reduce is None or self.size == 2)
         limit = SLOT_BYTES if whole_is_needed else _SMALL_BYTES
-        if max(map(math.prod, transfer.inputs)) * transfer.itemsize > limit:
+        if rounds or max(map(math.prod, transfer.inputs)) * transfer.itemsize > limit:
             return route
         with torch.inference_mode(False):
             for buffer in (0, 1):
@@ -103,21 +122,54 @@ class ShmChannel(Channel):
                 view = self._slots[key] = flat[start : start + math.prod(shape)].view(shape)
         return view
 
-    def _meet(self, transfer: Transfer, header: bytes | None) -> None:
-        """End the writing of a round. In a collective's first round, also compare `header`."""
-        memory, places = self._memory, self._headers[self._buffer]
-        self._buffer ^= 1
-        if header is None:
-            self._barrier.wait(transfer.header)
-            return
-        memory[places[self.rank]] = header
-        self._barrier.wait(transfer.header)
-        for place in places:
-            if memory[place] != header:
-                raise mismatch(self.ranks, [decode_header(memory[place]) for place in places])
+    def _arrive(self, header: bytes | None) -> None:
+        """End the writing of a round. A collective's first round has a `header`."""
+        if header is not None and header is not self._written[self._buffer]:  # else the peers keep their cached copy
+            self._memory[self._headers[self._buffer][self.rank]] = self._written[self._buffer] = header
+        self._barrier.arrive()
 
-    def _run_large(self, transfer: Transfer, x: Tensor, header: bytes) -> Tensor:
-        out = _allocate(x, transfer.shape)
+    def _wait(self, transfer: Transfer, header: bytes | None) -> None:
+        """Begin the reading of a round, if all members have written the same `header`."""
+        buffer = self._buffer
+        self._buffer ^= 1
+        self._barrier.wait(transfer.header)
+        if header is not None and any(self._memory[place] != header for place in self._headers[buffer]):
+            raise self._mismatch(buffer)
+
+    def _mismatch(self, buffer: int) -> ShardError:
+        return mismatch(self.ranks, [decode_header(self._memory[place]) for place in self._headers[buffer]])
+
+    def _run_copies(
+        self,
+        transfer: Transfer,
+        x: Tensor,
+        out: Tensor | None,
+        header: bytes | None,
+        blank: Tensor,
+        rounds: list[copies.Round],
+    ) -> Tensor:
+        source = x.data_ptr()
+        if not source or not x.is_contiguous() or x.is_neg():  # its bytes are not its values in order
+            x = x.new_empty(x.shape).copy_(x)
+            source = x.data_ptr()
+        for writes, (own_target, own_source, own_length), reads in rounds:
+            shift = self._buffer * SLOT_BYTES
+            for start, address, length in writes:
+                _copy(address + shift, source + start, length)
+            self._arrive(header)
+            if header is not None:
+                if out is None:
+                    out = torch.empty_like(blank) if len(rounds) == 1 else _allocate(blank)
+                target = out.data_ptr()
+            _copy(target + own_target, source + own_source, own_length)
+            self._wait(transfer, header)
+            header = None
+            for start, address, length in reads:
+                _copy(target + start, address + shift, length)
+        assert out is not None
+        return out
+
+    def _run_large(self, transfer: Transfer, x: Tensor, out: Tensor, header: bytes) -> Tensor:
         if transfer.op != "all_reduce" or self.size == 2:
             self._stream(transfer, x, out, header)
             return out
@@ -157,7 +209,8 @@ class ShmChannel(Channel):
             for peer, tiles in sent.items():
                 if index < len(tiles):
                     self._slot(buffer, me, dtype, start(me, peer), tiles[index].shape).copy_(tiles[index])
-            self._meet(transfer, None if index else header)
+            self._arrive(None if index else header)
+            self._wait(transfer, None if index else header)
             for sender, tiles in zip(transfer.senders, targets):
                 if index >= len(tiles):
                     continue
@@ -166,6 +219,14 @@ class ShmChannel(Channel):
                     transfer.combine([tile_from(i, index, buffer, tile) for i in transfer.senders], tile)
                 else:
                     tile.copy_(tile_from(sender, index, buffer, tile))
+
+
+def _is_short(transfer: Transfer, route: Route) -> bool:
+    return len(route.rounds) == 1 or (bool(route.mine) and not transfer.dtype.is_complex)
+
+
+def _copy(target: int, source: int, length: int) -> None:
+    copies.MEMORY[target : target + length] = copies.MEMORY[source : source + length]
 
 
 def _tiles(x: Tensor, limit: int) -> Sequence[Tensor]:
@@ -187,9 +248,9 @@ def _count_tiles(shape: Shape, limit: int) -> int:
     return -(-shape[0] // (limit // row)) if row <= limit else shape[0] * _count_tiles(shape[1:], limit)
 
 
-def _allocate(like: Tensor, shape: Shape) -> Tensor:
+def _allocate(blank: Tensor) -> Tensor:
     """A new tensor. A large one asks for huge pages, since faults on small ones cost more than the copy."""
-    out = like.new_empty(shape)
+    out = torch.empty_like(blank)
     length = out.numel() * out.element_size()
     if length >= _HUGE_PAGE_BYTES:
         skipped = -out.data_ptr() % mmap.PAGESIZE

@@ -47,7 +47,11 @@ class SimulatorChannel(Channel):
         self._simulation = simulation
         self._arrived = simulation.arrived.setdefault(ranks, {})
 
-    def _run(self, transfer: Transfer, x: Tensor) -> Tensor:
+    def _run(self, transfer: Transfer, x: Tensor, out: Tensor | None) -> Tensor:
+        result = self._meet(transfer, x)  # not into `out`, which may be an input that others have yet to read
+        return result if out is None else out.copy_(result)
+
+    def _meet(self, transfer: Transfer, x: Tensor) -> Tensor:
         header, scheduler = self._header(transfer), self._simulation.scheduler
         for rank, how in scheduler.left.items():
             if rank in self.ranks:

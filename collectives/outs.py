@@ -1,0 +1,34 @@
+"""What a collective asks of the tensor that the user gives as `out=`."""
+
+from __future__ import annotations
+
+from typing import Sequence
+
+import torch
+from torch import Tensor
+
+from .compat import has_tangent
+from .cuts import dtype_name
+from .errors import ShardValueError
+
+
+def check_out(out: Tensor, x: Tensor, shape: Sequence[int]) -> None:
+    """Raise unless `out` can take a result of `shape` that comes from `x`."""
+    if out.shape != shape or out.dtype != x.dtype or (not (out.is_cpu and x.is_cpu) and out.device != x.device):
+        raise ShardValueError(
+            f"out is {dtype_name(out.dtype)} {tuple(out.shape)} on {out.device}, but the result is "
+            f"{dtype_name(x.dtype)} {tuple(shape)} on {x.device}; pass such a tensor, or no out"
+        )
+    if ((x.requires_grad or out.requires_grad) and torch.is_grad_enabled()) or has_tangent(x):
+        raise ShardValueError(
+            "a call with out= has no gradient; detach the tensors, use torch.no_grad(), or pass no out"
+        )
+
+
+def can_fill(out: Tensor, x: Tensor, in_place: bool) -> bool:
+    """Whether a back end can write to `out` as it goes. If not, the result is copied there, with torch's own checks."""
+    if not out.is_contiguous() or out.is_neg() or out.is_conj() or not out.data_ptr():
+        return False
+    if out.is_inference() and not torch.is_inference_mode_enabled():
+        return False
+    return (in_place and out is x) or out.untyped_storage().data_ptr() != x.untyped_storage().data_ptr()
