@@ -82,13 +82,16 @@ class OptimizerLoader:
         self._state: dict[str, Any] = {"state": {}, "param_groups": optimizer.state_dict()["param_groups"]}
         self._pending: list[_Pending] = []
         with reading_metadata():
-            _check_groups(saved, type(optimizer).__name__, [{keys.get(n, n) for n in members} for members in own])
+            # The file may know a parameter by a tied name and, if release 0.1.0 wrote it, with a wrapper's prefix.
+            known = {plain_name(name): name for group in saved["groups"] for name in group["params"]}
+            names = {n: known.get(keys.get(n, n), keys.get(n, n)) for members in own for n in members}
+            _check_groups(saved, type(optimizer).__name__, [{names[n] for n in members} for members in own])
             for group, members, stored in zip(self._state["param_groups"], own, saved["groups"]):
                 group.update({key: decode(value, file.read) for key, value in stored["settings"].items()})
                 for index, (name, parameter) in zip(group["params"], members.items()):
-                    for field, entry in saved["state"].get(keys.get(name, name), {}).items():
+                    for field, entry in saved["state"].get(names[name], {}).items():
                         fields = self._state["state"].setdefault(index, {})
-                        self._plan(fields, field, _key(keys.get(name, name), field), entry, parameter)
+                        self._plan(fields, field, _key(names[name], field), entry, parameter)
 
     @property
     def nbytes(self) -> int:

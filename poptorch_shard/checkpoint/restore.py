@@ -34,12 +34,22 @@ _NO_LOADERS = ("poptorch_shard.", "torch.distributed.fsdp.")
 class ModelLoader:
     """Checks that a file fits the model, when it is made. Only `load` changes the model.
 
+    `empty` are the model's tensors that have memory, but no values yet.
+
     Attributes:
         keys: for each name that the file has a tensor for, that tensor's key. Tied weights share one.
         nbytes: about how much `load` reads.
     """
 
-    def __init__(self, crew: Crew, model: nn.Module, file: Reader, contents: Contents, strict: bool) -> None:
+    def __init__(
+        self,
+        crew: Crew,
+        model: nn.Module,
+        file: Reader,
+        contents: Contents,
+        strict: bool,
+        empty: Container[Tensor] = (),
+    ) -> None:
         self._crew, self._model, self._file, self._contents = crew, model, file, contents
         self._strict, self._state = strict, (state := ModelState(model))
         stored = [key for key in file.tensors if not key.startswith((OPTIMIZER, VALUES))]
@@ -50,10 +60,12 @@ class ModelLoader:
             self._values = {name: decode(value, file.read) for name, value in contents.values.items()}
             self._metadata = state.metadata  # a file that says nothing of versions is taken for a current one
             if contents.modules is not None:
-                self._metadata = {prefix: decode(notes, file.read) for prefix, notes in contents.modules.items()}
+                self._metadata = {
+                    plain_name(prefix): decode(notes, file.read) for prefix, notes in contents.modules.items()
+                }
 
         self._kept = {name: contents.frozen[name] for name in frozen_names(state) if name in contents.frozen}
-        self._changed = changed(crew, state, self._kept)
+        self._changed = changed(crew, state, {n: x for n, x in self._kept.items() if state.targets[n] not in empty})
 
         modules = [(_prefix(path), module) for path, module in model.named_modules(remove_duplicate=False)]
         self._by_loader: dict[str, list[str]] = {prefix: [] for prefix, module in modules if _is_loader(module)}

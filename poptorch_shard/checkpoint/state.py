@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ..collectives.compat import COMPILED_PREFIX, metadata_of
+from ..collectives.compat import CHECKPOINTED_PREFIX, COMPILED_PREFIX, metadata_of
 from ..collectives.errors import ShardValueError
 from ..nn import fsdp
 from ..nn.record import record_of
@@ -19,8 +19,8 @@ DEFAULT_METADATA = {"version": 1}  # of a module in a state dict
 
 
 def plain_name(name: str) -> str:
-    """A name or prefix of the state dict, as it is without torch.compile's wrappers."""
-    return name.replace(COMPILED_PREFIX, "")
+    """A name or prefix of the state dict, as it is without torch's wrappers for compiling and checkpointing."""
+    return name.replace(COMPILED_PREFIX, "").replace(CHECKPOINTED_PREFIX, "")
 
 
 class ModelState:
@@ -48,7 +48,7 @@ class ModelState:
         self.entries: dict[str, Any] = {plain_name(name): value for name, value in state.items()}
         self.own_names = {plain_name(name): name for name in state}
         own = (*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False))
-        self.targets = {**self.entries, **{plain_name(name): tensor for name, tensor in own if name in state}}
+        self.targets = {**self.entries, **{plain_name(name): x for name, x in own if plain_name(name) in self.entries}}
         firsts: dict[int, str] = {}
         self.first_names = {n: firsts.setdefault(id(v), n) for n, v in self.entries.items() if isinstance(v, Tensor)}
         self.metadata = {
