@@ -1,52 +1,58 @@
 """Runs a dense model's initialisers for a sharded one, with little of it dense at a time.
 
-They get a *twin* of each module: a shallow copy of its dense form, whose tensors come into being when they are
-first read. After each call, what was read is cut to the local shards and let go. Every replica draws all the
-numbers, so the weights do not depend on how many there are.
+They see the model through a `dense_view`, in which a tensor comes into being when it is first read. After each
+call, what was read is cut to the local shards and let go. Every replica draws all the numbers, so the weights do
+not depend on how many there are.
 """
 
 from __future__ import annotations
 
-import math
-from collections import OrderedDict
 from contextlib import contextmanager
 from typing import Any, Callable, Collection, Iterator
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from ..collectives import compat
 from ..collectives.cuts import slices
 from ..collectives.errors import ShardValueError
 from ..nn import fsdp
-from ..nn.patches import note_of
-from ..nn.record import record_of
+from ..nn.empty import is_unset, mark_unset
+from ..nn.record import full_name, record_of
 from ..plans.meta import named_tensors
 from ..plans.pretrained import is_pretrained
 from .crew import Crew
+from .dense_view import OnDemand, dense_view
 from .shares import dense_value, share_of
 
-_UNSET_BYTE = 0xA5  # fills what is not a float, which gets NaN
+Init = Callable[[nn.Module], object]
 
 
 def initialise(
-    model: nn.Module, tensors: Collection[Tensor], init: Callable[[nn.Module], object] | None = None
-) -> None:
-    """Fill these of the model's tensors, alike on all replicas. Raises for any that the initialisers leave unset."""
+    model: nn.Module, tensors: Collection[Tensor], empty: Collection[Tensor], init: Init | None = None
+) -> dict[Tensor, int]:
+    """Fill these of the model's tensors, alike on all replicas. Raises for any that the initialisers leave unset.
+
+    `empty` are all that have no values yet. Returns those that were left to `reset_parameters`, outside any
+    transformers model, each with how often it wrote to them.
+    """
     if not tensors:
-        return
+        return {}
     with Crew(model, "cannot initialise the model") as crew, torch.no_grad(), torch.device("cpu"):
-        with _first_replicas_numbers(crew, keep=any(isinstance(x, nn.Parameter) for x in tensors)):
-            twins = _Twins(model, set(tensors), init, crew)
-            twins.visit(model, None)
+        walk = _Walk(model, set(tensors), empty, init, crew)
+        has_parameters = any(isinstance(x, nn.Parameter) for x in tensors)
+        with _first_replicas_numbers(crew, keep=has_parameters), dense_view(model, walk.make, walk.used):
+            walk.visit(model, None)
         for name, tensor in named_tensors(model):
-            if tensor in twins.unset:
+            if tensor in walk.unset:
                 way_out = (
-                    "have init fill it"
+                    "have init fill it, since it replaces the default initialisers"
                     if init
                     else "give its module a reset_parameters, or use ps.materialize with init="
                 )
                 raise ShardValueError(f"nothing has given all of {name} a value; {way_out}")
+    return walk.reset
 
 
 @contextmanager
@@ -64,119 +70,136 @@ def _first_replicas_numbers(crew: Crew, keep: bool) -> Iterator[None]:
             torch.set_rng_state(own)
 
 
-class _OnDemand(OrderedDict):  # type: ignore[type-arg]
-    """A twin's parameters or buffers. Reading one makes it dense; `made` has those, and any that were assigned."""
+class _NoLostWrites(TorchFunctionMode):
+    """Refuses to fill a meta tensor. That is one that the model held earlier, and torch would silently do nothing."""
 
-    def __init__(self, tensors: dict[str, Any], make: Callable[[Tensor], Tensor], touched: list[_OnDemand]) -> None:
-        self.made: dict[str, Any] = {}
-        self.own, self._make, self._touched = tensors, make, touched
-        for name in tensors:
-            super().__setitem__(name, None)
-
-    def __getitem__(self, name: str) -> Any:
-        if name not in self.made and self.own[name] is not None:
-            self[name] = self._make(self.own[name])
-        return self.made.get(name)
-
-    def __setitem__(self, name: str, value: Any) -> None:
-        self._touched.append(self)
-        self.made[name] = value
-
-    def get(self, name: str, default: Any = None) -> Any:
-        return self[name] if name in self.own else default
-
-    def items(self) -> Any:
-        return [(name, self[name]) for name in self.own]
-
-    def values(self) -> Any:
-        return [self[name] for name in self.own]
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, target = getattr(func, "__name__", ""), args[0] if args else (kwargs or {}).get("tensor")
+        writes = name == "__setitem__" or (name.endswith("_") and not name.endswith("__"))
+        if writes and isinstance(target, Tensor) and target.is_meta:
+            raise ShardValueError(
+                f"an initialiser calls {name} on a meta tensor of shape {tuple(target.shape)}, which is no longer the "
+                "model's; look the tensor up in the model during the call, not before it"
+            )
+        return func(*args, **(kwargs or {}))
 
 
-class _Twins:
+class _Walk:
     """Visits the modules, children first.
 
     Attributes:
         unset: the wanted tensors that still lack a value, in whole or in part.
+        used: the tables that the current call has read or assigned to.
+        reset: what `initialise` returns.
     """
 
-    def __init__(self, model: nn.Module, wanted: set[Tensor], init: Any, crew: Crew) -> None:
-        self._specs, self._wanted, self._init, self._crew = record_of(model).specs, wanted, init, crew
+    def __init__(self, model: nn.Module, wanted: set[Tensor], empty: Collection[Tensor], init: Any, crew: Crew) -> None:
+        self._specs, self._wanted, self._empty = record_of(model).specs, wanted, empty
+        self._init, self._crew = init, crew
         self._names = {tensor: name for name, tensor in named_tensors(model)}
-        self._twins: dict[nn.Module, tuple[nn.Module, bool]] = {}
-        self._touched: list[_OnDemand] = []
+        self._own = {
+            module: [x for table in compat.own_tensors(module) for x in table.values() if x is not None]
+            for module in model.modules()
+        }
+        self._is_needed: dict[nn.Module, bool] = {}
+        self._met: set[Tensor] = set()  # those of the modules that have been visited
         self._dense: dict[Tensor, Tensor] = {}  # in the current call
         self._ignored: set[Tensor] = set()  # tensors whose changes in the current call are dropped
         self._written: set[Tensor] = set()
         self.unset = set(wanted)
+        self.used: list[OnDemand] = []
+        self.reset: dict[Tensor, int] = {}
 
-    def visit(self, module: nn.Module, owner: Any) -> tuple[nn.Module, bool]:
-        """The twin, and whether it or a child has wanted tensors. `owner` is the transformers model around it."""
-        if module in self._twins:
-            return self._twins[module]
+    def visit(self, module: nn.Module, owner: Any) -> bool:
+        """Returns whether `module` or a child has wanted tensors. `owner` is the transformers model around it."""
+        if module in self._is_needed:
+            return self._is_needed[module]
         owner = module if is_pretrained(module) and compat.initialiser_of(module) else owner
-        children = {name: self.visit(child, owner) for name, child in compat.own_modules(module).items()}
-        own = [x for tensors in compat.own_tensors(module) for x in tensors.values() if x is not None]
-        parameters, buffers = (_OnDemand(each, self._make, self._touched) for each in compat.own_tensors(module))
-        twins = {name: twin for name, (twin, _) in children.items()}
-        twin = compat.shallow_copy(
-            module if (dense := note_of(module).dense) is None else dense, parameters, buffers, twins
-        )
-        is_needed = any(x in self._wanted for x in own) or any(needed for _, needed in children.values())
-        if is_needed:
+        below = [self.visit(child, owner) for child in compat.own_modules(module).values()]
+        own = set(self._own.get(module, ()))
+        self._is_needed[module] = any(below) or bool(own & self._wanted)
+        if self._is_needed[module]:
+            tied = own & self._met  # which keep their first holder's values
             if self._init is not None or owner is not None:
-                self._call(self._init or compat.initialiser_of(owner), twin, own)
-            if self._init is None and (owner is None or self.unset.intersection(own)):
-                self._call(compat.reset_parameters, twin, own)
-        self._twins[module] = twin, is_needed
-        return twin, is_needed
+                self._call(self._init or compat.initialiser_of(owner), module, tied - self.unset)
+            if self._init is None and owner is None:
+                for tensor, count in self._call(_reset, module, tied - self.unset).items():
+                    self.reset[tensor] = self.reset.get(tensor, 0) + count
+            elif self._init is None and own & self.unset:
+                self._call(_reset, module, own - self.unset)
+        self._met |= own
+        return self._is_needed[module]
 
-    def _make(self, tensor: Tensor) -> Tensor:
+    def make(self, tensor: Tensor) -> Tensor:
+        """The dense form of one of the model's tensors, for the current call."""
         if tensor not in self._dense:
             spec = self._specs.get(tensor)
             if tensor in self._written and tensor not in self._ignored:  # a parent adjusts its child's
                 dense = dense_value(tensor, spec)
-            elif spec is None and tensor not in self._wanted and not (tensor.is_meta or fsdp.is_fully_sharded(tensor)):
+            elif spec is None and tensor not in self._empty and not (tensor.is_meta or fsdp.is_fully_sharded(tensor)):
                 dense = tensor.detach().to("cpu", copy=True)
             else:
-                dense = torch.empty((spec or tensor).shape, dtype=tensor.dtype)
-                dense.fill_(math.nan) if _has_nan(dense) else dense.view(-1).view(torch.uint8).fill_(_UNSET_BYTE)
-            is_parameter = isinstance(tensor, nn.Parameter)
-            self._dense[tensor] = nn.Parameter(dense, tensor.requires_grad) if is_parameter else dense
+                dense = mark_unset(torch.empty((spec or tensor).shape, dtype=tensor.dtype))
+            dense = dense.data  # which counts its writes from 0
+            if isinstance(tensor, nn.Parameter):
+                dense = nn.Parameter(dense, tensor.requires_grad)
+            vars(dense).update(vars(tensor))
+            vars(dense).pop(compat.SKIP_INITIALISER, None)
+            self._dense[tensor] = dense
         return self._dense[tensor]
 
-    def _call(self, init: Callable[[nn.Module], object], twin: nn.Module, own: list[Tensor]) -> None:
-        self._ignored = {x for x in own if x not in self.unset}  # a tied weight keeps its first holder's values
-        init(twin)
-        for store in self._touched:
-            while store.made:
-                name, dense = store.made.popitem()
-                if (tensor := store.own.get(name)) in self._wanted and tensor not in self._ignored:
-                    self._keep(tensor, dense.detach())
-        self._touched.clear()
+    def _call(self, init: Init, module: nn.Module, ignored: set[Tensor]) -> dict[Tensor, int]:
+        """Returns how often `init` wrote to each wanted tensor that it read."""
+        self._ignored = ignored
+        with _NoLostWrites():
+            init(module)
+        sources = {id(dense): tensor for tensor, dense in self._dense.items()}
+        results: dict[Tensor, Tensor] = {}
+        for table in self.used:
+            while table.made:
+                name, dense = table.made.popitem()
+                tensor = table.own.get(name)
+                _check_structure(full_name(table.path, name), tensor, dense, sources.get(id(dense), tensor))
+                if tensor is None:
+                    table.own[name] = dense
+                elif tensor in self._wanted and (tensor not in results or dense is not self._dense.get(tensor)):
+                    results[tensor] = dense  # of a tied one's holders, that which was assigned to
+        for tensor, dense in results.items():
+            if tensor not in ignored:
+                self._keep(tensor, dense)
+        self.used.clear()
         self._dense.clear()
         self._crew.tell()  # so that an error on one replica reaches the others before they gather
+        return {tensor: compat.count_writes(dense) for tensor, dense in results.items()}
 
     def _keep(self, tensor: Tensor, dense: Tensor) -> None:
         share = share_of(self._names[tensor], tensor, self._specs.get(tensor))
         if dense.shape != share.shape:
             raise ShardValueError(f"{self._names[tensor]} was given shape {tuple(dense.shape)}, not its {share.shape}")
         for box, view in share.parts:
-            view.copy_(dense[slices(box)])
+            view.copy_(dense.detach()[slices(box)])
         for view in share.padding:
             view.zero_()
+        vars(tensor).update(vars(dense))
+        if isinstance(tensor, nn.Parameter) and (dense is self._dense.get(tensor) or not dense.requires_grad):
+            tensor.requires_grad_(dense.requires_grad)  # a new parameter's default does not thaw a frozen one
         self._written.add(tensor)
-        (self.unset.add if _is_unset(dense) else self.unset.discard)(tensor)
+        (self.unset.add if is_unset(dense) else self.unset.discard)(tensor)
 
 
-def _has_nan(x: Tensor) -> bool:
-    return (x.is_floating_point() or x.is_complex()) and x.element_size() > 1
+def _reset(module: nn.Module) -> None:
+    if resetter := compat.resetter_of(module):
+        resetter()
 
 
-def _is_unset(dense: Tensor) -> bool:
-    if not dense.numel():
-        return False
-    if _has_nan(dense):
-        return bool(
-            (torch.view_as_real(dense) if dense.is_complex() else dense).max().isnan()
-        )  # with no large temporary
-    return bool((dense.contiguous().view(-1).view(torch.uint8) == _UNSET_BYTE).all())
+def _check_structure(name: str, old: Tensor | None, new: Tensor | None, source: Tensor | None) -> None:
+    """Raise unless putting `new` in the place of `old` only gives values. `source` is what `new` was made for."""
+    if old is not None and new is None:
+        change = "removes"
+    elif old is None and isinstance(new, nn.Parameter):
+        change = "adds"
+    elif source is not old and isinstance(new, nn.Parameter):
+        change = "ties"
+    else:
+        return
+    raise ShardValueError(f"an initialiser {change} {name}, but can only give values; do that before ps.parallelize")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from contextlib import contextmanager
 from typing import Any, Callable, Iterable, Iterator, TypeVar
 
@@ -11,10 +12,13 @@ from torch import Tensor, nn
 from ..collectives.errors import ShardTypeError, ShardValueError
 from ..layout.mesh import torch_device
 from ..nn import fsdp
-from ..nn.patches import mark_replaced, replace_tensors
+from ..nn.empty import left_empty, mark_unset, note_empty
+from ..nn.patches import mark_replaced, note_of, replace_tensors
 from ..nn.record import record_of
 from ..nn.summing import has_users_hooks
 from ..plans.meta import has_meta, named_tensors, refuse_sizing_only
+from .constructors import lost_values, writes_so_far
+from .crew import Crew
 from .initialise import initialise
 
 __all__ = ["Fresh", "allocated", "initialise", "materialize"]
@@ -27,10 +31,11 @@ def materialize(model: M, init: Callable[[nn.Module], object] | None = None) -> 
 
     All replicas of the model's mesh must call this. Each keeps only its shards, on the mesh's device, and for
     one seed they are those of the same weights at any replica count. Build the optimizer afterwards.
+    What `to_empty` has left without values since `parallelize` is filled too.
 
     Args:
-        init: is called with a dense copy of each module, children first, and fills its tensors in place. By
-            default, a transformers model's own initialiser, else each module's `reset_parameters`.
+        init: is called with each module in its dense form, children first, and fills its tensors in place. It
+            replaces the default: a transformers model's own initialiser, else each module's `reset_parameters`.
 
     >>> def shard(group):
     ...     with torch.device("meta"):
@@ -45,32 +50,50 @@ def materialize(model: M, init: Callable[[nn.Module], object] | None = None) -> 
         raise ShardTypeError(
             f"materialize takes a module and a function of one module, got {model!r:.60} and {init!r:.60}"
         )
-    with allocated(model) as fresh:
-        initialise(model, fresh, init)
+    crew = Crew(model, "cannot initialise the model")
+    built = writes_so_far(model)
+    with allocated(crew, model) as fresh:
+        reset = initialise(model, fresh, fresh, init)
+    if not fresh and not any(note_of(module).writes for module in model.modules()):
+        warnings.warn(
+            "ps.materialize has changed nothing, since no tensor is on the meta device. If to_empty has moved them, "
+            "they are uninitialised; leave it out",
+            stacklevel=2,
+        )
+    elif warning := lost_values(model, built, reset):
+        warnings.warn(warning, stacklevel=2)
     return model
 
 
 class Fresh(dict):  # type: ignore[type-arg]
-    """The tensors that have just been given memory, each with the meta tensor whose place it has taken."""
+    """The tensors that have just been given memory, each with the meta tensor whose place it has taken.
+
+    Those that had their memory from `to_empty` stay in their places, and are listed with themselves.
+    """
 
     def __init__(self, model: nn.Module, optimizer: Any) -> None:
         self._model, self._optimizer = model, optimizer
+        self._still_empty: set[Tensor] = set()
 
     def swap(self, replacements: dict[Tensor, Tensor]) -> None:
         """Put other tensors in the model and its optimizer."""
         replace_tensors(self._model, replacements, self._optimizer)
 
     def give_back(self, tensors: Iterable[Tensor]) -> None:
-        """Put those of `tensors` that are fresh back on the meta device, since they have got no values."""
-        self.swap({tensor: self.pop(tensor) for tensor in list(tensors) if tensor in self})
+        """Put those of `tensors` that are fresh back as they were, since they have got no values."""
+        olds = {tensor: self.pop(tensor) for tensor in list(tensors) if tensor in self}
+        self.swap({new: old for new, old in olds.items() if new is not old})
+        self._still_empty.update(mark_unset(new) for new, old in olds.items() if new is old)
+        note_empty(self._model, self._still_empty)
 
 
 @contextmanager
-def allocated(model: nn.Module, optimizer: Any = None) -> Iterator[Fresh]:
+def allocated(crew: Crew, model: nn.Module, optimizer: Any = None) -> Iterator[Fresh]:
     """Give each meta tensor uninitialised memory, which the block must fill. If it raises, they are meta again."""
     fsdp.reshard(model)
     names, fresh = {x: name for name, x in named_tensors(model) if x.is_meta}, Fresh(model, optimizer)
-    if not names:
+    emptied = _emptied(crew, model)
+    if not names and not emptied:
         yield fresh
         return
     refuse_sizing_only(model)
@@ -82,16 +105,25 @@ def allocated(model: nn.Module, optimizer: Any = None) -> Iterator[Fresh]:
     device = _device(model)
     fresh.update({_like(tensor, device): tensor for tensor in names})
     fresh.swap({old: new for new, old in fresh.items()})
+    fresh.update({tensor: tensor for tensor in emptied})
+    note_empty(model, ())
     try:
         yield fresh
     except BaseException:
         fresh.give_back(fresh)
         raise
     for old in fresh.values():
-        if isinstance(old, nn.Parameter):
+        if isinstance(old, nn.Parameter) and old in names:
             mark_replaced(old, names[old], "given values", "ps.materialize or ps.load, or pass it to ps.load")
     if (mesh := record_of(model).mesh) is not None and torch_device(mesh) is not None and not has_meta(model):
         model.to(device)  # what `parallelize` could not move while the rest was on meta
+
+
+def _emptied(crew: Crew, model: nn.Module) -> list[Tensor]:
+    """What `to_empty` has left without values on any replica. One whose shard has no elements cannot tell."""
+    own, tensors = left_empty(model), dict(named_tensors(model))
+    told = {name for names in crew.tell([name for name, x in tensors.items() if x in own]) for name in names}
+    return [x for name, x in tensors.items() if name in told]
 
 
 def _device(model: nn.Module) -> torch.device:

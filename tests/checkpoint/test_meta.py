@@ -205,7 +205,7 @@ def test_buffers_that_no_file_holds(tmp_path):
     assert_close(run(body, 3), [(dense.mask, dense.state_dict(), dense.state_dict())] * 3)
 
 
-@pytest.mark.filterwarnings("ignore:.*(in part|only what trains)")
+@pytest.mark.filterwarnings("ignore:.*in part")
 @pytest.mark.parametrize("frozen", [False, True])
 def test_what_a_file_lacks_stays_on_meta(tmp_path, frozen):
     dense = mlp()
