@@ -21,6 +21,7 @@ from torch.utils._pytree import tree_map
 F = TypeVar("F", bound=Callable[..., Any])
 
 COMPILED_PREFIX = "_orig_mod."  # what torch.compile's wrapper puts in parameters' names
+CHECKPOINTED_PREFIX = "_checkpoint_wrapped_module."  # likewise `checkpoint_wrapper` and `offload_wrapper`
 Dropout = nn.modules.dropout._DropoutNd
 BatchNorm = nn.modules.batchnorm._BatchNorm
 map_nested = tree_map  # over the leaves of tuples, lists and dicts
@@ -169,6 +170,20 @@ def load_own_state(
 
 
 # What initialising a meta model needs. Checked on torch 2.0 and 2.13, and transformers 5.27.
+TENSOR_TABLES = ("_parameters", "_buffers")  # the attributes that `own_tensors` reads
+SKIP_INITIALISER = "_is_hf_initialized"  # transformers' initialisers pass over a tensor that has this attribute
+
+
+def count_writes(x: Tensor) -> int:
+    """How often `x` was changed in place, other than through `.data`. Inference mode does not count."""
+    return 0 if nn.parameter.is_lazy(x) or x.is_inference() else x._version
+
+
+def plain_attributes(module: nn.Module) -> dict[str, Any]:
+    """The attributes of `module` that not every module has."""
+    return {name: value for name, value, give in members_of(module) if give is object.__setattr__}
+
+
 def initialiser_of(model: nn.Module) -> Any:
     """A transformers model's function that initialises one of its modules, if it has one."""
     return getattr(type(model), "_init_weights", None) and model._init_weights
@@ -186,9 +201,9 @@ def shallow_copy(module: nn.Module, parameters: Any, buffers: Any, children: Any
     return twin
 
 
-def reset_parameters(module: Any) -> None:
-    """Run the module's own initialiser, if it has one. Attention and `nn.Transformer` keep theirs private."""
-    getattr(module, "reset_parameters", getattr(module, "_reset_parameters", bool))()
+def resetter_of(module: nn.Module) -> Any:
+    """The module's own initialiser, if it has one. Attention and `nn.Transformer` keep theirs private."""
+    return getattr(module, "reset_parameters", getattr(module, "_reset_parameters", None))
 
 
 # Modules' and parameters' own tables. Checked on torch 2.0 and 2.13.

@@ -99,12 +99,12 @@ def load(
         contents = contents_of(file)
         verify(crew, file)
         ipu.fetch_weights(model)  # or a later fetch would overwrite what is loaded
-        fresh = stack.enter_context(allocated(model, optimizer))
-        weights = ModelLoader(crew, model, file, contents, strict)
+        fresh = stack.enter_context(allocated(crew, model, optimizer))
+        weights = ModelLoader(crew, model, file, contents, strict, fresh)
         state = None if optimizer is None else OptimizerLoader(model, optimizer, file, contents.optimizer, weights.keys)
         random = saved_states(crew, model, None if optimizer is None else contents.random)
         crew.tell()  # so that nothing changes if any replica refuses
-        initialise(model, fresh.keys() - weights.stored_tensors())  # non-persistent buffers, such as rotary tables
+        initialise(model, fresh.keys() - weights.stored_tensors(), fresh)  # such as rotary tables, which no file holds
         ipu.weights_changed(model)
         crew.show_progress("Loading", weights.nbytes + (0 if state is None else state.nbytes))
         crew.work(populate(fresh))

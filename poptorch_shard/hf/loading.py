@@ -104,11 +104,11 @@ def fill(
     Returns the loader's warnings.
     """
     ipu.fetch_weights(model)  # or a later fetch would overwrite what is loaded
-    with allocated(model) as fresh:
+    with allocated(crew, model) as fresh:
         weights = ModelLoader(crew, model, Weights(folder, found), Contents(), strict)
         anew = {x for name, x in tensors_of(model).items() if name in made_anew}
         crew.tell()  # so that nothing changes if any replica refuses
-        initialise(model, fresh.keys() - (weights.stored_tensors() - anew))
+        initialise(model, fresh.keys() - (weights.stored_tensors() - anew), fresh)
         ipu.weights_changed(model)
         crew.show_progress("Loading", weights.nbytes)
         crew.work(populate(fresh))

@@ -15,6 +15,7 @@ from ..layout.mesh import Mesh, as_line
 from ..layout.parameter_spec import ParameterSpec
 from ..layout.placements import Placement, Shard
 from ..layout.spec import ShardSpec, meta_of, sizes_at
+from .empty import follow_to_empty
 from .patches import add_to_note, is_ours, is_replaced, mark_replaced, note_of, refuse_stale
 from .record import conflict
 from .state_dicts import track_shard
@@ -24,6 +25,7 @@ from .summing import has_users_hooks
 def set_shard(module: nn.Module, name: str, parameter: nn.Parameter, spec: ParameterSpec) -> None:
     """Give `module` a parameter that holds a shard."""
     track_shard(module, name, spec)
+    follow_to_empty()
     module.register_parameter(name, parameter)
     add_to_note(module, specs={**note_of(module).specs, name: spec})
 

@@ -16,12 +16,14 @@
 | a causal language model          | `loss_function`, and a hook     | the loss from local logits                   |
 | its output layer, in a step      | `forward`                       | not making the logits at all                 |
 | a model on the meta device       | a hook, and `generate`          | naming a tensor that has no values           |
+| any module, for its initialiser  | its dense class and attributes  | running code written for the dense model     |
 | an attention module              | its counts of heads             | the replica's share                          |
 | `nn.TransformerEncoderLayer`     | `activation_relu_or_gelu`       | leaving the path that reads weights itself   |
 
-Once a process holds a shard, torch itself gets two more. Neither affects models and optimizers that hold none.
+Once a process holds a shard, torch itself gets three more. None affects models and optimizers that hold none.
 
 | `nn.Module`                      | a hook on adopting a child      | refusing DDP over a tensor axis              |
+| `nn.Module`                      | `to_empty`                      | knowing what has no values (`empty.py`)      |
 | `Optimizer`                      | `state_dict`, `load_state_dict` | the same as on a module                      |
 """
 
@@ -57,6 +59,8 @@ class Note(NamedTuple):
     dense: nn.Module | None = None  # if it was sharded on the meta device, what it was before, for initialisers
     is_for_sizing: bool = False  # whether that was done with no replicas running
     replicated: Mapping[str, torch.Size] = {}  # its parameters that `parallelize` made equal, with their shapes then
+    writes: Mapping[str, int] = {}  # how often each of its meta tensors had been written to before `parallelize`
+    is_emptied: bool = False  # whether `to_empty` may have left its tensors without values
 
 
 def note_of(module: nn.Module) -> Note:
@@ -151,6 +155,31 @@ def around_optimizer_state(loading: Callable[[Any, Any], Any], saved: Callable[[
 def before_adopting(check: Callable[[nn.Module, str, Any], None]) -> None:
     """Run `check(parent, name, child)` before any module takes a child."""
     register_module_module_registration_hook(check)
+
+
+@functools.lru_cache(maxsize=None)
+def around_to_empty(wrapper: Callable[..., nn.Module]) -> None:
+    """Have every module's `to_empty` call `wrapper(torch's own, module, ...)`. A parent's does not call its child's."""
+    kind: Any = nn.Module
+    own = kind.to_empty
+    kind.to_empty = functools.wraps(own)(lambda self, **options: wrapper(own, self, **options))
+
+
+@contextmanager
+def disguised(module: nn.Module, kind: type[nn.Module], attributes: Mapping[str, Any]) -> Iterator[None]:
+    """Give `module` another class and these attributes, for one block. What the block itself assigns stays."""
+    own_kind, own = type(module), dict(vars(module))
+    object.__setattr__(module, "__class__", kind)
+    vars(module).update(attributes)
+    try:
+        yield
+    finally:
+        object.__setattr__(module, "__class__", own_kind)
+        for name, value in attributes.items():
+            if name in own:
+                vars(module)[name] = own[name]
+            elif vars(module).get(name) is value:
+                vars(module).pop(name, None)
 
 
 def override(module: nn.Module, name: str, value: object) -> None:

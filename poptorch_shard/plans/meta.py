@@ -7,11 +7,12 @@ from typing import Any, Iterator
 
 from torch import Tensor, nn
 
-from ..collectives.compat import shallow_copy
+from ..collectives.compat import count_writes, own_tensors, plain_attributes, shallow_copy
 from ..collectives.errors import ShardValueError
 from ..layout.mesh import Mesh, is_running
 from ..layout.parameter_spec import holds_every_shard
-from ..nn.patches import around_calls, note_of, override
+from ..nn.empty import follow_to_empty, left_empty, note_empty
+from ..nn.patches import add_to_note, around_calls, note_of, override
 from .pretrained import is_pretrained
 
 
@@ -31,13 +32,41 @@ def dense_form(module: nn.Module) -> nn.Module | None:
     return shallow_copy(module, {}, {}, {}) if has_meta(module) else None
 
 
+def note_dense_form(module: nn.Module, dense: nn.Module) -> None:
+    """Keep the class of `dense`, and those of its attributes that a style has changed to make `module`."""
+    for name, value in plain_attributes(dense).items():
+        if name in vars(module) and vars(module)[name] is value:
+            del vars(dense)[name]
+    add_to_note(module, dense=dense)
+
+
+def count_meta_writes(model: nn.Module) -> dict[str, dict[str, int]]:
+    """By module path and name, the writes to each meta tensor. They tell of a constructor's own first values."""
+    return {
+        path: {n: count_writes(x) for own in own_tensors(module) for n, x in own.items() if x is not None and x.is_meta}
+        for path, module in model.named_modules()
+    }
+
+
+def note_meta_writes(model: nn.Module, writes: dict[str, dict[str, int]]) -> None:
+    """Keep those counts, which shards and copies lack."""
+    follow_to_empty()
+    for path, module in model.named_modules():
+        if writes.get(path):
+            add_to_note(module, writes=writes[path])
+
+
 def refuse_meta(model: nn.Module) -> None:
     """Raise if a tensor has no values yet."""
+    empty = left_empty(model)
     for name, tensor in named_tensors(model):
         if tensor.is_meta:
             raise ShardValueError(
                 f"{name} is on the meta device and holds no values; call ps.load or ps.materialize first"
             )
+        if tensor in empty:
+            raise ShardValueError(f"{name} has had no values since to_empty; call ps.load or ps.materialize first")
+    note_empty(model, ())
 
 
 def is_for_sizing(model: nn.Module, mesh: Mesh) -> bool:

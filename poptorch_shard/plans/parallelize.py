@@ -19,7 +19,15 @@ from ..nn.state_dicts import check_before_loading
 from ..nn.styles import Column, Style, Vocab
 from .coverage import warn_if_mostly_whole
 from .default_plan import default_plan
-from .meta import dense_form, has_meta, is_for_sizing, refuse_use_while_meta
+from .meta import (
+    count_meta_writes,
+    dense_form,
+    has_meta,
+    is_for_sizing,
+    note_dense_form,
+    note_meta_writes,
+    refuse_use_while_meta,
+)
 from .paths import Paths, naming
 from .plain_torch import check_parent, leave_fused_path
 from .pretrained import is_pretrained, save_if_dense
@@ -57,7 +65,7 @@ def parallelize(model: M, mesh: Mesh, plan: Mapping[str, Style] | None = None, *
         if note_of(module).axis is not None:
             raise ShardValueError(f"{path or type(model).__name__} is already parallelized; start from a dense model")
     styles = default_plan(model) if plan is None else _match(model, plan)
-    before = list(holders(model))
+    before, writes = list(holders(model)), count_meta_writes(model)
     with undone_on_error(model) as old_values:
         broadcast_weights(model, mesh, old_values)
         _apply(model, styles, line)
@@ -75,6 +83,7 @@ def parallelize(model: M, mesh: Mesh, plan: Mapping[str, Style] | None = None, *
     check_before_loading(model)
     add_to_note(model, mesh=mesh, axis=line, is_for_sizing=is_for_sizing(model, mesh))
     if has_meta(model):
+        note_meta_writes(model, writes)
         refuse_use_while_meta(model)
     if line.size() > 1:
         around_calls(model, before=warn_of_trainer)
@@ -134,7 +143,7 @@ def _apply(model: nn.Module, styles: Mapping[str, Style], mesh: Mesh) -> None:
             if replacement is not module and not path:
                 raise ShardValueError("the model itself cannot be replaced in place; wrap it in nn.Sequential")
         if dense is not None and (replacement is module or isinstance(replacement, ParallelLayer)):
-            add_to_note(replacement, dense=dense)
+            note_dense_form(replacement, dense)
         if replacement is not module:
             replacement.training = module.training
             for place in places[module]:
