@@ -119,6 +119,9 @@ class CompiledGroup(ActiveGroup):
         result = self.move(collective, x)
         return lambda: result
 
+    def can_overlap(self, x: Tensor) -> bool:
+        return True  # so that the graph does not depend on the back end, or on a size
+
     def on_host(self, function: Callable[..., Any], x: Tensor, *numbers: int, draws: bool = False) -> Any:
         name = f"{function.__module__}:{function.__name__}"
         return in_graph(_on_host, (self, name, x.detach(), numbers, draws))

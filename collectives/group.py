@@ -15,7 +15,7 @@ from .compat import eager, has_tangent, is_profiling, note_change
 from .cuts import dtype_name
 from .errors import ShardError, ShardTypeError, ShardValueError
 from .outs import can_fill, check_out
-from .pairs import PAIRS, Collective, Costs
+from .pairs import HOST_COSTS, PAIRS, Collective
 from .recording import log, timing
 from .runtime import Channels, Ranks, Runtime, current
 
@@ -61,7 +61,7 @@ class ActiveGroup(Group):
     In a PopTorch trace it is a `TracedGroup`, and under `torch.compile` a `CompiledGroup`.
     """
 
-    costs = Costs()
+    costs = HOST_COSTS
     is_traced = False  # in a trace, tensors have no values, and Functions no backward
 
     def __setattr__(self, name: str, value: object) -> None:

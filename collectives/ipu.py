@@ -17,7 +17,7 @@ from .recording import log
 class _RecipeCosts(Costs):
     """The recipes can put only gathers in a backward pass, and make an all-to-all from one."""
 
-    repeated = ()
+    repeated, gathers_y = (), True
 
     def forward(self, name: str, whole: int, members: int) -> int:
         return super().forward("all_gather" if name == "all_to_all" else name, whole, members)

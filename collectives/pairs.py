@@ -101,6 +101,7 @@ class Costs:
     """What collectives cost a matmul's planner, in elements. The IPU has its own."""
 
     repeated: tuple[str, ...] = ("all_gather",)  # what backward runs again, since only shards are saved
+    gathers_y = False  # whether "rowcolrow" always does, whatever that costs
 
     def forward(self, name: str, whole: int, members: int) -> int:
         """What a member receives for the collective `name` of a tensor that has `whole` elements unsplit."""
@@ -113,3 +114,6 @@ class Costs:
     def temporary(self, name: str, whole: int, members: int) -> int:
         """The largest tensor that it needs beside the caller's."""
         return whole // members if name in ("slice", "unshard", "all_to_all") else whole
+
+
+HOST_COSTS = Costs()

@@ -32,7 +32,7 @@ def replica(world: ps.collectives.Group, options: argparse.Namespace) -> None:
 
     mesh = ps.Mesh.from_shape((options.data_parallel, -1), ("data", "tensor"), device)
     model = ps.hf.from_pretrained(transformers.AutoModelForCausalLM, options.model, mesh, dtype=torch.float32)
-    optimizer = torch.optim.AdamW(model.parameters(), lr=options.lr)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=options.lr, fused=True)
     done = ps.load(model, options.checkpoint, optimizer)["step"] if options.checkpoint.exists() else 0
     if done:
         say(f"resumed from step {done}")

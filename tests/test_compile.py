@@ -197,7 +197,9 @@ class Dropping(nn.Module):
 
     def forward(self, x):
         hidden = F.dropout(self.up(x), 0.5, self.training)  # no module tells of it
-        return F.dropout(self.down(hidden), 0.5, self.training), hidden
+        with ps.nn.shared_random():
+            side = F.dropout(x.repeat(1, 8), 0.5, self.training)
+        return F.dropout(self.down(hidden), 0.5, self.training), hidden, side
 
 
 def dropping():
@@ -215,15 +217,15 @@ def test_dropout_has_one_mask_for_a_replicated_tensor_and_others_for_shards(comp
         )
         for _ in range(2):
             torch.rand(group.rank)
-            y, hidden = compiled(x)
+            y, hidden, side = compiled(x)
             y.square().sum().backward()
             optimizer.step()
-            masks.append([str((t[:, :32] == 0).tolist()) for t in (y, hidden)])
+            masks.append([str((t[:, :32] == 0).tolist()) for t in (y, hidden, side)])
         ps.testing.assert_replicas_agree(model)
         return masks
 
     masks = [each for own in run(body, 3) for each in own]
-    assert [len(set(kind)) for kind in zip(*masks)] == [2, 6]
+    assert [len(set(kind)) for kind in zip(*masks)] == [2, 6, 2]
 
 
 def test_dropout_under_fullgraph_says_what_to_do():

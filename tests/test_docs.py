@@ -9,6 +9,7 @@ import re
 
 import pytest
 import torch
+import torch
 from harness import ROOT
 from ipu_fixture import poptorch_double
 
@@ -21,6 +22,8 @@ BLOCK = re.compile(r"(?:<!-- (.*?) -->\n)?```python\n((?s:.*?))```(?:\n\n```text
 def execute(page, capsys, downloading):
     scope, count = {"__name__": "__main__"}, 0
     for need, code, shown in BLOCK.findall(page.read_text()):
+        if need == "needs torch 2.13" and torch.__version__ < "2.13":
+            pytest.skip(need)
         if (need == "downloads a model") == downloading:
             with poptorch_double() if need == "needs poptorch" else contextlib.nullcontext():
                 exec(compile(code, str(page), "exec"), scope)

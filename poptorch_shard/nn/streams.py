@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from ..collectives.compat import compilable, eager, is_compiling, starts_no_graph
 from ..collectives.graphs import must_break
 from ..collectives.group import ActiveGroup
-from ..collectives.membership import resolve
+from ..collectives.membership import Replicas, resolve, world
 from ..collectives.runtime import current
 from ..layout.mesh import Mesh
 from .layers import ParallelLayer
@@ -88,10 +88,28 @@ def shared_random() -> Iterator[None]:
     After a column layer each replica has its own stream, until the next row layer. Use this there for
     dropout on a replicated tensor, as in a side branch, which needs one mask on all replicas.
     """
-    region = leave()
-    yield
+    if is_compiling():
+        _switch(_pause, world(), torch.empty(0, device="cpu"))
+        yield
+        _switch(_resume, world(), torch.empty(0, device="cpu"))
+    else:
+        region = _leave_eagerly()
+        yield
+        _return_to(region)
+
+
+@eager
+def _return_to(region: _Region | None) -> None:
     if region is not None:
         _enter(region.rank, region.device)
+
+
+def _pause(*_: object) -> None:
+    current().state.setdefault("paused regions", []).append(leave())
+
+
+def _resume(*_: object) -> None:
+    _return_to(current().state["paused regions"].pop())
 
 
 @contextmanager
@@ -130,14 +148,14 @@ class Streams:
         """Put every member on the first one's stream, in case some have drawn numbers by themselves."""
         # A layer's own mode does not say: it may be frozen in eval mode, with active dropout after it.
         self._may_draw = torch.is_grad_enabled() or any(module.training for module in model.modules())
-        self._switch(_synchronise, _any_weight(model))
+        _switch(_synchronise, self._mesh, _any_weight(model))
 
     def __call__(self, layer: ParallelLayer) -> None:
         """Switch as the layer's output needs."""
         may_draw = layer.training or self._may_draw
         if is_compiling():
             if may_draw:
-                self._switch(_to_private if layer.output_is_split else _to_shared, layer.weight)
+                _switch(_to_private if layer.output_is_split else _to_shared, self._mesh, layer.weight)
         elif not (may_draw and layer.output_is_split):
             _leave_eagerly()
         else:
@@ -154,14 +172,15 @@ class Streams:
         if not is_compiling():
             _leave_eagerly()
         elif self._may_draw:
-            self._switch(_to_shared, _any_weight(model))
+            _switch(_to_shared, self._mesh, _any_weight(model))
 
-    def _switch(self, how: Callable[[ActiveGroup, Tensor], None], weight: Tensor) -> None:
-        """A compiled graph takes its random numbers when it likes, so one that draws any cannot also switch."""
-        if not is_compiling() or must_break():
-            _switch_eagerly(how, self._mesh, weight)
-        else:
-            resolve(self._mesh).on_host(how, weight, draws=True)
+
+def _switch(how: Callable[[ActiveGroup, Tensor], None], replicas: Replicas, weight: Tensor) -> None:
+    """A compiled graph takes its random numbers when it likes, so one that draws any cannot also switch."""
+    if not is_compiling() or must_break():
+        _switch_eagerly(how, replicas, weight)
+    else:
+        resolve(replicas).on_host(how, weight, draws=True)
 
 
 def _any_weight(model: nn.Module) -> Tensor:
@@ -170,8 +189,8 @@ def _any_weight(model: nn.Module) -> Tensor:
 
 
 @eager
-def _switch_eagerly(how: Callable[[ActiveGroup, Tensor], None], mesh: Mesh, weight: Tensor) -> None:
-    how(resolve(mesh), weight)
+def _switch_eagerly(how: Callable[[ActiveGroup, Tensor], None], replicas: Replicas, weight: Tensor) -> None:
+    how(resolve(replicas), weight)
 
 
 @eager

@@ -18,8 +18,8 @@ from ..collectives import compat
 from ..collectives.compat import is_compiling
 from ..collectives.graphs import as_op, in_graph
 
-LEAST_WORK = 1 << 21  # multiplications. A call of oneDNN costs about 15 µs, and a new shape 1 ms once.
-_FEWEST_ROWS = 4  # fewer count as this many, since reading the weight is then what takes the time
+LEAST_WORK = 1 << 22  # multiplications. A call of oneDNN costs 15 to 50 µs more, and a new shape 1 ms once.
+_FEWEST_ROWS = 8  # fewer count as this many, since reading the weight is then what takes the time
 _USES_OF_A_COPY = 64  # how often each element must be used, to pay for copying an operand
 
 
@@ -39,18 +39,14 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`F.linear`, on the faster kernel."""
     if is_compiling():
         return in_graph(linear, x, weight, bias)
-    if not _suits_onednn(x, weight, 0, bias):
-        return F.linear(x, weight, bias)
-    if torch.is_grad_enabled() and (x.requires_grad or weight.requires_grad or getattr(bias, "requires_grad", False)):
-        return _Linear.apply(x, weight, bias)  # type: ignore[no-any-return, no-untyped-call]
-    return as_op(_onednn, x, weight, bias) if compat.is_in_graph(x) else _onednn(x, weight, bias)
+    return _on_onednn(x, weight, bias) if _suits_onednn(x, weight, 0, bias) else F.linear(x, weight, bias)
 
 
 def matmul(a: Tensor, b: Tensor) -> Tensor:
     """`a @ b`, on the faster kernel."""
     if is_compiling():
         return in_graph(matmul, a, b)
-    return linear(a, b.T) if _suits_onednn(a, b, 1) else a @ b
+    return _on_onednn(a, b.T, None) if _suits_onednn(a, b, 1) else a @ b
 
 
 def add_product(total: Tensor, a: Tensor, b: Tensor) -> None:
@@ -83,13 +79,20 @@ def _suits_onednn(x: Tensor, matrix: Tensor, outer_dim: int, bias: Tensor | None
         return False
     if x.shape[-1] != inner or (bias is not None and bias.shape != (width,)):  # torch's errors are clearer
         return False
-    if not all(compat.is_plain(t) and t.dtype is x.dtype and t.is_cpu for t in operands):
-        return False
+    for operand in operands:
+        if operand.dtype is not torch.float32 or not operand.is_cpu or not compat.is_plain(operand):
+            return False
     if width < _USES_OF_A_COPY and not x.is_contiguous():
         return False
     if x.numel() < _USES_OF_A_COPY * inner and not _is_dense(matrix):
         return False
     return bool(torch.backends.mkldnn.enabled) and not compat.is_any_autocast_enabled() and not compat.is_transformed()
+
+
+def _on_onednn(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    if torch.is_grad_enabled() and (x.requires_grad or weight.requires_grad or getattr(bias, "requires_grad", False)):
+        return _Linear.apply(x, weight, bias)  # type: ignore[no-any-return, no-untyped-call]
+    return as_op(_onednn, x, weight, bias) if compat.is_in_graph(x) else _onednn(x, weight, bias)
 
 
 def _is_dense(matrix: Tensor) -> bool:
@@ -109,7 +112,7 @@ class _Linear(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         wanted = ctx.needs_input_grad
         ctx.save_for_backward(x if wanted[1] else None, weight)
-        return linear(x, weight, bias)
+        return _on_onednn(x, weight, bias)
 
     @staticmethod
     @compat.eager

@@ -10,7 +10,7 @@ import torch
 
 from ..collectives.cuts import by_sizes, itemsize
 from ..collectives.errors import ShardTypeError, ShardValueError, check_count
-from ..collectives.pairs import PAIRS, Collective, Costs
+from ..collectives.pairs import HOST_COSTS, PAIRS, Collective, Costs
 from ..layout.placements import Partial, Placement, Replicate, Shard, move
 from .chunks import AXES, OUT, X, Y, count_chunks
 
@@ -28,7 +28,6 @@ STRATEGIES: dict[str, Layout] = {
 }
 _SPLIT_DIM = {"row @ rep": "m", "rep @ col": "n", "col @ row": "k"}
 _TENSORS = (("X", "mk"), ("Y", "kn"), ("out", "mn"))
-HOST_COSTS = Costs()
 
 
 class Step(NamedTuple):
@@ -162,7 +161,7 @@ def choose(name: str, problem: Problem) -> str:
             )
     if name == "repreprep":
         return "local"
-    if name == "rowcolrow" and (problem.num_chunks > 1 or problem.costs is not HOST_COSTS):
+    if name == "rowcolrow" and (problem.num_chunks > 1 or problem.costs.gathers_y):
         return "row @ rep"  # as Graphcore's add-on does, whose users chunk Y to bound memory
     possible = [s for s, dim in _SPLIT_DIM.items() if getattr(problem, dim) % replicas == 0]
     return fitting_strategy(layout[X], layout[Y]) or min(possible, key=lambda s: total_cost(layout, s, problem))

@@ -18,6 +18,7 @@ For "rowcolrow" on R replicas, Y is the one that is transferred:
 
 from __future__ import annotations
 
+import math
 from contextlib import nullcontext
 from typing import Any, Callable, NamedTuple, Optional, Sequence
 
@@ -30,10 +31,11 @@ from ..collectives.errors import ShardTypeError
 from ..collectives.functions import apply
 from ..collectives.graphs import in_graph
 from ..collectives.group import NO_FORWARD_MODE, ActiveGroup, Pending
-from ..collectives.pairs import Collective, entering, summing
+from ..collectives.pairs import ALL_REDUCE, FAN_OUT, Collective, entering, summing
 from .chunks import AXES, OUT, Chunk, X, Y, plan_chunks, put, take
 from .kernel import add_product, matmul
 
+_SLIGHT_ELEMENTS = 1 << 15
 Tensors = Sequence[Optional[Tensor]]  # X, Y and G; a result's place may be empty
 
 
@@ -68,10 +70,24 @@ def product(x: Tensor, y: Tensor, schedule: Schedule) -> Tensor:
     if schedule.group.is_traced:
         return _finish(compose(x, y, schedule), schedule)
     if torch.is_grad_enabled() and (x.requires_grad or y.requires_grad):
+        group, transferred, cut, num_chunks, _ = schedule
+        if cut is None and num_chunks == 1 and transferred != Y:
+            if transferred == X and is_slight(x.numel(), x, group):
+                return _finish(matmul(group.run(FAN_OUT, x), y), schedule)
+            if transferred == OUT and is_slight(math.prod(x.shape[:-1]) * y.shape[-1], x, group):
+                return _finish(group.run(ALL_REDUCE, matmul(x, y)), schedule)
         return _differentiable(x, y, None, schedule, OUT)
     if has_tangent(x) or has_tangent(y):  # a back end would drop it
         schedule.group.refuse(x, "a sharded product", ShardTypeError(NO_FORWARD_MODE))
     return _finish(_contract((x, y, None), schedule, (OUT,))[OUT], schedule)
+
+
+def is_slight(elements: int, like: Tensor, group: ActiveGroup) -> bool:
+    """Whether a replicated tensor's sum gains less from a Function of ours than its Python costs.
+
+    The answer is the same on all members, whose second derivatives would else make different calls.
+    """
+    return not group.can_overlap(like) and elements <= _SLIGHT_ELEMENTS
 
 
 def _finish(out: Tensor, schedule: Schedule) -> Tensor:

@@ -22,6 +22,7 @@ from ..collectives.graphs import in_graph
 from ..collectives.group import ActiveGroup, Pending
 from ..collectives.pairs import entering, summing
 from .kernel import linear, matmul, weight_gradient
+from .product import is_slight
 
 Pair = Tuple[Tensor, Tensor]
 
@@ -32,7 +33,7 @@ def sibling_linear(
     """This replica's features of a linear layer, and the `whole` to pass for the next one. The first passes None."""
     if is_compiling():
         return in_graph(sibling_linear, x, weight, bias, whole, group, cut)
-    if group.is_traced:
+    if group.is_traced or (cut is None and is_slight(x.numel(), x, group)):
         whole = group.run(entering(cut), x) if whole is None else whole
         return linear(whole, weight, bias), whole
     if whole is None:

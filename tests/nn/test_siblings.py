@@ -12,6 +12,13 @@ from torch.utils.checkpoint import checkpoint
 
 import poptorch_shard as ps
 from poptorch_shard.collectives import record
+from poptorch_shard.sharded import product
+
+
+@pytest.fixture(autouse=True, params=["large", "slight"])
+def _size(request, monkeypatch):
+    if request.param == "large":
+        monkeypatch.setattr(product, "_SLIGHT_ELEMENTS", -1)
 
 
 class Block(nn.Module):

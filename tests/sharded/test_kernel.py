@@ -92,14 +92,14 @@ def test_the_rule(calls):
         kernel.matmul(torch.ones(m, k, dtype=dtype), torch.ones(k, n, dtype=dtype))
         return bool(calls)
 
-    assert chooses_onednn(128, 128, 128) and chooses_onednn(1, 1024, 512)
-    assert not chooses_onednn(64, 128, 128) and not chooses_onednn(128, 128, 128, torch.float64)
+    assert chooses_onednn(256, 128, 128) and chooses_onednn(1, 1024, 512)
+    assert not chooses_onednn(255, 128, 128) and not chooses_onednn(256, 128, 128, torch.float64)
     with torch.backends.mkldnn.flags(enabled=False):
-        assert not chooses_onednn(128, 128, 128)
+        assert not chooses_onednn(256, 128, 128)
     with torch.autocast("cpu"):
-        assert not chooses_onednn(128, 128, 128)
+        assert not chooses_onednn(256, 128, 128)
     calls.clear()
-    a = torch.randn(128, 128)
+    a = torch.randn(200, 200)
     assert_close(torch.func.jvp(lambda b: kernel.matmul(a, b), (a,), (a.T,)), (a @ a, a @ a.T))
     assert not calls
 

@@ -5,6 +5,7 @@ import itertools
 import pickle
 from collections import Counter
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -18,7 +19,7 @@ from torch.utils.checkpoint import checkpoint
 import poptorch_shard as ps
 from poptorch_shard import sharded
 from poptorch_shard.collectives import record
-from poptorch_shard.sharded import plan_matmul
+from poptorch_shard.sharded import plan_matmul, product
 
 LAYOUTS = ["".join(triple) for triple in itertools.product(("rep", "row", "col"), repeat=3)]
 CORE = ["rowcolrow", "repcolcol", "colrowrep"]
@@ -98,7 +99,9 @@ def test_values_derivatives_and_bytes(layout, data):
 
     first, second, _ = derivatives(torch.matmul, whole, directions)
     plan = plan_matmul(layout, *mkn, n, batch=torch.Size(batch).numel(), dtype=dtype, num_chunks=chunks)
-    for rank, actual in enumerate(run(body, n)):
+    with mock.patch.object(product, "_SLIGHT_ELEMENTS", data.draw(st.sampled_from([-1, 1000]))):
+        results = run(body, n)
+    for rank, actual in enumerate(results):
         assert_close(actual[:2], (shards(layout, first, n, rank), shards(layout, second, n, rank)))
         assert actual[2] == [plan.forward_bytes, plan.backward_bytes]
 
@@ -171,6 +174,15 @@ def test_unneeded_gradients_are_not_communicated(layout, needed, ops):
         return leaves[needed].grad
 
     assert_close(run(body, 3, *arguments), [row[1 + needed] for row in expected])
+
+
+def test_a_short_x_moves_and_not_a_large_y():
+    def body(group):
+        with record() as calls:
+            sharded.rowcolrow_sharded_matmul(torch.ones(1, 60), torch.ones(60, 20), group)
+        return calls
+
+    assert run(body, 3)[0] == [("all_gather", 480), ("all_to_all", 160)]
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16][: 1 + (torch.__version__ >= "2.2")], ids=str)

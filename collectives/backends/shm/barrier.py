@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import os
 import time
 from typing import Callable
 
@@ -13,7 +14,8 @@ from .arena import REASON, Arena, libc
 # These never block, so they keep the GIL, which makes them cheaper to call.
 post, try_wait = ctypes.PyDLL(None).sem_post, ctypes.PyDLL(None).sem_trywait
 
-_SPINS = 2000
+_SPINS = 500  # between offers of the core to others
+_SPIN_SECONDS = 0.004  # a virtual core that has gone idle can take a millisecond to wake
 _LONGEST_REST = 64
 
 
@@ -64,10 +66,16 @@ class Barrier:
         if self._rest:
             self._rest -= 1
             return False
-        for _ in self._spins:
-            if not try_wait(semaphore):
-                self._next_rest = 0
-                return True
+        until = 0.0
+        while self._spins:
+            for _ in self._spins:
+                if not try_wait(semaphore):
+                    self._next_rest = 0
+                    return True
+            until = until or time.monotonic() + _SPIN_SECONDS
+            if time.monotonic() > until:
+                break
+            os.sched_yield()
         self._rest, self._next_rest = self._next_rest, min(2 * self._next_rest + 1, _LONGEST_REST)
         return False
 
