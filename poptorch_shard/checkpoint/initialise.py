@@ -19,6 +19,7 @@ from ..collectives import compat
 from ..collectives.cuts import slices
 from ..collectives.errors import ShardValueError
 from ..nn import fsdp
+from ..nn.adapters import adapter_configs, is_peft
 from ..nn.patches import note_of
 from ..nn.record import record_of
 from ..plans.meta import named_tensors
@@ -107,6 +108,7 @@ class _Twins:
         self._dense: dict[Tensor, Tensor] = {}  # in the current call
         self._ignored: set[Tensor] = set()  # tensors whose changes in the current call are dropped
         self._written: set[Tensor] = set()
+        self._adapters = adapter_configs(model)
         self.unset = set(wanted)
 
     def visit(self, module: nn.Module, owner: Any) -> tuple[nn.Module, bool]:
@@ -127,8 +129,18 @@ class _Twins:
                 self._call(self._init or compat.initialiser_of(owner), twin, own)
             if self._init is None and (owner is None or self.unset.intersection(own)):
                 self._call(compat.reset_parameters, twin, own)
+            if self._init is None and is_peft(module, "lora"):
+                self._call(self._start_adapters, twin, own)
         self._twins[module] = twin, is_needed
         return twin, is_needed
+
+    def _start_adapters(self, layer: Any) -> None:
+        """To the model's own initialiser a LoRA layer's factors are two more layers, but their product must be 0."""
+        for name in (*layer.lora_A, *layer.lora_embedding_A):
+            method = getattr(self._adapters.get(name), "init_lora_weights", True)
+            if method not in (True, False, "gaussian"):
+                raise ShardValueError(f"it cannot run init_lora_weights={method!r}; use the default, or pass init=")
+            layer.reset_lora_parameters(name, method)
 
     def _make(self, tensor: Tensor) -> Tensor:
         if tensor not in self._dense:
