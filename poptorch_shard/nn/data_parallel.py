@@ -12,6 +12,7 @@ from torch.nn.parallel import DataParallel, DistributedDataParallel
 from ..collectives.errors import ShardValueError, name_replicas
 from ..collectives.membership import as_planned
 from ..layout.mesh import Mesh, lines, whole_mesh
+from .adapters import is_peft
 from .patches import around_calls, note_of
 from .record import full_name
 
@@ -24,8 +25,8 @@ def check_copies(tool: str, ranks: Iterable[int], line: Mesh, what: str, argumen
     if len({members.index(rank) for members in parallel for rank in set(ranks).intersection(members)}) > 1:
         raise ShardValueError(
             f"{tool} spans {name_replicas(ranks)}, which hold different shards of {what}, and would mix them up. "
-            "Trainer, accelerate and Lightning do this by themselves under torchrun. Train with ps.training_model, "
-            f"or give it only the data axis of your mesh, as in {argument}"
+            "Trainer, accelerate and Lightning do this by themselves under torchrun. Train with ps.hf.Trainer or "
+            f"ps.training_model, or give it only the data axis of your mesh, as in {argument}"
         )
 
 
@@ -47,6 +48,12 @@ def check_wrapper(wrapper: nn.Module, _: str, model: nn.Module | None) -> None:
             check_copies("DistributedDataParallel", ranks, line, name, argument)
     elif isinstance(wrapper, DataParallel) and model is not None and any(m.size() > 1 for m in _shards(model).values()):
         around_calls(wrapper, before=_check_devices)  # it has not chosen them yet
+    elif is_peft(wrapper, "tuner") and model is not None and _shards(model):
+        warnings.warn(
+            "peft cannot add adapters to layers that are sharded already: it refuses them by name, and passes over "
+            'them for "all-linear". Apply peft before ps.parallelize, or use ps.hf.from_pretrained(..., adapter=)',
+            stacklevel=2,
+        )
 
 
 def _check_devices(wrapper: DataParallel[nn.Module], *_: object) -> None:
@@ -62,7 +69,8 @@ def warn_of_trainer(model: nn.Module, *_: object) -> None:
     if model.training and "_is_accelerate_prepared" in model.__dict__:
         warnings.warn(
             "accelerate or Trainer has prepared this sharded model. They clip by the norm of one replica's shards, "
-            "which gives a wrong update. Train with ps.training_model, or clip only with ps.clip_grad_norm_",
+            "which gives a wrong update. Train with ps.hf.Trainer or ps.training_model, or clip only with "
+            "ps.clip_grad_norm_",
             stacklevel=1,
         )
 

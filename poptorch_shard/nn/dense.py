@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from ..collectives.compat import MODULE_METHODS, hooks_of, members_of, other_hooks, own_parameters
 from ..collectives.errors import ShardTypeError
+from .adapters import class_name
 from .patches import is_ours
 
 # What a sharded layer has under the same name and with the same meaning as a dense one.
@@ -21,8 +23,9 @@ def features(module: nn.Module) -> tuple[int, int, bool]:
     """A linear layer's input and output features, and whether its weight is `(in, out)`, as a Conv1D's is."""
     transposed = any(kind.__name__ == "Conv1D" and is_plain(module, kind) for kind in type(module).__mro__)
     if not transposed and not is_plain(module, nn.Linear):
+        _refuse_quantised(module, stores_integers=_stores_integers(module))
         raise ShardTypeError(
-            f"a {type(module).__name__} is no nn.Linear or Conv1D, or has its own forward; "
+            f"a {class_name(module)} is no nn.Linear or Conv1D, or has its own forward; "
             "match the layers inside it, or give it a function of (module, mesh)"
         )
     rows, columns = _weight(module).shape
@@ -49,6 +52,7 @@ def _weight(module: nn.Module, carrying_hooks: bool = False) -> nn.Parameter:
     weight = own_parameters(module).get("weight")
     if weight is None:
         raise ShardTypeError(f"this {type(module).__name__} is pruned or parametrized; make that permanent first")
+    _refuse_quantised(module, stores_integers=False)
     hooks = ["forward hooks"] * bool(hooks_of(module, "forward") and not carrying_hooks) + other_hooks(module)
     if hooks or "forward" in module.__dict__:
         raise ShardTypeError(
@@ -57,6 +61,25 @@ def _weight(module: nn.Module, carrying_hooks: bool = False) -> nn.Parameter:
         )
     check_methods(module)
     return weight
+
+
+def _stores_integers(module: nn.Module) -> bool:
+    """Whether `module` keeps a matrix in integers or 8-bit floats, as the layers of quantisation libraries do."""
+    tensors = [*module.parameters(recurse=False), *module.buffers(recurse=False)]
+    is_packed = type(module).__module__.startswith("torch.ao.nn.quantized")
+    narrow = (x for x in tensors if x.element_size() == 1 or x.dtype is torch.int32)
+    return is_packed or any(x.ndim > 1 and x.dtype is not torch.bool for x in narrow)
+
+
+def _refuse_quantised(module: nn.Module, stores_integers: bool) -> None:
+    weight = own_parameters(module).get("weight")
+    # A subclass that stands for several tensors, such as values and their scales.
+    is_wrapped = isinstance(weight, Tensor) and (weight.is_quantized or hasattr(weight, "__tensor_flatten__"))
+    if stores_integers or is_wrapped:
+        raise ShardTypeError(
+            f"this {class_name(module)} is quantised, or its weight is no plain tensor, and only plain weights can be "
+            "sharded; start from the unquantised model, or leave it out of the plan"
+        )
 
 
 def check_methods(module: nn.Module) -> None:

@@ -10,8 +10,10 @@ from torch import nn
 from ..collectives.membership import Replicas
 from ..layout.mesh import Mesh, as_line
 from ..layout.placements import chunk_sizes
+from .adapters import is_peft
 from .dense import features
 from .layers import ColumnParallelLinear, ParallelLayer, RowParallelLinear, VocabParallelEmbedding
+from .lora import check_layer, follow_base
 from .record import holders
 from .summing import sum_own_gradients
 
@@ -28,6 +30,8 @@ class Column:
     sequence_dim: int | None = None
 
     def __call__(self, module: nn.Module, mesh: Mesh) -> nn.Module:
+        if is_peft(module, "layer"):
+            return _with_adapters(self, module, mesh)
         return ColumnParallelLinear.from_dense(module, replication_factor=mesh, **_options(self, Column))
 
 
@@ -40,6 +44,8 @@ class Row:
     sequence_dim: int | None = None
 
     def __call__(self, module: nn.Module, mesh: Mesh) -> nn.Module:
+        if is_peft(module, "layer"):
+            return _with_adapters(self, module, mesh)
         return RowParallelLinear.from_dense(module, replication_factor=mesh, **_options(self, Row))
 
 
@@ -54,10 +60,17 @@ class Vocab:
     sequence_dim: int | None = None
 
     def __call__(self, module: nn.Module, mesh: Mesh) -> nn.Module:
+        if is_peft(module, "layer"):
+            return _with_adapters(self, module, mesh)
         if isinstance(module, nn.Embedding):
             return VocabParallelEmbedding.from_dense(module, replication_factor=mesh, sequence_dim=self.sequence_dim)
         sizes = chunk_sizes(features(module)[1], as_line(mesh).size())
         return ColumnParallelLinear.from_dense(module, replication_factor=mesh, _sizes=sizes, **_options(self, Vocab))
+
+
+def _with_adapters(style: Style, layer: Any, mesh: Mesh) -> nn.Module:
+    check_layer(layer)
+    return follow_base(layer, style(layer.base_layer, mesh))
 
 
 def _options(style: object, kind: type) -> dict[str, Any]:

@@ -10,23 +10,27 @@ from torch import nn
 from ..collectives.compat import own_parameters
 from ..collectives.errors import ShardTypeError, ShardValueError
 from ..layout.mesh import Axis, Mesh, as_mesh, torch_device
+from ..nn.adapters import is_peft
 from ..nn.data_parallel import refuse_early_wrappers, warn_of_trainer
 from ..nn.layers import ParallelLayer
 from ..nn.parameters import set_shard
 from ..nn.patches import add_to_note, around_calls, mark_replaced, note_of, override, undone_on_error
 from ..nn.record import conflict, full_name, holders, record_of
 from ..nn.state_dicts import check_before_loading
-from ..nn.styles import Column, Style, Vocab
+from ..nn.styles import Column, Row, Style, Vocab
+from . import adapted
 from .coverage import warn_if_mostly_whole
 from .default_plan import default_plan
 from .meta import dense_form, has_meta, is_for_sizing, refuse_use_while_meta
-from .paths import Paths, naming
+from .paths import Paths, ancestors, naming
 from .plain_torch import check_parent, leave_fused_path
-from .pretrained import is_pretrained, save_if_dense
+from .pretrained import is_pretrained, refuse_quantised, save_if_dense
 from .siblings import link_siblings
 from .start import attach_streams, broadcast_weights
+from .wrappers import bare, core_of, inside, is_compiled, places_of
 
 M = TypeVar("M", bound=nn.Module)
+_LAYER_STYLES = (Column, Row, Vocab)
 
 
 def parallelize(model: M, mesh: Mesh, plan: Mapping[str, Style] | None = None, *, axis: Axis = "tensor") -> M:
@@ -35,6 +39,9 @@ def parallelize(model: M, mesh: Mesh, plan: Mapping[str, Style] | None = None, *
     A model on the meta device stays there, for `ps.load` or `ps.materialize`.
     Build the optimizer afterwards. Ties are kept, and random numbers are arranged so that replicated
     weights stay equal. On an error the model is left as it was.
+
+    A model inside peft, torch.compile or a module of your own is sharded as if it were bare, and LoRA adapters
+    follow their layers.
 
     Args:
         plan: globs of module names to `ps.nn.Column`, `Row`, `Vocab` or any `f(module, mesh) -> module`,
@@ -56,37 +63,59 @@ def parallelize(model: M, mesh: Mesh, plan: Mapping[str, Style] | None = None, *
     for path, module in model.named_modules():
         if note_of(module).axis is not None:
             raise ShardValueError(f"{path or type(model).__name__} is already parallelized; start from a dense model")
-    styles = default_plan(model) if plan is None else _match(model, plan)
+    styles = _default_styles(model) if plan is None else _match(model, plan)
+    # Any other style of a user's is given peft's layer itself, and decides what becomes of the adapters.
+    followed = None if plan is None else [path for path, style in styles.items() if isinstance(style, _LAYER_STYLES)]
+    layers = adapted.layers_to_follow(model, styles, followed)
     before = list(holders(model))
     with undone_on_error(model) as old_values:
         broadcast_weights(model, mesh, old_values)
-        _apply(model, styles, line)
+        with adapted.set_aside(model, layers) as bases:
+            _apply(model, styles, line)
+        adapted.follow(layers, bases, line)
+        adapted.finish(model, mesh, line)
         _retie(model, before)
         refuse_early_wrappers(model)
         if plan is None and line.size() > 1:
-            warn_if_mostly_whole(model)
+            warn_if_mostly_whole(bare(model))
         if torch_device(mesh) is not None and not has_meta(model):
             model.to(torch_device(mesh))
     kept = set(model.parameters())
     for path, _, name, parameter in before:
         if parameter not in kept:
             mark_replaced(parameter, full_name(path, name))
-    _finish(model)
-    check_before_loading(model)
-    add_to_note(model, mesh=mesh, axis=line, is_for_sizing=is_for_sizing(model, mesh))
+    with adapted.set_aside(model, layers):
+        _finish(model)
+    core: nn.Module = core_of(model) if is_peft(model, "model") else model  # what `merge_and_unload` leaves
+    for each in [model] if core is model else [model, core]:
+        check_before_loading(each)
+        add_to_note(each, mesh=mesh, axis=line, is_for_sizing=is_for_sizing(model, mesh))
     if has_meta(model):
         refuse_use_while_meta(model)
     if line.size() > 1:
         around_calls(model, before=warn_of_trainer)
-    attach_streams(model)
+    attach_streams(core)
     return model
+
+
+def _default_styles(model: nn.Module) -> dict[str, Style]:
+    adapted.check_adapters(model)
+    refuse_quantised(model)
+    places, styles = places_of(model), {}
+    for name, style in default_plan(bare(model)).items():
+        if name not in places:  # it lies inside a base layer
+            layer = places[next(filter(places.__contains__, reversed(ancestors(name))))][0]
+            adapted.layers_to_follow(model, {layer: style}, [layer])
+        styles.update(dict.fromkeys(places[name], style))
+    return styles
 
 
 def _match(model: nn.Module, plan: Mapping[str, Style]) -> dict[str, Style]:
     if not isinstance(plan, Mapping):
         raise ShardTypeError(f"a plan is a dict of module-name globs to styles, got {plan!r}")
     modules = dict(model.named_modules(remove_duplicate=False))
-    index = Paths(modules)
+    places = places_of(model)
+    index, bare_index = Paths(modules), Paths(places)
     styles: dict[str, Style] = {}
     for pattern, style in plan.items():
         if not callable(style) or isinstance(style, type):
@@ -94,6 +123,9 @@ def _match(model: nn.Module, plan: Mapping[str, Style]) -> dict[str, Style]:
                 f"the plan's {pattern!r} is {style!r}; use ps.nn.Column(), Row(), Vocab() or f(module, mesh)"
             )
         paths = [path for path in index.matching(pattern) if path or not pattern]
+        covered = dict.fromkeys(each for path in paths for each in inside(modules[path], path))
+        more = [path for name in bare_index.matching(pattern) if name or not pattern for path in places[name]]
+        paths = [*(covered if isinstance(style, _LAYER_STYLES) else paths), *(p for p in more if p not in covered)]
         if not paths:
             leaves = [path for path, module in modules.items() if path and own_parameters(module)]
             raise ShardValueError(
@@ -103,6 +135,7 @@ def _match(model: nn.Module, plan: Mapping[str, Style]) -> dict[str, Style]:
         for path in paths:
             if styles.setdefault(path, style) != style:
                 raise ShardValueError(f"the plan gives {path} both {styles[path]} and {style}; narrow {pattern!r}")
+    _drop_inner_styles(modules, styles)
     # An output layer that is tied to a split embedding must split as that does.
     embeddings = {id(getattr(modules[p], "weight", None)) for p, s in styles.items() if isinstance(s, Vocab)}
     for path, style in styles.items():
@@ -110,6 +143,15 @@ def _match(model: nn.Module, plan: Mapping[str, Style]) -> dict[str, Style]:
         if tied and isinstance(style, Column) and (style.unit, style.sections) == (1, None):
             styles[path] = Vocab(style.gather_output, style.sequence_dim)
     return styles
+
+
+def _drop_inner_styles(modules: Mapping[str, nn.Module], styles: dict[str, Style]) -> None:
+    """A glob such as "*proj*" matches the parts of a LoRA layer too, which the layer's own style covers."""
+    layers = {p for p, style in styles.items() if isinstance(style, _LAYER_STYLES) and is_peft(modules[p], "layer")}
+    for path in list(styles):
+        layer = min(layers.intersection(ancestors(path)), default=None)
+        if layer is not None and styles.pop(path) != styles[layer]:
+            raise ShardValueError(f"the plan gives styles to both {layer} and {path}; the first covers its parts")
 
 
 def _apply(model: nn.Module, styles: Mapping[str, Style], mesh: Mesh) -> None:
@@ -133,6 +175,8 @@ def _apply(model: nn.Module, styles: Mapping[str, Style], mesh: Mesh) -> None:
                 raise ShardTypeError(f"the plan's function must return a module, got {replacement!r}")
             if replacement is not module and not path:
                 raise ShardValueError("the model itself cannot be replaced in place; wrap it in nn.Sequential")
+            if replacement is not module and any(is_compiled(modules[p.rpartition(".")[0]]) for p in places[module]):
+                raise ShardValueError("torch.compile wraps this very layer, and would go on calling it; compile later")
         if dense is not None and (replacement is module or isinstance(replacement, ParallelLayer)):
             add_to_note(replacement, dense=dense)
         if replacement is not module:

@@ -22,6 +22,17 @@ def has_pretrained(model: nn.Module) -> bool:
     return any(map(is_pretrained, model.modules()))
 
 
+def refuse_quantised(model: nn.Module) -> None:
+    """Raise if transformers has quantised a part of `model`."""
+    for module in model.modules():
+        if vars(module).get("is_quantized") is True:
+            method = vars(module).get("quantization_method")
+            raise ShardValueError(
+                f"this {type(module).__name__} is quantised, by {getattr(method, 'value', method)}, and only plain "
+                "weights can be sharded; load it without a quantization_config"
+            )
+
+
 def save_if_dense(module: Any, *args: Any, state_dict: Mapping[str, Tensor] | None = None, **kwargs: Any) -> Any:
     """Stands in for `save_pretrained`, which would write one replica's shards as if they were the model."""
     specs = record_of(module).specs

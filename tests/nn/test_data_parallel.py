@@ -22,7 +22,9 @@ def test_ddp_over_the_tensor_axis_raises_before_it_overwrites_a_shard():
         ps.nn.shard_parameter(own, "weight", group, ps.Shard(0))
         by_hand = ps.nn.RowParallelLinear(6, 2, replication_factor=group)
         for module in (model, nn.Sequential(copy.deepcopy(model)), own, by_hand):
-            with pytest.raises(ps.ShardError, match="spans replicas 0, 1, 2, .*weight.*training_model.*data axis"):
+            with pytest.raises(
+                ps.ShardError, match="spans replicas 0, 1, 2, .*weight.*ps.hf.Trainer or ps.training_model.*data axis"
+            ):
                 DistributedDataParallel(module)
         with pytest.raises(ps.ShardError, match="call ps.parallelize first"):
             ps.parallelize(DistributedDataParallel(dense()), ps.Mesh([0, 1, 2]), {"module.down": ps.nn.Row()})
@@ -125,6 +127,7 @@ def test_transformers_trainer_under_torchrun(tmp_path):
     (tmp_path / "script.py").write_text(TRAINER)
     done = torchrun(2, tmp_path / "script.py", tmp_path)
     assert done.returncode == 0 and done.stdout.count("DistributedDataParallel spans replicas 0, 1") == 2, done.stderr
+    assert "ps.hf.Trainer" in done.stdout
 
 
 def test_a_trainer_that_sees_no_other_replica_gets_a_warning():
@@ -134,5 +137,5 @@ def test_a_trainer_that_sees_no_other_replica_gets_a_warning():
         model = ps.parallelize(nn.Sequential(nn.Linear(4, 6)), ps.Mesh([0, 1]), {"0": ps.nn.Column()})
         accelerate.Accelerator(cpu=True).prepare(model)(torch.ones(1, 4))
 
-    with pytest.warns(UserWarning, match="clip by the norm of one replica's shards"):
+    with pytest.warns(UserWarning, match="clip by the norm of one replica's shards.*ps.hf.Trainer"):
         run(body, 2)
