@@ -1,20 +1,29 @@
-"""Every private name of transformers that the package uses. Each was checked on transformers 5.27."""
+"""Every private name of transformers and accelerate that the package uses. Each was checked on transformers 5.27."""
 
 from __future__ import annotations
 
+import copy
+import dataclasses
+import importlib
 import sys
+from types import SimpleNamespace
 from typing import Any, Callable
 
 import torch
 from torch import Tensor, nn
 
-from ..collectives.compat import COMPILED_PREFIX
+from ..collectives.compat import COMPILED_PREFIX, own_modules
 from ..collectives.errors import ShardError
+
+
+def uncompiled(model: nn.Module) -> nn.Module:
+    """`model`, or what it holds if it is torch.compile's wrapper."""
+    return own_modules(model).get(COMPILED_PREFIX.rstrip("."), model)
 
 
 def unwrapped(model: nn.Module) -> Any:
     """The transformers model that `model` is, or that torch.compile has wrapped in it. Else None."""
-    inner = getattr(model, COMPILED_PREFIX.rstrip("."), model)
+    inner = uncompiled(model)
     kind = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", ())
     return inner if isinstance(inner, kind) else None
 
@@ -99,13 +108,71 @@ def saved_names(model: Any, tensors: dict[str, Tensor]) -> list[str]:
     )
 
 
-def has_adapter(model: Any) -> bool:
-    """Whether peft's layers were put into the model itself."""
-    return bool(getattr(model, "_hf_peft_config_loaded", False))
-
-
 def parse_size(text: str) -> int:
     """The bytes in a size such as "5GB", as `save_pretrained` reads it. Checked on huggingface_hub 2.8."""
     from huggingface_hub.serialization._base import parse_size_to_int
 
     return parse_size_to_int(text)
+
+
+# What `Trainer` needs. Checked on transformers 5.27 and accelerate 1.16. It also overrides these private methods:
+# _save_checkpoint, _save_optimizer_and_scheduler, _load_from_checkpoint, _load_best_model,
+# _load_optimizer_and_scheduler and _load_rng_state.
+
+
+def base_class(package: str, name: str) -> Any:
+    """A class to inherit from. Without its package that is `object`, and `require_trainer` then raises."""
+    try:
+        return getattr(importlib.import_module(package), name)
+    except ImportError:
+        return object
+
+
+def require_trainer() -> None:
+    """Raise unless transformers' Trainer can run."""
+    require_transformers()
+    if base_class("accelerate", "Accelerator") is object:
+        raise ShardError("ps.hf.Trainer needs accelerate; pip install accelerate")
+
+
+def for_one_process(args: Any, position: int, count: int, device: torch.device) -> Any:
+    """A copy of `TrainingArguments` with which Trainer never communicates, and only one replica logs and saves."""
+    from accelerate.utils import DistributedType  # type: ignore[import-untyped, unused-ignore]
+
+    args = copy.copy(args)
+    place = {"num_processes": count, "process_index": position, "local_process_index": position}
+    args.distributed_state = SimpleNamespace(distributed_type=DistributedType.NO, device=device, **place)
+    vars(args).update(_setup_devices=device, _n_gpu=int(device.type == "cuda"))
+    args.average_tokens_across_devices = False
+    args.accelerator_config = dataclasses.replace(args.accelerator_config, dispatch_batches=False)
+    return args
+
+
+def isolate(accelerator: Any, device: torch.device) -> None:
+    """Give `accelerator` the state of a lone process, and its own: all others in a process share theirs."""
+    from accelerate.utils import DistributedType
+
+    for name in ("state", "gradient_state"):
+        shared = getattr(accelerator, name)
+        own = object.__new__(type(shared))
+        vars(own).update({key: copy.copy(x) if isinstance(x, list) else x for key, x in vars(shared).items()})
+        setattr(accelerator, name, own)
+    vars(accelerator.state).update(distributed_type=DistributedType.NO, num_processes=1, process_index=0, device=device)
+
+
+def forget_preparation(model: nn.Module) -> None:
+    """Take away the mark by which accelerate passes over a model that it has prepared before."""
+    vars(uncompiled(model)).pop("_is_accelerate_prepared", None)
+
+
+def plain_optimizer(optimizer: Any) -> Any:
+    """torch's optimizer inside accelerate's."""
+    from accelerate.optimizer import AcceleratedOptimizer  # type: ignore[import-untyped, unused-ignore]
+
+    return plain_optimizer(optimizer.optimizer) if isinstance(optimizer, AcceleratedOptimizer) else optimizer
+
+
+def count_labels(trainer: Any, batch: Any) -> Tensor | None:
+    """What Trainer would pass as `num_items_in_batch` for this batch alone."""
+    count: Tensor | None = trainer._get_num_items_in_batch([batch], trainer.args.device)
+    return count

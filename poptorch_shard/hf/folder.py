@@ -34,7 +34,7 @@ class Listing(NamedTuple):
 
     paths: dict[str, str]  # by the file's name
     index_name: str = ""
-    contents: Mapping[str, Any] = {}  # the index's
+    contents: Mapping[str, Any] = {}  # the index's, or an adapter's config
 
 
 def in_folder(folder: str) -> Find:
@@ -44,7 +44,7 @@ def in_folder(folder: str) -> Find:
 
 def read_config(find: Find) -> dict[str, Any]:
     """The folder's config as it is stored, or an empty one."""
-    return _read_json(CONFIG, path) if (path := find(CONFIG)) else {}
+    return read_json(CONFIG, path) if (path := find(CONFIG)) else {}
 
 
 def refuse_quantised(config: Mapping[str, Any]) -> None:
@@ -68,7 +68,7 @@ def list_weights(find: Find, config: Mapping[str, Any], variant: str | None = No
 
 def list_index(find: Find, index_name: str, path: str) -> Listing:
     """The files that an index names."""
-    contents = _read_json(index_name, path)
+    contents = read_json(index_name, path)
     places = contents.get("weight_map")
     if not isinstance(places, dict) or not places:
         raise ShardValueError(f"{index_name} is no index of weights, since it has no weight_map; pass a model's folder")
@@ -93,7 +93,8 @@ def _checked(source: str, name: object, endings: tuple[str, ...]) -> str:
     return name
 
 
-def _read_json(name: str, path: str) -> dict[str, Any]:
+def read_json(name: str, path: str) -> dict[str, Any]:
+    """The object in the file `name`, which is at `path`."""
     with open(path, "rb") as file:
         if (size := os.fstat(file.fileno()).st_size) > _MAX_JSON_BYTES:
             raise ShardValueError(f"{name} has {size} bytes, above the limit of {_MAX_JSON_BYTES}; use another copy")

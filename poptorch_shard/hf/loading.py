@@ -5,23 +5,21 @@ from __future__ import annotations
 import os
 import warnings
 from contextlib import ExitStack
-from typing import Any, Mapping
+from typing import Any
 
 from torch import nn
 
 from ..checkpoint import files
 from ..checkpoint.crew import Crew
-from ..checkpoint.format import Contents, is_ours
-from ..checkpoint.meta import allocated, initialise
+from ..checkpoint.format import is_ours
 from ..checkpoint.optimizers import Optimizer
-from ..checkpoint.pages import populate
 from ..checkpoint.reader import Reader, open_file
-from ..checkpoint.restore import ModelLoader, list_names
+from ..checkpoint.restore import list_names
 from ..collectives.errors import ShardValueError
-from ..training import ipu
 from . import compat
-from .deferred import Deferred
-from .folder import Folder, Listing, Weights, in_folder, list_index, list_weights, read_config, refuse_quantised
+from .adapter_files import is_adapter_folder, list_adapters, load_adapters
+from .filling import fill
+from .folder import Folder, Listing, in_folder, list_index, list_weights, read_config, refuse_quantised
 from .keys import DenseModel, match, tensors_of
 
 
@@ -36,26 +34,31 @@ def load(
     restored too. A model on the meta device gets its memory here; what the file lacks stays on it.
 
     `path` may also be a Hugging Face folder, its index or its one safetensors file, which hold only weights.
+    For a model with peft's adapters, it may be a folder of those.
     """
     with Crew(model, f"cannot load {path}") as crew, ExitStack() as stack:
         source = _source(model, os.fspath(path))
-        if len(set(crew.tell(isinstance(source, Listing)))) > 1:
+        if len(set(crew.tell(repr(list(source)) if isinstance(source, dict) else isinstance(source, Listing)))) > 1:
             raise ShardValueError("the replicas see different files there; use a shared disk, or copy it to every host")
+        if optimizer is not None and not isinstance(source, str):
+            raise ShardValueError(
+                "a Hugging Face model holds only weights; leave out optimizer, or pass a file of ps.save"
+            )
         if isinstance(source, Listing):
-            if optimizer is not None:
-                raise ShardValueError(
-                    "a Hugging Face model holds only weights; leave out optimizer, or pass a file of ps.save"
-                )
             notes = _load_folder(crew, model, Folder(crew, source, stack), strict)
-    if not isinstance(source, Listing):
+        elif isinstance(source, dict):
+            notes = load_adapters(crew, model, source, strict)
+    if isinstance(source, str):
         return files.load(model, source, optimizer, strict=strict)
     for note in notes:
         warnings.warn(f"{path} {note}", stacklevel=2)
     return None
 
 
-def _source(model: nn.Module, path: str) -> Listing | str:
-    """A Hugging Face model's files, or the path of a file that needs no translation."""
+def _source(model: nn.Module, path: str) -> Listing | dict[str, Listing] | str:
+    """A Hugging Face model's files, those of each adapter, or the path of a file that needs no translation."""
+    if is_adapter_folder(model, path):
+        return list_adapters(model, path)
     if os.path.isdir(path):
         refuse_quantised(config := read_config(in_folder(path)))
         return list_weights(in_folder(path), config)
@@ -89,29 +92,3 @@ def _load_folder(crew: Crew, model: nn.Module, folder: Folder, strict: bool) -> 
         raise ShardValueError(f"its names are not the model's: {lists}; to load the rest, pass strict=False")
     fill(crew, model, folder, found, made_anew=absent - info.missing_keys)
     return [f"was loaded in part: {lists}"] if lists else []
-
-
-def fill(
-    crew: Crew,
-    model: nn.Module,
-    folder: Folder,
-    found: Mapping[str, Deferred],
-    strict: bool = False,
-    made_anew: set[str] | frozenset[str] = frozenset(),
-) -> list[str]:
-    """Give the model what was `found`. If they are on meta, initialise what no file holds and the names `made_anew`.
-
-    Returns the loader's warnings.
-    """
-    ipu.fetch_weights(model)  # or a later fetch would overwrite what is loaded
-    with allocated(model) as fresh:
-        weights = ModelLoader(crew, model, Weights(folder, found), Contents(), strict)
-        anew = {x for name, x in tensors_of(model).items() if name in made_anew}
-        crew.tell()  # so that nothing changes if any replica refuses
-        initialise(model, fresh.keys() - (weights.stored_tensors() - anew))
-        ipu.weights_changed(model)
-        crew.show_progress("Loading", weights.nbytes)
-        crew.work(populate(fresh))
-        weights.load()
-        fresh.give_back(weights.skipped_tensors() - anew)
-    return list(weights.warnings())

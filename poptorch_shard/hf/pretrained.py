@@ -11,7 +11,8 @@ from ..checkpoint.crew import Crew
 from ..collectives.errors import ShardError, ShardTypeError, ShardValueError
 from ..layout.mesh import Mesh, as_mesh
 from ..nn.styles import Style
-from . import compat
+from . import adapter_files, compat
+from .adapting import config_of
 from .folder import GENERATION_CONFIG, Find, Folder, Listing, in_folder, list_weights, read_config, refuse_quantised
 from .weights import shard_and_fill
 
@@ -21,7 +22,7 @@ _REFUSED = {
     ("tp_plan", "tp_size", "device_mesh", "distributed_config"): "mesh and plan say how the model is split",
     ("quantization_config", "load_in_4bit", "load_in_8bit", "gguf_file"): "quantised weights cannot be sharded",
     ("state_dict", "from_tf", "from_flax"): "the weights come from safetensors files",
-    ("adapter_kwargs", "adapter_name"): "it loads no adapters",
+    ("adapter_kwargs", "adapter_name"): "adapter= says which adapter to load",
 }
 
 
@@ -30,6 +31,8 @@ def from_pretrained(
     name_or_folder: str | os.PathLike[str],
     mesh: Mesh,
     plan: Mapping[str, Style] | None = None,
+    *,
+    adapter: Any = None,
     **kwargs: Any,
 ) -> Any:
     """What `ps.parallelize(auto_class.from_pretrained(name_or_folder, **kwargs), mesh, plan)` gives.
@@ -40,6 +43,8 @@ def from_pretrained(
     Args:
         auto_class: one such as `AutoModelForCausalLM`, or a model's own class.
         name_or_folder: a model on the hub or the disk, whose weights are safetensors.
+        adapter: a `peft.LoraConfig`, or the folder or hub name of a saved LoRA adapter. The result is then peft's
+            model, whose adapter trains.
         kwargs: those of transformers' `from_pretrained`, except for devices, parallelism and quantisation.
     """
     mesh = as_mesh(mesh)
@@ -48,27 +53,36 @@ def from_pretrained(
         from transformers.utils.hub import resolve_revision
 
         name, hub = os.fspath(name_or_folder), {key: kwargs.pop(key) for key in _HUB_ARGUMENTS if key in kwargs}
-        access = {key: hub[key] for key in ("cache_dir", "local_files_only", "token") if key in hub}
+        access: dict[str, Any] = {key: hub[key] for key in ("cache_dir", "local_files_only", "token") if key in hub}
         hub["revision"] = resolve_revision(name, hub.get("revision"), **access)  # so that all files are of one commit
         find = _finder(name, hub)
         refuse_quantised(stored := read_config(find))
-        if find("adapter_config.json"):
-            raise ShardValueError("it has an adapter_config.json, and adapters are not loaded; pass the base model")
+        if find(adapter_files.CONFIG):
+            raise ShardValueError(f"it has an {adapter_files.CONFIG}; pass the base model, and this as adapter=")
+        if isinstance(adapter, (str, os.PathLike)):
+            with crew.about(f"the adapter {adapter}"):
+                adapter = crew.wait_for(partial(adapter_files.list_adapter, _finder(os.fspath(adapter), access)))
+        adapter_config = None if adapter is None else config_of(adapter)
         kind = _class_for(auto_class, name, hub, kwargs) if compat.is_auto_class(auto_class) else auto_class
         config = kwargs["config"].to_dict() if hasattr(kwargs.get("config"), "to_dict") else stored
         refuse_quantised(config)
         folder = Folder(crew, crew.wait_for(partial(_fetch, find, kind, config, kwargs.get("variant"))), stack)
 
-        loaded: list[object] = []
+        loaded: list[Any] = []
 
         def load(model: Any, settings: Any) -> Any:
-            loaded.append(model)
-            return shard_and_fill(crew, model, mesh, plan, folder, settings, stored)
+            outer, info = shard_and_fill(crew, model, mesh, plan, folder, settings, stored, adapter_config)
+            loaded.append(outer)
+            return info
 
         result = compat.with_loader(kind, load).from_pretrained(name, **{**hub, "force_download": False}, **kwargs)
         if not loaded:
             raise ShardError(f"{kind.__name__} has read its weights in its own way; use that, then ps.parallelize")
-        return result
+        if adapter is None:
+            return result
+        if isinstance(adapter, Listing):
+            adapter_files.load_adapters(crew, loaded[0], {adapter_files.DEFAULT: adapter}, strict=True)
+        return (loaded[0].eval(), *result[1:]) if isinstance(result, tuple) else loaded[0].eval()
 
 
 def _check_arguments(auto_class: Any, name: object, kwargs: dict[str, Any]) -> None:

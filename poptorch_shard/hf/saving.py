@@ -21,9 +21,11 @@ from ..checkpoint.state import ModelState
 from ..checkpoint.writer import Entry, write
 from ..collectives.cuts import Box, dtype_name
 from ..collectives.errors import ShardTypeError, ShardValueError, check_count
+from ..nn.adapters import is_peft
 from ..nn.fsdp import fully_sharded_modules
 from ..training import ipu
 from . import compat
+from .adapter_files import has_adapters, save_adapters
 from .deferred import deferred, values_in
 from .folder import CONFIG, GENERATION_CONFIG, INDEX, WEIGHTS
 from .keys import DenseModel, as_stored
@@ -37,15 +39,20 @@ def save_pretrained(model: nn.Module, folder: str | os.PathLike[str], *, max_sha
     All replicas of the model's mesh must call this; the first one writes, a piece at a time. The folder's previous
     model stays whole until the new one is, and its other files stay. `max_shard_size` is the most that one file
     holds, in bytes or as in "500MB", unless a single tensor is larger.
+
+    Of a model with LoRA adapters it writes only those, as peft does. For the whole, call `merge_and_unload` first.
     """
     if not isinstance(model, nn.Module):
         raise ShardTypeError(f"save_pretrained takes a transformers model, got {model!r:.80}")
     with Crew(model, f"cannot save {folder}") as crew:
+        if has_adapters(model):
+            save_adapters(crew, model, os.fspath(folder))
+            return
         pretrained = compat.unwrapped(model)
-        if pretrained is None or compat.has_adapter(pretrained):
+        if pretrained is None or any(is_peft(module, "layer") for module in pretrained.modules()):
             raise ShardTypeError(
-                f"this {type(model).__name__} is no transformers model, or has an adapter; pass the plain model "
-                "inside it, or use ps.save"
+                f"this {type(model).__name__} is no transformers model, or is a part of a model with adapters; pass "
+                "the transformers model or peft's, or use ps.save"
             )
         compat.require_transformers()
         limit = _in_bytes(max_shard_size)

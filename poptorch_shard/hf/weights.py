@@ -13,13 +13,16 @@ from ..checkpoint.crew import Crew
 from ..checkpoint.restore import some
 from ..collectives.errors import ShardValueError
 from ..layout.mesh import Mesh
+from ..nn.record import device_of
 from ..nn.styles import Style
 from ..plans.parallelize import parallelize
+from ..plans.wrappers import bare
 from . import compat
+from .adapting import fill_copies, with_adapter
 from .deferred import Deferred, values_in
+from .filling import fill
 from .folder import Folder
 from .keys import DenseModel, match, tensors_of
-from .loading import fill
 
 
 def shard_and_fill(
@@ -30,8 +33,12 @@ def shard_and_fill(
     folder: Folder,
     settings: Any,
     stored_config: dict[str, Any],
-) -> Any:
-    """Load a dense, untied meta `model` with transformers' `settings` for it. Returns the loading info."""
+    adapter: Any,
+) -> tuple[nn.Module, Any]:
+    """Load a dense, untied meta `model` with transformers' `settings` for it, and give it any new `adapter`.
+
+    Returns the model or peft's around it, and the loading info.
+    """
     from transformers.core_model_loading import build_glob_alternation
     from transformers.utils import logging
     from transformers.utils.loading_report import log_state_dict_report
@@ -67,16 +74,21 @@ def shard_and_fill(
     if info.missing_keys:
         _refuse_lost(model, info.missing_keys, stored_config)
 
+    outer = model if adapter is None else with_adapter(model, adapter)
     crew.tell()  # so that all go on to the plan's collectives, or none
-    parallelize(model, mesh, plan)
-    if renamed := sorted(found.keys() - tensors_of(model).keys()):
+    parallelize(outer, mesh, plan)
+    base = model if adapter is None else bare(outer)
+    if renamed := sorted(found.keys() - tensors_of(base).keys()):
         raise ShardValueError(f"the plan leaves no place for {some(renamed)}; its functions must keep the names")
-    fill(crew, model, folder, found, made_anew=tensors_of(model).keys() - (tensors.keys() - absent))
+    fill(crew, base, folder, found, made_anew=tensors_of(base).keys() - (tensors.keys() - absent))
+    if adapter is not None:
+        fill_copies(outer)
+        outer.to(device_of(base))
     for x in tensors_of(model).values():
         compat.mark_loaded(x)
     if crew.position == 0:
         log_state_dict_report(model, settings.pretrained_model_name_or_path, True, info, logger)
-    return info
+    return outer, info
 
 
 def _differ(crew: Crew, x: Deferred, y: Deferred) -> bool:

@@ -1,0 +1,159 @@
+"""The files that peft writes for a model's adapters: "default" in the folder itself, and each other in a subfolder."""
+
+from __future__ import annotations
+
+import copy
+import os
+import warnings
+from contextlib import ExitStack
+from functools import partial
+from typing import Any, Mapping
+
+from torch import Tensor, nn
+
+from ..checkpoint.atomic_folder import replacing_in
+from ..checkpoint.collect import collect
+from ..checkpoint.crew import Crew
+from ..checkpoint.restore import list_names, some
+from ..checkpoint.state import ModelState, plain_name
+from ..checkpoint.writer import Entry, write
+from ..collectives.errors import ShardValueError
+from ..nn.adapters import adapter_configs, is_peft
+from ..plans.adapted import check_method
+from ..plans.wrappers import core_of
+from ..training import ipu
+from . import compat
+from .filling import fill
+from .folder import Find, Folder, Listing, in_folder, read_json
+
+CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+DEFAULT = "default"
+_PREFIX = "base_model.model."  # of all keys, also if the adapters were put into the model itself
+_EMBEDDINGS = ("embed_tokens", "lm_head")
+_SCALE_FIELDS = ("lora_alpha", "alpha_pattern", "use_rslora")
+
+
+def has_adapters(model: nn.Module) -> bool:
+    """Whether `model` is peft's, or has been given adapters by transformers or peft."""
+    model = compat.uncompiled(model)
+    return is_peft(model, "model") or bool(vars(model).get("peft_config"))
+
+
+def _folder_of(folder: str, adapter: str) -> str:
+    return folder if adapter == DEFAULT else os.path.join(folder, adapter)
+
+
+def _names(model: Any, state: ModelState, adapter: str, embeddings: Any) -> dict[str, str]:
+    """For each key of the adapter's file, the name in the model. `embeddings` is peft's `save_embedding_layers`."""
+    from peft import get_peft_model_state_dict
+
+    tensors = {state.own_names[name]: x for name, x in state.entries.items()}
+    stored = get_peft_model_state_dict(model, tensors, adapter, save_embedding_layers=embeddings)
+    for path, module in model.named_modules() if embeddings else ():
+        # peft stores the base of an adapted embedding too, but does not know it once it is sharded.
+        if is_peft(module, "lora") and path.rpartition(".")[2] in _EMBEDDINGS and adapter in module.r:
+            stored.update({key: x for key, x in tensors.items() if key.startswith(f"{path}.base_layer.")})
+    names = {id(x): name for name, x in state.entries.items()}
+    prefix = "" if is_peft(model, "model") else _PREFIX
+    return {prefix + plain_name(key): names[id(x)] for key, x in stored.items()}
+
+
+def save_adapters(crew: Crew, model: nn.Module, folder: str) -> None:
+    """Write all adapters. Each is replaced in one step."""
+    ipu.fetch_weights(model)
+    model = compat.uncompiled(model)
+    state, configs = ModelState(model), adapter_configs(model)
+    for name, config in configs.items():
+        check_method(name, config)
+    shares = {name: state.share(name, x) for name, x in state.entries.items() if isinstance(x, Tensor)}
+    crew.tell()  # so that nothing is written if any replica refuses
+    collect(crew, shares, partial(_write_adapters, crew, model, state, folder))
+
+
+def _write_adapters(crew: Crew, model: Any, state: ModelState, folder: str, entries: list[Entry]) -> None:
+    by_name = {entry.name: entry for entry in entries}
+    saved: set[str] = set()
+    for adapter, config in adapter_configs(model).items():
+        names = _names(model, state, adapter, embeddings="auto")
+        saved.update(state.first_names[name] for name in names.values())
+        with replacing_in(_folder_of(folder, adapter), (CONFIG, WEIGHTS).__contains__, CONFIG, crew.tell) as new:
+            _write_config(model, config, new)
+            with open(os.path.join(new, WEIGHTS), "xb") as file:
+                write(file, [by_name[name]._replace(name=key) for key, name in names.items()], {"format": "pt"})
+    trained = (name for name in dict.fromkeys(state.first_names.values()) if state.entries[name].requires_grad)
+    if lost := [name for name in trained if name not in saved]:
+        warnings.warn(
+            f"an adapter's file has no place for {some(lost)}, which this model trains; name their modules in "
+            "modules_to_save, or use ps.save",
+            stacklevel=5,
+        )
+
+
+def _write_config(model: nn.Module, config: Any, folder: str) -> None:
+    config, core = copy.deepcopy(config), core_of(model)
+    config.inference_mode = True
+    config.base_model_name_or_path = config.base_model_name_or_path or vars(core).get("name_or_path") or None
+    origin = {"base_model_class": type(core).__name__, "parent_library": type(core).__module__}
+    config.save_pretrained(folder, auto_mapping_dict=None if config.task_type else origin)
+
+
+def list_adapter(find: Find) -> Listing:
+    """The files of one adapter."""
+    paths = {name: find(name) for name in (CONFIG, WEIGHTS)}
+    for name in (name for name, path in paths.items() if path is None):
+        raise ShardValueError(
+            f"it has no {name}, so it is no adapter. If it has adapter_model.bin: nothing is unpickled here, so load "
+            "it once with peft, and call its save_pretrained"
+        )
+    return Listing({WEIGHTS: str(paths[WEIGHTS])}, contents=read_json(CONFIG, str(paths[CONFIG])))
+
+
+def is_adapter_folder(model: nn.Module, folder: str) -> bool:
+    """Whether `folder` has the files of one of the model's adapters."""
+    names = adapter_configs(model) if has_adapters(model) else ()
+    return any(in_folder(_folder_of(folder, name))(CONFIG) for name in names)
+
+
+def list_adapters(model: nn.Module, folder: str) -> dict[str, Listing]:
+    """The files in `folder` for those of the model's adapters that it has."""
+    finders = {name: in_folder(_folder_of(folder, name)) for name in adapter_configs(model)}
+    return {name: list_adapter(find) for name, find in finders.items() if find(CONFIG)}
+
+
+def load_adapters(crew: Crew, model: nn.Module, listings: Mapping[str, Listing], strict: bool) -> list[str]:
+    """Fill the model's adapters from their files. Returns the warnings."""
+    ipu.fetch_weights(model)
+    inner = compat.uncompiled(model)
+    state, configs = ModelState(inner), adapter_configs(inner)
+    missing, unexpected = [f"the adapter {name!r}" for name in configs if name not in listings], []
+    sources = []
+    with ExitStack() as stack:
+        for adapter, listing in listings.items():
+            _check_scale(adapter, configs[adapter], listing.contents)
+            folder, needed = Folder(crew, listing, stack), _names(inner, state, adapter, embeddings=False)
+            optional = {_PREFIX * (not is_peft(inner, "model")) + name: name for name in state.first_names}
+            names = {**optional, **_names(inner, state, adapter, embeddings=True), **needed}
+            missing += [key for key in needed if key not in folder.places]
+            unexpected += [key for key in folder.places if key not in names]
+            found = {names[key]: folder.tensor(key, state.entries[names[key]]) for key in folder.places if key in names}
+            for name, x in found.items():
+                if (shape := tuple(x.meta.shape)) != (own := state.share(name, state.entries[name]).shape):
+                    raise ShardValueError(
+                        f"it is another model's adapter: {name} has shape {shape} there and {own} here"
+                    )
+            sources.append((folder, found))
+        lists = list_names(missing, unexpected)
+        if lists and strict:
+            raise ShardValueError(f"it is another model's adapter: {lists}")
+        for folder, found in sources:
+            fill(crew, model, folder, found)
+    return [f"was loaded in part: {lists}"] if lists else []
+
+
+def _check_scale(adapter: str, config: Any, stored: Mapping[str, Any]) -> None:
+    """Raise if the weights would fit, but be multiplied by another factor than they were trained with."""
+    for field in _SCALE_FIELDS:
+        if field in stored and (stored[field] or None) != ((own := getattr(config, field)) or None):
+            raise ShardValueError(
+                f"its adapter {adapter!r} has {field}={stored[field]}, and the model's {own}; use the saved config"
+            )
