@@ -6,6 +6,7 @@ import os
 import warnings
 import zlib
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
@@ -14,7 +15,7 @@ from ..training import ipu
 from .atomic import replacing
 from .collect import collect
 from .crew import Crew
-from .format import contents_of, to_metadata
+from .format import Contents, contents_of, to_metadata
 from .frozen import frozen_names, last_elements
 from .generators import describe_generators, saved_states
 from .meta import allocated, initialise
@@ -73,13 +74,13 @@ def save(
                 "To keep a value of each, gather them into one list first",
                 stacklevel=2,
             )
+        collect(crew, shares, partial(_write_file, crew, os.fspath(path), metadata))
 
-        def write_file(entries: list[Entry]) -> None:
-            crew.show_progress("Saving", sum(entry.nbytes for entry in entries))
-            with replacing(os.fspath(path), while_waiting=crew.tell) as file:
-                write(file, entries, metadata)
 
-        collect(crew, shares, write_file)
+def _write_file(crew: Crew, path: str, metadata: dict[str, str], entries: list[Entry]) -> None:
+    crew.show_progress("Saving", sum(entry.nbytes for entry in entries))
+    with replacing(path, while_waiting=crew.tell) as file:
+        write(file, entries, metadata)
 
 
 def load(
@@ -119,3 +120,24 @@ def load(
     for warning in weights.warnings():
         warnings.warn(f"{path} {warning}", stacklevel=3)
     return contents.extra
+
+
+def save_optimizer(model: nn.Module, path: str, optimizer: Optimizer) -> None:
+    """As `save`, without the model's own state, for those who keep that in another form."""
+    with Crew(model, f"cannot save {path}") as crew:
+        shares: dict[str, Share] = {}
+        metadata = to_metadata(Contents(optimizer=describe_optimizer(model, optimizer, shares)))
+        crew.tell()  # so that nothing is written if any replica refuses
+        collect(crew, shares, partial(_write_file, crew, path, metadata))
+
+
+def load_optimizer(model: nn.Module, path: str, optimizer: Optimizer) -> None:
+    """Read what `save_optimizer` wrote, at any replica count."""
+    with Crew(model, f"cannot load {path}") as crew, open_together(crew, path) as opened:
+        file = Reader(opened)
+        verify(crew, file)
+        state = OptimizerLoader(model, optimizer, file, contents_of(file).optimizer, {})
+        crew.tell()  # so that nothing changes if any replica refuses
+        crew.work(state.read())
+        file.check_unchanged()
+        state.finish()

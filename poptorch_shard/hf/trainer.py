@@ -1,0 +1,214 @@
+"""transformers' `Trainer` on a mesh. Its own loop runs on every replica, and believes itself alone.
+
+The data replicas' batches of one round are the *parts* of the batch that one process would get. Each part's loss is
+weighted by its share of that batch (`parts.py`), so losses and gradients are those of the one process.
+"""
+
+from __future__ import annotations
+
+import os
+import random
+from collections import deque
+from contextlib import nullcontext
+from itertools import islice
+from typing import Any, Iterator
+
+import numpy
+import torch
+from torch import Tensor, nn
+
+from ..checkpoint import files
+from ..collectives.group import ActiveGroup
+from ..collectives.membership import resolve
+from ..collectives.runtime import current
+from ..layout.mesh import exchange_over
+from ..nn.parameters import check_optimizer
+from ..nn.record import device_of
+from ..nn.streams import private_random
+from ..training.batches import Batch
+from ..training.gradients import data_mesh, reduce_gradients
+from ..training.guards import Guard
+from ..training.optimizers import check_fit
+from . import compat
+from .accelerator import MeshAccelerator
+from .adapter_files import has_adapters
+from .folder import WEIGHTS
+from .loaders import Batches
+from .loading import load
+from .parts import Part, shares_of
+from .saving import save_pretrained
+from .trainer_checks import check_arguments, mesh_of
+
+OPTIMIZER = "optimizer.safetensors"
+
+
+class Trainer(compat.base_class("transformers", "Trainer")):  # type: ignore[misc]
+    """A `transformers.Trainer` for a sharded model, from which it takes its mesh and its device.
+
+    Every replica builds one, and calls the same methods. With `n` replicas on the axis "data", it trains as plain
+    `Trainer` does in one process with `n` times the `per_device_train_batch_size`. It works on a copy of `args`.
+    """
+
+    def __init__(self, model: Any = None, args: Any = None, *more: Any, **options: Any) -> None:
+        compat.require_trainer()
+        from transformers import TrainingArguments
+
+        self._mesh = mesh_of(model)
+        self._data = data_mesh(model, self._mesh, "data")
+        args = TrainingArguments("tmp_trainer") if args is None else args
+        check_arguments(args, exchange_over(self._mesh, [args.seed, args.data_seed]))
+        self._parts: deque[Part] = deque()
+        position = self._mesh.ranks.index(current().rank)
+        args = compat.for_one_process(args, position, self._mesh.size(), device_of(model))
+        super().__init__(model, args, *more, **options)
+
+    def create_accelerator_and_postprocess(self) -> None:
+        """Make an accelerator that communicates over the mesh."""
+        super().create_accelerator_and_postprocess()
+        seed = self.args.seed if self.args.data_seed is None else self.args.data_seed
+        MeshAccelerator.adopt(self.accelerator, self.model, self._mesh, self._data, seed)
+
+    # Training
+
+    def create_optimizer(self, model: Any = None) -> Any:
+        """Make the optimizer, and check that it suits shards."""
+        optimizer = super().create_optimizer(model)
+        check_optimizer(self.model, optimizer)
+        check_fit(self.model, compat.plain_optimizer(optimizer))
+        return optimizer
+
+    def get_total_train_batch_size(self, args: Any) -> int:
+        """The samples of one optimizer step."""
+        return int(args.train_batch_size * args.gradient_accumulation_steps * self.accelerator.place.size)
+
+    def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
+        """The loader without the batches that were trained on already."""
+        if not isinstance(dataloader, Batches):
+            return super().get_resumed_dataloader(dataloader, num_batches)
+        return Batches(super().get_resumed_dataloader(dataloader.loader, num_batches), dataloader.on_batch)
+
+    def get_batch_samples(self, epoch_iterator: Iterator[Any], num_batches: int, device: Any) -> tuple[list[Any], Any]:
+        """One step's micro-batches, and the count of their labels over all data replicas."""
+        self.accelerator.rows = None
+        fetched = [(batch, self.accelerator.rows) for batch in islice(epoch_iterator, num_batches)]
+        parts, total = self._parts_of(fetched)
+        self._parts, self.accelerator.is_averaged = deque(parts), False
+        return [batch for batch, _ in fetched], None if total is None else torch.tensor(float(total), device=device)
+
+    def training_step(self, model: nn.Module, inputs: Any, num_items_in_batch: Any = None) -> Tensor:
+        """Run one micro-batch, and return its loss over all data replicas. The last one averages the gradients."""
+        part = self._parts.popleft() if self._parts else self._parts_of([(inputs, None)])[0][0]
+        self.accelerator.rows, self.accelerator.weigh = part.rows, part.weigh
+        self._check(inputs)
+        # A model may divide by this count, or take its own mean. Times the share, either is this part's due.
+        count = num_items_in_batch * part.share if num_items_in_batch and part.share else num_items_in_batch
+        loss = zero = torch.zeros((), device=self.args.device)
+        with private_random(self._data.rank, self.args.device) if self._data else nullcontext(), part.watching:
+            if part.counts:
+                loss = super().training_step(model, inputs, count)
+        share = part.weigh(loss)
+        if self.accelerator.sync_gradients:
+            reduce_gradients(self.model, self._mesh)
+            self.accelerator.is_averaged = True
+        total: Tensor = self.accelerator.total(loss.float() * share if share else zero)
+        return total
+
+    def _parts_of(self, fetched: list[tuple[Any, int | None]]) -> tuple[list[Part], int | None]:
+        """A part for each batch and its rows, and the count of all labels if the loss takes that."""
+        counts = [compat.count_labels(self, batch) for batch, _ in fetched]
+        own = [None if count is None else int(count) * (rows != 0) for count, (_, rows) in zip(counts, fetched)]
+        shares, total = shares_of(own, exchange := self.accelerator.exchange)
+        return [Part(batch, rows, share, exchange) for (batch, rows), share in zip(fetched, shares)], total
+
+    def _check(self, inputs: Any) -> None:
+        """Compare the replicas' batches and weights, on the first calls and then now and then."""
+        if "_guard" not in vars(self):
+            self._guard = Guard(self.model, self._data, True, self.optimizer)
+        self._guard(Batch((), dict(inputs)))
+
+    def store_flos(self) -> None:
+        """Add up the operations of all replicas."""
+        self.current_flos: float = sum(exchange_over(self._mesh, self.current_flos))
+        super().store_flos()
+
+    # Evaluation
+
+    def prediction_step(self, model: nn.Module, inputs: Any, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+        """Evaluate this replica's part. The loss is the whole batch's."""
+        self.accelerator.full_rows = self.args.eval_batch_size
+        self.gather_function = self.accelerator.gather_for_metrics  # Seq2SeqTrainer's would miscount a short batch
+        self._check(inputs)
+        (part,), _ = self._parts_of([(inputs, self.accelerator.rows)])
+        with part.watching:
+            loss, *outputs = super().prediction_step(model, inputs, *args, **kwargs)
+        if loss is not None:
+            share = part.weigh(loss)
+            loss = self.accelerator.total(loss * share if share else torch.zeros_like(loss))
+        return (loss, *outputs)
+
+    # Checkpoints
+
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        """Write the dense model or its adapters, as plain `Trainer` would. All replicas must call this."""
+        from transformers.trainer import TRAINING_ARGS_NAME
+
+        folder = self.args.output_dir if output_dir is None else output_dir
+        if self._has_folder_format():
+            save_pretrained(self.model, folder)
+        else:
+            if self.args.should_save:
+                os.makedirs(folder, exist_ok=True)
+            files.save(self.model, os.path.join(folder, WEIGHTS))
+        if self.args.should_save:
+            if (processor := self.processing_class or getattr(self.data_collator, "tokenizer", None)) is not None:
+                processor.save_pretrained(folder)
+            torch.save(self.args, os.path.join(folder, TRAINING_ARGS_NAME))
+        self.accelerator.wait_for_everyone()
+        if self.args.push_to_hub and not _internal_call:
+            self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
+
+    def _has_folder_format(self) -> bool:
+        return has_adapters(self.model) or compat.unwrapped(self.model) is not None
+
+    def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
+        super()._save_checkpoint(*args, **kwargs)
+        self.accelerator.wait_for_everyone()  # the first replica writes the last file, and deletes old checkpoints
+
+    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
+        from transformers.trainer import SCHEDULER_NAME
+
+        files.save_optimizer(self.model, os.path.join(output_dir, OPTIMIZER), compat.plain_optimizer(self.optimizer))
+        if self.args.should_save:
+            torch.save(self.lr_scheduler.state_dict(), os.path.join(output_dir, SCHEDULER_NAME))
+
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: object = None) -> None:
+        folder = resume_from_checkpoint
+        load(self.model, folder if self._has_folder_format() else os.path.join(folder, WEIGHTS))
+
+    def _load_best_model(self) -> None:
+        self._load_from_checkpoint(self.state.best_model_checkpoint)
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        from transformers.trainer import SCHEDULER_NAME
+
+        if checkpoint is None or not os.path.exists(path := os.path.join(checkpoint, OPTIMIZER)):
+            super()._load_optimizer_and_scheduler(checkpoint)  # plain Trainer's dense state, which loading cuts
+            return
+        files.load_optimizer(self.model, path, compat.plain_optimizer(self.optimizer))
+        self.lr_scheduler.load_state_dict(torch.load(os.path.join(checkpoint, SCHEDULER_NAME), weights_only=True))
+
+    def _load_rng_state(self, checkpoint: str | None) -> None:
+        """On another mesh, the members of a tensor group read different files, yet must make the same batches."""
+        super()._load_rng_state(checkpoint)
+        for line in (self._mesh[axis] for axis in range(self._mesh.ndim)):
+            if line.size() > 1 and (self._data is None or line.ranks != self._data.ranks):
+                _take_first_random_state(resolve(line))
+
+
+def _take_first_random_state(group: ActiveGroup) -> None:
+    """Of Python, NumPy and torch on the CPU, from which a collator may draw."""
+    own: Any = numpy.random.get_state()
+    pythons, numpys = group.exchange([random.getstate(), [own[0], own[1].tolist(), *own[2:]]])[0]
+    random.setstate((pythons[0], tuple(pythons[1]), pythons[2]))
+    numpy.random.set_state(tuple(numpys))
+    torch.set_rng_state(group.from_first(torch.get_rng_state()).clone())
