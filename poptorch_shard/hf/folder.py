@@ -22,6 +22,7 @@ from .deferred import Deferred, deferred
 
 CONFIG, GENERATION_CONFIG = "config.json", "generation_config.json"
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
+SAVE_ID = "poptorch_shard_save"  # in the metadata of each of several files: a random name for their save
 _MAX_JSON_BYTES = 100_000_000
 _CONVERT = "nothing is unpickled here, so load the model once with transformers, and call its save_pretrained"
 _DEQUANTISE = "only plain weights can be sharded, so use the original model's, or dequantise and save these first"
@@ -132,6 +133,7 @@ class Folder:
         for name, path in listing.paths.items() if len(listing.paths) > 1 else ():
             if os.stat(path).st_ino != self.readers[name].stamp[0]:  # so the files may be of two saves
                 raise ShardError(f"{name} was replaced while the files were opened; load them again")
+        self._refuse_two_saves()
         self._compare(listing)
         for name, reader in self.readers.items():
             with crew.about(name):
@@ -157,6 +159,11 @@ class Folder:
     def _fetch(self, key: str, out: Tensor, box: Box) -> Iterator[int]:
         with self._crew.about(self.places[key]):
             yield from self.readers[self.places[key]].read_into(out, key, box)
+
+    def _refuse_two_saves(self) -> None:
+        saves = {file.metadata[SAVE_ID]: name for name, file in self.readers.items() if SAVE_ID in file.metadata}
+        if len(saves) > 1:
+            raise ShardValueError(f"{' and '.join(list(saves.values())[:2])} are from two saves; use files of one save")
 
     def _compare(self, listing: Listing) -> None:
         listed = listing.contents.get("weight_map", {})

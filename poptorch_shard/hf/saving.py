@@ -27,7 +27,7 @@ from ..training import ipu
 from . import compat
 from .adapter_files import has_adapters, save_adapters
 from .deferred import deferred, values_in
-from .folder import CONFIG, GENERATION_CONFIG, INDEX, WEIGHTS
+from .folder import CONFIG, GENERATION_CONFIG, INDEX, SAVE_ID, WEIGHTS
 from .keys import DenseModel, as_stored
 
 _SHARD = re.compile(r"model-\d{5}-of-\d{5}\.safetensors")
@@ -89,11 +89,12 @@ def _write_folder(crew: Crew, model: Any, folder: str, limit: int, entries: list
         max_shard_size=limit,
     )
     crew.show_progress("Saving", sum(entry.nbytes for entry in entries))
+    metadata = {"format": "pt", **({SAVE_ID: os.urandom(8).hex()} if split.is_sharded else {})}
     with replacing_in(folder, _is_models, CONFIG, while_waiting=crew.tell) as new:
         _write_configs(model, new)
         for name, keys in split.filename_to_tensors.items():
             with open(os.path.join(new, name), "xb") as file:
-                write(file, [stored[key] for key in keys], {"format": "pt"})
+                write(file, [stored[key] for key in keys], metadata)
         if split.is_sharded:
             count = sum(math.prod(dense.shape_of(parameter)) for parameter in model.parameters())
             index = {"metadata": {"total_parameters": count, **split.metadata}, "weight_map": split.tensor_to_filename}

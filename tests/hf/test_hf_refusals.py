@@ -180,3 +180,13 @@ def test_bad_arguments_are_named(folder):
                 ps.hf.from_pretrained(*arguments)
 
     run(body, 2)
+
+
+def test_files_from_two_saves_are_refused(tmp_path):
+    for name in "ab":
+        ps.hf.save_pretrained(tiny("llama"), tmp_path / name, max_shard_size="10KB")
+    shutil.copy(file_of(tmp_path / "b"), tmp_path / "a")
+    with pytest.raises(ps.ShardError, match=f"{FILE} and {FILE} are from two saves"):
+        ps.hf.from_pretrained(Causal, tmp_path / "a", ps.Mesh([0]))
+    with pytest.raises(ps.ShardError, match="are from two saves"):
+        ps.load(tiny("llama"), tmp_path / "a")
