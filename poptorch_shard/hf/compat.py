@@ -98,14 +98,21 @@ def mark_loaded(tensor: Any) -> None:
 
 
 def saved_names(model: Any, tensors: dict[str, Tensor]) -> list[str]:
-    """Those of a state dict's names that `save_pretrained` writes: one of each tied tensor."""
+    """Those of a state dict's names to write: all, but only one of those that a load will tie again."""
     from transformers.modeling_utils import remove_tied_weights_from_state_dict
 
-    ignored = model._keys_to_ignore_on_save or ()
-    tokens = {id(x): torch.empty(1, device="cpu") for x in tensors.values()}  # an empty shard has no address to go by
-    return list(
-        remove_tied_weights_from_state_dict({n: tokens[id(x)] for n, x in tensors.items() if n not in ignored}, model)
-    )
+    ignored, ties = model._keys_to_ignore_on_save or (), model.get_expanded_tied_weights_keys(all_submodels=True)
+
+    def identity(name: str) -> tuple[int, str]:
+        source = name
+        for _ in ties:  # a source may itself be tied
+            source = ties.get(source, source)
+        return id(tensors[name]), source
+
+    # An empty shard has no address to go by.
+    tokens = {identity(name): torch.empty(1, device="cpu") for name in tensors}
+    kept = {name: tokens[identity(name)] for name in tensors if name not in ignored}
+    return list(remove_tied_weights_from_state_dict(kept, model))
 
 
 def parse_size(text: str) -> int:

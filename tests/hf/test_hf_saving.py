@@ -116,3 +116,17 @@ def test_what_cannot_be_saved_is_refused_on_every_replica(tmp_path):
 
     run(body, 2)
     assert names(tmp_path) == ["file"]
+
+
+def test_weights_that_were_tied_by_hand_load_again(tmp_path):
+    def tied():
+        torch.manual_seed(0)
+        model = tiny("mistral", num_hidden_layers=2)
+        model.lm_head.weight, model.model.layers[1].mlp = model.model.embed_tokens.weight, model.model.layers[0].mlp
+        return model
+
+    def body(_):
+        ps.hf.save_pretrained(ps.parallelize(tied(), line()), tmp_path)
+        return ps.full_state_dict(ps.hf.from_pretrained(Causal, tmp_path, line()))
+
+    assert_same([*run(body, 2), Causal.from_pretrained(tmp_path).state_dict()], [tied().state_dict()] * 3)
