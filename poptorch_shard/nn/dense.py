@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from ..collectives.compat import MODULE_METHODS, hooks_of, members_of, other_hooks, own_parameters
 from ..collectives.errors import ShardTypeError
 from .adapters import class_name
+from .fsdp import fully_sharded_modules, is_fully_sharded
 from .patches import is_ours
 
 # What a sharded layer has under the same name and with the same meaning as a dense one.
@@ -52,6 +53,11 @@ def _weight(module: nn.Module, carrying_hooks: bool = False) -> nn.Parameter:
     weight = own_parameters(module).get("weight")
     if weight is None:
         raise ShardTypeError(f"this {type(module).__name__} is pruned or parametrized; make that permanent first")
+    if is_fully_sharded(weight) or fully_sharded_modules(module):
+        raise ShardTypeError(
+            f"fully_shard or DTensor has split this {type(module).__name__} already; call ps.parallelize first, then "
+            'fully_shard over mesh.to_device_mesh()["data"]'
+        )
     _refuse_quantised(module, stores_integers=False)
     hooks = ["forward hooks"] * bool(hooks_of(module, "forward") and not carrying_hooks) + other_hooks(module)
     if hooks or "forward" in module.__dict__:

@@ -15,6 +15,7 @@ from ..layout.mesh import Mesh, as_line
 from ..layout.parameter_spec import ParameterSpec
 from ..layout.placements import Placement, Shard
 from ..layout.spec import ShardSpec, meta_of, sizes_at
+from .fsdp import fully_sharded_modules
 from .patches import add_to_note, is_ours, is_replaced, mark_replaced, note_of, refuse_stale
 from .record import conflict
 from .state_dicts import track_shard
@@ -88,6 +89,12 @@ def check_optimizer(model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
     own = set(model.parameters())
     for group in optimizer.param_groups:
         for parameter in group["params"]:
+            if parameter not in own and fully_sharded_modules(model):
+                raise ShardValueError(
+                    f"the optimizer holds a parameter of shape {tuple(parameter.shape)} that is not the model's as "
+                    "fully_shard has split it. Build the optimizer right after fully_shard; after a forward pass with "
+                    "no backward, first call reshard() on the model, whose parameters are then still gathered"
+                )
             if parameter not in own:
                 raise ShardValueError(
                     f"the optimizer holds a parameter of shape {tuple(parameter.shape)} that is not the model's; "

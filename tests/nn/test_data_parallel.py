@@ -139,3 +139,23 @@ def test_a_trainer_that_sees_no_other_replica_gets_a_warning():
 
     with pytest.warns(UserWarning, match="clip by the norm of one replica's shards.*ps.hf.Trainer"):
         run(body, 2)
+
+
+@has_fsdp
+@pytest.mark.slow
+def test_fully_shard_at_the_wrong_time_is_named():
+    def body(_):
+        from torch.distributed.fsdp import fully_shard
+
+        mesh, plan = ps.Mesh.from_shape((2, 1), ("data", "tensor")), {"0": ps.nn.Column()}
+        early, model = (nn.Sequential(nn.Linear(3, 8)) for _ in range(2))
+        with pytest.raises(ps.ShardError, match="call ps.parallelize first, then fully_shard"):
+            ps.parallelize(fully_shard(early, mesh=mesh.to_device_mesh()["data"]), mesh, plan)
+        before = torch.optim.SGD(ps.parallelize(model, mesh, plan).parameters(), lr=0.1)
+        with torch.no_grad():
+            fully_shard(model, mesh=mesh.to_device_mesh()["data"])(torch.ones(3))
+        for optimizer in (torch.optim.SGD(model.parameters(), lr=0.1), before):
+            with pytest.raises(ps.ShardError, match=r"right after fully_shard.*reshard\(\)"):
+                ps.training_model(model, optimizer, mesh)
+
+    run(body, 2, backend="gloo")
