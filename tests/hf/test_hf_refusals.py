@@ -190,3 +190,22 @@ def test_files_from_two_saves_are_refused(tmp_path):
         ps.hf.from_pretrained(Causal, tmp_path / "a", ps.Mesh([0]))
     with pytest.raises(ps.ShardError, match="are from two saves"):
         ps.load(tiny("llama"), tmp_path / "a")
+
+
+def test_a_weight_that_nothing_fills_gets_advice_that_can_be_followed(tmp_path):
+    class Unset(transformers.LlamaForCausalLM):
+        def __init__(self, config):
+            super().__init__(config)
+            self.scale = torch.nn.Parameter(torch.ones(3))
+
+    class Filled(Unset):
+        def _init_weights(self, module):
+            torch.nn.init.ones_(module.scale) if isinstance(module, Unset) else super()._init_weights(module)
+
+    def body(_):
+        with pytest.raises(ps.ShardError, match="scale a value; .* _init_weights of the model's class$"):
+            ps.hf.from_pretrained(Unset, tmp_path, line())
+        return ps.hf.from_pretrained(Filled, tmp_path, line()).scale.tolist()
+
+    tiny("llama").save_pretrained(tmp_path)
+    assert run(body, 2) == [[1, 1, 1]] * 2
