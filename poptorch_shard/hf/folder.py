@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import re
 from contextlib import ExitStack
 from functools import partial
 from pathlib import PurePath
@@ -38,9 +39,16 @@ class Listing(NamedTuple):
     contents: Mapping[str, Any] = {}  # the index's, or an adapter's config
 
 
+class _OnDisk(NamedTuple):
+    folder: str
+
+    def __call__(self, name: str) -> str | None:
+        return path if os.path.isfile(path := os.path.join(self.folder, name)) else None
+
+
 def in_folder(folder: str) -> Find:
     """Looks on the disk."""
-    return lambda name: path if os.path.isfile(path := os.path.join(folder, name)) else None
+    return _OnDisk(folder)
 
 
 def read_config(find: Find) -> dict[str, Any]:
@@ -62,6 +70,11 @@ def list_weights(find: Find, config: Mapping[str, Any], variant: str | None = No
     for name in names:
         if path := find(name):
             return list_index(find, name, path) if name.endswith(".json") else Listing({name: path})
+    present = os.listdir(find.folder or ".") if isinstance(find, _OnDisk) else []
+    for name in sorted(name for name in present if re.search(r"-\d{5}-of-\d{5}\.safetensors$", name)):
+        raise ShardValueError(
+            f"it has {name}, but not the {names[-1]} that lists such files; copy or download it again"
+        )
     raise ShardValueError(
         f"it has no {' or '.join(names)}; if it has .bin files, such as pytorch_model.bin: {_CONVERT}"
     )

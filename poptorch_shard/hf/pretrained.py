@@ -13,7 +13,17 @@ from ..layout.mesh import Mesh, as_mesh
 from ..nn.styles import Style
 from . import adapter_files, compat
 from .adapting import config_of
-from .folder import GENERATION_CONFIG, Find, Folder, Listing, in_folder, list_weights, read_config, refuse_quantised
+from .folder import (
+    CONFIG,
+    GENERATION_CONFIG,
+    Find,
+    Folder,
+    Listing,
+    in_folder,
+    list_weights,
+    read_config,
+    refuse_quantised,
+)
 from .weights import shard_and_fill
 
 _HUB_ARGUMENTS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
@@ -54,6 +64,7 @@ def from_pretrained(
 
         name, hub = os.fspath(name_or_folder), {key: kwargs.pop(key) for key in _HUB_ARGUMENTS if key in kwargs}
         access: dict[str, Any] = {key: hub[key] for key in ("cache_dir", "local_files_only", "token") if key in hub}
+        _finder(name, hub)  # which raises for a path that cannot be a name on the hub
         hub["revision"] = resolve_revision(name, hub.get("revision"), **access)  # so that all files are of one commit
         find = _finder(name, hub)
         refuse_quantised(stored := read_config(find))
@@ -63,6 +74,8 @@ def from_pretrained(
             with crew.about(f"the adapter {adapter}"):
                 adapter = crew.wait_for(partial(adapter_files.list_adapter, _finder(os.fspath(adapter), access)))
         adapter_config = None if adapter is None else config_of(adapter)
+        if not find(CONFIG) and kwargs.get("config") is None:
+            raise ShardValueError(f"it has no {CONFIG}; copy or download it again, or pass config=")
         kind = _class_for(auto_class, name, hub, kwargs) if compat.is_auto_class(auto_class) else auto_class
         config = kwargs["config"].to_dict() if hasattr(kwargs.get("config"), "to_dict") else stored
         refuse_quantised(config)
@@ -103,12 +116,16 @@ def _check_arguments(auto_class: Any, name: object, kwargs: dict[str, Any]) -> N
 
 
 def _finder(name: str, hub: dict[str, Any]) -> Find:
+    from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined, unused-ignore]
+
     if os.path.isdir(name):
         return in_folder(os.path.join(name, hub.get("subfolder") or ""))
     if os.path.exists(name):
         raise ShardValueError("it is a file; pass the model's folder, or build the model and use ps.load")
-    if os.path.isabs(name) or name.startswith("."):
-        raise FileNotFoundError(f"there is no folder at {name}")
+    try:
+        validate_repo_id(name)
+    except ValueError:
+        raise FileNotFoundError(f"there is no folder at {name}, and that cannot be a name on the hub") from None
     return partial(compat.find_on_hub, name, hub=hub)
 
 

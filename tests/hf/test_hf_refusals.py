@@ -209,3 +209,18 @@ def test_a_weight_that_nothing_fills_gets_advice_that_can_be_followed(tmp_path):
 
     tiny("llama").save_pretrained(tmp_path)
     assert run(body, 2) == [[1, 1, 1]] * 2
+
+
+@pytest.mark.parametrize("kind", [Causal, transformers.MixtralForCausalLM])
+def test_what_is_missing_is_named(kind, folder, monkeypatch):
+    def refused(name, words, error=ps.ShardError):
+        with pytest.raises(error, match=words):
+            ps.hf.from_pretrained(kind, name, ps.Mesh([0]))
+
+    monkeypatch.chdir(folder.parent)
+    for name in ("runs/first/model", "./modl", "my model"):
+        refused(name, f"no folder at {name}", FileNotFoundError)
+    (folder / INDEX).unlink()
+    refused(folder, f"it has {FILE}, but not the {INDEX}")
+    (folder / "config.json").unlink()
+    refused(folder, "it has no config.json")
