@@ -6,6 +6,7 @@ import json
 import os
 import re
 from contextlib import ExitStack
+from dataclasses import dataclass
 from functools import partial
 from pathlib import PurePath
 from typing import Any, Callable, Iterator, Mapping, NamedTuple, Optional
@@ -39,7 +40,8 @@ class Listing(NamedTuple):
     contents: Mapping[str, Any] = {}  # the index's, or an adapter's config
 
 
-class _OnDisk(NamedTuple):
+@dataclass(frozen=True)
+class _OnDisk:
     folder: str
 
     def __call__(self, name: str) -> str | None:

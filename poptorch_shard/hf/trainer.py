@@ -26,7 +26,7 @@ from ..nn.parameters import check_optimizer
 from ..nn.record import device_of
 from ..nn.streams import private_random
 from ..training.batches import Batch
-from ..training.gradients import data_mesh, reduce_gradients
+from ..training.gradients import reduce_gradients
 from ..training.guards import Guard
 from ..training.optimizers import check_fit
 from . import compat
@@ -37,7 +37,7 @@ from .loaders import Batches
 from .loading import load
 from .parts import Part, shares_of
 from .saving import save_pretrained
-from .trainer_checks import check_arguments, mesh_of
+from .trainer_checks import check_arguments, data_line, mesh_of
 
 OPTIMIZER = "optimizer.safetensors"
 
@@ -54,19 +54,20 @@ class Trainer(compat.base_class("transformers", "Trainer")):  # type: ignore[mis
         from transformers import TrainingArguments
 
         self._mesh = mesh_of(model)
-        self._data = data_mesh(model, self._mesh, "data")
+        self._data = data_line(model, self._mesh)
         args = TrainingArguments("tmp_trainer") if args is None else args
         check_arguments(args, exchange_over(self._mesh, [args.seed, args.data_seed]))
         self._parts: deque[Part] = deque()
         position = self._mesh.ranks.index(current().rank)
         args = compat.for_one_process(args, position, self._mesh.size(), device_of(model))
+        if args.data_seed is None:  # the sampler would take the generator's seed, in which our streams keep a count
+            args.data_seed = args.seed
         super().__init__(model, args, *more, **options)
 
     def create_accelerator_and_postprocess(self) -> None:
         """Make an accelerator that communicates over the mesh."""
         super().create_accelerator_and_postprocess()
-        seed = self.args.seed if self.args.data_seed is None else self.args.data_seed
-        MeshAccelerator.adopt(self.accelerator, self.model, self._mesh, self._data, seed)
+        MeshAccelerator.adopt(self.accelerator, self.model, self._mesh, self._data, self.args.data_seed)
 
     # Training
 

@@ -11,7 +11,7 @@ from ..collectives.errors import ReplicaMismatchError, ShardTypeError, ShardValu
 from ..layout.mesh import Mesh
 from ..nn.record import record_of
 from ..plans.meta import refuse_meta
-from ..training.gradients import reduces_in_backward
+from ..training.gradients import data_mesh, reduces_in_backward
 
 # Settings that must be off, and why.
 _REFUSED = {
@@ -48,6 +48,17 @@ def mesh_of(model: Any) -> Mesh:
         )
     refuse_meta(model)
     return mesh
+
+
+def data_line(model: nn.Module, mesh: Mesh) -> Mesh | None:
+    """The mesh's axis "data", if it has more than one replica."""
+    try:
+        return data_mesh(model, mesh, "data")
+    except ShardValueError as error:
+        raise ShardValueError(
+            f'ps.hf.Trainer deals batches over the axis "data", and the model must be sharded over the others, but its '
+            f"mesh is {mesh}; use Mesh.from_shape((data, tensor), ('data', 'tensor'))"
+        ) from error
 
 
 def check_arguments(args: Any, seeds: Sequence[Any]) -> None:

@@ -86,8 +86,9 @@ def parallelize(model: M, mesh: Mesh, plan: Mapping[str, Style] | None = None, *
             mark_replaced(parameter, full_name(path, name))
     with adapted.set_aside(model, layers):
         _finish(model)
-    core: nn.Module = core_of(model) if is_peft(model, "model") else model  # what `merge_and_unload` leaves
-    for each in [model] if core is model else [model, core]:
+    core = core_of(model) if is_peft(model, "model") else model  # what `merge_and_unload` leaves
+    roots: list[nn.Module] = [model] if core is model else [model, core]
+    for each in roots:
         check_before_loading(each)
         add_to_note(each, mesh=mesh, axis=line, is_for_sizing=is_for_sizing(model, mesh))
     if has_meta(model):

@@ -99,6 +99,16 @@ def test_lora_with_accumulation_clipping_and_a_short_last_batch(shape, tmp_path)
     assert_trains_as_plain(adapted, shape, tmp_path, **settings)
 
 
+@pytest.mark.slow
+def test_a_second_run_shuffles_as_plain_trainers_does(tmp_path):
+    def twice(shape):
+        (trainer := build(adapted, shape, tmp_path)).evaluate()
+        trainer.train()
+        return outcome(trainer)
+
+    assert_agree(run(lambda _: twice((2, 2)), 4), twice(None))
+
+
 def classes(count):
     return [{**row, "labels": row["input_ids"][0] % 2} for row in samples(count)]
 
@@ -345,6 +355,8 @@ def test_replicas_that_differ_are_refused(tmp_path):
     def body(group):
         with pytest.raises(ps.ShardError, match=r"different \[seed, data_seed\]"):
             build(adapted, (1, 2), tmp_path, seed=group.rank)
+        with pytest.raises(ps.ShardError, match='deals batches over the axis "data"'):
+            ps.hf.Trainer(ps.parallelize(adapted(), ps.Mesh.from_shape((2, 1), NAMES), axis="data"))
         with pytest.raises(ps.ShardError, match="passed different batches"):
             build(adapted, (1, 2), tmp_path, train=samples(6, seed=group.rank)).train()
         with pytest.raises(ps.ShardError, match=r"call super\(\).training_step"):
