@@ -22,6 +22,8 @@ def execute(page, capsys, downloading):
     scope, count = {"__name__": "__main__"}, 0
     for need, code, shown in BLOCK.findall(page.read_text()):
         if (need == "downloads a model") == downloading:
+            if need == "needs peft":
+                pytest.importorskip("peft")
             with poptorch_double() if need == "needs poptorch" else contextlib.nullcontext():
                 exec(compile(code, str(page), "exec"), scope)
             for name in re.findall(r"^def (test_\w+)", code, re.MULTILINE):

@@ -84,7 +84,10 @@ def differences(pinned, current):
 
 
 def test_the_public_surface_is_the_pinned_one():
-    found = differences((FIXTURES / "public_api.txt").read_text().splitlines(), surface())
+    pinned = (FIXTURES / "public_api.txt").read_text()
+    if ps.hf.Trainer.__base__ is object:  # transformers is not installed
+        pinned = pinned.replace(", is a Trainer", "")
+    found = differences(pinned.splitlines(), surface())
     assert not found, "\n" + "\n".join(found)
 
 
