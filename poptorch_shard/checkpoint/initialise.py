@@ -18,6 +18,7 @@ from ..collectives import compat
 from ..collectives.cuts import slices
 from ..collectives.errors import ShardValueError
 from ..nn import fsdp
+from ..nn.adapters import adapter_configs, is_peft
 from ..nn.empty import is_unset, mark_unset
 from ..nn.record import full_name, record_of
 from ..plans.meta import named_tensors
@@ -106,6 +107,7 @@ class _Walk:
         self._dense: dict[Tensor, Tensor] = {}  # in the current call
         self._ignored: set[Tensor] = set()  # tensors whose changes in the current call are dropped
         self._written: set[Tensor] = set()
+        self._adapters = adapter_configs(model)
         self.unset = set(wanted)
         self.used: list[OnDemand] = []
         self.reset: dict[Tensor, int] = {}
@@ -127,8 +129,18 @@ class _Walk:
                     self.reset[tensor] = self.reset.get(tensor, 0) + count
             elif self._init is None and own & self.unset:
                 self._call(_reset, module, own - self.unset)
+            if self._init is None and is_peft(module, "lora"):
+                self._call(self._start_adapters, module, set())
         self._met |= own
         return self._is_needed[module]
+
+    def _start_adapters(self, layer: Any) -> None:
+        """To the model's own initialiser a LoRA layer's factors are two more layers, but their product must be 0."""
+        for name in (*layer.lora_A, *layer.lora_embedding_A):
+            method = getattr(self._adapters.get(name), "init_lora_weights", True)
+            if method not in (True, False, "gaussian"):
+                raise ShardValueError(f"it cannot run init_lora_weights={method!r}; use the default, or pass init=")
+            layer.reset_lora_parameters(name, method)
 
     def make(self, tensor: Tensor) -> Tensor:
         """The dense form of one of the model's tensors, for the current call."""

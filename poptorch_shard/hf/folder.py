@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import json
 import os
+import re
 from contextlib import ExitStack
+from dataclasses import dataclass
 from functools import partial
 from pathlib import PurePath
 from typing import Any, Callable, Iterator, Mapping, NamedTuple, Optional
@@ -22,6 +24,7 @@ from .deferred import Deferred, deferred
 
 CONFIG, GENERATION_CONFIG = "config.json", "generation_config.json"
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
+SAVE_ID = "poptorch_shard_save"  # in the metadata of each of several files: a random name for their save
 _MAX_JSON_BYTES = 100_000_000
 _CONVERT = "nothing is unpickled here, so load the model once with transformers, and call its save_pretrained"
 _DEQUANTISE = "only plain weights can be sharded, so use the original model's, or dequantise and save these first"
@@ -34,17 +37,25 @@ class Listing(NamedTuple):
 
     paths: dict[str, str]  # by the file's name
     index_name: str = ""
-    contents: Mapping[str, Any] = {}  # the index's
+    contents: Mapping[str, Any] = {}  # the index's, or an adapter's config
+
+
+@dataclass(frozen=True)
+class _OnDisk:
+    folder: str
+
+    def __call__(self, name: str) -> str | None:
+        return path if os.path.isfile(path := os.path.join(self.folder, name)) else None
 
 
 def in_folder(folder: str) -> Find:
     """Looks on the disk."""
-    return lambda name: path if os.path.isfile(path := os.path.join(folder, name)) else None
+    return _OnDisk(folder)
 
 
 def read_config(find: Find) -> dict[str, Any]:
     """The folder's config as it is stored, or an empty one."""
-    return _read_json(CONFIG, path) if (path := find(CONFIG)) else {}
+    return read_json(CONFIG, path) if (path := find(CONFIG)) else {}
 
 
 def refuse_quantised(config: Mapping[str, Any]) -> None:
@@ -61,6 +72,11 @@ def list_weights(find: Find, config: Mapping[str, Any], variant: str | None = No
     for name in names:
         if path := find(name):
             return list_index(find, name, path) if name.endswith(".json") else Listing({name: path})
+    present = os.listdir(find.folder or ".") if isinstance(find, _OnDisk) else []
+    for name in sorted(name for name in present if re.search(r"-\d{5}-of-\d{5}\.safetensors$", name)):
+        raise ShardValueError(
+            f"it has {name}, but not the {names[-1]} that lists such files; copy or download it again"
+        )
     raise ShardValueError(
         f"it has no {' or '.join(names)}; if it has .bin files, such as pytorch_model.bin: {_CONVERT}"
     )
@@ -68,7 +84,7 @@ def list_weights(find: Find, config: Mapping[str, Any], variant: str | None = No
 
 def list_index(find: Find, index_name: str, path: str) -> Listing:
     """The files that an index names."""
-    contents = _read_json(index_name, path)
+    contents = read_json(index_name, path)
     places = contents.get("weight_map")
     if not isinstance(places, dict) or not places:
         raise ShardValueError(f"{index_name} is no index of weights, since it has no weight_map; pass a model's folder")
@@ -93,7 +109,8 @@ def _checked(source: str, name: object, endings: tuple[str, ...]) -> str:
     return name
 
 
-def _read_json(name: str, path: str) -> dict[str, Any]:
+def read_json(name: str, path: str) -> dict[str, Any]:
+    """The object in the file `name`, which is at `path`."""
     with open(path, "rb") as file:
         if (size := os.fstat(file.fileno()).st_size) > _MAX_JSON_BYTES:
             raise ShardValueError(f"{name} has {size} bytes, above the limit of {_MAX_JSON_BYTES}; use another copy")
@@ -131,6 +148,7 @@ class Folder:
         for name, path in listing.paths.items() if len(listing.paths) > 1 else ():
             if os.stat(path).st_ino != self.readers[name].stamp[0]:  # so the files may be of two saves
                 raise ShardError(f"{name} was replaced while the files were opened; load them again")
+        self._refuse_two_saves()
         self._compare(listing)
         for name, reader in self.readers.items():
             with crew.about(name):
@@ -156,6 +174,11 @@ class Folder:
     def _fetch(self, key: str, out: Tensor, box: Box) -> Iterator[int]:
         with self._crew.about(self.places[key]):
             yield from self.readers[self.places[key]].read_into(out, key, box)
+
+    def _refuse_two_saves(self) -> None:
+        saves = {file.metadata[SAVE_ID]: name for name, file in self.readers.items() if SAVE_ID in file.metadata}
+        if len(saves) > 1:
+            raise ShardValueError(f"{' and '.join(list(saves.values())[:2])} are from two saves; use files of one save")
 
     def _compare(self, listing: Listing) -> None:
         listed = listing.contents.get("weight_map", {})

@@ -180,3 +180,47 @@ def test_bad_arguments_are_named(folder):
                 ps.hf.from_pretrained(*arguments)
 
     run(body, 2)
+
+
+def test_files_from_two_saves_are_refused(tmp_path):
+    for name in "ab":
+        ps.hf.save_pretrained(tiny("llama"), tmp_path / name, max_shard_size="10KB")
+    shutil.copy(file_of(tmp_path / "b"), tmp_path / "a")
+    with pytest.raises(ps.ShardError, match=f"{FILE} and {FILE} are from two saves"):
+        ps.hf.from_pretrained(Causal, tmp_path / "a", ps.Mesh([0]))
+    with pytest.raises(ps.ShardError, match="are from two saves"):
+        ps.load(tiny("llama"), tmp_path / "a")
+
+
+def test_a_weight_that_nothing_fills_gets_advice_that_can_be_followed(tmp_path):
+    class Unset(transformers.LlamaForCausalLM):
+        def __init__(self, config):
+            super().__init__(config)
+            self.scale = torch.nn.Parameter(torch.ones(3))
+
+    class Filled(Unset):
+        def _init_weights(self, module):
+            torch.nn.init.ones_(module.scale) if isinstance(module, Unset) else super()._init_weights(module)
+
+    def body(_):
+        with pytest.raises(ps.ShardError, match="scale a value; .* _init_weights of the model's class$"):
+            ps.hf.from_pretrained(Unset, tmp_path, line())
+        return ps.hf.from_pretrained(Filled, tmp_path, line()).scale.tolist()
+
+    tiny("llama").save_pretrained(tmp_path)
+    assert run(body, 2) == [[1, 1, 1]] * 2
+
+
+@pytest.mark.parametrize("kind", [Causal, transformers.MixtralForCausalLM])
+def test_what_is_missing_is_named(kind, folder, monkeypatch):
+    def refused(name, words, error=ps.ShardError):
+        with pytest.raises(error, match=words):
+            ps.hf.from_pretrained(kind, name, ps.Mesh([0]))
+
+    monkeypatch.chdir(folder.parent)
+    for name in ("runs/first/model", "./modl", "my model"):
+        refused(name, f"no folder at {name}", FileNotFoundError)
+    (folder / INDEX).unlink()
+    refused(folder, f"it has {FILE}, but not the {INDEX}")
+    (folder / "config.json").unlink()
+    refused(folder, "it has no config.json")
