@@ -76,6 +76,10 @@ class Sections(Shard):
             dense = torch.cat([self.assemble(own, dim) for own in pieces], dim)
         return apply(Collective("slice", Cut(dim, self.sizes)), dense, group)
 
+    def slice_constant(self, dense: Tensor, dim: int, anchor: Tensor, group: ActiveGroup) -> Tensor:
+        """As `slice`, for a tensor that may depend on no input or weight. A trace would cut that once for all."""
+        return self.slice(torch.where(group.index(anchor) >= 0, dense, dense) if group.is_traced else dense, dim, group)
+
     def mask(self, x: Tensor, anchor: Tensor, group: ActiveGroup, fill: float = 0.0) -> Tensor:
         """`x` with `fill` in the padding of its last dim, which so gets no gradient either."""
         if not self.padded:

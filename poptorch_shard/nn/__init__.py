@@ -1,5 +1,6 @@
 """Sharded layers, and the styles that a plan for `ps.parallelize` is made of."""
 
+from .heads import Heads
 from .layers import ColumnParallelLinear, RowParallelLinear, VocabParallelEmbedding
 from .linear_loss import linear_cross_entropy
 from .loss import cross_entropy
@@ -10,6 +11,7 @@ from .styles import Column, Row, Vocab, sum_gradients
 __all__ = [
     "Column",
     "ColumnParallelLinear",
+    "Heads",
     "Row",
     "RowParallelLinear",
     "Vocab",

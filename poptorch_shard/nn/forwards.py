@@ -1,0 +1,42 @@
+"""Running a module's own `forward` inside one of ours, or with other tensors in the place of its parameters."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any, Callable
+
+from torch import Tensor, nn
+
+from .patches import override
+
+
+class _Forward(partial):  # type: ignore[type-arg]
+    """Shows `inspect.signature` the module's own arguments, by which other tools choose what to pass."""
+
+    @property
+    def __wrapped__(self) -> Any:
+        module, inner = self.args[:2]
+        return inner or type(module).forward.__get__(module)
+
+
+def wrap_forward(module: nn.Module, function: Callable[..., Any], *settings: object) -> None:
+    """Make `function(module, inner, *settings, *args, **kwargs)` the `forward`. `call_inner` runs the former one."""
+    override(module, "forward", _Forward(function, module, vars(module).get("forward"), *settings))
+
+
+def call_inner(module: Any, inner: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """What `module` did before `wrap_forward`."""
+    return type(module).forward(module, *args, **kwargs) if inner is None else inner(*args, **kwargs)
+
+
+def call_with(module: Any, tensors: dict[str, Tensor], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """The `forward` of the module's class, which finds `tensors` under their names. The module does not change."""
+    return type(module).forward(_View(module, tensors) if tensors else module, *args, **kwargs)
+
+
+class _View:
+    def __init__(self, module: nn.Module, tensors: dict[str, Tensor]) -> None:
+        self._module, self._tensors = module, tensors
+
+    def __getattr__(self, name: str) -> Any:
+        return self._tensors[name] if name in self._tensors else getattr(self._module, name)

@@ -1,0 +1,197 @@
+"""`Heads`, which tells hand-written attention how many heads a replica has, and what one without any runs."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from fractions import Fraction
+from functools import partial
+from typing import Any, NoReturn, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from ..collectives.errors import ShardTypeError, ShardValueError
+from ..layout.mesh import Mesh, is_running
+from .layers import ColumnParallelLinear, RowParallelLinear
+from .multihead import ParallelMultiheadAttention
+from .patches import around_calls, override
+
+_Shares = Sequence[Fraction]  # each replica's part of the heads
+_is_compiling = getattr(getattr(torch, "compiler", None), "is_compiling", bool)  # from torch 2.3
+
+
+@dataclass(frozen=True, init=False)
+class Heads:
+    """A style for an attention module: shrinks the ints `attributes` to this replica's share of the heads.
+
+    The share is that of the module's column layers, so the plan must split those too. An `nn.MultiheadAttention`
+    needs only `Heads()`.
+
+    Args:
+        input_width: whether the input's shape gives the share too, for code such as `B, T, C = x.size()` followed by
+            `C // self.n_head`. By default it does if one of `attributes` equals the input's width.
+    """
+
+    attributes: tuple[str, ...]
+    input_width: bool | None
+
+    def __init__(self, *attributes: str, input_width: bool | None = None) -> None:
+        if not all(isinstance(name, str) for name in attributes):
+            raise ShardTypeError(f'Heads takes the names of attributes, as in Heads("n_head"), got {attributes}')
+        object.__setattr__(self, "attributes", attributes)
+        object.__setattr__(self, "input_width", input_width)
+
+    def __call__(self, module: nn.Module, mesh: Mesh) -> nn.Module:
+        if isinstance(module, nn.MultiheadAttention):
+            if self.attributes or self.input_width:
+                raise ShardValueError(f"nn.MultiheadAttention needs no arguments; use Heads(), not {self}")
+            return ParallelMultiheadAttention.from_dense(module, replication_factor=mesh)
+        values = {name: _int_of(module, name) for name in self.attributes}
+        columns = [m for m in module.modules() if isinstance(m, ColumnParallelLinear) and not m.gather_output]
+        shares = _shares_of_heads(columns, values)
+        columns = [column for column in columns if _shares_of(column) == shares]
+        held = shares[own_position(mesh)]
+        for name, value in values.items():
+            override(module, name, int(value * (held or max(shares))))
+        for layer in () if held else module.modules():
+            if layer in columns:
+                add_blank_head(layer, max(layer.shares.sizes))
+            elif isinstance(layer, RowParallelLinear) and layer.input_is_sharded and _shares_of(layer) == shares:
+                drop_blank_head(layer)
+        width = columns[0].in_features
+        if self.input_width or (self.input_width is None and width in values.values()):
+            if any((width * share).denominator > 1 for share in shares):
+                raise ShardValueError(f"the input's {width} features make no whole heads; leave out input_width")
+            around_calls(module, before=partial(_narrow_input, width, int(width * (held or max(shares)))))
+            for part in list(module.modules())[1:]:
+                around_calls(part, before=_whole_input)
+        return module
+
+
+def own_position(mesh: Mesh) -> int:
+    """The member whose shapes this process has. With no replicas running, as on the IPU, that is the first."""
+    return mesh.rank if is_running(mesh) else 0
+
+
+def _int_of(module: nn.Module, name: str) -> int:
+    ints = {key: value for key, value in vars(module).items() if type(value) is int}
+    value = getattr(module, name, None)
+    if type(value) is not int or isinstance(getattr(type(module), name, None), property):
+        raise ShardValueError(
+            f"Heads cannot set {name!r}, which is no int attribute of this {type(module).__name__}; it has {ints}"
+        )
+    return value
+
+
+def _shares_of(layer: Any) -> _Shares | None:
+    """Each replica's part of the layer, if that is the same in all its sections."""
+    found = {tuple(Fraction(size, sum(sizes)) for size in sizes) for sizes in layer.shares.sections}
+    return found.pop() if len(found) == 1 else None
+
+
+def _shares_of_heads(columns: list[ColumnParallelLinear], values: dict[str, int]) -> _Shares:
+    """The one split that leaves all the `values` whole numbers. The module may hold an MLP too."""
+    if not columns:
+        raise ShardValueError("Heads found no column layer in it; give its projections Column(unit=head size)")
+    splits = {shares for shares in map(_shares_of, columns) if shares is not None}
+    fitting = [s for s in splits if all((value * share).denominator == 1 for value in values.values() for share in s)]
+    if len(fitting) != 1:
+        layers = ", ".join(dict.fromkeys(" + ".join(map(str, column.shares.sections)) for column in columns))
+        raise ShardValueError(
+            f"its column layers are split in {layers}, and {'several' if fitting else 'none'} of those make whole "
+            f"shares of {values}; set each layer's unit to the features of one head, or of one group of heads that "
+            "share keys, and name the count of those"
+        )
+    return fitting[0]
+
+
+# Attention code cannot count on zero heads: its cache would think that it is empty. So a replica without any runs
+# one head of zeros, and drops the result.
+
+
+def add_blank_head(column: nn.Module, width: int) -> None:
+    """Make a layer whose output has no features return `width` zeros."""
+    around_calls(column, after=partial(_blank_output, width))
+
+
+def blank_head(empty: Tensor, width: int) -> Tensor:
+    """Zeros in the place of an empty last dim, through which backward still reaches it."""
+    return empty.sum(-1, keepdim=True) + empty.new_zeros(width)
+
+
+def _blank_output(width: int, layer: nn.Module, _: object, output: Tensor) -> Any:
+    return blank_head(output, width)
+
+
+def drop_blank_head(row: nn.Module) -> None:
+    """Make a row layer that has no features ignore those that it gets."""
+    around_calls(row, before=_no_features)
+
+
+def _no_features(layer: nn.Module, inputs: tuple[Tensor, ...]) -> Any:
+    return inputs[0][..., :0]
+
+
+# What `input_width` does.
+
+
+class _Width(int):
+    """A share of the input's width. It serves for shapes, but a scale that came from it would be wrong."""
+
+    def _refuse(self, *_: object) -> NoReturn:
+        raise ShardValueError(
+            "under ps.nn.Heads the input's last dim reads as this replica's share, so it cannot give a scale; "
+            "take the scale from the head size, or use Heads(..., input_width=False)"
+        )
+
+    __pow__ = __float__ = _refuse
+
+
+class _Narrowed:
+    """All of the input, whose shape shows Python code a narrower last dim. What torch makes of it is plain."""
+
+    whole: Tensor
+    width: int
+
+    @property
+    def shape(self) -> Any:
+        return (*self.whole.shape[:-1], self.width)
+
+    def size(self, dim: int | None = None) -> Any:
+        return self.shape if dim is None else self.shape[dim]
+
+
+class _NarrowedTensor(_Narrowed, Tensor):  # type: ignore[override]
+    __torch_function__ = nn.Parameter.__torch_function__
+
+
+class _NarrowedForDynamo(_Narrowed):
+    """No tensor, since Dynamo would believe its shape."""
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.whole, name)
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return func(*_whole_input(None, args), **(kwargs or {}))
+
+    def __add__(self, other: Tensor) -> Tensor:
+        return self.whole + other
+
+    def __mul__(self, other: Tensor) -> Tensor:
+        return self.whole * other
+
+    def __getitem__(self, index: Any) -> Tensor:
+        return self.whole[index]
+
+
+def _narrow_input(dense: int, own: int, module: nn.Module, args: tuple[Any, ...]) -> Any:
+    if not args or not isinstance(args[0], Tensor) or args[0].shape[-1:] != (dense,):
+        return args
+    narrowed = _NarrowedForDynamo() if _is_compiling() else args[0].as_subclass(_NarrowedTensor)
+    narrowed.whole, narrowed.width = args[0], own if _is_compiling() else _Width(own)
+    return (narrowed, *args[1:])
+
+
+def _whole_input(module: object, args: tuple[Any, ...]) -> Any:
+    return tuple(x.whole if isinstance(x, _Narrowed) else x for x in args)
