@@ -1,41 +1,118 @@
-"""Derives a plan from a transformers model's own description of itself, without importing transformers."""
+"""Finds a plan, without importing transformers: first a model's own `tp_plan`, then the blocks that we know."""
 
 from __future__ import annotations
 
 import copy
 import warnings
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import partial
-from typing import Any, Iterator
+from typing import Any, Iterator, NoReturn
 
 import torch
 from torch import Tensor, nn
 
-from ..collectives.compat import own_parameters
-from ..collectives.errors import ShardValueError
-from ..layout.mesh import Mesh, is_running
-from ..layout.placements import even_sizes
+from ..collectives.compat import own_modules, own_parameters
+from ..collectives.errors import ShardError, ShardTypeError, ShardValueError
+from ..layout.mesh import Mesh
 from ..nn.dense import can_split, check_methods, features, is_plain
 from ..nn.patches import override
 from ..nn.record import full_name
-from ..nn.styles import Column, Row, Style, Vocab, sum_gradients
+from ..nn.styles import Style, Vocab, sum_gradients
 from . import families
+from .by_heads import Attention, LatentKey, Linear
 from .causal_loss import split_causal_loss
+from .checks import class_name
+from .known_blocks import block_form, experts_block, experts_style, family_block, origin
 from .paths import Paths, ancestors, naming
+from .plain_torch import torch_block
+from .pretrained import is_pretrained
 
 
 def default_plan(model: nn.Module) -> dict[str, Style]:
     """A style for each module to shard, by its exact path."""
     plan: dict[str, Style] = {}
+    named: set[str] = set()  # the layers that a model's own plan has decided on, even if that was to leave them whole
     for prefix, part in _pretrained_parts(model, ""):
-        plan.update({full_name(prefix, path).rstrip("."): style for path, style in _plan_of(part).items()})
+        names = _names_of(part)
+        plan.update(_under(prefix, _plan_of(part, names)))
+        named.update(full_name(prefix, path) for path in names)
+    modules = dict(model.named_modules())
+    blocks, whole = _known_blocks(modules, named)
+    plan.update(blocks)
     if not plan:
+        found = f"it has no tp_plan, and {_why_whole(whole, modules)}" if whole else "it has no tp_plan or known blocks"
         raise ShardValueError(
-            f"no plan is known for {type(model).__name__}: it is none of {', '.join(families.PLANS)} and has no "
-            'tp_plan. Pass one, as in plan={"*.up": ps.nn.Column(), "*.down": ps.nn.Row()}'
+            f"no plan is known for {type(model).__name__} ({class_name(type(model))}): {found}. Pass a plan, as in "
+            'plan={"*.up": ps.nn.Column(), "*.down": ps.nn.Row()}'
         )
+    if whole:
+        warnings.warn(_why_whole(whole, modules), stacklevel=3)
+    for prefix, part in _listed_models(model, ""):
+        plan = {**_vocabulary(part, modules, {}), prefix: _finish_listed, **plan}
     return plan
+
+
+def _under(prefix: str, plan: dict[str, Style]) -> dict[str, Style]:
+    return {full_name(prefix, path).rstrip("."): style for path, style in plan.items()}
+
+
+def _known_blocks(modules: dict[str, nn.Module], named: set[str]) -> tuple[dict[str, Style], dict[str, str]]:
+    """The styles for the blocks that have no `named` layer, and by path, why others of them stay whole."""
+    blocks: dict[str, dict[str, Style]] = {}
+    whole: dict[str, str] = {}
+    for path, module in modules.items():
+        form = block_form(module)
+        if form is not None and any(full_name(path, layer) in named for layer in (*form.columns, form.row)):
+            continue
+        try:
+            block = torch_block(module) or experts_block(module) or family_block(module)
+            if "" in block and path.rpartition(".")[2] == families.WRAPPED:
+                raise ShardTypeError("the adapter around it reads its weights")
+            if isinstance(module, nn.MultiheadAttention) and not path:
+                raise ShardTypeError("the model itself cannot be replaced in place; make it the child of a module")
+            blocks[path] = block
+        except ShardError as error:
+            whole[path] = str(error)
+    # T5's first layer makes the position bias for all the others, so they must have the same heads.
+    tables = (m for m in modules.values() if any(name in own_modules(m) for name in families.PER_HEAD_TENSORS))
+    stuck = {origin(module)[1] for module in tables} & {origin(modules[path])[1] for path in whole} - {None}
+    for path in [path for path, block in blocks.items() if block and origin(modules[path])[1] in stuck]:
+        del blocks[path]
+        whole[path] = "it shares its position bias with attention that stays whole"
+    return {path: style for prefix, block in blocks.items() for path, style in _under(prefix, block).items()}, whole
+
+
+def _why_whole(whole: dict[str, str], modules: dict[str, nn.Module]) -> str:
+    by_reason: dict[tuple[str, str], list[str]] = {}
+    for path, reason in whole.items():
+        by_reason.setdefault((class_name(type(modules[path])), reason), []).append(path or "the model")
+    return ". ".join(
+        f"{first} ({kind}){f', like {len(others)} more,' * bool(others)} stays whole on every replica: {reason}"
+        for (kind, reason), (first, *others) in by_reason.items()
+    )
+
+
+def _listed_models(module: nn.Module, path: str) -> Iterator[tuple[str, nn.Module]]:
+    """The models of listed families, except inside one of another family, which may read their embeddings."""
+    family = origin(module)[0] if is_pretrained(module) else None
+    if family in families.LISTED and family not in families.WHOLE_VOCABULARY:
+        yield path, module
+    if family is None or family in families.LISTED:
+        for name, child in module.named_children():
+            yield from _listed_models(child, full_name(path, name))
+
+
+def _finish_listed(model: Any, mesh: Mesh) -> nn.Module:
+    for method, option in families.NEED_ALL_HEADS.items():
+        if hasattr(model, method) and mesh.size() > 1:
+            override(model, method, partial(_refuse_all_heads, option))
+    return split_causal_loss(model, mesh)  # type: ignore[no-any-return]
+
+
+def _refuse_all_heads(option: str, *args: object, **kwargs: object) -> NoReturn:
+    raise ShardValueError(
+        f"{option} needs the attention weights of all heads, and a replica has only its own; use the dense model"
+    )
 
 
 def _pretrained_parts(module: nn.Module, path: str) -> Iterator[tuple[str, nn.Module]]:
@@ -55,30 +132,57 @@ def _styles_of(model: nn.Module) -> dict[str, str]:
     return dict(styles or {f"*{pattern}": style for pattern, style in base.items()})
 
 
-def _plan_of(model: nn.Module) -> dict[str, Style]:
+def _names_of(model: nn.Module) -> dict[str, str]:
+    """The style that the model's own plan names for each path. We know better for experts and attention sinks."""
     styles, modules = _styles_of(model), dict(model.named_modules())
-    plan: dict[str, Style] = {}
-    attention: dict[str, Style] = {}
     paths = [*modules, *dict(model.named_parameters())]
     index = Paths(paths)
     names = {path: styles[pattern] for pattern in reversed(styles) for path in index.matching(pattern)}  # first wins
-    for path in filter(names.__contains__, paths):
-        name = names[path]
+    experts = {path for path, module in modules.items() if experts_style(module)}
+    named = (path for path in paths if path in names and path.rpartition(".")[2] not in families.PER_HEAD_TENSORS)
+    return {path: names[path] for path in named if experts.isdisjoint([path, *ancestors(path)])}
+
+
+def _without_lone_rows(names: dict[str, str], modules: dict[str, nn.Module]) -> dict[str, str]:
+    """Leave out the attention modules in which the plan names only a row layer, as it may in a hybrid model."""
+    by_owner: dict[str, list[str]] = {}
+    for path in filter(modules.__contains__, names):
+        for owner in _attention_around(path, modules)[:1]:
+            by_owner.setdefault(owner, []).append(path)
+    whole = {
+        owner: "the model's plan names its row layer, but no column layer"
+        for owner, paths in by_owner.items()
+        if {names[path] for path in paths} == {"rowwise"}
+    }
+    if whole:
+        warnings.warn(_why_whole(whole, modules), stacklevel=5)
+    left_out = {path for owner in whole for path in by_owner[owner]}
+    return {path: name for path, name in names.items() if path not in left_out}
+
+
+def _plan_of(model: nn.Module, names: dict[str, str]) -> dict[str, Style]:
+    modules = dict(model.named_modules())
+    plan: dict[str, Style] = {}
+    attention: dict[str, Style] = {}
+    for path, name in _without_lone_rows(names, modules).items():
         if name not in families.STYLES or path not in modules:
             raise ShardValueError(
-                f"the model's tp_plan gives {path} the style {name!r}, which is not supported for it; pass your "
-                f"own plan. Modules may have: {', '.join(families.STYLES)}"
+                f"the tp_plan of {class_name(type(model))} gives {path} the style {name!r}, which is not supported "
+                f"for it; pass your own plan. Modules may have: {', '.join(families.STYLES)}"
             )
         kind, options = families.STYLES[name]
         if kind == "sum gradients":
             plan[path] = sum_gradients
-        elif kind != "vocabulary":
+        elif kind == "latent key":
+            with naming(path):
+                reader = modules[full_name(path.rpartition(".")[0], families.LATENT_READER)]
+                plan[path] = LatentKey(features(reader)[0])
+        elif kind in ("column", "row"):
             # If attention gathers its inputs, it runs replicated and heads do not matter.
             owners = [] if set(options) - {"fused"} else _attention_around(path, modules)
-            config = getattr(modules[owners[-1]], "config", None) if owners else None
-            heads = _head_count(path, config, getattr(model, "config", None)) if owners else None
-            plan[path] = _Linear(kind, dict(options), heads)
-            attention.update({owner: partial(_shrink_attention, heads) for owner in owners if heads})
+            heads = _head_count(path, modules[owners[-1]], model) if owners else None
+            plan[path] = Linear(kind, dict(options), heads)
+            attention.update({owner: _attention_style(modules[owner], heads) for owner in owners if heads})
     _settle_bystanders(modules, plan, attention)
     vocabulary = _vocabulary(model, modules, plan)
     loss: dict[str, Style] = {"": split_causal_loss} if vocabulary and hasattr(model, "get_output_embeddings") else {}
@@ -89,7 +193,7 @@ def _settle_bystanders(modules: dict[str, nn.Module], plan: dict[str, Style], at
     """Deal with the parameters that the plan leaves out, in blocks where they may act on split features."""
     units: dict[str, int] = {}  # by block, the fewest features that stay together
     for path, style in plan.items():
-        if isinstance(style, _Linear) and style.kind == "column" and "gather_output" not in style.options:
+        if isinstance(style, Linear) and style.kind == "column" and "gather_output" not in style.options:
             with naming(path):
                 block, unit = path.rpartition(".")[0], style.unit(modules[path])
             units[block] = min(units.get(block, unit), unit)
@@ -97,10 +201,14 @@ def _settle_bystanders(modules: dict[str, nn.Module], plan: dict[str, Style], at
     for block, unit in units.items():
         below = index.starting(f"{block}.")
         inside = {path for path in below if path in plan}
+        settled: tuple[str, ...] = (
+            families.LATENT_MODULES if any(isinstance(plan[path], LatentKey) for path in inside) else ()
+        )
+        settled += getattr(attention.get(block), "parameters", ())
         unknown = []
         for name, parameter in modules[block].named_parameters(prefix=block):
             child = name[len(block) + 1 :].partition(".")[0]
-            if not inside.isdisjoint(ancestors(name)):
+            if child in settled or not inside.isdisjoint(ancestors(name)):
                 continue
             small = parameter.ndim <= 1 and parameter.numel() <= unit
             if small and child in families.PER_HEAD_MODULES and f"{block}.{child}" in modules:
@@ -112,7 +220,9 @@ def _settle_bystanders(modules: dict[str, nn.Module], plan: dict[str, Style], at
         problem = f"the model's plan does not say whether {unknown[0]} acts on split features"
         if not any(getattr(plan[path], "kind", None) == "row" for path in inside):
             raise ShardValueError(f"{problem}; pass your own plan")
-        warnings.warn(f"{problem}, so {block} stays whole on every replica", stacklevel=5)
+        warnings.warn(
+            f"{problem}, so {block} stays whole on every replica (a {class_name(type(modules[block]))})", stacklevel=5
+        )
         for path in (block, *below):
             plan.pop(path, None)
             attention.pop(path, None)
@@ -122,12 +232,23 @@ def _attention_around(path: str, modules: dict[str, nn.Module]) -> list[str]:
     return [
         ancestor
         for ancestor in ancestors(path)
-        if any(families.ATTENTION_WORD in kind.__name__ for kind in type(modules[ancestor]).__mro__)
+        if families.GROUP_SIZE in vars(modules[ancestor])
+        or any(families.ATTENTION_WORD in kind.__name__ for kind in type(modules[ancestor]).__mro__)
     ]
 
 
-def _head_count(path: str, *configs: Any) -> int:
-    for config in configs:
+def _attention_style(module: nn.Module, groups: int) -> Attention:
+    own = own_parameters(module)
+    per_head = tuple(name for name in families.PER_HEAD_TENSORS if name in own and own[name].shape[-1] % groups == 0)
+    learned = families.LEARNED_ARGUMENTS.get(origin(module)[0] or "")
+    return Attention(groups, families.HEAD_ATTRIBUTES, per_head, learned=learned)
+
+
+def _head_count(path: str, attention: Any, model: nn.Module) -> int:
+    config: Any
+    for config in (getattr(attention, "config", None), getattr(model, "config", None)):
+        if getattr(config, "is_heterogeneous", False) and getattr(attention, "layer_idx", None) is not None:
+            config = config.per_layer_config[attention.layer_idx]
         for field in families.HEAD_COUNTS:
             if isinstance(getattr(config, field, None), int):
                 return int(getattr(config, field))
@@ -156,7 +277,9 @@ def _vocabulary(model: Any, modules: dict[str, nn.Module], plan: dict[str, Style
 def _vocabulary_style(module: nn.Module) -> Style | None:
     if is_plain(module, nn.Linear) or (isinstance(module, nn.Embedding) and can_split(module)):
         return Vocab()
-    return _scaled_embedding if isinstance(module, nn.Embedding) and hasattr(module, families.EMBEDDING_SCALE) else None
+    is_scaled = isinstance(module, nn.Embedding) and hasattr(module, families.EMBEDDING_SCALE)
+    does_more = origin(module)[0] is not None and len(list(module.parameters())) > 1  # it replaces some tokens' rows
+    return _scaled_embedding if is_scaled and not does_more else None
 
 
 def _scaled_embedding(module: nn.Embedding, mesh: Mesh) -> nn.Module:
@@ -173,55 +296,3 @@ def _scaled_embedding(module: nn.Embedding, mesh: Mesh) -> nn.Module:
 def _scale(layer: nn.Module, _: object, output: Tensor) -> Tensor:
     scale = getattr(layer, families.EMBEDDING_SCALE)
     return torch.mul(output, scale.to(output.dtype) if isinstance(scale, Tensor) else scale)
-
-
-def _own_heads(heads: int, mesh: Mesh) -> int:
-    return even_sizes(heads, mesh.size())[mesh.rank if is_running(mesh) else 0]
-
-
-@dataclass(frozen=True)
-class _Linear:
-    """`Column` or `Row`, in units of one head or KV group if the layer belongs to attention."""
-
-    kind: str
-    options: dict[str, Any]
-    heads: int | None
-
-    def unit(self, module: nn.Module) -> int:
-        width = features(module)[self.kind == "column"]
-        return int(width // self.options.get("fused", 1) // self.heads) if self.heads else 1
-
-    def __call__(self, module: nn.Module, mesh: Mesh) -> nn.Module:
-        options = dict(self.options)
-        fused, width = options.pop("fused", 1), features(module)[self.kind == "column"]
-        if self.heads and width % (fused * self.heads):
-            raise ShardValueError(f"{width} features do not make {self.heads} equal heads; pass your own plan")
-        unit = self.unit(module)
-        if self.kind == "column":
-            layer = Column(unit, [width // fused] * fused, **options)(module, mesh)
-        else:
-            layer = Row(unit, **options)(module, mesh)
-        if self.heads and not _own_heads(self.heads, mesh):
-            # Attention code cannot count on zero heads: its cache would think that it is empty.
-            # So a replica without any runs one head of zeros, and drops the result.
-            if self.kind == "column":
-                layer.register_forward_hook(partial(_blank_head, unit * fused))
-            else:
-                layer.register_forward_pre_hook(_drop_blank_head)
-        return layer
-
-
-def _blank_head(width: int, layer: nn.Module, _: object, output: Tensor) -> Tensor:
-    return output.sum(-1, keepdim=True) + output.new_zeros(width)
-
-
-def _drop_blank_head(layer: nn.Module, inputs: tuple[Tensor, ...]) -> Tensor:
-    return inputs[0][..., :0]
-
-
-def _shrink_attention(heads: int, module: nn.Module, mesh: Mesh) -> nn.Module:
-    """Tell an attention module how many heads it has left. The config stays dense."""
-    for name in families.HEAD_ATTRIBUTES:
-        if isinstance(value := module.__dict__.get(name), int):
-            override(module, name, value * max(1, _own_heads(heads, mesh)) // heads)
-    return module

@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
+# Models that have a plan of their own
+
 # transformers' style names: the kind of layer, and its options. "fused" is the number of equal sections.
 STYLES: dict[str, tuple[str, dict[str, int]]] = {
     "colwise": ("column", {}),
@@ -13,6 +17,9 @@ STYLES: dict[str, tuple[str, dict[str, int]]] = {
     "rowwise_rep": ("row", {"input_is_sharded": False}),
     "embedding_rowwise": ("vocabulary", {}),
     "replicated_with_grad_allreduce": ("sum gradients", {}),
+    "mla_kv_a_proj": ("latent key", {}),
+    "replicate": ("nothing", {}),
+    "local_params": ("nothing", {}),  # on attention that has `PER_HEAD_TENSORS`
     "colwise_qkv": ("column", {"fused": 3}),  # these two are ours
     "colwise_kv": ("column", {"fused": 2}),
 }
@@ -25,7 +32,7 @@ _BERT = {
     "*.output.dense": "rowwise",
 }
 
-# By config.model_type, plans for families that come without one.
+# By config.model_type, plans that stand in for a tp_plan.
 PLANS = {
     "bert": _BERT,
     "roberta": _BERT,
@@ -39,12 +46,130 @@ PLANS = {
     },
 }
 
-# A layer inside a class that has a base with this word in its name is split in whole heads.
+# A layer inside a class that has a base with this word in its name, or a `GROUP_SIZE`, is split in whole heads.
 ATTENTION_WORD = "Attention"
 # The config's fields that count the units of such a split; the first that is set.
 HEAD_COUNTS = ("num_key_value_heads", "num_attention_heads")
 # Attributes of attention modules that must shrink in proportion to a replica's share of the heads.
 HEAD_ATTRIBUTES = ("split_size", "num_heads", "num_attention_heads", "num_key_value_heads", "all_head_size")
+# In latent attention, what comes before the column layers, and the one of those that reads the latent.
+LATENT_MODULES, LATENT_READER = ("q_a_proj", "q_a_layernorm", "kv_a_layernorm"), "kv_b_proj"
+
+# Blocks that no such plan names
+
+
+class Block(NamedTuple):
+    """The paths of a block's column layers and of its row layer. Each column layer has `fused` equal sections."""
+
+    columns: tuple[str, ...]
+    row: str
+    fused: int = 1
+    only: str | None = None  # the one family that has this form
+
+
+ATTENTION = (
+    *(Block(("q_proj", "k_proj", "v_proj"), row) for row in ("o_proj", "out_proj", "proj", "projection_layer")),
+    *(Block(("query", "key", "value"), row) for row in ("dense", "output")),
+    Block(("self.query", "self.key", "self.value"), "output.dense"),
+    Block(("attention.query", "attention.key", "attention.value"), "output.dense"),
+    Block(("q", "k", "v"), "o"),
+    Block(("q_lin", "k_lin", "v_lin"), "out_lin"),
+    *(Block(("qkv",), row, fused=3) for row in ("proj", "projection")),
+    *(Block(("Wqkv",), row, fused=3) for row in ("Wo", "out_proj")),
+    Block(("query_key_value",), "dense"),  # these two keep each group's queries, key and value together
+    Block(("c_attn",), "c_proj", only="gpt_bigcode"),
+    Block(("c_attn",), "c_proj", fused=3),
+)
+MLPS = (
+    Block(("gate_proj", "up_proj"), "down_proj"),
+    Block(("gate_up_proj",), "down_proj", fused=2),
+    Block(("up_proj",), "down_proj"),
+    Block(("fc1",), "fc2"),
+    Block(("intermediate.dense",), "output.dense"),
+    Block(("wi_0", "wi_1"), "wo"),
+    Block(("wi",), "wo"),
+    Block(("Wi",), "Wo", fused=2),
+    Block(("w1", "w3"), "w2"),
+    Block(("lin1",), "lin2"),
+    Block(("linear1",), "linear2"),
+    Block(("linear_fc1",), "linear_fc2"),
+    Block(("dense_h_to_4h",), "dense_4h_to_h"),
+    Block(("intermediate_dense",), "output_dense"),
+    Block(("c_fc",), "c_proj"),
+    Block(("fc_in",), "fc_out"),
+    Block(("ffn",), "ffn_output"),
+)
+# The folders of transformers.models whose blocks of these forms are split. Names alone do not show what the code
+# between the layers does, so add one only once `make test-families` finds that it matches.
+LISTED = frozenset(
+    """
+    aimv2 albert altclip audio_spectrogram_transformer axk2 bart beit bert bert_generation big_bird bigbird_pegasus
+    biogpt blenderbot blenderbot_small blip bloom camembert canary canine chinese_clip clip clipseg cohere_asr
+    colmodernvbert convbert cosmos3_edge data2vec deberta deberta_v2 deepseek_vl deit diffllama dinov2
+    dinov2_with_registers dinov3_vit distilbert donut dpr dpt electra encoder_decoder ergo ernie esm exaone4_5
+    exaone_moe falcon falcon_h1 flaubert flava flint fnet fuyu git glm4_moe_lite glm4v glm4v_moe glm5_next glm_ocr
+    glmasr got_ocr2 gpt_bigcode gpt_neo gpt_neox_japanese gpt_oss granite_docling groupvit gte higgs_audio_v2 hubert
+    hunyuan_v1_dense idefics2 idefics3 ijepa imagegpt internvl jamba jina_embeddings_v3 lasr layoutlm led lfm2_moe
+    lfm3_vl llama4 llava_onevision1_5 longformer longt5 luke m2m_100 marian markuplm mbart megatron_bert metaclip_2
+    minimax_m3_vl mlcd mllama modernbert modernbert_decoder modernvbert moss_transcribe_diarize mpnet mpt mra mt5 mvp
+    nemotron3_5_asr nemotron3_5_transcribe nemotron3_diarization nemotron_asr_streaming nemotron_h nllb_moe nomic_bert
+    nystromformer openai openai_privacy_filter opt ovis2 owlv2 owlvit parakeet pegasus pegasus_x persimmon pixio pixtral
+    plbart pop2piano qianfan_ocr qwen2_5_vl qwen2_audio qwen2_moe qwen2_vl qwen3_5 qwen3_5_moe qwen3_vl qwen3_vl_moe
+    qwen4 qwen4_moe radio recurrent_gemma rembert roberta_prelayernorm roc_bert roformer sam3 sam3_lite_text sapiens2
+    sew sew_d siglip siglip2 slanext smolvlm solar_open speech_encoder_decoder speech_to_text speecht5 splinter stablelm
+    swin swinv2 switch_transformers t5 t5gemma tapas timesformer tipsv2 trocr ultravbert umt5 unispeech unispeech_sat
+    videomae videomt videoprism vilt vision_encoder_decoder vision_text_dual_encoder visual_bert vit vit_mae vit_msn
+    vitdet vivit voxtral wav2vec2 wav2vec2_bert wav2vec2_conformer wavlm whisper x_clip xglm xlm xlm_roberta_xl xmod
+    yolos yoso zaya
+    """.split()  # noqa: SIM905
+)
+
+# Those of them whose attention has a known form, but code that needs all heads.
+MLP_ONLY = (
+    "big_bird",
+    "bigbird_pegasus",
+    "blip",
+    "groupvit",
+    "led",
+    "pegasus_x",
+    "sam3",
+    "sam3_lite_text",
+    "speecht5",
+    "trocr",
+)
+# Those with a head that multiplies by the embedding's weight itself.
+WHOLE_VOCABULARY = ("deberta", "deberta_v2")
+
+# Attributes of such attention: its number of heads or else their size, and how many of them share a key.
+QUERY_HEADS = ("num_heads", "num_attention_heads", "n_heads", "n_head")
+HEAD_SIZES = ("head_dim", "attention_head_size", "head_size")
+GROUP_SIZE = "num_key_value_groups"
+# Those that shrink with a replica's share of the heads; the second kind only if it is the width of all heads.
+COUNT_ATTRIBUTES: tuple[str, ...] = (*QUERY_HEADS, "num_key_value_heads", "num_kv_heads")
+WIDTH_ATTRIBUTES = ("all_head_size", "inner_dim", "embed_dim", "split_size")
+# The argument of attention that may bring a bias for each head, such as ALiBi's, and the families that have another.
+MASK = "attention_mask"
+PER_HEAD_ARGUMENTS = {"bloom": "alibi", "mpt": "position_bias", "mpnet": "position_bias"}
+# Members beside a block's layers that act before or after them: names for attention, and a pattern for MLPs.
+BESIDE_ATTENTION = ("LayerNorm",)
+BESIDE_MLP = r".*(attn|attention).*|(final_|full_layer_)?layer_norm\d?|(pre_|post_projection_)?norm\d?|proj"
+# A block in which all these attributes exceed these values multiplies by slices of its dense weights.
+READS_OWN_WEIGHTS = {"slow_but_exact": 0, "pretraining_tp": 1}
+# Subclasses of nn.Linear whose own forward computes the same.
+LINEAR_CLASSES = ("transformers.models.falcon.modeling_falcon.FalconLinear",)
+# Experts say their form in attributes, whatever their family. These do not.
+EXPERTS_FORMS = {"transformers.models.llama4.modeling_llama4.Llama4TextExperts": {"is_transposed": True}}
+# The name under which peft's adapters hold the module that they wrap.
+WRAPPED = "base_layer"
+# Methods that pick attention weights by the dense model's head numbers, and what a user asks for to get there.
+NEED_ALL_HEADS = {"_extract_token_timestamps": "return_token_timestamps"}
+
+# Both kinds
+
+# Parameters and embeddings in attention whose last dim has an entry for each head.
+PER_HEAD_TENSORS = ("sinks", "relative_attention_bias")
+# By family, an argument of attention that comes from learned weights, and that all heads use.
+LEARNED_ARGUMENTS = dict.fromkeys(["mlcd", "llava_onevision1_5"], "position_embeddings")
 # The values of `model.loss_type` under which the built-in loss is the next token's cross-entropy.
 CAUSAL_LOSS_TYPES = (None, "ForCausalLM")
 # Modules beside column layers that act on each local head or feature, if their parameters are that small.

@@ -1,22 +1,60 @@
-"""What torch's own attention and transformer layers need when they are sharded."""
+"""The plan for torch's own attention and transformer layers, and what those need when they are sharded."""
 
 from __future__ import annotations
 
+from typing import Any
+
+import torch
+import torch.nn.functional as F
 from torch import nn
 
 from ..collectives.errors import ShardTypeError
+from ..nn.heads import Heads
 from ..nn.layers import ParallelLayer
+from ..nn.multihead import check_attention
 from ..nn.patches import override
+from ..nn.styles import Column, Row, Style, sum_gradients
+from .checks import check_linear, check_own_code, check_parameters
+
+LAYERS = (nn.TransformerEncoderLayer, nn.TransformerDecoderLayer)
+# Activations that act on each feature by itself. Any other may mix the features of different replicas.
+_FUNCTIONS = (F.relu, F.gelu, F.silu, F.mish, F.elu, F.leaky_relu, F.softplus, F.tanh, torch.relu, torch.tanh)
+_MODULES = (nn.ReLU, nn.GELU, nn.SiLU, nn.Mish, nn.ELU, nn.LeakyReLU, nn.Softplus, nn.Tanh, nn.PReLU)
+
+
+def torch_block(module: Any) -> dict[str, Style]:
+    """The styles for `module` ("") and its children, if it is one of torch's. Raises if it cannot be split."""
+    if isinstance(module, nn.MultiheadAttention):
+        check_attention(module)
+        check_parameters(module)
+        check_linear("out_proj", module.out_proj)
+        return {"": Heads()}
+    kind = next((kind for kind in LAYERS if isinstance(module, kind)), None)
+    if kind is None:
+        return {}
+    check_own_code(module, kind, "forward", "_ff_block")
+    check_linear("linear1", module.linear1)
+    check_linear("linear2", module.linear2)
+    activation = module.activation
+    if activation not in _FUNCTIONS and (
+        type(activation) not in _MODULES or getattr(activation, "num_parameters", 1) > 1
+    ):
+        raise ShardTypeError(f"its activation {activation!r} is not known to act on each feature by itself")
+    learned = {"activation": sum_gradients} if isinstance(activation, nn.PReLU) else {}
+    return {"linear1": Column(), "linear2": Row(), **learned}
 
 
 def check_parent(parent: nn.Module) -> None:
     """Raise if a plan may not replace a child of `parent`."""
     if isinstance(parent, nn.MultiheadAttention):
-        raise ShardTypeError("nn.MultiheadAttention reads this weight itself; build attention from nn.Linear")
+        raise ShardTypeError("nn.MultiheadAttention reads this weight itself; give the whole module ps.nn.Heads()")
 
 
 def leave_fused_path(module: nn.Module) -> None:
-    """Keep a layer whose children are sharded from reading their weights itself."""
-    sharded = any(isinstance(child, ParallelLayer) for child in module.children())
-    if sharded and isinstance(module, nn.TransformerEncoderLayer):
-        override(module, "activation_relu_or_gelu", 0)
+    """Keep a layer whose children are sharded from reading their weights itself, and from getting nested tensors."""
+    is_encoder = isinstance(module, (nn.TransformerEncoderLayer, nn.TransformerEncoder))
+    if is_encoder and any(isinstance(part, ParallelLayer) for part in module.modules()):
+        if isinstance(module, nn.TransformerEncoderLayer):
+            override(module, "activation_relu_or_gelu", 0)
+        else:
+            override(module, "use_nested_tensor", False)

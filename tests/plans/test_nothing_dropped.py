@@ -154,8 +154,7 @@ def test_real_families():
         config = transformers.AutoConfig.for_model(name, **options)
         return lambda: transformers.AutoModel.from_config(config)
 
-    assert "mlp.experts.gate_up_proj" in warned(family("mixtral", **llama))[0]
-    assert "mlp.experts.gate_up_proj" in warned(family("gpt_oss", **llama, num_local_experts=4))[0]
+    assert not warned(family("mixtral", **llama)) + warned(family("gpt_oss", **llama, num_local_experts=4))
     assert not warned(family("llama", **llama)) + warned(family("gpt2", **sizes))
     assert not warned(family("bert", **sizes, intermediate_size=16))
 

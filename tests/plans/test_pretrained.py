@@ -1,4 +1,4 @@
-"""Real pretrained models in float32. `make test-models` runs these, and downloads about 1 GB."""
+"""Real pretrained models in float32. `make test-models` runs these, and downloads about 1.5 GB."""
 
 import functools
 
@@ -79,6 +79,35 @@ def test_bert_logits(replicas):
     assert_close(
         run(bert_logits, replicas, backend="shm"), [expected] * replicas, rtol=0, atol=1e-5 * expected.abs().max()
     )
+
+
+def translate_or_transcribe(group, name):
+    import transformers
+
+    if "whisper" in name:
+        kind, seconds = transformers.AutoModelForSpeechSeq2Seq, torch.arange(32000) / 16000
+        sound = torch.sin(2000 * seconds + 30 * torch.sin(20 * seconds)).numpy()
+        inputs = transformers.AutoFeatureExtractor.from_pretrained(name)(
+            sound, sampling_rate=16000, return_tensors="pt"
+        )
+        inputs = {**inputs, "language": "en"}
+    else:
+        kind, texts = transformers.AutoModelForSeq2SeqLM, [f"translate English to German: {text}" for text in TEXTS]
+        inputs = transformers.AutoTokenizer.from_pretrained(name)(texts, padding=True, return_tensors="pt")
+    if group is None:
+        model = kind.from_pretrained(name, dtype=torch.float32)
+    else:
+        model = ps.hf.from_pretrained(kind, name, ps.Mesh.from_shape((-1,)), dtype=torch.float32)
+    tokens = model.generate(**inputs, max_new_tokens=16, min_new_tokens=16, do_sample=False)
+    return tokens.tolist(), sum(parameter.numel() for parameter in model.parameters())
+
+
+@pytest.mark.parametrize("name", ["google-t5/t5-small", "openai/whisper-tiny"])
+def test_encoder_decoders_generate_the_dense_tokens(name):
+    tokens, weights = translate_or_transcribe(None, name)
+    for replicas in (2, 3):
+        for own_tokens, own_weights in ps.run_replicas(translate_or_transcribe, replicas, name, backend="shm"):
+            assert own_tokens == tokens and own_weights < 0.6 * weights
 
 
 def test_the_fine_tuning_example_resumes_on_another_mesh(tmp_path):

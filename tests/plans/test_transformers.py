@@ -220,8 +220,8 @@ def test_checkpoints_and_save_pretrained_give_the_dense_model(tmp_path, family, 
 
 
 def test_models_that_cannot_be_planned():
-    with pytest.raises(ps.ShardError, match="no plan is known for DistilBertModel"):
-        ps.parallelize(tiny("distilbert", transformers.AutoModel), line())
+    with pytest.raises(ps.ShardError, match="no plan is known for CTRLModel .transformers.models.ctrl"):
+        ps.parallelize(tiny("ctrl", transformers.AutoModel), line())
     model = tiny("llama")
     model._tp_plan = {**model._tp_plan, "model.layers.*.mlp": "moe_tp_experts"}
     with pytest.raises(ps.ShardError, match="model.layers.0.mlp the style 'moe_tp_experts'"):

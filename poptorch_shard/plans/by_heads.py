@@ -1,0 +1,190 @@
+"""The styles that a found plan is made of. They split in whole heads, and take along what is held for each head."""
+
+from __future__ import annotations
+
+import inspect
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Callable
+
+import torch
+from torch import Tensor, nn
+
+from ..collectives.cuts import Cut
+from ..collectives.errors import ShardValueError
+from ..collectives.functions import apply
+from ..collectives.membership import resolve
+from ..collectives.pairs import FAN_OUT, entering
+from ..layout.mesh import Mesh
+from ..layout.parameter_spec import ParameterSpec, holds_every_shard
+from ..layout.placements import even_sizes
+from ..layout.sections import Sections
+from ..nn.dense import features
+from ..nn.forwards import call_with, wrap_forward
+from ..nn.heads import add_blank_head, blank_head, drop_blank_head, own_position
+from ..nn.parameters import set_shard, shard_of
+from ..nn.patches import around_calls, override
+from ..nn.styles import Column, Row
+from . import families
+from .checks import as_linear
+
+
+def _own_groups(groups: int, mesh: Mesh) -> int:
+    return even_sizes(groups, mesh.size())[own_position(mesh)]
+
+
+@dataclass(frozen=True)
+class Linear:
+    """`Column` or `Row`. In attention its units are `groups` of heads that share keys and values."""
+
+    kind: str
+    options: dict[str, Any]
+    groups: int | None
+
+    def unit(self, module: nn.Module) -> int:
+        """The features that stay together."""
+        width = features(as_linear(module))[self.kind == "column"]
+        return int(width // self.options.get("fused", 1) // self.groups) if self.groups else 1
+
+    def __call__(self, module: nn.Module, mesh: Mesh) -> nn.Module:
+        module, options = as_linear(module), dict(self.options)
+        fused, width = options.pop("fused", 1), features(module)[self.kind == "column"]
+        if self.groups and width % (fused * self.groups):
+            raise ShardValueError(f"{width} features do not make {self.groups} equal heads; pass your own plan")
+        unit = self.unit(module)
+        if self.kind == "column":
+            layer = Column(unit, [width // fused] * fused, **options)(module, mesh)
+        else:
+            layer = Row(unit, **options)(module, mesh)
+        if self.groups and not _own_groups(self.groups, mesh):
+            add_blank_head(layer, unit * fused) if self.kind == "column" else drop_blank_head(layer)
+        return layer
+
+
+@dataclass(frozen=True)
+class MultiQuery:
+    """A layer that makes `[all queries | one key | one value]`.
+
+    Each replica makes its own heads' queries and a part of the key and value, which all of them then gather.
+    """
+
+    heads: int
+    head_size: int
+
+    def __call__(self, module: nn.Module, mesh: Mesh) -> nn.Module:
+        size, shared = self.head_size, even_sizes(2 * self.head_size, mesh.size())
+        if holds_every_shard(mesh) and (self.heads % mesh.size() or len(set(shared)) > 1):
+            raise ShardValueError(
+                f"on the IPU, multi-query attention must be split evenly, and {mesh.size()} replicas cannot do that "
+                f"with {self.heads} heads of size {size}; use another number of replicas"
+            )
+        layer = Column((size, 1), (self.heads * size, 2 * size))(as_linear(module), mesh)
+        queries = _own_groups(self.heads, mesh) * size
+        around_calls(layer, after=partial(_gather_key_and_value, mesh, queries, size, shared))
+        return layer
+
+
+def _gather_key_and_value(
+    mesh: Mesh, queries: int, head_size: int, shared: tuple[int, ...], layer: nn.Module, _: object, output: Tensor
+) -> Any:
+    own = output[..., :queries] if queries else blank_head(output[..., :0], head_size)
+    return torch.cat([own, apply(entering(Cut(-1, shared)), output[..., queries:], mesh)], -1)
+
+
+@dataclass(frozen=True)
+class LatentKey:
+    """A whole layer that makes `[latent | rotary key]`. The second part goes straight to every replica's heads."""
+
+    latent: int
+
+    def __call__(self, module: nn.Module, mesh: Mesh) -> nn.Module:
+        around_calls(module, after=partial(_share_key, mesh, self.latent))
+        return module
+
+
+def _share_key(mesh: Mesh, latent: int, layer: nn.Module, _: object, output: Tensor) -> Any:
+    return torch.cat([output[..., :latent], apply(FAN_OUT, output[..., latent:], mesh)], -1)
+
+
+@dataclass(frozen=True)
+class HeadTable:
+    """An embedding with one column for each head, such as T5's relative position bias."""
+
+    groups: int
+
+    def __call__(self, module: nn.Module, mesh: Mesh) -> nn.Module:
+        if blank := _split_last_dim(module, "weight", self.groups, mesh):
+            add_blank_head(module, blank)
+        return module
+
+
+def _split_last_dim(module: nn.Module, name: str, groups: int, mesh: Mesh) -> int:
+    """Keep a parameter's entries for this replica's heads. Returns how many a blank head needs, if it has none."""
+    dense = getattr(module, name)
+    heads = dense.shape[-1]
+    spec = ParameterSpec(mesh, dense.shape, dense.ndim - 1, [even_sizes(heads, mesh.size(), heads // groups)])
+    set_shard(module, name, shard_of(dense, name, spec), spec)
+    return 0 if _own_groups(groups, mesh) else int(heads // groups)
+
+
+@dataclass(frozen=True)
+class Attention:
+    """Tells an attention module how many heads it has left. The config stays dense."""
+
+    groups: int
+    attributes: tuple[str, ...]  # ints that shrink with the heads
+    parameters: tuple[str, ...] = ()  # with one entry for each head
+    heads: int = 0
+    bias: str | None = None  # an argument of `forward` that may have an entry for each of all `heads`
+    learned: str | None = None  # an argument that needs a gradient, to which each replica's heads add
+
+    def __call__(self, module: nn.Module, mesh: Mesh) -> nn.Module:
+        for name in self.attributes:
+            if isinstance(value := vars(module).get(name), int):
+                override(module, name, value * max(1, _own_groups(self.groups, mesh)) // self.groups)
+        if self.bias is not None:
+            sizes = even_sizes(self.heads, mesh.size(), self.heads // self.groups)
+            shares = Sections(1, [sizes], holds_every_shard(mesh))
+            _pass_through(module, self.bias, partial(_own_biases, mesh, shares, self.bias != families.MASK))
+        if self.learned is not None:
+            _pass_through(module, self.learned, partial(_for_all_heads, mesh))
+        blanks = {name: _split_last_dim(module, name, self.groups, mesh) for name in self.parameters}
+        if any(blanks.values()):
+            wrap_forward(module, _with_blank_heads, blanks)
+        return module
+
+
+def _with_blank_heads(module: nn.Module, _: None, widths: dict[str, int], /, *args: Any, **kwargs: Any) -> Any:
+    return call_with(module, {name: blank_head(getattr(module, name), n) for name, n in widths.items()}, args, kwargs)
+
+
+def _pass_through(module: nn.Module, name: str, change: Callable[[nn.Module, Any], Any]) -> None:
+    """Give `forward` the result of `change` in the place of the argument `name`, if it has one."""
+    names = list(inspect.signature(module.forward).parameters)
+    if name in names:
+        module.register_forward_pre_hook(partial(_change_argument, name, names.index(name), change), with_kwargs=True)
+
+
+def _change_argument(
+    name: str, place: int, change: Callable[[nn.Module, Any], Any], module: nn.Module, args: Any, kwargs: Any
+) -> Any:
+    if place < len(args):
+        return (*args[:place], change(module, args[place]), *args[place + 1 :]), kwargs
+    return args, {**kwargs, name: change(module, kwargs[name])} if name in kwargs else kwargs
+
+
+def _for_all_heads(mesh: Mesh, module: nn.Module, x: Any) -> Any:
+    if isinstance(x, (tuple, list)):
+        return type(x)(_for_all_heads(mesh, module, each) for each in x)
+    return apply(FAN_OUT, x, mesh) if isinstance(x, Tensor) and x.requires_grad else x
+
+
+def _own_biases(mesh: Mesh, shares: Sections, may_be_merged: bool, module: nn.Module, bias: Any) -> Any:
+    """This replica's part of `(batch, heads, queries, keys)`, or of that with its first two dims merged."""
+    heads, ndim = sum(shares.sections[0]), bias.ndim if isinstance(bias, Tensor) else 0
+    if may_be_merged and ndim == 3:
+        return _own_biases(mesh, shares, False, module, bias.unflatten(0, (-1, heads))).flatten(0, 1)
+    if ndim != 4 or bias.shape[1] != heads:
+        return _for_all_heads(mesh, module, bias)
+    own = shares.slice_constant(bias, 1, next(module.parameters()), resolve(mesh))
+    return own if own.shape[1] else blank_head(own.movedim(1, -1), max(shares.sizes)).movedim(-1, 1).to(own.dtype)

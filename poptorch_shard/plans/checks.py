@@ -1,0 +1,55 @@
+"""Whether a block that we recognise can be split. One that cannot stays whole, and a warning gives the reason."""
+
+from __future__ import annotations
+
+import copy
+
+from torch import nn
+
+from ..collectives.compat import own_parameters
+from ..collectives.errors import ShardError, ShardTypeError
+from ..nn.dense import features
+from ..nn.summing import has_users_hooks
+from . import families
+
+
+def class_name(kind: type) -> str:
+    """With its package, since many classes are called `Linear` or `Attention`."""
+    return f"{kind.__module__}.{kind.__qualname__}"
+
+
+def forward_name(module: nn.Module) -> str:
+    """The full name of the class whose `forward` the module has."""
+    return class_name(next(kind for kind in type(module).__mro__ if "forward" in vars(kind)))
+
+
+def as_linear(module: nn.Module) -> nn.Module:
+    """A plain `nn.Linear` with the members of `module`, if its class only words the same product differently."""
+    if forward_name(module) not in families.LINEAR_CLASSES:
+        return module
+    plain = copy.copy(module)
+    plain.__class__ = nn.Linear
+    return plain
+
+
+def check_linear(name: str, module: nn.Module) -> tuple[int, int]:
+    """The input and output features of a layer that can be split."""
+    try:
+        check_parameters(module)
+        return features(as_linear(module))[:2]
+    except ShardError as error:
+        raise ShardTypeError(f"{name}, a {class_name(type(module))}, cannot be split ({error})") from None
+
+
+def check_parameters(module: nn.Module) -> None:
+    """Raise if the module's own parameters cannot be replaced with shards."""
+    for name, parameter in own_parameters(module).items():
+        if has_users_hooks(parameter):
+            raise ShardTypeError(f"its {name} has hooks on its gradient")
+
+
+def check_own_code(module: nn.Module, kind: type, *methods: str) -> None:
+    """Raise unless `module` has these methods from `kind`, whose code we know."""
+    for name in methods:
+        if name in vars(module) or getattr(type(module), name) is not getattr(kind, name):
+            raise ShardTypeError(f"it replaces the {name} of {kind.__name__}, and so may use the features in any way")
