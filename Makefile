@@ -3,7 +3,7 @@ BIN := .venv/bin
 WORKERS ?= -n 2 --dist loadgroup
 FLOOR := $(CURDIR)/.venv-floor
 
-.PHONY: run test test-slow test-floor test-latest test-models test-hosts test-packaging test-ipu lint bench
+.PHONY: run test test-slow test-floor test-latest test-models test-families test-hosts test-packaging test-ipu lint bench
 
 run: .venv/ready
 	$(BIN)/python examples/train_mlp.py $(ARGS)
@@ -25,6 +25,11 @@ test-latest: .venv-latest/ready
 
 test-models test-hosts test-packaging: test-%: .venv/ready
 	$(BIN)/python -m pytest -m $* $(ARGS)
+
+# Every transformers architecture against its dense form. It goes on where it stopped; delete build/families.jsonl to
+# start anew. ARGS may name model types, or give --seconds.
+test-families: .venv/ready
+	$(BIN)/python tests/sweep_families.py $(ARGS)
 
 # In the Poplar SDK's own environment, which has its own torch.
 test-ipu:
