@@ -19,6 +19,7 @@ from ..nn.state_dicts import check_before_loading
 from ..nn.styles import Column, Style, Vocab
 from .coverage import warn_if_mostly_whole
 from .default_plan import default_plan
+from .hints import add_hints, check_sequence_dims
 from .meta import dense_form, has_meta, is_for_sizing, refuse_use_while_meta
 from .paths import Paths, naming
 from .plain_torch import check_parent, leave_fused_path
@@ -63,6 +64,9 @@ def parallelize(model: M, mesh: Mesh, plan: Mapping[str, Style] | None = None, *
         _apply(model, styles, line)
         _retie(model, before)
         refuse_early_wrappers(model)
+        if plan is not None and line.size() > 1:
+            check_sequence_dims(model, styles)
+            add_hints(model)
         if plan is None and line.size() > 1:
             warn_if_mostly_whole(model)
         if torch_device(mesh) is not None and not has_meta(model):
