@@ -21,6 +21,7 @@ from ..nn.styles import Column, Row, Style, Vocab
 from . import adapted
 from .coverage import warn_if_mostly_whole
 from .default_plan import default_plan
+from .hints import add_hints, check_sequence_dims
 from .meta import (
     count_meta_writes,
     dense_form,
@@ -84,6 +85,9 @@ def parallelize(model: M, mesh: Mesh, plan: Mapping[str, Style] | None = None, *
         adapted.finish(model, mesh, line)
         _retie(model, before)
         refuse_early_wrappers(model)
+        if plan is not None and line.size() > 1:
+            check_sequence_dims(model, styles)
+            add_hints(model)
         if plan is None and line.size() > 1:
             warn_if_mostly_whole(bare(model))
         if torch_device(mesh) is not None and not has_meta(model):
