@@ -11,12 +11,14 @@ from torch._dynamo import exc
 from torch._dynamo.comptime import comptime
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._guards import CompileContext, active_fake_mode
+from torch._inductor import lowering
+from torch._inductor.virtualized import V
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 from .compat import F, starts_no_graph
 
 graph_break = torch._dynamo.graph_break
-ORDERED = cast(Any, torch.library).EffectType.ORDERED
+_ORDERED = cast(Any, torch.library).EffectType.ORDERED
 
 _numbers = itertools.count()
 
@@ -35,6 +37,25 @@ def unread(fn: F) -> F:
         return hidden(*args)
 
     return cast(F, compiler.allow_in_graph(starts_no_graph(call)))
+
+
+def keep_order(op: Any) -> None:
+    """Keep compilers from dropping, merging or reordering the calls of a custom op.
+
+    Inductor notes the order of ops with effects under their buffers' names, but looks it up by their own. So its
+    scheduler would move a call whose input is ready early, such as a constant. This notes it under the other name too.
+    """
+    op.register_effect(_ORDERED)
+    fallback = lowering.fallback_handler(op._opoverload, add_to_fallback_set=False)
+
+    def lower(*args: Any, **kwargs: Any) -> Any:
+        first, previous = len(V.graph.operations), V.graph.effectful_ops.get(_ORDERED)
+        result = fallback(*args, **kwargs)
+        for operation in V.graph.operations[first:] if previous is not None else ():
+            V.graph.additional_star_deps[operation.get_operation_name()].add(previous.get_name())
+        return result
+
+    lowering.register_lowering(op._opoverload, type_promotion_kind=None)(lower)
 
 
 def _notes() -> dict[str, Any]:

@@ -38,7 +38,7 @@ def _function(name: str) -> Any:
     return getattr(sys.modules[module], attribute)
 
 
-# The ops. Ordered effects keep the compiler from dropping, merging or reordering them.
+# The ops
 
 
 @torch.library.custom_op(
@@ -71,8 +71,8 @@ def linear_op(x, weight, bias, function):  # type: ignore[no-untyped-def]
 _collective_op.register_fake(lambda x, *others: x.new_empty(others[-1]))
 _host_op.register_fake(lambda x, *_: x.new_empty((), dtype=torch.int64))
 linear_op.register_fake(lambda x, weight, *_: x.new_empty(*x.shape[:-1], weight.shape[0]))
-_collective_op.register_effect(compat_compile.ORDERED)
-_host_op.register_effect(compat_compile.ORDERED)
+compat_compile.keep_order(_collective_op)
+compat_compile.keep_order(_host_op)
 
 
 class CompiledGroup(ActiveGroup):
@@ -208,11 +208,12 @@ def group_in_graph(replication_factor: Any) -> CompiledGroup:
     """`resolve`, for Dynamo."""
     if isinstance(replication_factor, CompiledGroup):
         return replication_factor
-    if hasattr(replication_factor, "get_group"):
-        replication_factor = group_of_mesh(replication_factor)
+    is_torchs = isinstance(replication_factor, torch.distributed.ProcessGroup)  # Dynamo cannot ask that for attributes
+    if not is_torchs and hasattr(replication_factor, "get_group"):
+        return group_in_graph(group_of_mesh(replication_factor))
     if isinstance(replication_factor, Group):
         key = replication_factor._key
-    elif isinstance(replication_factor, torch.distributed.ProcessGroup):
+    elif is_torchs:
         key = _adopted(
             tuple(torch.distributed.get_process_group_ranks(replication_factor)), replication_factor.group_name
         )

@@ -66,6 +66,18 @@ def collectives(group):
     return function, [(leaf(3, 4) * (group.rank + 1)).detach().requires_grad_()]
 
 
+def ready_early(group):
+    """Calls that no data orders, and whose inputs differ between replicas in when they are ready."""
+
+    def function(x):
+        slow_input = C.all_reduce_cross_replica_sum((x @ x.T).tanh() @ x, group)
+        inputs = [torch.zeros(size, 50) if size == group.rank + 1 else x[:size].repeat(1, 10) for size in (1, 3, 2)]
+        parts = [C.reduce_scatter_cross_replica_sum(each.detach().repeat(3, 1, 1), group) for each in inputs]
+        return slow_input * parts[2].sum() + parts[0].sum() - parts[1].sum()
+
+    return function, [leaf(4, 5)]
+
+
 def chunked_matmul(group):
     return (lambda x, y: ps.sharded.rowcolrow_sharded_matmul(x, y, group, 2)), [leaf(12, 9), leaf(9, 2)]
 
@@ -124,7 +136,7 @@ def same_as_eager(group, case, compiler):
     [
         *((case, "aot_eager") for case in (collectives, chunked_matmul, layers, own_function)),
         *(pytest.param(case, "aot_eager", marks=slow) for case in (sequence, head_and_loss)),
-        *(pytest.param(case, "inductor", marks=slow) for case in (collectives, llama)),
+        *(pytest.param(case, "inductor", marks=slow) for case in (collectives, ready_early, llama)),
         (layers, "eager"),
     ],
 )
@@ -162,7 +174,8 @@ def test_the_graphs_hold_the_products_on_either_kernel(monkeypatch):
         seen = []
         monkeypatch.setattr(kernel, "PREFERS_ONEDNN", prefers)
         torch.compiler.reset()
-        run(same_as_eager, 3, chunked_matmul, aot_autograd(fw_compiler=note))
+        compiler = aot_autograd(fw_compiler=note)  # not an argument, which each replica would copy
+        run(lambda group, compiler=compiler: same_as_eager(group, chunked_matmul, compiler), 3)
         assert seen.count("poptorch_shard.collective.default") == 6 and (prefers or "addmm" in "".join(seen))
         assert product in seen
 
@@ -174,6 +187,18 @@ def test_replicas_with_equal_shapes_share_a_graph_but_not_a_position():
     compiled = torch.compile(function, backend="aot_eager", fullgraph=True)
     results = ps.run_replicas(lambda group: compiled(torch.arange(12), group).item(), 12)  # more than Dynamo's limit
     assert results == list(range(0, 24, 2))
+
+
+def test_simulated_replicas_that_copy_a_function_can_compile_it():
+    weight = leaf(3)  # so that each replica gets its own copy of the function and its globals
+
+    def function(x):
+        return C.all_reduce_cross_replica_sum(x * weight, 3)
+
+    def body(group):
+        return torch.compile(function, backend="eager", fullgraph=True)(torch.ones(3)).detach()
+
+    assert_close(ps.run_replicas(body, 3), [3 * weight.detach()] * 3)
 
 
 @slow

@@ -9,7 +9,6 @@ import re
 
 import pytest
 import torch
-import torch
 from harness import ROOT
 from ipu_fixture import poptorch_double
 

@@ -41,6 +41,11 @@ def _global_names(code: types.CodeType) -> set[str]:
     return set(code.co_names).union(*(_global_names(inner) for inner in code.co_consts if inspect.iscode(inner)))
 
 
+def _own_code(code: types.CodeType) -> types.CodeType:
+    """A copy. torch.compile keeps its work on the code, but the names that this needs in one copy's globals."""
+    return code.replace(co_consts=tuple(_own_code(x) if inspect.iscode(x) else x for x in code.co_consts))
+
+
 def _named_globals(fn: types.FunctionType) -> dict[str, Any]:
     names = _global_names(fn.__code__) if _is_users(fn.__globals__.get("__name__")) else ()
     return {name: fn.__globals__[name] for name in sorted(names) if name in fn.__globals__}
@@ -98,7 +103,8 @@ class Copier:
         memo: dict[int, Any] = {}
         for fn in functions:
             closure = fn.__closure__ and tuple(cells.get(id(cell), cell) for cell in fn.__closure__)
-            memo[id(fn)] = types.FunctionType(fn.__code__, scopes[id(fn.__globals__)], fn.__name__, None, closure)
+            code, scope = _own_code(fn.__code__), scopes[id(fn.__globals__)]
+            memo[id(fn)] = types.FunctionType(code, scope, fn.__name__, None, closure)
         try:
             args = self._copy_args(memo)
             for key, value in self._shared.items():

@@ -24,6 +24,7 @@ from ..collectives.functions import apply
 from ..collectives.membership import resolve
 from ..collectives.pairs import ALL_REDUCE, FAN_OUT
 from ..layout.parameter_spec import ParameterSpec
+from ..sharded.kernel import linear
 from .adapters import class_name, is_peft, is_plain_lora
 from .layers import ColumnParallelLinear, RowParallelLinear, VocabParallelEmbedding
 from .parameters import set_shard, shard_of
@@ -50,7 +51,7 @@ class AdaptedRow(RowParallelLinear):
         if update is None or input.shape[-1:] != self.weight.shape[1:]:  # the plain layer explains a wrong shape
             return super().forward(input)
         x = _without_padding(self, input)
-        y = apply(ALL_REDUCE, update(x, F.linear(x, self.weight)), self.mesh)
+        y = apply(ALL_REDUCE, update(x, linear(x, self.weight)), self.mesh)
         if self.on_output is not None:
             self.on_output(self)
         return y if self.bias is None else y + self.bias.to(y.dtype)
@@ -86,6 +87,8 @@ def follow_base(layer: Any, base: nn.Module) -> nn.Module:
         raise ShardTypeError(f"LoRA cannot follow the way in which this {class_name(base)} is split; {_BY_HAND}")
     if known.sequence_dim is not None:
         raise ShardValueError(f"a LoRA layer cannot take sequence_dim; {_BY_HAND}")
+    if known.num_chunks > 1 and getattr(base, "input_is_sharded", False):
+        raise ShardValueError(f"a LoRA row layer sums its term in one piece, so it cannot take num_chunks; {_BY_HAND}")
     layer.base_layer = base
     if known.output_is_split or getattr(base, "input_is_sharded", False):
         base.__class__ = AdaptedColumn if known.output_is_split else AdaptedRow

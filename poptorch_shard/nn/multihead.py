@@ -19,6 +19,7 @@ from ..layout.mesh import Mesh
 from ..layout.parameter_spec import ParameterSpec, holds_every_shard
 from ..layout.placements import even_sizes
 from ..layout.sections import Sections
+from ..sharded.kernel import linear
 from .dense import is_plain
 from .layers import ParallelLayer, RowParallelLinear
 from .parameters import set_shard, shard_of
@@ -128,11 +129,11 @@ class ParallelMultiheadAttention(ParallelLayer, nn.MultiheadAttention):
         k = q if key is query else apply(FAN_OUT, key, self.mesh)
         v = k if value is key else apply(FAN_OUT, value, self.mesh)
         if self.in_proj_weight is not None and key is query and value is key:
-            return list(F.linear(q, self.in_proj_weight, self.in_proj_bias).tensor_split(3, -1))
+            return list(linear(q, self.in_proj_weight, self.in_proj_bias).tensor_split(3, -1))
         separate = (self.q_proj_weight, self.k_proj_weight, self.v_proj_weight)
         weights = separate if self.in_proj_weight is None else self.in_proj_weight.tensor_split(3)
         biases = (None,) * 3 if self.in_proj_bias is None else self.in_proj_bias.tensor_split(3)
-        return [F.linear(x, weight, bias) for x, weight, bias in zip((q, k, v), weights, biases)]
+        return [linear(x, weight, bias) for x, weight, bias in zip((q, k, v), weights, biases)]
 
     def _by_head(self, x: Tensor) -> Tensor:
         """As `(batch, heads, length, width)`."""

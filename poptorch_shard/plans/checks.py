@@ -13,14 +13,14 @@ from ..nn.summing import has_users_hooks
 from . import families
 
 
-def class_name(kind: type) -> str:
+def qualified_name(kind: type) -> str:
     """With its package, since many classes are called `Linear` or `Attention`."""
     return f"{kind.__module__}.{kind.__qualname__}"
 
 
 def forward_name(module: nn.Module) -> str:
     """The full name of the class whose `forward` the module has."""
-    return class_name(next(kind for kind in type(module).__mro__ if "forward" in vars(kind)))
+    return qualified_name(next(kind for kind in type(module).__mro__ if "forward" in vars(kind)))
 
 
 def as_linear(module: nn.Module) -> nn.Module:
@@ -38,7 +38,7 @@ def check_linear(name: str, module: nn.Module) -> tuple[int, int]:
         check_parameters(module)
         return features(as_linear(module))[:2]
     except ShardError as error:
-        raise ShardTypeError(f"{name}, a {class_name(type(module))}, cannot be split ({error})") from None
+        raise ShardTypeError(f"{name}, a {qualified_name(type(module))}, cannot be split ({error})") from None
 
 
 def check_parameters(module: nn.Module) -> None:

@@ -21,7 +21,7 @@ from ..nn.styles import Style, Vocab, sum_gradients
 from . import families
 from .by_heads import Attention, LatentKey, Linear
 from .causal_loss import split_causal_loss
-from .checks import class_name
+from .checks import qualified_name
 from .known_blocks import block_form, experts_block, experts_style, family_block, origin
 from .paths import Paths, ancestors, naming
 from .plain_torch import torch_block
@@ -42,7 +42,7 @@ def default_plan(model: nn.Module) -> dict[str, Style]:
     if not plan:
         found = f"it has no tp_plan, and {_why_whole(whole, modules)}" if whole else "it has no tp_plan or known blocks"
         raise ShardValueError(
-            f"no plan is known for {type(model).__name__} ({class_name(type(model))}): {found}. Pass a plan, as in "
+            f"no plan is known for {type(model).__name__} ({qualified_name(type(model))}): {found}. Pass a plan, as in "
             'plan={"*.up": ps.nn.Column(), "*.down": ps.nn.Row()}'
         )
     if whole:
@@ -85,7 +85,7 @@ def _known_blocks(modules: dict[str, nn.Module], named: set[str]) -> tuple[dict[
 def _why_whole(whole: dict[str, str], modules: dict[str, nn.Module]) -> str:
     by_reason: dict[tuple[str, str], list[str]] = {}
     for path, reason in whole.items():
-        by_reason.setdefault((class_name(type(modules[path])), reason), []).append(path or "the model")
+        by_reason.setdefault((qualified_name(type(modules[path])), reason), []).append(path or "the model")
     return ". ".join(
         f"{first} ({kind}){f', like {len(others)} more,' * bool(others)} stays whole on every replica: {reason}"
         for (kind, reason), (first, *others) in by_reason.items()
@@ -167,7 +167,7 @@ def _plan_of(model: nn.Module, names: dict[str, str]) -> dict[str, Style]:
     for path, name in _without_lone_rows(names, modules).items():
         if name not in families.STYLES or path not in modules:
             raise ShardValueError(
-                f"the tp_plan of {class_name(type(model))} gives {path} the style {name!r}, which is not supported "
+                f"the tp_plan of {qualified_name(type(model))} gives {path} the style {name!r}, which is not supported "
                 f"for it; pass your own plan. Modules may have: {', '.join(families.STYLES)}"
             )
         kind, options = families.STYLES[name]
@@ -221,7 +221,8 @@ def _settle_bystanders(modules: dict[str, nn.Module], plan: dict[str, Style], at
         if not any(getattr(plan[path], "kind", None) == "row" for path in inside):
             raise ShardValueError(f"{problem}; pass your own plan")
         warnings.warn(
-            f"{problem}, so {block} stays whole on every replica (a {class_name(type(modules[block]))})", stacklevel=5
+            f"{problem}, so {block} stays whole on every replica (a {qualified_name(type(modules[block]))})",
+            stacklevel=5,
         )
         for path in (block, *below):
             plan.pop(path, None)

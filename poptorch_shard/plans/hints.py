@@ -12,7 +12,7 @@ from ..nn.forwards import call_inner, wrap_forward
 from ..nn.heads import Heads
 from ..nn.layers import ColumnParallelLinear, ParallelLayer, VocabParallelEmbedding
 from ..nn.styles import Column, Row, Style, Vocab, sum_gradients
-from .checks import class_name
+from .checks import qualified_name
 from .known_blocks import origin
 from .paths import ancestors
 from .plain_torch import LAYERS
@@ -35,7 +35,7 @@ def check_sequence_dims(model: nn.Module, styles: Mapping[str, Style]) -> None:
             in_stack = isinstance(layer, VocabParallelEmbedding) or any(isinstance(m, nn.ModuleList) for m in around)
             if isinstance(around[-1], LAYERS) or (in_stack and origin(around[-1])[0]):
                 raise ShardValueError(
-                    f"cannot shard {path}: the {class_name(type(around[-1]))} around it cannot take sequence_dim, "
+                    f"cannot shard {path}: the {qualified_name(type(around[-1]))} around it cannot take sequence_dim, "
                     "since its attention, positions or residual sums need the whole sequence; leave sequence_dim out"
                 )
 

@@ -317,6 +317,7 @@ TIED = config(["embed_tokens", "lm_head"], ensure_weight_tying=True)
         (llama_with(TIED), None, "ensure_weight_tying"),
         (lambda: peft.get_peft_model(Block(), peft.IA3Config(**IA3)), PLAN, "a peft.tuners.ia3.layer.Linear around"),
         (block, {"up": Column(sequence_dim=0)}, "up: a LoRA layer cannot take sequence_dim"),
+        (block, {"up": Column(), "down": Row(num_chunks=2)}, "down: a LoRA row layer .* cannot take num_chunks"),
         (block, {"up": Column(), "*.up.lora_B.default": Row()}, "styles to both"),
         (lambda: block(lora_bias=True), {"up": Column(gather_output=True)}, "lora_bias=True cannot be merged"),
     ],

@@ -21,7 +21,9 @@ def calls(monkeypatch):
     """The shapes that oneDNN gets, on any CPU."""
     seen, real = [], compat.onednn_linear
     monkeypatch.setattr(kernel, "PREFERS_ONEDNN", True)
-    monkeypatch.setattr(compat, "onednn_linear", lambda x, w, *more: seen.append((x, w)) or real(x, w, *more))
+    monkeypatch.setattr(
+        compat, "onednn_linear", lambda x, w, *more: seen.append((x.detach(), w.detach())) or real(x, w, *more)
+    )
     return seen
 
 

@@ -78,3 +78,34 @@ def test_a_loop_of_your_own_and_what_is_refused():
     for norm, clipped in run(body, 4, backend="gloo"):
         assert_close(norm, expected)
         assert clipped == pytest.approx(0.5, rel=1e-5)
+
+
+@pytest.mark.slow
+def test_a_causal_models_head_can_be_a_unit_of_its_own():
+    pytest.importorskip("transformers")
+    ids = torch.randint(20, (4, 5))
+
+    def make():
+        from hf_models import tiny
+
+        torch.manual_seed(0)
+        return tiny("llama", tie_word_embeddings=False).train()
+
+    def body(_):
+        from torch.distributed.fsdp import fully_shard
+
+        mesh = ps.Mesh.from_shape((2, 2), NAMES)
+        model = ps.parallelize(make(), mesh)
+        for module in (model.lm_head, model):
+            fully_shard(module, mesh=mesh.to_device_mesh()["data"])
+        step = ps.training_model(model, adam(model), mesh)
+        return [step(ids, labels=ids) for _ in range(3)]
+
+    dense, expected = make(), []
+    optimizer = adam(dense)
+    for _ in range(3):
+        optimizer.zero_grad()
+        (loss := dense(ids, labels=ids).loss).backward()
+        optimizer.step()
+        expected.append(loss.detach())
+    assert_close(run(body, 4, backend="gloo"), [expected] * 4)
