@@ -51,8 +51,9 @@ def keep_order(op: Any) -> None:
     def lower(*args: Any, **kwargs: Any) -> Any:
         first, previous = len(V.graph.operations), V.graph.effectful_ops.get(_ORDERED)
         result = fallback(*args, **kwargs)
-        for operation in V.graph.operations[first:] if previous is not None else ():
-            V.graph.additional_star_deps[operation.get_operation_name()].add(previous.get_name())
+        if previous is not None:
+            for operation in V.graph.operations[first:]:
+                V.graph.additional_star_deps[operation.get_operation_name()].add(previous.get_name())
         return result
 
     lowering.register_lowering(op._opoverload, type_promotion_kind=None)(lower)
