@@ -1,5 +1,8 @@
 """`torch.compile` gives eager's values, from eager's transfers in eager's order."""
 
+import sys
+import types
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -199,6 +202,26 @@ def test_simulated_replicas_that_copy_a_function_can_compile_it():
         return torch.compile(function, backend="eager", fullgraph=True)(torch.ones(3)).detach()
 
     assert_close(ps.run_replicas(body, 3), [3 * weight.detach()] * 3)
+
+
+def sliced_list(_):
+    model = mlp()
+    return (lambda x: model[:2](x)), [leaf(3, 4)]  # which makes a module, and so runs our hook
+
+
+@pytest.mark.parametrize("case", [sliced_list, *(pytest.param(case, marks=slow) for case in (collectives, llama))])
+def test_an_import_needs_no_new_graph(case, monkeypatch):
+    graphs = []
+
+    def body(group):
+        function, inputs, *_ = case(group)
+        compiled = torch.compile(function, backend=lambda graph, _: graphs.append(group.rank) or graph, fullgraph=True)
+        for count in range(3):
+            compiled(*inputs)
+            monkeypatch.setitem(sys.modules, f"new_{count}_{group.rank}", types.ModuleType("new"))
+
+    run(body, 3)
+    assert graphs and len(graphs) == len(set(graphs))
 
 
 @slow

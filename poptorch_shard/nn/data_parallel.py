@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 
+from ..collectives.compat import is_compiling
 from ..collectives.errors import ShardValueError, name_replicas
 from ..collectives.membership import as_planned
 from ..layout.mesh import Mesh, lines, whole_mesh
@@ -40,6 +41,8 @@ def _shards(model: nn.Module) -> dict[str, Mesh]:
 
 def check_wrapper(wrapper: nn.Module, _: str, model: nn.Module | None) -> None:
     """Runs as `wrapper` takes its child: in DDP's constructor, that is before it communicates or changes a weight."""
+    if is_compiling():  # a slice of a ModuleList comes here, and a graph would depend on all of `sys.modules`
+        return
     if isinstance(wrapper, DistributedDataParallel) and model is not None:
         ranks = dist.get_process_group_ranks(wrapper.process_group)
         shards = reversed(_shards(model).items())
