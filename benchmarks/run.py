@@ -66,6 +66,7 @@ def main() -> None:
             )
             results[name] = json.loads(path.read_text()) if path.exists() else {}
     machine = {"platform": platform.platform(), "python": platform.python_version(), "torch": torch.__version__}
+    machine["cpu"] = Path("/proc/cpuinfo").read_text().split("\n\n")[0].splitlines()  # the model, and its vector units
     (options.out / "results.json").write_text(json.dumps({"machine": machine, **results}, indent=1))
     panels = {name: results[name] for name in ("collectives", "matmuls", "models") if results.get(name)}
     if panels and importlib.util.find_spec("matplotlib"):
