@@ -122,7 +122,7 @@ class MeshAccelerator(compat.base_class("accelerate", "Accelerator")):  # type: 
 
     def gather_for_metrics(self, input_data: Any, use_gather_object: bool = False) -> Any:
         """As `gather`. Trainer repeats a batch's loss for each row that it could have, so a short one's is cut."""
-        rows = self.rows if self.rows is not None and self.rows < self.full_rows else None
+        rows = self.rows if self.rows is not None and self.rows < max(self.full_rows, 1) else None
         return _on_tensors(lambda x: self._join(torch.atleast_1d(x)[:rows]), input_data)
 
     def _join(self, x: Tensor) -> Tensor:

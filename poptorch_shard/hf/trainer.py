@@ -6,8 +6,10 @@ weighted by its share of that batch (`parts.py`), so losses and gradients are th
 
 from __future__ import annotations
 
+import math
 import os
 import random
+import warnings
 from collections import deque
 from contextlib import nullcontext
 from itertools import islice
@@ -22,20 +24,24 @@ from ..collectives.group import ActiveGroup
 from ..collectives.membership import resolve
 from ..collectives.runtime import current
 from ..layout.mesh import exchange_over
+from ..nn.layers import VocabParallelEmbedding
 from ..nn.parameters import check_optimizer
-from ..nn.record import device_of
+from ..nn.record import device_of, record_of
 from ..nn.streams import private_random
+from ..plans.checks import forward_name
+from ..plans.wrappers import core_of
 from ..training.batches import Batch
 from ..training.gradients import reduce_gradients
 from ..training.guards import Guard
 from ..training.optimizers import check_fit
+from ..training.weighting import Total
 from . import compat
 from .accelerator import MeshAccelerator
 from .adapter_files import has_adapters
 from .folder import WEIGHTS
 from .loaders import Batches
 from .loading import load
-from .parts import Part, shares_of
+from .parts import Part, Rule, shares_of
 from .saving import save_pretrained
 from .trainer_checks import check_arguments, data_line, mesh_of
 
@@ -47,9 +53,14 @@ class Trainer(compat.base_class("transformers", "Trainer")):  # type: ignore[mis
 
     Every replica builds one, and calls the same methods. With `n` replicas on the axis "data", it trains as plain
     `Trainer` does in one process with `n` times the `per_device_train_batch_size`. It works on a copy of `args`.
+
+    Args:
+        loss_weight: as in `ps.training_model`, for a loss of your own whose count cannot be found.
     """
 
-    def __init__(self, model: Any = None, args: Any = None, *more: Any, **options: Any) -> None:
+    def __init__(
+        self, model: Any = None, args: Any = None, *more: Any, loss_weight: Any = None, **options: Any
+    ) -> None:
         compat.require_trainer()
         from transformers import TrainingArguments
 
@@ -58,6 +69,8 @@ class Trainer(compat.base_class("transformers", "Trainer")):  # type: ignore[mis
         args = TrainingArguments("tmp_trainer") if args is None else args
         check_arguments(args, exchange_over(self._mesh, [args.seed, args.data_seed]))
         self._parts: deque[Part] = deque()
+        self._rows: int | None = None  # of the last micro-batch
+        self._loss_weight, self._total = loss_weight, Total()
         position = self._mesh.ranks.index(current().rank)
         args = compat.for_one_process(args, position, self._mesh.size(), device_of(model))
         if args.data_seed is None:  # the sampler would take the generator's seed, in which our streams keep a count
@@ -92,6 +105,12 @@ class Trainer(compat.base_class("transformers", "Trainer")):  # type: ignore[mis
         """One step's micro-batches, and the count of their labels over all data replicas."""
         self.accelerator.rows = None
         fetched = [(batch, self.accelerator.rows) for batch in islice(epoch_iterator, num_batches)]
+        if self._data is not None and any(rows is None for _, rows in fetched):
+            warnings.warn(
+                "this loader is not dealt out, so the data replicas may all train on the same batches; have "
+                "get_train_dataloader return self.accelerator.prepare(loader)",
+                stacklevel=1,
+            )
         parts, total = self._parts_of(fetched)
         self._parts, self.accelerator.is_averaged = deque(parts), False
         return [batch for batch, _ in fetched], None if total is None else torch.tensor(float(total), device=device)
@@ -99,27 +118,33 @@ class Trainer(compat.base_class("transformers", "Trainer")):  # type: ignore[mis
     def training_step(self, model: nn.Module, inputs: Any, num_items_in_batch: Any = None) -> Tensor:
         """Run one micro-batch, and return its loss over all data replicas. The last one averages the gradients."""
         part = self._parts.popleft() if self._parts else self._parts_of([(inputs, None)])[0][0]
-        self.accelerator.rows, self.accelerator.weigh = part.rows, part.weigh
+        self._rows = self.accelerator.rows = part.rows
+        self.accelerator.weigh = part.weigh
         self._check(inputs)
         # A model may divide by this count, or take its own mean. Times the share, either is this part's due.
         count = num_items_in_batch * part.share if num_items_in_batch and part.share else num_items_in_batch
-        loss = zero = torch.zeros((), device=self.args.device)
         with private_random(self._data.rank, self.args.device) if self._data else nullcontext(), part.watching:
-            if part.counts:
-                loss = super().training_step(model, inputs, count)
+            loss = super().training_step(model, inputs, count)  # a stand-in too, since `compute_loss` may gather
         share = part.weigh(loss)
         if self.accelerator.sync_gradients:
             reduce_gradients(self.model, self._mesh)
             self.accelerator.is_averaged = True
-        total: Tensor = self.accelerator.total(loss.float() * share if share else zero)
+        total: Tensor = self.accelerator.total(loss.float() * share if share else loss.new_zeros(()).float())
         return total
 
     def _parts_of(self, fetched: list[tuple[Any, int | None]]) -> tuple[list[Part], int | None]:
         """A part for each batch and its rows, and the count of all labels if the loss takes that."""
         counts = [compat.count_labels(self, batch) for batch, _ in fetched]
         own = [None if count is None else int(count) * (rows != 0) for count, (_, rows) in zip(counts, fetched)]
-        shares, total = shares_of(own, exchange := self.accelerator.exchange)
-        return [Part(batch, rows, share, exchange) for (batch, rows), share in zip(fetched, shares)], total
+        shares, total = shares_of(own, self.accelerator.exchange)
+        follows_labels = self._data is None or (self._loss_weight is None and self._has_built_in_loss())
+        rule = Rule(self.accelerator.exchange, self._total, self._loss_weight, follows_labels)
+        return [Part(batch, rows, share, rule) for (batch, rows), share in zip(fetched, shares)], total
+
+    def _has_built_in_loss(self) -> bool:
+        is_overridden = getattr(self.compute_loss, "__func__", None) is not Trainer.compute_loss
+        is_theirs = forward_name(core_of(self.model)).startswith("transformers.")
+        return is_theirs and not is_overridden and self.compute_loss_func is None
 
     def _check(self, inputs: Any) -> None:
         """Compare the replicas' batches and weights, on the first calls and then now and then."""
@@ -127,9 +152,18 @@ class Trainer(compat.base_class("transformers", "Trainer")):  # type: ignore[mis
             self._guard = Guard(self.model, self._data, True, self.optimizer)
         self._guard(Batch((), dict(inputs)))
 
+    def floating_point_ops(self, inputs: Any) -> int:
+        """Trainer's estimate for the dense model, which leaves out its embeddings."""
+        if not super().floating_point_ops(inputs) or self._rows == 0:
+            return 0
+        specs, tables = record_of(self.model).specs, (nn.Embedding, VocabParallelEmbedding)
+        counted = set(self.model.parameters()) - {m.weight for m in self.model.modules() if isinstance(m, tables)}
+        tokens: int = inputs[getattr(self.model, "main_input_name", "input_ids")].numel()
+        return 6 * tokens * sum(math.prod(specs[p].shape if p in specs else p.shape) for p in counted)
+
     def store_flos(self) -> None:
-        """Add up the operations of all replicas."""
-        self.current_flos: float = sum(exchange_over(self._mesh, self.current_flos))
+        """Add up the operations of the data replicas."""
+        self.current_flos: float = sum(self.accelerator.exchange(self.current_flos))
         super().store_flos()
 
     # Evaluation

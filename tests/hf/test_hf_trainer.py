@@ -177,6 +177,63 @@ def test_a_subclass_with_its_own_loss(tmp_path):
     assert_agree(run(lambda _: trained((2, 2), ps.hf.Trainer), 4), trained(None, transformers.Trainer))
 
 
+def by_class(self, logits, labels):
+    return nn.functional.cross_entropy(logits, labels, weight=torch.tensor([1.0, 7]).double())
+
+
+def by_sequence(self, logits, labels):
+    terms = nn.functional.cross_entropy(logits.mT, labels, reduction="none")
+    self.accelerator.gather_for_metrics(terms.detach().sum(1))  # which a replica without rows must reach too
+    return (terms.sum(1) / (labels != -100).sum(1).clamp(min=1)).mean()
+
+
+def squares(self, logits, labels):
+    return logits[:, :3].square().mean()
+
+
+def with_loss(loss, base, **options):
+    class Mine(base):
+        def __init__(self, *args, **kwargs):
+            super().__init__(*args, **kwargs, **options)
+
+        def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+            output = model(inputs["input_ids"], attention_mask=inputs["attention_mask"])
+            value = loss(self, output.logits, inputs["labels"])
+            return (value, output) if return_outputs else value
+
+    return Mine
+
+
+@pytest.mark.parametrize("loss", [by_class, slow(by_sequence), slow(squares)])
+def test_a_loss_that_is_no_mean_over_the_labels(loss, tmp_path):
+    make, settings = CASES["classes"] if loss is by_class else (adapted, {})
+    told = {"loss_weight": lambda input_ids, **_: len(input_ids)} if loss is squares else {}
+
+    def trained(shape, base, **options):
+        return outcome(build(make, shape, tmp_path, with_loss(loss, base, **options), **settings))
+
+    assert_agree(run(lambda _: trained((2, 2), ps.hf.Trainer, **told), 4), trained(None, transformers.Trainer))
+
+
+def test_a_loss_whose_count_is_unknown_and_a_loader_that_is_not_dealt_get_warnings(tmp_path):
+    class Undealt(ps.hf.Trainer):
+        def get_train_dataloader(self):
+            return torch.utils.data.DataLoader(samples(3), 3, collate_fn=collate)
+
+    for kind, words in ((with_loss(squares, ps.hf.Trainer), "Pass loss_weight="), (Undealt, "is not dealt out")):
+        with pytest.warns(UserWarning, match=words):
+            run(lambda _, kind: build(adapted, (2, 1), tmp_path, kind, max_steps=1).train() and None, 2, kind)
+
+
+@pytest.mark.slow
+def test_the_count_of_operations_is_the_dense_models(tmp_path):
+    def count(shape):
+        (trainer := build(adapted, shape, tmp_path, train=samples(28)[1::4])).train()  # rows of one length
+        return trainer.state.total_flos
+
+    assert run(lambda _: count((2, 2)), 4) == [count(None)] * 4
+
+
 @pytest.mark.slow
 def test_generation_in_evaluation(tmp_path):
     def predicted(shape, *bases):
