@@ -138,13 +138,13 @@ def _no_features(layer: nn.Module, inputs: tuple[Tensor, ...]) -> Any:
 class _Width(int):
     """A share of the input's width. It serves for shapes, but a scale that came from it would be wrong."""
 
-    def _refuse(self, *_: object) -> NoReturn:
+    def _refuse(self, *_: object, **__: object) -> NoReturn:
         raise ShardValueError(
             "under ps.nn.Heads the input's last dim reads as this replica's share, so it cannot give a scale; "
             "take the scale from the head size, or use Heads(..., input_width=False)"
         )
 
-    __pow__ = __float__ = _refuse
+    __pow__ = __float__ = __rtruediv__ = __array_ufunc__ = _refuse
 
 
 class _Narrowed:

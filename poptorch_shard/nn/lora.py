@@ -64,9 +64,11 @@ def _without_padding(layer: ColumnParallelLinear | RowParallelLinear, x: Tensor)
 def check_layer(layer: Any) -> None:
     """Raise unless the base of this layer of peft's can be sharded."""
     if not is_plain_lora(layer) or is_peft(layer.base_layer, "layer"):
+        experts = '. "all-linear" includes the weights of experts, so name the layers that you want'
         raise ShardTypeError(
             f"a {class_name(layer)} around a {class_name(layer.base_layer)} cannot be sharded. Of peft's layers, only "
             f"LoRA on an unquantised nn.Linear, Conv1D or nn.Embedding can; {_BY_HAND}"
+            + (experts if hasattr(layer, "parameter_name") else "")
         )
     for name, variant in layer.lora_variant.items():
         check_variant(name, variant)

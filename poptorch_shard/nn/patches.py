@@ -17,7 +17,8 @@
 | its output layer, in a step      | `forward`                       | not making the logits at all                 |
 | a model on the meta device       | a hook, and `generate`          | naming a tensor that has no values           |
 | any module, for its initialiser  | its dense class and attributes  | running code written for the dense model     |
-| an attention module              | its counts of heads             | the replica's share                          |
+| an attention module              | its counts of heads, a hook     | the replica's share, also of a mask          |
+| peft's layers and its tuner      | methods that add or merge       | following the shards (`plans/adapted.py`)    |
 | `nn.TransformerEncoderLayer`     | `activation_relu_or_gelu`       | leaving the path that reads weights itself   |
 
 Once a process holds a shard, torch itself gets three more. None affects models and optimizers that hold none.
@@ -210,7 +211,9 @@ def around_calls(
 def replace_tensors(model: nn.Module, new: Mapping[Tensor, Tensor], optimizer: Any = None) -> None:
     """Put other parameters and buffers in all the places that hold these."""
     for tensors in (tensors for module in model.modules() for tensors in compat.own_tensors(module)):
-        tensors.update({name: new[old] for name, old in tensors.items() if old in new})
+        for name, old in list(tensors.items()):
+            if old in new:
+                tensors[name] = new[old]
     for group in getattr(optimizer, "param_groups", ()):
         group["params"][:] = [new.get(parameter, parameter) for parameter in group["params"]]
 

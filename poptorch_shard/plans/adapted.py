@@ -54,6 +54,13 @@ def layers_to_follow(model: nn.Module, styles: Mapping[str, Style], paths: Itera
     modules = dict(model.named_modules(remove_duplicate=False))
     layers = {path: modules[path] for path in (modules if paths is None else paths) if is_peft(modules[path], "layer")}
     layers = {path: layer for path, layer in layers.items() if layers.keys().isdisjoint(ancestors(path))}
+    for path in layers:
+        parent = path.rpartition(".")[0]
+        if parent in styles and isinstance(modules[parent], nn.MultiheadAttention):
+            raise ShardValueError(
+                f"cannot shard {parent}: nn.MultiheadAttention reads the weight of {path} itself, so the adapter there "
+                'does nothing in the dense model. Name the target_modules, in place of "all-linear", and leave it out'
+            )
     for path in layers.keys() & styles.keys():
         with naming(path):
             lora.check_layer(layers[path])
@@ -113,6 +120,38 @@ def finish(model: nn.Module, mesh: Mesh, line: Mesh) -> None:
             override(layer, "update_layer", partial(_add_adapter, layer, mesh, line))
         if holds_every_shard(mesh):
             override(layer, "merge", _refuse_merge_on_ipu)
+    for tuner in (module for module in model.modules() if is_peft(module, "tuner") and line.size() > 1):
+        override(tuner, "inject_adapter", partial(_inject_adapter, tuner))
+        if hasattr(tuner, "add_weighted_adapter"):
+            override(tuner, "add_weighted_adapter", partial(_add_weighted_adapter, tuner))
+
+
+def _inject_adapter(tuner: Any, /, model: Any, adapter_name: str, *args: Any, **kwargs: Any) -> None:
+    """peft finds "all-linear" by the layers' classes, and so would pass over sharded ones that have no adapter yet."""
+    head = getattr(model, "get_output_embeddings", lambda: None)()
+    missed = [
+        path
+        for path, module in model.named_modules()
+        if isinstance(module, (ColumnParallelLinear, RowParallelLinear)) and module is not head
+        if not path.endswith(".base_layer")
+    ]
+    if missed and tuner.peft_config[adapter_name].target_modules == "all-linear":
+        raise ShardValueError(
+            f'"all-linear" cannot reach {missed[0]} and {len(missed) - 1} more layers, which are sharded already and '
+            "have no adapter; add this adapter before ps.parallelize"
+        )
+    type(tuner).inject_adapter(tuner, model, adapter_name, *args, **kwargs)
+
+
+def _add_weighted_adapter(
+    tuner: Any, /, adapters: Any, weights: Any, adapter_name: str, combination_type: str = "svd", **options: Any
+) -> None:
+    if len(adapters) > 1 and combination_type not in ("linear", "cat"):
+        raise ShardValueError(
+            f"combination_type={combination_type!r} would factor or prune each replica's shard by itself; use "
+            '"linear" or "cat", or combine the adapters before ps.parallelize'
+        )
+    type(tuner).add_weighted_adapter(tuner, adapters, weights, adapter_name, combination_type, **options)
 
 
 def _share_masks(layer: Any) -> None:

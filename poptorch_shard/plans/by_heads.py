@@ -41,6 +41,16 @@ class Linear:
     options: dict[str, Any]
     groups: int | None
 
+    @property
+    def is_gathered(self) -> bool:
+        """Whether the code around the layer has all features."""
+        return bool(set(self.options) - {"fused"})
+
+    def gathered(self) -> Linear:
+        """The same shards, with a replicated input and output."""
+        option = {"gather_output": True} if self.kind == "column" else {"input_is_sharded": False}
+        return Linear(self.kind, {**self.options, **option}, self.groups)
+
     def unit(self, module: nn.Module) -> int:
         """The features that stay together."""
         width = features(as_linear(module))[self.kind == "column"]
@@ -56,7 +66,7 @@ class Linear:
             layer = Column(unit, [width // fused] * fused, **options)(module, mesh)
         else:
             layer = Row(unit, **options)(module, mesh)
-        if self.groups and not _own_groups(self.groups, mesh):
+        if self.groups and not _own_groups(self.groups, mesh) and not self.is_gathered:
             add_blank_head(layer, unit * fused) if self.kind == "column" else drop_blank_head(layer)
         return layer
 
@@ -134,18 +144,19 @@ class Attention:
     groups: int
     attributes: tuple[str, ...]  # ints that shrink with the heads
     parameters: tuple[str, ...] = ()  # with one entry for each head
-    heads: int = 0
-    bias: str | None = None  # an argument of `forward` that may have an entry for each of all `heads`
+    heads: int = 0  # of queries, for each of which a mask may have an entry; 0 if an inner module gets the masks
+    bias: str | None = None  # one more such argument of `forward`, whose batch and heads may be one dim
     learned: str | None = None  # an argument that needs a gradient, to which each replica's heads add
 
     def __call__(self, module: nn.Module, mesh: Mesh) -> nn.Module:
         for name in self.attributes:
             if isinstance(value := vars(module).get(name), int):
                 override(module, name, value * max(1, _own_groups(self.groups, mesh)) // self.groups)
-        if self.bias is not None:
+        if self.heads:
             sizes = even_sizes(self.heads, mesh.size(), self.heads // self.groups)
             shares = Sections(1, [sizes], holds_every_shard(mesh))
-            _pass_through(module, self.bias, partial(_own_biases, mesh, shares, self.bias != families.MASK))
+            for name in filter(None, (*families.MASKS, self.bias)):
+                _pass_through(module, name, partial(_own_biases, mesh, shares, name == self.bias))
         if self.learned is not None:
             _pass_through(module, self.learned, partial(_for_all_heads, mesh))
         blanks = {name: _split_last_dim(module, name, self.groups, mesh) for name in self.parameters}
@@ -184,7 +195,7 @@ def _own_biases(mesh: Mesh, shares: Sections, may_be_merged: bool, module: nn.Mo
     heads, ndim = sum(shares.sections[0]), bias.ndim if isinstance(bias, Tensor) else 0
     if may_be_merged and ndim == 3:
         return _own_biases(mesh, shares, False, module, bias.unflatten(0, (-1, heads))).flatten(0, 1)
-    if ndim != 4 or bias.shape[1] != heads:
+    if ndim != 4 or bias.shape[1] != heads or heads == 1:
         return _for_all_heads(mesh, module, bias)
     own = shares.slice_constant(bias, 1, next(module.parameters()), resolve(mesh))
     return own if own.shape[1] else blank_head(own.movedim(1, -1), max(shares.sizes)).movedim(-1, 1).to(own.dtype)

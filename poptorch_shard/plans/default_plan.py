@@ -21,7 +21,7 @@ from ..nn.styles import Style, Vocab, sum_gradients
 from . import families
 from .by_heads import Attention, LatentKey, Linear
 from .causal_loss import split_causal_loss
-from .checks import qualified_name
+from .checks import check_activations, has_foreign_forward, qualified_name
 from .known_blocks import block_form, experts_block, experts_style, family_block, origin
 from .paths import Paths, ancestors, naming
 from .plain_torch import torch_block
@@ -182,8 +182,13 @@ def _plan_of(model: nn.Module, names: dict[str, str]) -> dict[str, Style]:
             owners = [] if set(options) - {"fused"} else _attention_around(path, modules)
             heads = _head_count(path, modules[owners[-1]], model) if owners else None
             plan[path] = Linear(kind, dict(options), heads)
-            attention.update({owner: _attention_style(modules[owner], heads) for owner in owners if heads})
+            for owner in owners if heads else ():
+                takes_masks = kind == "column" and owner == owners[-1]
+                if takes_masks or owner not in attention:
+                    attention[owner] = _attention_style(modules[owner], heads or 0, takes_masks)
     _settle_bystanders(modules, plan, attention)
+    if origin(model)[1] is not None:  # else its author wrote the plan for this very code
+        _gather_around_foreign_code(modules, plan, attention)
     vocabulary = _vocabulary(model, modules, plan)
     loss: dict[str, Style] = {"": split_causal_loss} if vocabulary and hasattr(model, "get_output_embeddings") else {}
     return {**plan, **attention, **vocabulary, **loss}
@@ -229,6 +234,46 @@ def _settle_bystanders(modules: dict[str, nn.Module], plan: dict[str, Style], at
             attention.pop(path, None)
 
 
+def _gather_around_foreign_code(
+    modules: dict[str, nn.Module], plan: dict[str, Style], attention: dict[str, Style]
+) -> None:
+    """Give all features to code between a column and a row layer that the plan was not written for.
+
+    The weights are split as in any other block, so the memory and the state dict stay the same.
+    """
+    layers = {path: style for path, style in plan.items() if isinstance(style, Linear) and not style.is_gathered}
+    have_rows = {each for path, style in layers.items() if style.kind == "row" for each in ancestors(path)}
+    blocks = {next((a for a in ancestors(path)[::-1] if a in have_rows), "") for path in layers}
+    index, reasons = Paths(modules), {}
+    for block in sorted(blocks - {""}):
+        below = index.starting(f"{block}.")
+        holders = {each for path in below if path in layers for each in ancestors(path) if len(each) >= len(block)}
+        if not any(getattr(layers.get(path), "kind", "") == "column" for path in below):  # only a part of a block
+            continue
+        try:
+            for path in sorted(holders):
+                if has_foreign_forward(modules[path]) and not isinstance(modules[path], (nn.ModuleList, nn.Sequential)):
+                    raise ShardTypeError(f"the forward of {path} is not transformers' own")
+                if path not in attention:
+                    check_activations(modules[path])
+        except ShardError as error:
+            reasons[block] = str(error)
+            for path in (block, *below):
+                attention.pop(path, None)
+                if path in layers:
+                    plan[path] = layers[path].gathered()
+                elif not isinstance(plan.get(path), Linear):
+                    plan.pop(path, None)
+    if reasons:
+        (first, reason), *others = reasons.items()
+        which = f"{first} ({qualified_name(type(modules[first]))}){f', like {len(others)} more,' * bool(others)}"
+        warnings.warn(
+            f"{which} gathers its features on every replica, which is slower: {reason}. If that code treats each head "
+            "or feature by itself, pass your own plan",
+            stacklevel=5,
+        )
+
+
 def _attention_around(path: str, modules: dict[str, nn.Module]) -> list[str]:
     return [
         ancestor
@@ -238,11 +283,12 @@ def _attention_around(path: str, modules: dict[str, nn.Module]) -> list[str]:
     ]
 
 
-def _attention_style(module: nn.Module, groups: int) -> Attention:
+def _attention_style(module: nn.Module, groups: int, takes_masks: bool) -> Attention:
     own = own_parameters(module)
     per_head = tuple(name for name in families.PER_HEAD_TENSORS if name in own and own[name].shape[-1] % groups == 0)
     learned = families.LEARNED_ARGUMENTS.get(origin(module)[0] or "")
-    return Attention(groups, families.HEAD_ATTRIBUTES, per_head, learned=learned)
+    heads = groups * vars(module).get(families.GROUP_SIZE, 1) if takes_masks else 0
+    return Attention(groups, families.HEAD_ATTRIBUTES, per_head, heads, learned=learned)
 
 
 def _head_count(path: str, attention: Any, model: nn.Module) -> int:

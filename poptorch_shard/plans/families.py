@@ -147,8 +147,9 @@ GROUP_SIZE = "num_key_value_groups"
 # Those that shrink with a replica's share of the heads; the second kind only if it is the width of all heads.
 COUNT_ATTRIBUTES: tuple[str, ...] = (*QUERY_HEADS, "num_key_value_heads", "num_kv_heads")
 WIDTH_ATTRIBUTES = ("all_head_size", "inner_dim", "embed_dim", "split_size")
-# The argument of attention that may bring a bias for each head, such as ALiBi's, and the families that have another.
-MASK = "attention_mask"
+# The arguments of attention that may bring a bias for each head or a learned one, and the families that have another,
+# such as ALiBi's.
+MASKS = ("attention_mask", "encoder_attention_mask", "mask")
 PER_HEAD_ARGUMENTS = {"bloom": "alibi", "mpt": "position_bias", "mpnet": "position_bias"}
 # Members beside a block's layers that act before or after them: names for attention, and a pattern for MLPs.
 BESIDE_ATTENTION = ("LayerNorm",)
@@ -178,5 +179,7 @@ PER_HEAD_MODULES = (
     *("q_norm", "k_norm", "q_layernorm", "k_layernorm", "query_layernorm", "key_layernorm"),
     *("act", "act_fn", "activation_fn", "intermediate_act_fn"),
 )
+# The names under which an MLP holds its activation.
+ACTIVATION = r"(.*_)?(act|activation|gelu)(_fn|_impl|_function)?"
 # The attribute by which a subclass of nn.Embedding scales its output.
 EMBEDDING_SCALE = "embed_scale"

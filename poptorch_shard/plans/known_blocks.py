@@ -17,7 +17,7 @@ from ..nn.record import full_name
 from ..nn.styles import Style, sum_gradients
 from . import families
 from .by_heads import Attention, HeadTable, Linear, MultiQuery
-from .checks import check_linear, check_own_code, check_parameters, forward_name
+from .checks import check_activations, check_linear, check_own_code, check_parameters, forward_name
 from .families import Block
 from .paths import ancestors
 
@@ -47,6 +47,7 @@ def experts_block(module: nn.Module) -> dict[str, Style]:
     if kind is None:
         raise ShardTypeError("these experts are not transformers' own, and so may use their features in any way")
     check_own_code(module, kind, "forward")
+    check_activations(module)
     check_parameters(module)
     expected = {part.name for part in style.split_parameters()} | ({DOWN_BIAS} if style.has_bias else set())
     found = {name for name, _ in (*module.named_parameters(), *module.named_buffers())}
@@ -73,6 +74,7 @@ def family_block(module: nn.Module) -> dict[str, Style]:
         raise ShardTypeError("its code needs all heads")
     if block in families.ATTENTION:
         return _attention(module, block, sizes, family)
+    check_activations(module.get_submodule(_home(block)))
     width, outside = sizes[block.row]
     if any(sizes[path][1] != block.fused * width for path in block.columns):
         raise ShardTypeError(f"the (input, output) features of its layers, {sizes}, do not make a known pair")
@@ -156,5 +158,5 @@ def _attention(module: nn.Module, block: Block, sizes: dict[str, tuple[int, int]
         elif name not in families.BESIDE_ATTENTION:
             raise ShardTypeError(f"{path} may act on split features")
     attributes += tuple(name for name in families.WIDTH_ATTRIBUTES if vars(home).get(name) == width)
-    bias, learned = families.PER_HEAD_ARGUMENTS.get(family, families.MASK), families.LEARNED_ARGUMENTS.get(family)
-    return {**plan, _home(block): Attention(groups, attributes, tuple(per_head), heads, bias, learned)}
+    merged, learned = families.PER_HEAD_ARGUMENTS.get(family), families.LEARNED_ARGUMENTS.get(family)
+    return {**plan, _home(block): Attention(groups, attributes, tuple(per_head), heads, merged, learned)}

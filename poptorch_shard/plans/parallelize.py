@@ -12,6 +12,7 @@ from ..collectives.errors import ShardTypeError, ShardValueError
 from ..layout.mesh import Axis, Mesh, as_mesh, torch_device
 from ..nn.adapters import is_peft
 from ..nn.data_parallel import refuse_early_wrappers, warn_of_trainer
+from ..nn.heads import Heads
 from ..nn.layers import ParallelLayer
 from ..nn.parameters import set_shard
 from ..nn.patches import add_to_note, around_calls, mark_replaced, note_of, override, undone_on_error
@@ -139,7 +140,10 @@ def _match(model: nn.Module, plan: Mapping[str, Style]) -> dict[str, Style]:
         paths = [path for path in index.matching(pattern) if path or not pattern]
         covered = dict.fromkeys(each for path in paths for each in inside(modules[path], path))
         more = [path for name in bare_index.matching(pattern) if name or not pattern for path in places[name]]
-        paths = [*(covered if isinstance(style, _LAYER_STYLES) else paths), *(p for p in more if p not in covered)]
+        paths = [
+            *(covered if isinstance(style, (*_LAYER_STYLES, Heads)) else paths),
+            *(p for p in more if p not in covered),
+        ]
         if not paths:
             leaves = [path for path, module in modules.items() if path and own_parameters(module)]
             raise ShardValueError(

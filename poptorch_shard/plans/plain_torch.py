@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from typing import Any
 
-import torch
-import torch.nn.functional as F
 from torch import nn
 
 from ..collectives.errors import ShardTypeError
@@ -14,12 +12,9 @@ from ..nn.layers import ParallelLayer
 from ..nn.multihead import check_attention
 from ..nn.patches import override
 from ..nn.styles import Column, Row, Style, sum_gradients
-from .checks import check_linear, check_own_code, check_parameters
+from .checks import check_activation, check_linear, check_own_code, check_parameters
 
 LAYERS = (nn.TransformerEncoderLayer, nn.TransformerDecoderLayer)
-# Activations that act on each feature by itself. Any other may mix the features of different replicas.
-_FUNCTIONS = (F.relu, F.gelu, F.silu, F.mish, F.elu, F.leaky_relu, F.softplus, F.tanh, torch.relu, torch.tanh)
-_MODULES = (nn.ReLU, nn.GELU, nn.SiLU, nn.Mish, nn.ELU, nn.LeakyReLU, nn.Softplus, nn.Tanh, nn.PReLU)
 
 
 def torch_block(module: Any) -> dict[str, Style]:
@@ -35,11 +30,7 @@ def torch_block(module: Any) -> dict[str, Style]:
     check_own_code(module, kind, "forward", "_ff_block")
     check_linear("linear1", module.linear1)
     check_linear("linear2", module.linear2)
-    activation = module.activation
-    if activation not in _FUNCTIONS and (
-        type(activation) not in _MODULES or getattr(activation, "num_parameters", 1) > 1
-    ):
-        raise ShardTypeError(f"its activation {activation!r} is not known to act on each feature by itself")
+    check_activation(activation := module.activation)
     learned = {"activation": sum_gradients} if isinstance(activation, nn.PReLU) else {}
     return {"linear1": Column(), "linear2": Row(), **learned}
 

@@ -218,9 +218,15 @@ def slow_but_exact(module):
     module.slow_but_exact, module.pretraining_tp = True, 2
 
 
+def mixing(name):
+    return lambda module: setattr(module, name, nn.Softmax(-1))
+
+
 @pytest.mark.parametrize(
     ("case", "path", "change", "words"),
     [
+        ("bloom", "transformer.h.0.mlp", mixing("gelu_impl"), "BloomMLP.*Softmax.* is not known to act on each"),
+        ("mixtral", "model.layers.0.mlp.experts", mixing("act_fn"), "experts .*Softmax.* is not known to act on each"),
         ("vit", "layers.0.mlp", replace_forward, r"layers.0.mlp \(test_families.Mine\) stays whole.*forward of ViTMLP"),
         ("vit", "layers.0.mlp.fc2", replace_forward, "fc2, a test_families.Mine, cannot be split"),
         ("vit", "layers.1.attention", lambda m: m.add_module("gain", nn.Linear(2, 2)), "gain may act on split"),

@@ -301,6 +301,10 @@ def llama_with(adapter):
     return lambda: peft.get_peft_model(tiny("llama"), adapter)
 
 
+def encoder():
+    return nn.Sequential(nn.TransformerEncoderLayer(4, 2, 6))
+
+
 IA3 = {"target_modules": ["up"], "feedforward_modules": []}
 TIED = config(["embed_tokens", "lm_head"], ensure_weight_tying=True)
 
@@ -314,6 +318,7 @@ TIED = config(["embed_tokens", "lm_head"], ensure_weight_tying=True)
         (llama_with(config(use_dora=True)), None, r"cannot shard base_model\S+_proj: .* a DoraLinearVariant"),
         (llama_with(config(trainable_token_indices=[1])), None, "trainable_token_indices"),
         (llama_with(config([], target_parameters=["up_proj.weight"])), None, "up_proj: a peft.*ParamWrapper around"),
+        (lambda: peft.get_peft_model(encoder(), config(task_type=None)), None, "reads the weight of .*out_proj itself"),
         (llama_with(TIED), None, "ensure_weight_tying"),
         (lambda: peft.get_peft_model(Block(), peft.IA3Config(**IA3)), PLAN, "a peft.tuners.ia3.layer.Linear around"),
         (block, {"up": Column(sequence_dim=0)}, "up: a LoRA layer cannot take sequence_dim"),
@@ -341,3 +346,23 @@ def test_peft_after_parallelize_gets_the_way_out():
         assert model.side.lora_A and "Apply peft before ps.parallelize" in str(caught[0].message)
 
     run(body, 1)
+
+
+@pytest.mark.parametrize("how", ["linear", "cat"])
+def test_adapters_are_combined_only_in_ways_that_shards_allow(how):
+    def combined(group):
+        model = adapted("llama", ["q_proj", "down_proj"])
+        model.add_adapter("b", config(["q_proj", "down_proj"], init_lora_weights=False))
+        if group is not None:
+            with pytest.raises(ps.ShardError, match="'svd' would factor or prune"):
+                ps.parallelize(model, line()).add_weighted_adapter(["default", "b"], [1, 1], "c")
+            with pytest.raises(ps.ShardError, match='"all-linear" cannot reach .*k_proj'):
+                model.add_adapter("d", config())
+        model.add_weighted_adapter(["default", "b"], [0.7, 0.4], "c", combination_type=how)
+        model.set_adapter("c")
+        return logits(model), sorted(model.peft_config)
+
+    values, names = combined(None)
+    for own in run(combined, 3):
+        assert_close(own[0], values)
+        assert own[1] == names

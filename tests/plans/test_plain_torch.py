@@ -5,6 +5,7 @@ import inspect
 import math
 import pickle
 
+import numpy
 import pytest
 import torch
 import torch.nn.functional as F
@@ -250,6 +251,8 @@ def test_heads_tells_groups_from_an_mlp(replicas):
         (Handwritten, plan(12), r"split in \(6, 6\) \+ .* none of those make whole shares of \{'n_head': 3"),
         (Grouped, {**GROUPED, "": Heads("heads")}, "several of those"),
         (Attends, {"attention": Heads("num_heads")}, "needs no arguments"),
+        (lambda: Handwritten(3, lambda width, _: 1 / width), plan(), "cannot give a scale"),
+        (lambda: Handwritten(3, lambda width, _: 1 / numpy.sqrt(width)), plan(), "cannot give a scale"),
         (lambda: Handwritten(3, lambda width, _: width**-0.5), plan(), "cannot give a scale"),
         (lambda: Handwritten(3, lambda width, _: 1 / math.sqrt(width)), plan(), "cannot give a scale"),
     ],
@@ -287,3 +290,9 @@ def test_sequence_dim_is_refused_in_torchs_layers():
         assert type(model[0]) is nn.Embedding
 
     run(body, 2)
+
+
+def test_heads_finds_the_model_inside_a_wrapper():
+    peft = pytest.importorskip("peft")
+    lora = peft.LoraConfig(target_modules=["c_attn"], init_lora_weights=False)
+    ps.testing.assert_matches_dense(lambda: peft.get_peft_model(Handwritten(), lora), X, 2, plan())
