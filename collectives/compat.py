@@ -86,13 +86,34 @@ def _change_nothing(x: Tensor) -> None:
 note_change: Callable[[Tensor], None] = getattr(torch.autograd.graph, "increment_version", _change_nothing)
 
 
-# oneDNN's float32 product of ordinary tensors, where torch has it: (x, weight, bias, "none", [], "").
-onednn_linear: Any = (
-    getattr(torch.ops.mkldnn, "_linear_pointwise", None) if torch.backends.mkldnn.is_available() else None
-)
-onednn_linear = onednn_linear and onednn_linear.default
+# oneDNN's float32 product of ordinary tensors: (x, weight, bias, "none", [], ""). torch 2.0's insists on an activation.
+onednn_linear: Any = None
+if torch.backends.mkldnn.is_available() and not _BEFORE_2_4:
+    onednn_linear = torch.ops.mkldnn._linear_pointwise.default
 view_of_new = torch.ops.aten._unsafe_view.default  # autograd does not count it as a view
 _IN_GRAPH = (torch._subclasses.functional_tensor.FunctionalTensor,) if CAN_COMPILE else ()
+
+
+def not_a_view(x: Tensor) -> Tensor:
+    """A new result, as a Function may return it. torch forbids changing a view that came from one in place."""
+    return view_of_new(x, x.shape) if x._is_view() else x
+
+
+def has_forward_hooks(module: nn.Module) -> bool:
+    """Whether any hook runs before or after the module's `forward`."""
+    return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
+def keep_step_hooks() -> None:
+    """An old torch's first `torch.compile` strips all optimizers of their hooks. Do that now, and put them back."""
+    if _BEFORE_2_4:
+        from torch._dynamo.eval_frame import TorchPatcher
+
+        TorchPatcher.patch()
+        hook: Any = torch.optim.Optimizer.profile_hook_step
+        for kind in vars(torch.optim).values():
+            if hasattr(getattr(kind, "step", None), "hooked") and kind.step.__code__ is not hook(print).__code__:
+                kind.step = hook(kind.step)
 
 
 def is_in_graph(x: Tensor) -> bool:
@@ -105,9 +126,12 @@ def is_plain(x: Tensor) -> bool:
     return type(x) in (Tensor, nn.Parameter, *_IN_GRAPH) and x.layout is torch.strided and not x.is_nested
 
 
+is_under_func = torch._C._are_functorch_transforms_active  # such as `torch.func.grad` and `vmap`
+
+
 def is_transformed() -> bool:
     """Whether `torch.func`, forward-mode differentiation or `torch.jit.trace` is following the ops."""
-    return torch._C._are_functorch_transforms_active() or is_forward_mode() or torch._C._get_tracing_state() is not None
+    return is_under_func() or is_forward_mode() or torch._C._get_tracing_state() is not None
 
 
 def autocast_dtype(kind: str) -> torch.dtype | None:

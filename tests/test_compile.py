@@ -238,6 +238,21 @@ def test_changing_shapes_need_few_graphs():
     run(body, 3)
 
 
+@pytest.mark.parametrize("layout", [pytest.param(name, marks=slow) for name in ("rowcolrow", "colreprep", "reprowcol")])
+def test_the_planner_takes_changing_shapes_and_a_result_can_change_in_place(layout):
+    def body(group):
+        def function(x, y):
+            return ps.sharded.sharded_matmul(x, y, group, layout).relu_()
+
+        def shard(x, word):
+            return x if word == "rep" else x.chunk(3, -1 - (word == "row"))[group.rank]
+
+        for batch, m, k in [(2, 6, 9), (4, 12, 9), (5, 18, 6)]:
+            compare(function, [shard(leaf(batch, m, k), layout[:3]), shard(leaf(k, 15), layout[3:6])])
+
+    run(body, 3)
+
+
 class Dropping(nn.Module):
     def __init__(self):
         super().__init__()

@@ -18,6 +18,10 @@ class _Forward(partial):  # type: ignore[type-arg]
         module, inner = self.args[:2]
         return inner or type(module).forward.__get__(module)
 
+    @property
+    def __code__(self) -> Any:  # torch 2.0 compiles no `forward` that lacks one
+        return self.func.__code__
+
 
 def wrap_forward(module: nn.Module, function: Callable[..., Any], *settings: object) -> None:
     """Make `function(module, inner, *settings, *args, **kwargs)` the `forward`. `call_inner` runs the former one."""

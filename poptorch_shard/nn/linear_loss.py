@@ -70,7 +70,7 @@ def linear_cross_entropy(
     hidden, bias = group.run(FAN_OUT, hidden), None if bias is None else bias.to(weight.dtype)
     options: Any = {"ignore_index": ignore_index, "reduction": reduction, "label_smoothing": label_smoothing}
     targets = Targets(target, len(weight), weight, group, vocab_size, **options)
-    if targets.padding is not None:  # the padding must be masked in the logits themselves
+    if group.is_traced:  # there a Function has no backward, and padding must be masked in the logits themselves
         return cross_entropy(F.linear(hidden, weight, bias), target, group, vocab_size=vocab_size, **options)
     flat = hidden.reshape(target.numel(), weight.shape[1])
     summary = _summary(flat, weight, bias, targets.index.flatten(), bool(label_smoothing))

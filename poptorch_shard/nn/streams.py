@@ -16,7 +16,8 @@ from typing import Callable, Iterable, Iterator, NamedTuple, cast
 import torch
 from torch import Tensor, nn
 
-from ..collectives.compat import compilable, eager, is_compiling, starts_no_graph
+from ..collectives.compat import compilable, eager, is_compiling, is_under_func, starts_no_graph
+from ..collectives.errors import ShardError
 from ..collectives.graphs import must_break
 from ..collectives.group import ActiveGroup
 from ..collectives.membership import Replicas, resolve, world
@@ -203,6 +204,8 @@ _leave_eagerly = eager(leave)
 
 
 def _synchronise(group: ActiveGroup, weight: Tensor) -> None:
+    if is_under_func() and group.size > 1:
+        raise ShardError("torch.func cannot transform a sharded model; use torch.autograd, and a loop for vmap")
     leave()
     _restore([group.from_first(state) for state in _states(weight.device)], weight.device)
 

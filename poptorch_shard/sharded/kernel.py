@@ -1,7 +1,7 @@
 """The one place that multiplies local matrices, and chooses the kernel for it.
 
-torch gives float32 products to MKL, which leaves AVX-512 unused on AMD's CPUs. oneDNN, in the same wheel, is twice
-as fast there. The choice follows from the CPU, the dtype, the sizes and the strides, and never from a timing, so
+torch gives float32 products to MKL, which leaves AVX-512 unused on AMD's CPUs. oneDNN, in the same wheel, is up to
+twice as fast there. The choice follows from the CPU, the dtype, the sizes and the strides, and never from a timing, so
 runs repeat and replicas agree. Both kernels keep full float32 precision.
 """
 

@@ -104,13 +104,15 @@ class Problem(NamedTuple):
         """The size of X, Y or the output, unsplit."""
         return (self.batch * self.m * self.k, self.k * self.n, self.batch * self.m * self.n)[role]
 
-    def pieces(self, role: int, held: Placement) -> dict[int, int]:
+    def pieces(self, role: int, held: Placement) -> list[tuple[int, int]]:
         """The sizes of the chunks in which that tensor is transferred, and how many have each."""
+        if self.num_chunks == 1:  # which is all that choosing needs, and asks nothing of a compiled graph's symbols
+            return [(self.elements(role), 1)]
         extent = self.m if role == OUT else self.k
         extent //= self.replicas if held.is_shard(AXES[role][role]) else 1  # each replica's part is cut
         count = count_chunks(extent, self.num_chunks)
         (length, longer), step = divmod(extent, count), self.elements(role) // max(extent, 1)
-        return {length * step: count - longer, **({(length + 1) * step: longer} if longer and step else {})}
+        return [(length * step, count - longer), *([((length + 1) * step, longer)] if longer and step else [])]
 
 
 def cost(layout: Layout, strategy: str, problem: Problem) -> tuple[list[Step], list[Step], int]:
@@ -120,15 +122,15 @@ def cost(layout: Layout, strategy: str, problem: Problem) -> tuple[list[Step], l
     largest = 0
     for role, collective, transferred in conversions(layout, strategy):
         name, tensor, costs = collective.name, _TENSORS[role][0], problem.costs
-        pieces = problem.pieces(role, layout[role]) if transferred else {problem.elements(role): 1}
+        pieces = problem.pieces(role, layout[role]) if transferred else [(problem.elements(role), 1)]
         there, back = (
-            problem.itemsize * sum(times * traffic(name, size, problem.replicas) for size, times in pieces.items())
+            problem.itemsize * sum(times * traffic(name, size, problem.replicas) for size, times in pieces)
             for traffic in (costs.forward, costs.backward)
         )
         forward += _steps(name, tensor, there)
         again = _steps(name, f"{tensor} again", there) if name in costs.repeated else []
         backward = again + _steps(PAIRS[name].partner, f"d{tensor}", back) + backward
-        largest = max(largest, costs.temporary(name, max(pieces), problem.replicas))
+        largest = max(largest, costs.temporary(name, pieces[-1][0], problem.replicas))
     return forward, backward, largest * problem.itemsize
 
 

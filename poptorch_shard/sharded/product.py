@@ -25,7 +25,7 @@ from typing import Any, Callable, NamedTuple, Optional, Sequence
 import torch
 from torch import Tensor
 
-from ..collectives.compat import autocast_dtype, eager, has_tangent, is_any_autocast_enabled, is_compiling
+from ..collectives.compat import autocast_dtype, eager, has_tangent, is_any_autocast_enabled, is_compiling, not_a_view
 from ..collectives.cuts import WIDER, Cut, with_extent
 from ..collectives.errors import ShardTypeError
 from ..collectives.functions import apply
@@ -130,7 +130,7 @@ class _Product(torch.autograd.Function):
     ) -> Tensor:
         ctx.schedule, ctx.role = schedule, role
         ctx.save_for_backward(x, y, g)
-        return _finish(_contract((x, y, g), schedule, (role,))[role], schedule)
+        return not_a_view(_finish(_contract((x, y, g), schedule, (role,))[role], schedule))
 
     @staticmethod
     @eager

@@ -16,7 +16,7 @@ from typing import Any, Tuple
 import torch
 from torch import Tensor
 
-from ..collectives.compat import backward_pass_id, eager, is_compiling
+from ..collectives.compat import backward_pass_id, eager, is_compiling, not_a_view
 from ..collectives.cuts import Cut
 from ..collectives.graphs import in_graph
 from ..collectives.group import ActiveGroup, Pending
@@ -74,7 +74,7 @@ class _Sibling(torch.autograd.Function):
         ctx.group, ctx.cut, ctx.entry = group, cut, whole.grad_fn
         ctx.is_first = whole.grad_fn is not None and weight.grad_fn is whole.grad_fn
         ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight)
-        return linear(whole, weight, bias)
+        return not_a_view(linear(whole, weight, bias))
 
     @staticmethod
     @eager

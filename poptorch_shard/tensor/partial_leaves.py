@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
+from ..collectives.compat import keep_step_hooks
 from ..collectives.errors import ShardValueError
 from ..layout.mesh import is_outside
 from ..layout.placements import Placement
@@ -34,6 +35,7 @@ def note_leaf(local: Tensor, spec: ShardSpec, *, certain: bool) -> None:
 
 @lru_cache(maxsize=None)
 def _add_hooks() -> None:
+    keep_step_hooks()
     register_optimizer_step_pre_hook(_before_step)
     register_optimizer_step_post_hook(lambda optimizer, *_: _drop_steps(_terms(optimizer)))
 

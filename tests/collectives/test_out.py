@@ -119,3 +119,12 @@ def test_repeated_calls_are_still_checked():
         assert len(recorded) == 1
 
     run(body, 2, backend="shm")
+
+
+@pytest.mark.parametrize("backend", CPU_BACKENDS)
+def test_out_may_overlap_the_input_through_another_storage(backend):
+    def body(group):
+        memory = torch.arange(4.0).add(10 * group.rank).numpy()
+        return C.all_reduce_cross_replica_sum(torch.from_numpy(memory[:3]), group, out=torch.from_numpy(memory[1:]))
+
+    assert_close(run(body, 3, backend=backend), [torch.tensor([30.0, 33, 36])] * 3)

@@ -116,3 +116,20 @@ def test_each_layer_can_have_a_backward_pass_of_its_own():
         assert_close(model.q.weight.grad, x.sum(0).expand_as(model.q.weight))
 
     run(body, 3)
+
+
+@pytest.mark.parametrize("options", [{}, {"sequence_dim": 1}, {"num_chunks": 2}])
+def test_a_layers_output_can_change_in_place(options):
+    def make():
+        return nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 7), nn.ReLU(inplace=True), nn.Linear(7, 5), nn.ReLU(True))
+
+    def body(group, model, x):
+        ps.parallelize(model, ps.Mesh([0, 1, 2]), {"1": ps.nn.Column(**options), "3": ps.nn.Row(**options)})
+        return gradient(model, x.chunk(3, 1)[group.rank] if "sequence_dim" in options else x)
+
+    def gradient(model, x):
+        return torch.autograd.grad(model(x := x.clone().requires_grad_()).square().sum(), x)[0]
+
+    model, x = make(), torch.randn(2, 6, 4)
+    expected = gradient(model, x)
+    assert_close(run(body, 3, model, x), list(expected.chunk(3, 1)) if "sequence_dim" in options else [expected] * 3)

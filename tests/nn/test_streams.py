@@ -99,3 +99,14 @@ def test_dropout_after_a_column_layer_in_eval_mode(mode):
 
     first, *others = run(body, 3)
     assert_close(others, [first] * 2, rtol=0, atol=0)
+
+
+def test_torch_func_is_refused_on_all_replicas():
+    def body(_):
+        model = ps.parallelize(nn.Sequential(nn.Linear(2, 3)), ps.Mesh([0, 1]), {"0": ps.nn.Column(gather_output=True)})
+        for transformed in (torch.func.vmap(model), torch.func.grad(lambda x: model(x).sum())):
+            with pytest.raises(ps.ShardError, match="torch.func cannot transform"):
+                transformed(torch.ones(4, 2))
+        return model(torch.ones(2)).shape
+
+    assert run(body, 2) == [(3,)] * 2
