@@ -291,6 +291,7 @@ def test_dropout_has_one_mask_for_a_replicated_tensor_and_others_for_shards(comp
     assert [len(set(kind)) for kind in zip(*masks)] == [2, 6, 2]
 
 
+@pytest.mark.slow
 def test_dropout_under_fullgraph_says_what_to_do():
     def body(_):
         compiled = torch.compile(dropping(), backend="aot_eager", fullgraph=True)

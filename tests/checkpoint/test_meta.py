@@ -253,6 +253,7 @@ def test_describe_sizes_a_job_with_no_replicas_running():
         run(lambda _, model: ps.materialize(model), 4, model)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(torch.__version__ < "2.8", reason="fully_shard on CPUs needs a recent torch")
 @pytest.mark.parametrize(("backend", "shape"), [("gloo", (2, 2)), ("gloo", (3, 1))])
 def test_fully_shard_from_meta_to_dense_files_and_back(tmp_path, backend, shape):

@@ -21,6 +21,7 @@ def make(family, device="meta", **sizes):
         return kind.from_config(transformers.AutoConfig.for_model(family, **{**SIZES, **sizes})).eval()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", FAMILIES)
 def test_materialize_is_transformers_initialiser_at_every_replica_count(family):
     def body(_):

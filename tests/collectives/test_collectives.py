@@ -139,6 +139,7 @@ def test_subgroups_keep_their_order(backend, name):
     check(backend, 4, name, [[3, 0, 2], [1]])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", EVEN)
 @pytest.mark.parametrize(
     ("backend", "groups"),
@@ -261,15 +262,8 @@ def large_results(group, dtype):
     return [*results, part, C.all_gather_cross_replica(part, n, dim=1, sizes=uneven)]
 
 
-@pytest.mark.parametrize(
-    ("n", "dtype"),
-    [
-        (3, torch.float32),
-        pytest.param(2, torch.float32, marks=pytest.mark.slow),
-        pytest.param(3, torch.bfloat16, marks=pytest.mark.slow),
-    ],
-    ids=str,
-)
+@pytest.mark.slow
+@pytest.mark.parametrize(("n", "dtype"), [(3, torch.float32), (2, torch.float32), (3, torch.bfloat16)], ids=str)
 def test_the_simulator_and_shm_give_the_same_bits(n, dtype):
     expected = run(large_results, n, dtype)
     assert_close(run(large_results, n, dtype, backend="shm"), expected, rtol=0, atol=0)
@@ -421,6 +415,7 @@ def test_bfloat16_adds_in_float32(backend):
     assert run(body, 5, backend=backend) == [260] * 5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("compiled", [False, True])
 @pytest.mark.parametrize("backend", ["simulator", "shm"])
 def test_all_to_all_eager_and_compiled(backend, compiled):

@@ -54,6 +54,7 @@ def assert_are(results, dense):
         assert_same(own_tensors, tensors)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", CASES)
 def test_a_config_gives_pefts_model_with_the_same_random_numbers(case, tmp_path):
     kind, folder, adapter = base(case, tmp_path)
@@ -69,6 +70,7 @@ def test_a_config_gives_pefts_model_with_the_same_random_numbers(case, tmp_path)
     assert_are(run(body, 3), dense)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", CASES)
 def test_a_saved_adapter_loads_and_is_saved_as_peft_does(case, tmp_path):
     kind, folder, adapter = base(case, tmp_path)

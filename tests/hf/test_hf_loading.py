@@ -42,6 +42,7 @@ def logged():
     transformers.logging.remove_handler(handler)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_folder_round_trips(tmp_path, family):
     theirs, ours, again, kind = tmp_path / "theirs", tmp_path / "ours", tmp_path / "again", kind_of(family)
@@ -69,6 +70,7 @@ def test_a_folder_round_trips(tmp_path, family):
     assert_same(kind.from_pretrained(ours).state_dict(), dense.state_dict())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "options"),
     [

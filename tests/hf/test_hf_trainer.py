@@ -301,7 +301,8 @@ def noisy(rows):
 SAVING = {"optim": "adamw_torch", "learning_rate": 0.01, "save_strategy": "steps", "save_steps": 2, "max_steps": 5}
 
 
-@pytest.mark.parametrize("make", [lambda: adapted(lora_dropout=0.3), slow(lambda: seeded("gpt2")), slow(Own)])
+@pytest.mark.slow
+@pytest.mark.parametrize("make", [lambda: adapted(lora_dropout=0.3), lambda: seeded("gpt2"), Own])
 def test_resuming_on_the_same_mesh_is_exact_with_dropout(make, tmp_path):
     def body(_, resume):
         return outcome(build(make, (2, 2), tmp_path, **SAVING), resume_from_checkpoint=resume)

@@ -105,6 +105,7 @@ def test_shapes_and_offsets_of_a_dim_split_twice():
     ]
 
 
+@pytest.mark.slow
 def test_equality_and_hashes_tell_uneven_layouts_apart():
     default, explicit, uneven = (ShardSpec(Mesh([0, 1]), [Shard(0, s)], meta(5)) for s in (None, (3, 2), (2, 3)))
     assert default == explicit != uneven and hash(default) == hash(explicit)

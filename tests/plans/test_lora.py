@@ -50,6 +50,7 @@ def test_outputs_and_gradients_match_dense(case):
     ps.testing.assert_matches_dense(lambda: make(case), BATCH, 3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", CASES)
 def test_merging_on_the_shards_gives_the_dense_merge_and_the_bare_models_shards(case):
     def body(_):

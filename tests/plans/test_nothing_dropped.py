@@ -176,6 +176,7 @@ def lines_run(model, plan):
     return count
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "plan",
     [

@@ -55,6 +55,7 @@ def test_a_block_with_unknown_parameters_stays_whole():
         ps.testing.assert_matches_dense(make, {"input_ids": IDS, "labels": IDS}, 3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, {"num_items_in_batch": 9}], ids=["mean", "num_items_in_batch"])
 @pytest.mark.parametrize("family", ["llama", "bert"])
 def test_ignored_labels_give_the_dense_step(family, options):
@@ -114,6 +115,7 @@ def test_all_matrices_are_split_and_ties_kept(family):
     assert run(body, 2)[0] <= {"transformer.wpe.weight"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options", [{}, {"num_beams": 2}, {"do_sample": True}, {"cache_implementation": "static"}], ids=str
 )

@@ -106,6 +106,7 @@ def test_values_derivatives_and_bytes(layout, data):
         assert actual[2] == [plan.forward_bytes, plan.backward_bytes]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("n", [3, 4])
 def test_ipu_plans_give_the_traffic_of_the_recipes(layout, n):

@@ -42,6 +42,7 @@ def dense_run(sizes):
     return results
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("shape", "parts", "steps"), [((2, 2), "all", 2), ((2, 2), "some", 1), ((3, 1), "all", 1)])
 def test_steps_match_dense(shape, parts, steps):
     sizes = [5, 1, 4, 3]  # with empty parts, and one that has no label

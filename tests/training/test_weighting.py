@@ -223,6 +223,7 @@ def test_reduce_gradients_with_weights(lengths):
     assert_close(run(body, 3), [[p.grad for p in dense.parameters()]] * 3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", ["gloo"])
 def test_a_model_inside_ddp_over_the_data_axis_is_weighted_too(backend):
     whole = padded([6, 0, 3])

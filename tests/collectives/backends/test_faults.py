@@ -66,6 +66,7 @@ def die_with_a_forked_child(group):
     die_before(group)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("work", [die_before, die_during, die_in_backward, die_with_a_forked_child])
 @pytest.mark.parametrize("backend", PROCESSES)
 def test_a_killed_replica_is_named_on_every_survivor(tmp_path, backend, work):
@@ -100,6 +101,7 @@ def raise_alone(group):
     total(group)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("work", [return_early, skip_backward, leave_a_subgroup, raise_alone])
 @pytest.mark.parametrize("backend", CPU_BACKENDS)
 def test_a_replica_that_leaves_frees_the_others(tmp_path, backend, work):
@@ -110,6 +112,7 @@ def test_a_replica_that_leaves_frees_the_others(tmp_path, backend, work):
     assert run(total, 3, backend=backend) == [3] * 3
 
 
+@pytest.mark.slow
 def test_a_replica_that_never_makes_a_group_frees_the_others():
     mesh = ps.Mesh([1, 0])  # made out here, so it connects at its first use
     with pytest.raises(ps.ReplicaLostError, match="replica 1 returned.*making of a group"):

@@ -54,6 +54,7 @@ print(batches, type(torch.load(io.BytesIO(saved), weights_only=False)) is Net)
     assert result.stdout == "[[0, 3], [6, 9]] True\n", result.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", CPU_BACKENDS)
 def test_a_pool_keeps_a_model_on_its_groups_until_a_run_fails(backend):
     dense, x = torch.nn.Sequential(torch.nn.Linear(4, 7), torch.nn.Linear(7, 2)).double(), torch.randn(3, 4).double()

@@ -173,6 +173,7 @@ def test_an_exception_arrives_with_its_type_traceback_and_replica(backend, make)
     assert run(lambda g: C.all_reduce_cross_replica_sum(torch.tensor(1), g).item(), 3, backend=backend) == [3] * 3
 
 
+@pytest.mark.slow
 def test_a_pool_keeps_its_processes_until_it_is_closed():
     with ps.ReplicaPool(2) as replicas:
         pids = replicas.run(lambda g: os.getpid())
@@ -242,6 +243,7 @@ def test_a_script_needs_no_main_guard():
     assert (result.stdout, result.stderr) == ("[5, 6]\n", "")
 
 
+@pytest.mark.slow
 def test_importing_starts_nothing_and_loads_nothing_heavy():
     script = """
 import sys, threading, torch
