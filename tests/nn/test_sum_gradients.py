@@ -11,6 +11,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import poptorch_shard as ps
+from poptorch_shard.collectives.compat import CAN_COMPILE
 
 READS = {
     "list": lambda m, x: x * m.scales[0] + m.scales[1],
@@ -101,7 +102,12 @@ def compiled(model):
 )
 @pytest.mark.parametrize("read", ["list", "called and read"])
 def test_it_follows_the_model(read, change):
-    check(lambda: Model(read), change)
+    if change is compiled and read == "called and read" and CAN_COMPILE:  # a graph hides which part it has summed
+        torch.compiler.reset()
+        with pytest.raises(ps.ShardError, match="used both by its compiled module and by other split work"):
+            check(lambda: Model(read), change)
+    else:
+        check(lambda: Model(read), change)
 
 
 def test_a_penalty_on_a_called_modules_weight_counts_once():

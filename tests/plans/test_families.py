@@ -122,6 +122,8 @@ def test_hugging_face_folders_and_the_meta_device(tmp_path, case):
     def fresh(group):
         with torch.device("meta"):
             model = type(dense)(dense.config)
+        if case == "clip":  # only its constructor gives this a value
+            model.logit_scale = nn.Parameter(torch.ones(()))
         torch.manual_seed(0)
         ps.materialize(ps.parallelize(model, line()) if group.size > 1 else model)
         return ps.full_state_dict(model)
