@@ -31,5 +31,7 @@ def can_fill(out: Tensor, x: Tensor, in_place: bool) -> bool:
         return False
     if out.is_inference() and not torch.is_inference_mode_enabled():
         return False
+    if in_place and out is x:
+        return True
     first, second = sorted((t.untyped_storage() for t in (out, x)), key=lambda storage: storage.data_ptr())
-    return (in_place and out is x) or first.data_ptr() + first.nbytes() <= second.data_ptr()  # NumPy's may overlap
+    return first.data_ptr() + first.nbytes() <= second.data_ptr()  # NumPy's may overlap

@@ -87,9 +87,14 @@ def _why_whole(whole: dict[str, str], modules: dict[str, nn.Module]) -> str:
     for path, reason in whole.items():
         by_reason.setdefault((qualified_name(type(modules[path])), reason), []).append(path or "the model")
     return ". ".join(
-        f"{first} ({kind}){f', like {len(others)} more,' * bool(others)} stays whole on every replica: {reason}"
-        for (kind, reason), (first, *others) in by_reason.items()
+        f"{_first_of(paths, kind)} stays whole on every replica: {reason}"
+        for (kind, reason), paths in by_reason.items()
     )
+
+
+def _first_of(paths: list[str], kind: str) -> str:
+    """Such as "layers.0.mlp (its class), like 3 more,"."""
+    return f"{paths[0]} ({kind})" + f", like {len(paths) - 1} more," * (len(paths) > 1)
 
 
 def _listed_models(module: nn.Module, path: str) -> Iterator[tuple[str, nn.Module]]:
@@ -179,7 +184,7 @@ def _plan_of(model: nn.Module, names: dict[str, str]) -> dict[str, Style]:
                 plan[path] = LatentKey(features(reader)[0])
         elif kind in ("column", "row"):
             # If attention gathers its inputs, it runs replicated and heads do not matter.
-            owners = [] if set(options) - {"fused"} else _attention_around(path, modules)
+            owners = [] if Linear(kind, options, None).is_gathered else _attention_around(path, modules)
             heads = _head_count(path, modules[owners[-1]], model) if owners else None
             plan[path] = Linear(kind, dict(options), heads)
             for owner in owners if heads else ():
@@ -265,8 +270,8 @@ def _gather_around_foreign_code(
                 elif not isinstance(plan.get(path), Linear):
                     plan.pop(path, None)
     if reasons:
-        (first, reason), *others = reasons.items()
-        which = f"{first} ({qualified_name(type(modules[first]))}){f', like {len(others)} more,' * bool(others)}"
+        first, reason = next(iter(reasons.items()))
+        which = _first_of(list(reasons), qualified_name(type(modules[first])))
         warnings.warn(
             f"{which} gathers its features on every replica, which is slower: {reason}. If that code treats each head "
             "or feature by itself, pass your own plan",
