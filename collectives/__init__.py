@@ -7,8 +7,10 @@ from .functions import (
     all_reduce_cross_replica_sum,
     all_to_all_single_cross_replica,
     broadcast_cross_replica,
+    halo_exchange_cross_replica,
     reduce_scatter_cross_replica_sum,
     replica_index,
+    shift_cross_replica,
     slice_cross_replica,
 )
 from .group import Group
@@ -23,10 +25,12 @@ __all__ = [
     "all_reduce_cross_replica_sum",
     "all_to_all_single_cross_replica",
     "broadcast_cross_replica",
+    "halo_exchange_cross_replica",
     "new_group",
     "record",
     "reduce_scatter_cross_replica_sum",
     "replica_index",
+    "shift_cross_replica",
     "slice_cross_replica",
     "world",
 ]

@@ -1,12 +1,14 @@
-"""Every private name of torch and PopTorch that the package uses, and what differs between their versions.
+"""Every private name of torch and Python that the package uses, and what differs between their versions.
 
-Each was checked on torch 2.0, 2.13 and 2.14, or in the source of PopTorch 3.4, unless it says otherwise.
+Each was checked on torch 2.0, 2.13 and 2.14, unless it says otherwise.
 """
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import sys
+import threading
 import traceback
 from operator import attrgetter
 from typing import Any, Callable, Iterator, TypeVar, cast
@@ -86,10 +88,41 @@ def _change_nothing(x: Tensor) -> None:
 note_change: Callable[[Tensor], None] = getattr(torch.autograd.graph, "increment_version", _change_nothing)
 
 
-# oneDNN's float32 product of ordinary tensors: (x, weight, bias, "none", [], ""). torch 2.0's insists on an activation.
-onednn_linear: Any = None
+_guards: Any = None if _BEFORE_2_4 else torch._C._dynamo.guards
+
+
+def allocator(like: Tensor) -> Callable[[], Tensor]:
+    """Makes contiguous CPU tensors of that shape and dtype. Inductor's way takes a third of `empty_like`'s time."""
+    if _BEFORE_2_4:
+        return functools.partial(torch.empty_like, like, memory_format=torch.contiguous_format)
+    strides = torch.empty(like.shape, device="meta").stride()
+    return functools.partial(_guards._empty_strided_cpu, tuple(like.shape), strides, like.dtype)
+
+
+def recogniser(x: Tensor) -> Callable[[Tensor], bool]:
+    """A test that only tensors of the class, kind, dtype, shape and strides of `x` pass, though not all of them do.
+
+    It is Dynamo's guard, which costs as much as reading two attributes. It fails under a tracer that was not there
+    for `x`, unless that is a dispatch mode.
+    """
+    if not CAN_COMPILE:
+        return lambda _: False
+    guard = _guards.TensorGuards(x, dynamic_dims_sizes=[list(x.shape)], dynamic_dims_strides=[list(x.stride())])
+    return cast("Callable[[Tensor], bool]", guard.check)
+
+
+ONEDNN_LINEAR: Any = None
+NO_ACTIVATION: tuple[Any, ...] = ("none", [], "")  # its last arguments. torch 2.0's insists on an activation.
 if torch.backends.mkldnn.is_available() and not _BEFORE_2_4:
-    onednn_linear = torch.ops.mkldnn._linear_pointwise.default
+    ONEDNN_LINEAR = torch.ops.mkldnn._linear_pointwise.default
+
+
+def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """oneDNN's `F.linear`, of ordinary float32 matrices."""
+    out: Tensor = ONEDNN_LINEAR(x, weight, bias, *NO_ACTIVATION)
+    return out
+
+
 view_of_new = torch.ops.aten._unsafe_view.default  # autograd does not count it as a view
 _IN_GRAPH = (torch._subclasses.functional_tensor.FunctionalTensor,) if CAN_COMPILE else ()
 
@@ -132,6 +165,19 @@ is_under_func = torch._C._are_functorch_transforms_active  # such as `torch.func
 def is_transformed() -> bool:
     """Whether `torch.func`, forward-mode differentiation or `torch.jit.trace` is following the ops."""
     return is_under_func() or is_forward_mode() or torch._C._get_tracing_state() is not None
+
+
+count_dispatch_modes = torch._C._len_torch_dispatch_stack
+
+
+def tracer_of(x: Tensor) -> str | None:
+    """The tool, if any, that is recording or transforming the ops on `x`, and would miss what else is done with it."""
+    if torch._C._functorch.is_functorch_wrapped_tensor(x):
+        return "torch.func"
+    if torch._C._get_tracing_state() is not None:
+        return "torch.jit.trace"
+    fx = sys.modules.get("torch.fx.experimental.proxy_tensor")
+    return "make_fx or torch.export" if fx is not None and fx.get_innermost_proxy_mode() is not None else None
 
 
 def autocast_dtype(kind: str) -> torch.dtype | None:
@@ -198,37 +244,46 @@ def carry_hooks(dense: nn.Module, layer: nn.Module) -> None:
         layer.register_forward_hook(hook, with_kwargs=key in dense._forward_hooks_with_kwargs, **always)
 
 
-def cpu_backend(process_group: Any) -> Any:
-    """The part of a process group that moves CPU tensors, if any."""
+def backend_for(process_group: Any, kind: str) -> Any:
+    """The part of a process group that moves "cpu" or "cuda" tensors, if any."""
     try:
-        return process_group._get_backend(torch.device("cpu"))
+        return process_group._get_backend(torch.device(kind))
     except RuntimeError:
         return None
 
 
 def timeout_of(process_group: Any) -> float | None:
     """The seconds that a process group waits, if it says."""
-    timeout = getattr(getattr(cpu_backend(process_group), "options", None), "_timeout", None)
-    return timeout and float(timeout.total_seconds())
+    for kind in ("cpu", "cuda"):
+        backend = backend_for(process_group, kind)
+        backend = getattr(backend, "wrapped_pg", backend)  # under TORCH_DISTRIBUTED_DEBUG=DETAIL
+        if timeout := getattr(getattr(backend, "options", None), "_timeout", None):
+            return float(timeout.total_seconds())
+    return None
+
+
+def gpu_identity(index: int) -> str:
+    """A name of a visible GPU that is the same in all processes of the host. Read in torch's source, and never run."""
+    if (uuid := getattr(torch.cuda.get_device_properties(index), "uuid", None)) is not None:
+        return str(uuid)
+    entry = torch.cuda._parse_visible_devices()[index]  # a number, or a UUID
+    with contextlib.suppress(OSError, TypeError, IndexError):  # Slurm may show each task another GPU as number 0
+        return str(cast(Any, torch.cuda._raw_device_uuid_nvml())[entry])
+    return str(entry)
+
+
+_switches = threading.local()
+
+
+def run_backward_on_this_thread() -> None:
+    """Keep autograd from handing this thread's backward passes to a device's. On torch 2.0 the switch must live on."""
+    _switches.last = None
+    _switches.last = torch.autograd.set_multithreading_enabled(False)
 
 
 def default_store() -> Any:
     """The key-value store through which the default process group met."""
     return dist.distributed_c10d._get_default_store()
-
-
-def poptorch_is_training() -> bool:
-    """Whether the current trace is for `poptorch.trainingModel`. Only the executor that is tracing knows."""
-    for frame, _ in traceback.walk_stack(sys._getframe()):
-        caller = frame.f_locals.get("self") if frame.f_globals.get("__package__") == "poptorch" else None
-        if isinstance(caller, sys.modules["poptorch"].PoplarExecutor):
-            return bool(getattr(caller, "_training", True))
-    return True  # the recipes with gradients also serve inference
-
-
-def poptorch_has_its_tracer() -> bool:
-    """Whether `poptorch` is the SDK's, whose tracer is compiled."""
-    return hasattr(sys.modules["poptorch"], "poptorch_core")
 
 
 def join_threads() -> None:
@@ -418,6 +473,13 @@ def _callers_variable(module: str, name: str) -> Any:
     frames = traceback.walk_stack(sys._getframe()) if module in sys.modules else ()
     inside = (frame.f_locals for frame, _ in frames if frame.f_globals.get("__name__") == module)
     return next((variables[name] for variables in inside if name in variables), None)
+
+
+def running_nodes() -> list[Any]:
+    """The nodes of the autograd Functions whose `backward` this thread is in."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    owners = (frame.f_locals.get("self") for frame in frames if frame.f_globals is vars(torch.autograd.function))
+    return [owner for owner in owners if isinstance(owner, torch.autograd.function.BackwardCFunction)]
 
 
 def wants_full_state() -> bool:

@@ -15,10 +15,11 @@ from torch._inductor import lowering
 from torch._inductor.virtualized import V
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
-from .compat import F, starts_no_graph
+from .compat import NO_ACTIVATION, ONEDNN_LINEAR, F, starts_no_graph
 
 graph_break = torch._dynamo.graph_break
 _ORDERED = cast(Any, torch.library).EffectType.ORDERED
+OP_TAGS = torch.Tag.pt2_compliant_tag, cast(Any, torch.Tag).needs_exact_strides
 
 _numbers = itertools.count()
 
@@ -45,8 +46,8 @@ def keep_order(op: Any) -> None:
     Inductor notes the order of ops with effects under their buffers' names, but looks it up by their own. So its
     scheduler would move a call whose input is ready early, such as a constant. This notes it under the other name too.
     """
-    op.register_effect(_ORDERED)
-    fallback = lowering.fallback_handler(op._opoverload, add_to_fallback_set=False)
+    torch.library._register_effectful_op(op, _ORDERED)
+    fallback = lowering.fallback_handler(op, add_to_fallback_set=False)
 
     def lower(*args: Any, **kwargs: Any) -> Any:
         first, previous = len(V.graph.operations), V.graph.effectful_ops.get(_ORDERED)
@@ -56,7 +57,14 @@ def keep_order(op: Any) -> None:
                 V.graph.additional_star_deps[operation.get_operation_name()].add(previous.get_name())
         return result
 
-    lowering.register_lowering(op._opoverload, type_promotion_kind=None)(lower)
+    lowering.register_lowering(op, type_promotion_kind=None)(lower)
+
+
+def lower_to_onednn(op: Any) -> None:
+    """Have inductor's code call oneDNN itself for `op`. Its own rule for that kernel would copy a transposed weight."""
+    if ONEDNN_LINEAR is not None:
+        fallback = lowering.fallback_handler(ONEDNN_LINEAR, add_to_fallback_set=False)
+        lowering.register_lowering(op, type_promotion_kind=None)(lambda *tensors: fallback(*tensors, *NO_ACTIVATION))
 
 
 def _notes() -> dict[str, Any]:

@@ -14,9 +14,9 @@ import torch
 from torch import Tensor
 
 from . import compat_compile, runtime
-from .compat import eager, is_compiling
+from .compat import eager, is_compiling, onednn_linear
 from .compat_compile import constant
-from .cuts import Cut, join_shape, split_shape
+from .cuts import Cut, join_shape, split_shape, with_extent
 from .errors import ShardError, ShardValueError
 from .group import ActiveGroup, Group, Pending
 from .membership import PlannedGroup, Replicas, count_of, group_of_mesh, resolve
@@ -41,38 +41,52 @@ def _function(name: str) -> Any:
 # The ops
 
 
-@torch.library.custom_op(
-    "poptorch_shard::collective",
-    mutates_args=(),
-    schema="(Tensor x, str group, str name, int? src, int? split_dim, SymInt[]? split_sizes, int? join_dim, "
-    "SymInt[]? join_sizes, SymInt[] shape) -> Tensor",
-)
-def _collective_op(x, group, name, src, split_dim, split_sizes, join_dim, join_sizes, shape):  # type: ignore[no-untyped-def]
-    # No sizes at all mean no cut, and an empty list means equal parts.
-    split = None if split_sizes is None else Cut(split_dim, tuple(split_sizes) or None)
-    join = None if join_sizes is None else Cut(join_dim, tuple(join_sizes) or None)
+def _values_of(cut: Cut | None) -> tuple[Any, ...]:
+    """A cut as an op's arguments. No sizes at all mean no cut, and an empty list means equal parts."""
+    return (None, None, (), False) if cut is None else (cut.dim, cut.sizes or (), cut.starts, cut.wrap)
+
+
+def _cut_of(dim: int | None, sizes: list[int] | None, starts: list[int], wrap: bool) -> Cut | None:
+    return None if sizes is None else Cut(dim, tuple(sizes) or None, (), tuple(starts), wrap)
+
+
+def _define(name: str, arguments: str, run: Callable[..., Tensor], fake: Callable[..., Tensor]) -> Any:
+    """An op with no derivative. `torch.library.custom_op` would add wrappers that cost a token a tenth more."""
+    qualified = f"poptorch_shard::{name}"
+    torch.library.define(qualified, f"({arguments}) -> Tensor", tags=compat_compile.OP_TAGS)
+    torch.library.impl(qualified, "default", run)
+    torch.library.register_fake(qualified, fake)
+    return getattr(torch.ops.poptorch_shard, name).default
+
+
+def _move(x: Tensor, group: str, name: str, src: int | None, *others: Any) -> Tensor:
+    split, join = _cut_of(*others[:4]), _cut_of(*others[4:8])
     return resolve(_planned(group)).move(Collective(name, split, join, src), x).contiguous()
 
 
-@torch.library.custom_op(
-    "poptorch_shard::host", mutates_args=(), schema="(Tensor x, str group, str function, SymInt[] numbers) -> Tensor"
+_collective_op = _define(
+    "collective",
+    "Tensor x, str group, str name, int? src, "
+    "int? split_dim, SymInt[]? split_sizes, SymInt[] split_starts, bool split_wraps, "
+    "int? join_dim, SymInt[]? join_sizes, SymInt[] join_starts, bool join_wraps, SymInt[] shape",
+    _move,
+    lambda x, *others: x.new_empty(others[-1]),
 )
-def _host_op(x, group, function, numbers):  # type: ignore[no-untyped-def]
-    return _on_host(resolve(_planned(group)), function, x, numbers, False)
-
-
-@torch.library.custom_op(
-    "poptorch_shard::linear", mutates_args=(), schema="(Tensor x, Tensor weight, Tensor? bias, str function) -> Tensor"
+_host_op = _define(
+    "host",
+    "Tensor x, str group, str function, SymInt[] numbers",
+    lambda x, group, function, numbers: _on_host(resolve(_planned(group)), function, x, numbers, False),
+    lambda x, *_: x.new_empty((), dtype=torch.int64),
 )
-def linear_op(x, weight, bias, function):  # type: ignore[no-untyped-def]
-    return _function(function)(x, weight, bias)
-
-
-_collective_op.register_fake(lambda x, *others: x.new_empty(others[-1]))
-_host_op.register_fake(lambda x, *_: x.new_empty((), dtype=torch.int64))
-linear_op.register_fake(lambda x, weight, *_: x.new_empty(*x.shape[:-1], weight.shape[0]))
+linear_op = _define(
+    "linear",
+    "Tensor x, Tensor weight, Tensor? bias",
+    onednn_linear,
+    lambda x, weight, _: x.new_empty(x.shape[0], weight.shape[0]),
+)
 compat_compile.keep_order(_collective_op)
 compat_compile.keep_order(_host_op)
+compat_compile.lower_to_onednn(linear_op)
 
 
 class CompiledGroup(ActiveGroup):
@@ -106,13 +120,15 @@ class CompiledGroup(ActiveGroup):
         if PAIRS[name].is_alias:
             return x
         shape = tuple(x.shape)
-        if split is not None:
-            shape = split_shape(shape, split, self.size)[1][self.position()]
-        if join is not None:
-            shape = join_shape(shape, join, self.size, self.position())[2]
-        cuts = [
-            value for cut in (split, join) for value in ((None, None) if cut is None else (cut.dim, cut.sizes or ()))
-        ]
+        if split is not None and split.starts:  # see `windows.py`
+            assert split.sizes is not None
+            shape = shape if split.dim is None else with_extent(shape, split.dim, split.sizes[self.position()])
+        else:
+            if split is not None:
+                shape = split_shape(shape, split, self.size)[1][self.position()]
+            if join is not None:
+                shape = join_shape(shape, join, self.size, self.position())[2]
+        cuts = *_values_of(split), *_values_of(join)
         return cast(Tensor, _collective_op(x.detach(), self._key, name, src, *cuts, shape))
 
     def start(self, collective: Collective, x: Tensor, is_spare: bool = False) -> Pending:

@@ -23,11 +23,15 @@ class Cut(NamedTuple):
     """How a tensor is made of one part per member: stacked if `dim` is None, in equal parts if `sizes` is.
 
     An all-to-all may instead give `boxes`: where each member's part lies in the whole. No two overlap.
+    The collectives of `windows.py` give `starts`: where each part begins along `dim`. Those parts may overlap, and
+    reach beyond the ends, where there are zeros unless they `wrap`.
     """
 
     dim: int | None = None
     sizes: Shape | None = None
     boxes: tuple[Box, ...] = ()
+    starts: Shape = ()
+    wrap: bool = False
 
     def parts(self, whole: Tensor) -> Sequence[Tensor]:
         """Views of the parts. Needs a cut that `split_shape` or `join_shape` has completed."""

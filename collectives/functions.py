@@ -10,8 +10,9 @@ from typing import NoReturn, Sequence
 import torch
 from torch import Tensor
 
+from . import windows
 from .compat import compilable, eager, is_compiling, is_forward_mode, is_profiling
-from .cuts import Cut
+from .cuts import Cut, check_dim
 from .errors import ShardError, ShardTypeError, ShardValueError, check_count, check_int, check_sizes
 from .group import ActiveGroup
 from .membership import Replicas, resolve
@@ -21,7 +22,8 @@ from .pairs import ALL_REDUCE, FAN_OUT, MAXIMUM, Collective
 def check_tensor(x: object, name: str = "x") -> None:
     """Raise unless `x` is an ordinary dense tensor."""
     if type(x) is not Tensor and (not isinstance(x, Tensor) or hasattr(x, "to_local")):
-        hint = "pass its to_local()" if hasattr(x, "to_local") else "make it one with torch.as_tensor"
+        sharded = "pass its to_local() where this replica's block is meant, and otherwise its full_tensor()"
+        hint = sharded if hasattr(x, "to_local") else "make it one with torch.as_tensor"
         raise ShardTypeError(f"{name} must be a plain torch.Tensor, got {type(x).__name__}; {hint}")
     if not is_compiling() and (x.layout is not torch.strided or x.is_quantized):  # Dynamo takes neither
         raise ShardTypeError(f"{name} is sparse or quantized; pass its to_dense() or dequantize()")
@@ -52,9 +54,9 @@ def _refuse(name: str, x: object, replication_factor: Replicas, error: ShardErro
 def _run(collective: Collective, x: Tensor, replication_factor: Replicas, out: Tensor | None = None) -> Tensor:
     if not is_compiling() and type(x) is Tensor and not (x.requires_grad or is_profiling() or is_forward_mode()):
         group = replication_factor if type(replication_factor) is ActiveGroup else resolve(replication_factor)
-        if not group.is_traced and not group._runtime.recorders:
-            shortcut = group._host.shortcuts.get((collective, x.shape, x.dtype))
-            if shortcut is not None and (result := shortcut(group._host, x, out)) is not None:
+        if type(group) is ActiveGroup and not group._runtime.recorders:
+            result = group._host.run_again(collective, x, out)
+            if result is not None:
                 return result
     try:
         check_tensor(x)
@@ -69,25 +71,21 @@ def _run(collective: Collective, x: Tensor, replication_factor: Replicas, out: T
 apply = compilable(_run)  # any row of the table, for the layers above
 
 # With the default arguments. Making one takes a tenth of a small call's time.
-_STACKED = {
-    **{name: Collective(name, join=Cut()) for name in ("all_gather", "unshard")},
-    **{name: Collective(name, split=Cut()) for name in ("reduce_scatter", "slice")},
-}
+_ALL_GATHER, _UNSHARD = Collective("all_gather", join=Cut()), Collective("unshard", join=Cut())
+_REDUCE_SCATTER = Collective("reduce_scatter", split=Cut())
 _ALL_TO_ALL = Collective("all_to_all", Cut(0), Cut(0))
 
 
-def _cutting(
-    name: str, x: Tensor, replication_factor: Replicas, dim: int | None, sizes: Sequence[int] | None
-) -> Collective:
-    """The collective `name`, which splits or joins as `dim` and `sizes` say."""
-    stacked = _STACKED[name]
-    if dim is None and sizes is None:
-        return stacked
+def _run_cut(
+    name: str, x: Tensor, replication_factor: Replicas, dim: int | None, sizes: Sequence[int] | None, out: Tensor | None
+) -> Tensor:
+    """Run the collective `name`, which splits or joins as `dim` and `sizes` say."""
     try:
         cut = Cut(None if dim is None else check_int("dim", dim), check_sizes("sizes", sizes))
     except ShardError as error:
         _refuse(name, x, replication_factor, error)
-    return Collective(name, None, cut) if stacked.split is None else Collective(name, cut)
+    collective = Collective(name, join=cut) if name in ("all_gather", "unshard") else Collective(name, split=cut)
+    return _run(collective, x, replication_factor, out)
 
 
 @compilable
@@ -107,7 +105,9 @@ def all_gather_cross_replica(
     >>> ps.run_replicas(lambda g: ps.collectives.all_gather_cross_replica(torch.tensor(g.rank), g), 2)
     [tensor([0, 1]), tensor([0, 1])]
     """
-    return _run(_cutting("all_gather", x, replication_factor, dim, sizes), x, replication_factor, out)
+    if dim is None and sizes is None:
+        return _run(_ALL_GATHER, x, replication_factor, out)
+    return _run_cut("all_gather", x, replication_factor, dim, sizes, out)
 
 
 @compilable
@@ -125,7 +125,9 @@ def reduce_scatter_cross_replica_sum(
     >>> ps.run_replicas(lambda g: ps.collectives.reduce_scatter_cross_replica_sum(x * (g.rank + 1), g), 2)
     [tensor(3), tensor(30)]
     """
-    return _run(_cutting("reduce_scatter", x, replication_factor, dim, sizes), x, replication_factor, out)
+    if dim is None and sizes is None:
+        return _run(_REDUCE_SCATTER, x, replication_factor, out)
+    return _run_cut("reduce_scatter", x, replication_factor, dim, sizes, out)
 
 
 @compilable
@@ -138,7 +140,9 @@ def all_gather_cross_replica_identical_grads_in(
     out: Tensor | None = None,
 ) -> Tensor:
     """As `all_gather_cross_replica`, for a result that stays replicated. Backward: this replica's slice."""
-    return _run(_cutting("unshard", x, replication_factor, dim, sizes), x, replication_factor, out)
+    if dim is None and sizes is None:
+        return _run(_UNSHARD, x, replication_factor, out)
+    return _run_cut("unshard", x, replication_factor, dim, sizes, out)
 
 
 @compilable
@@ -150,7 +154,7 @@ def slice_cross_replica(
     >>> ps.run_replicas(lambda g: ps.collectives.slice_cross_replica(torch.arange(3), g, dim=0, sizes=(2, 1)), 2)
     [tensor([0, 1]), tensor([2])]
     """
-    return _run(_cutting("slice", x, replication_factor, dim, sizes), x, replication_factor)
+    return _run_cut("slice", x, replication_factor, dim, sizes, None)
 
 
 @compilable
@@ -191,6 +195,61 @@ def all_to_all_single_cross_replica(
     except ShardError as error:
         _refuse("all_to_all", x, replication_factor, error)
     return _run(Collective("all_to_all", *cuts), x, replication_factor, out)
+
+
+@compilable
+def shift_cross_replica(
+    x: Tensor, replication_factor: Replicas, *, offset: int = 1, wrap: bool = True, out: Tensor | None = None
+) -> Tensor:
+    """The `x` of the member at position `rank - offset`. Backward: the opposite shift.
+
+    Without `wrap`, a member that has no such neighbour gets zeros.
+
+    >>> ps.run_replicas(lambda g: ps.collectives.shift_cross_replica(torch.tensor(g.rank + 1), g), 3)
+    [tensor(3), tensor(1), tensor(2)]
+    """
+    group = resolve(replication_factor)
+    try:
+        collective = windows.shift(None, (1,) * group.size, check_int("offset", offset), bool(wrap))
+    except ShardError as error:
+        group.refuse_call("shift", x, error)
+    return _run(collective, x, group, out)
+
+
+@compilable
+def halo_exchange_cross_replica(
+    x: Tensor,
+    replication_factor: Replicas,
+    *,
+    dim: int,
+    before: int,
+    after: int,
+    wrap: bool = False,
+    sizes: Sequence[int] | None = None,
+    out: Tensor | None = None,
+) -> Tensor:
+    """`x`, between the `before` and `after` rows that lie around it in the tensor that is split along `dim`.
+
+    They may come from several members. Beyond the ends are zeros, or with `wrap` the other end. `sizes` gives each
+    replica's extent along `dim` if they differ. Backward: each row's gradient is added to that of its owner.
+
+    >>> def widen(g):
+    ...     return ps.collectives.halo_exchange_cross_replica(torch.tensor([g.rank + 1]), g, dim=0, before=1, after=2)
+    >>> ps.run_replicas(widen, 3)
+    [tensor([0, 1, 2, 3]), tensor([1, 2, 3, 0]), tensor([2, 3, 0, 0])]
+    """
+    group = resolve(replication_factor)
+    try:
+        check_tensor(x)
+        dim, before, after = check_dim(dim, x.shape), check_count("before", before, 0), check_count("after", after, 0)
+        listed = (x.shape[dim],) * group.size if sizes is None else check_sizes("sizes", sizes) or ()
+        if len(listed) != group.size:
+            raise ShardValueError(f"sizes={listed} must give each of the {group.size} replicas a size, 0 or more")
+        if wrap and before + after and not sum(listed):
+            raise ShardValueError(f"dim {dim} is empty on all replicas, so there is nothing to wrap; pass wrap=False")
+    except ShardError as error:
+        group.refuse_call("halo", x, error)
+    return _run(windows.halo(dim, listed, before, after, bool(wrap)), x, group, out)
 
 
 @compilable

@@ -30,9 +30,9 @@ def in_graph(function: Callable[..., T], *args: Any) -> T:
     return cast(T, _compiled().in_graph(function, args))
 
 
-def as_op(function: Callable[..., Tensor], x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """For the second stage: record a module-level function that computes `F.linear` as one op."""
-    return cast(Tensor, _compiled().linear_op(x, weight, bias, f"{function.__module__}:{function.__name__}"))
+def onednn_op(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """For the second stage: record `onednn_linear` as one op, whose operands keep their strides."""
+    return cast(Tensor, _compiled().linear_op(x, weight, bias))
 
 
 def must_break(function: Callable[..., Any] | None = None) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from functools import partial
+from threading import get_ident
 from typing import Any, Callable, NoReturn, Sequence, Tuple, cast
 
 import torch
@@ -11,17 +12,19 @@ from torch import Tensor
 from .backends.channel import Channel, exchange_values
 from .backends.channel import Pending as Pending
 from .backends.transfer import Transfer, plan_transfer
-from .compat import eager, has_tangent, is_profiling, note_change
+from .compat import eager, has_tangent, is_profiling, note_change, run_backward_on_this_thread, tracer_of
+from .crossings import Crossings, crossings_among, crossings_in, share_members
 from .cuts import dtype_name
 from .errors import ShardError, ShardTypeError, ShardValueError
 from .outs import can_fill, check_out
-from .pairs import HOST_COSTS, PAIRS, Collective
+from .pairs import HOST_COSTS, MOVE_IN_BACKWARD, PAIRS, Collective
 from .recording import log, timing
 from .runtime import Channels, Ranks, Runtime, current
 
 Partition = Tuple[Ranks, ...]  # all the groups that one call has made
 NO_FORWARD_MODE = "collectives have no forward-mode derivative; use backward or torch.autograd.grad"
 _PLAIN = (Tensor, torch.nn.Parameter)
+_MOVE_ONLY_IN_BACKWARD = {name for name in MOVE_IN_BACKWARD if not PAIRS[name].op}
 _FIELDS = {"rank", "size", "ranks", "backend", "_runtime", "_partition", "_key", "_host", "_device"}
 
 
@@ -106,8 +109,7 @@ class ActiveGroup(Group):
             transfer = self._transfer(collective, x)
             with timing(log(transfer.op, transfer.bytes)):
                 return cast(Tensor, channel.run(transfer, x, out))
-        shortcut = channel.shortcuts.get((collective, x.shape, x.dtype)) if type(x) in _PLAIN else None
-        if shortcut is None or (result := shortcut(channel, x, out)) is None:
+        if type(x) not in _PLAIN or (result := channel.run_again(collective, x, out)) is None:
             result = channel.run(self._transfer(collective, x), x, out)
         return result
 
@@ -132,8 +134,13 @@ class ActiveGroup(Group):
         return (self._host if x.is_cpu else self._device).overlaps
 
     def count_calls(self) -> int:
-        """A number that grows with each call on this group."""
-        return self._host.calls + self._device.calls
+        """A number that grows with each call, on any group, that joins this member to another, now or in backward."""
+        made = sum(each.calls for each in self._runtime.channels if share_members(each.ranks, self.ranks))
+        return made + sum(each.promised for each in self.crossings())
+
+    def crossings(self) -> list[Crossings]:
+        """Where gradients have passed between this member and another, on any group."""
+        return crossings_among(self._runtime, self.ranks)
 
     @eager
     def exchange(self, value: Any) -> list[Any]:
@@ -205,20 +212,61 @@ class ActiveGroup(Group):
         return [self._device, self._host] if either else [self._host]
 
     def _transfer(self, collective: Collective, x: Tensor) -> Transfer:
+        if self.size > 1 and (tracer := tracer_of(x)) is not None:
+            raise ShardError(
+                f"{tracer} cannot follow the {PAIRS[collective.name].op} between {self.size} replicas; use "
+                "torch.compile for a graph, and torch.autograd for derivatives, or load ps.full_state_dict(model) "
+                "into a dense model"
+            )
         try:
             return plan_transfer(collective, x.shape, x.dtype, self.size, self.rank)
         except ShardError as error:
             self.refuse(x, f"{PAIRS[collective.name].op} of {dtype_name(x.dtype)} {tuple(x.shape)}", error)
 
 
+def forward_thread(x: Tensor, group: ActiveGroup) -> int:
+    """For the `forward` of a Function that communicates: this thread, on which it makes backward run too.
+
+    Autograd runs nodes in the reverse order of a count that each thread keeps. Under `create_graph`, a GPU's own thread
+    would make nodes. How those fall among this thread's depends on how many ops each replica has run, so the replicas'
+    next backward pass could pair different calls.
+    """
+    if not x.is_cpu and group.size > 1:
+        run_backward_on_this_thread()
+    return get_ident()
+
+
+def check_graph_thread(thread: int, group: ActiveGroup) -> None:
+    """For its `backward` under `create_graph`: raise unless that runs on the `forward_thread`."""
+    if thread != get_ident() and group.size > 1:
+        raise ShardError(
+            "a backward pass with create_graph=True runs on another thread than its forward pass, so the replicas "
+            "could pair the wrong calls in the next one. Run both on one thread, inside "
+            "`with torch.autograd.set_multithreading_enabled(False):`"
+        )
+
+
+def note_crossing(node: Any, group: ActiveGroup) -> None:
+    """For a `backward` that sends gradients to other members. A graph's groups have no replica to note it for."""
+    if type(group) is ActiveGroup:
+        crossings_in(group._runtime, group.ranks).note_backward(node)
+
+
 class _Differentiable(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, collective: Collective, group: ActiveGroup) -> Tensor:
         ctx.collective, ctx.group = collective, group  # backward may run on a thread that knows no replica
+        ctx.thread = forward_thread(x, group)
+        if collective.name in _MOVE_ONLY_IN_BACKWARD and type(group) is ActiveGroup:
+            crossings_in(group._runtime, group.ranks).promised += 1
         return group.move(collective, x)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
+        if torch.is_grad_enabled():
+            check_graph_thread(ctx.thread, ctx.group)
+        if ctx.collective.name in MOVE_IN_BACKWARD:
+            note_crossing(ctx, ctx.group)
         dense = grad if grad.layout is torch.strided else grad.to_dense()
         return _run_eagerly(ctx.group, ctx.collective.partner(), dense), None, None
 

@@ -7,7 +7,10 @@ from typing import Any, NoReturn, Sequence
 import torch
 from torch import Tensor
 
-from .backends.ipu import Recipes, grouping_of, is_differentiable, stages
+from .backends.ipu import Recipes, grouping_of, stages
+from .backends.ipu import graft as graft
+from .backends.ipu import is_differentiable as is_differentiable
+from .backends.ipu import tied_to as tied_to
 from .errors import ShardError
 from .group import ActiveGroup, Partition
 from .pairs import PAIRS, Collective, Costs

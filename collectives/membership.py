@@ -23,8 +23,11 @@ class PlannedGroup(Group):
     Wherever it is used, it stands for the caller's group of the partition. An empty one is the world.
     """
 
-    def __init__(self, partition: Partition) -> None:
+    is_for_ipu = False
+
+    def __init__(self, partition: Partition, is_for_ipu: bool = False) -> None:
         self._partition = self.partition = partition
+        self.is_for_ipu = is_for_ipu
         self._key = key_of(partition)
         if len(set(map(len, partition))) == 1:
             self.size = len(partition[0])
@@ -52,7 +55,7 @@ Replicas = Union[int, Group, "dist.ProcessGroup", HasGroup]
 def world() -> Group:
     """The group of all replicas; a group of one if none are running.
 
-    Under torchrun the first call connects the replicas, so all of them must make it.
+    Under torchrun or srun the first call connects the replicas, so all of them must make it.
 
     >>> ps.run_replicas(lambda _: ps.collectives.world().rank, 3)
     [0, 1, 2]
@@ -123,6 +126,13 @@ def bind(runtime: Runtime, partition: Partition) -> ActiveGroup | None:
 def find(group: Group) -> ActiveGroup | None:
     """The running group that `group` stands for, or None if this replica is not in it."""
     runtime = current()
+    if runtime is ALONE and isinstance(group, PlannedGroup) and group.is_for_ipu and group.partition != ((0,),):
+        raise ShardValueError(
+            f"{group} belongs to a mesh with device_type='ipu', and no replicas are running on the host. Call the "
+            "model through ps.inference_model or ps.training_model, which also reduces the gradients; or, with "
+            "PopTorch's own API, through poptorch.trainingModel. For anything else, such as generate, load "
+            "ps.full_state_dict(model) into a dense model"
+        )
     # A torch ProcessGroup was made by its members' own code, and cannot be opened again by them alone.
     adopted: ActiveGroup | None = runtime.groups.get(("adopted", group._partition))
     return adopted or bind(runtime, group._partition or (tuple(range(runtime.size)),))

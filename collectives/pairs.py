@@ -86,6 +86,11 @@ PAIRS = {
     "all_reduce": Pair("fan_out", "all_reduce", lambda m, n: 2 * (n - 1) * m // n, "sum"),
     "fan_out": Pair("all_reduce"),
     "all_to_all": Pair("all_to_all", "all_to_all", lambda m, n: (n - 1) * m // n**2),
+    # See `windows.py`. A halo's traffic depends on its width, not on the tensor's size.
+    "shift": Pair("unshift", "shift", lambda m, n: m // n),
+    "unshift": Pair("shift", "shift", lambda m, n: m // n),
+    "halo": Pair("fold", "halo"),
+    "fold": Pair("halo", "halo"),
     "broadcast": Pair("keep", "broadcast", lambda m, n: m),
     "keep": Pair("broadcast", local=_keep),
     # A replicated tensor, or a shard among zeros, as the terms of a sum, whose gradient is replicated.
@@ -95,6 +100,7 @@ PAIRS = {
     "crop": Pair("pad", local=_slice),
     "maximum": Pair("", "all_reduce", lambda m, n: 2 * (n - 1) * m // n, "max"),  # it has no gradient
 }
+MOVE_IN_BACKWARD = {name for name, pair in PAIRS.items() if pair.partner and PAIRS[pair.partner].op}
 
 
 class Costs:

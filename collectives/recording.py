@@ -49,7 +49,7 @@ def timing(call: Call) -> Iterator[None]:
 def record() -> Iterator[list[Call]]:
     """Collect this replica's calls, forward and backward. Blocks may nest.
 
-    `op` is all_gather, all_reduce, reduce_scatter, all_to_all or broadcast. Each call also has its `seconds`.
+    `op` is all_gather, all_reduce, reduce_scatter, all_to_all, broadcast, shift or halo. Each also has its `seconds`.
 
     >>> def count(group):
     ...     with ps.collectives.record() as calls:

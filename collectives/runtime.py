@@ -11,7 +11,8 @@ from typing import Any, Callable, Optional, Tuple
 import torch.distributed as dist
 
 from .backends.channel import FORKED, Channel
-from .backends.connect import Connector, join_torchrun, under_torchrun
+from .backends.connect import Connector
+from .backends.joining import join, launched_as
 from .errors import ShardError
 
 Ranks = Tuple[int, ...]
@@ -104,8 +105,8 @@ def current() -> Runtime:
     if _process is not None and dist.group.WORLD is _default_group:
         return _process
     if dist.is_available():
-        if _process is None and not dist.is_initialized() and under_torchrun():
-            join_torchrun()
+        if _process is None and not dist.is_initialized() and (place := launched_as()) is not None:
+            join(*place)
         if dist.is_initialized():
             return install(Connector())
     return ALONE

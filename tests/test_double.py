@@ -1,5 +1,7 @@
 """The `poptorch` double is as strict as it claims, shown on raw `custom_op` calls."""
 
+import copy
+import gc
 import inspect
 import itertools
 import sys
@@ -16,6 +18,7 @@ from torch.testing import assert_close
 GATHER, SCATTER, REDUCE = "ReplicatedAllGather", "ReplicatedReduceScatter", "ReplicatedAllReduce"
 OPERATOR, GROUPING = "__collectiveOperator", "__collectiveReplicaGrouping"
 LOCAL = 8
+HOST = torch.ones(2)
 
 
 class Model(torch.nn.Module):
@@ -204,6 +207,13 @@ def test_zeros_outside_a_trace(poptorch):
         (lambda x: x.to("cpu"), "to needs"),
         (lambda x: x[x > 0], "__getitem__ needs"),
         (lambda x: torch.ones(1).item(), "item needs"),
+        (lambda x: x + HOST, "expected an IPU tensor"),
+        (lambda x: x * HOST[0], "expected an IPU tensor"),
+        (lambda x: x[HOST.long()], "expected an IPU tensor"),
+        (lambda x: x @ torch.eye(2), "expected an IPU tensor"),
+        (lambda x: x + torch.ones(2, device=None), "expected an IPU tensor"),
+        (lambda x: x + x.new_ones(2, device="cpu"), "expected an IPU tensor"),
+        (lambda x: x.to(HOST), "to needs"),
         (lambda x: x.__setitem__(0, 1), "into a slice"),
         (lambda x: x[:1].add_(1), "into a slice"),
         (lambda x: op("ReplicatedAllToAll", x, [2]), "unknown op"),
@@ -220,6 +230,17 @@ def test_zeros_outside_a_trace(poptorch):
 def test_refusals(poptorch, body, message):
     with pytest.raises(poptorch.Error, match=message):
         infer(poptorch, body, torch.ones(4))
+
+
+def test_traced_tensors_are_on_the_ipu_and_host_tensors_must_be_moved(poptorch):
+    def body(x):
+        moved = HOST.to(x.device), HOST.to(x), HOST.to(device="ipu"), torch.eye(2, device=x.device)[0], torch.ones(2)
+        assert {y.device.type for y in (x, *moved)} == {"ipu"} and not x.is_cpu
+        assert HOST.device.type == "cpu" and (HOST + 1).tolist() == [2, 2]
+        return x + sum(moved), op(GATHER, HOST, [4]).tolist()
+
+    total, of_host = infer(poptorch, body, torch.zeros(4))
+    assert total.tolist() == [5, 4] * 2 and of_host == [0] * 4
 
 
 def test_64_bit_tensors_are_narrowed_and_still_index(poptorch):
@@ -262,13 +283,34 @@ def test_keyword_inputs_nested_outputs_and_fixed_shapes(poptorch):
         wrapped(torch.arange(6), y=torch.arange(4))
 
 
+@pytest.mark.parametrize(
+    "kind, size, steps, expected",
+    [
+        ("NoGrouping", 1, 2, [0, 1, 2, 3, 4, 5, 6, 7]),
+        ("Consecutive", 2, 1, [0, 0, 1, 1]),
+        ("Orthogonal", 2, 1, [0, 1, 0, 1]),
+        ("Consecutive", 4, 2, [0, 1, 0, 1, 0, 1, 0, 1]),
+        ("Consecutive", 2, 2, [0, 1, 0, 1, 2, 3, 2, 3]),
+    ],
+)
+def test_grouped_inputs_are_equal_only_with_one_step(poptorch, kind, size, steps, expected):
+    options = poptorch.Options().replicationFactor(4).deviceIterations(steps)
+    options.inputReplicaGrouping(size, poptorch.CommGroupType[kind])
+    assert poptorch.inferenceModel(torch.nn.Identity(), options)(torch.arange(steps * 4 // size)).tolist() == expected
+
+
+def test_a_tensor_without_dims_cannot_be_split(poptorch):
+    with pytest.raises(AssertionError, match="cannot split"):
+        infer(poptorch, lambda x: x, torch.tensor(1.0))
+
+
 @pytest.mark.parametrize("accumulation", [1, 2])
-@pytest.mark.parametrize("inputs, weights", [("Consecutive", "Orthogonal"), ("Orthogonal", "Consecutive")])
+@pytest.mark.parametrize("weights", ["Orthogonal", "Consecutive"])
 @pytest.mark.parametrize(
     "reduction, strategy, divisor", [("Sum", "Post", None), ("Mean", "Post", 6), ("Mean", "Running", 2)]
 )
-def test_gradient_scale_on_a_2x3_mesh(poptorch, accumulation, inputs, weights, reduction, strategy, divisor):
-    options = poptorch.Options().replicationFactor(6).inputReplicaGrouping(3, poptorch.CommGroupType[inputs])
+def test_gradient_scale_on_a_2x3_mesh(poptorch, accumulation, weights, reduction, strategy, divisor):
+    options = poptorch.Options().replicationFactor(6)
     options.Training.gradientAccumulation(accumulation)
     options.Training.accumulationAndReplicationReductionType(poptorch.ReductionType[reduction])
     options.Training.setMeanAccumulationAndReplicationReductionStrategy(poptorch.MeanReductionStrategy[strategy])
@@ -276,11 +318,13 @@ def test_gradient_scale_on_a_2x3_mesh(poptorch, accumulation, inputs, weights, r
     model = Model(lambda W, x: poptorch.identity_loss(W * W * x / 2, "sum"), W)
     wrapped = poptorch.trainingModel(model, options, poptorch.optim.SGD(model.parameters(), lr=1.0))
     wrapped.per_replica_params["W"] = poptorch.CommGroupType[weights], 2, 0
-    assert wrapped(x).shape == (6,)
+    assert wrapped(
+        x.repeat_interleave(3) if weights == "Orthogonal" else x.view(-1, 2).repeat(1, 3).flatten()
+    ).shape == (6,)
     assert_close(W - model.W, W * x.sum() / (divisor * accumulation if divisor else 1))
 
 
-@pytest.mark.parametrize("name", ["SGD", "Adam", "AdamW"])
+@pytest.mark.parametrize("name", ["SGD", "Adam", "AdamW", "RMSprop"])
 def test_optimizers_match_torch_and_change_only_through_set_optimizer(poptorch, name):
     model, dense = (Model(lambda W, x: F.mse_loss(W * x, x + 1), torch.ones(1)) for _ in range(2))
     optimizer = getattr(poptorch.optim, name)(model.parameters(), lr=0.1, weight_decay=0.1)
@@ -297,6 +341,75 @@ def test_optimizers_match_torch_and_change_only_through_set_optimizer(poptorch, 
         dense(x).backward()
         reference.step()
     assert_close(wrapped.state_dict(), dense.state_dict())
+
+
+def test_a_frozen_stack_is_trained(poptorch):
+    wrapped = trainer(poptorch, lambda W: W, torch.nn.Parameter(torch.zeros(2, 1), requires_grad=False))
+    wrapped()
+    assert wrapped.W.data.tolist() == [[-1], [-1]]
+
+
+def test_the_defaults_train_what_the_optimizer_lacks(poptorch):
+    model = torch.nn.Sequential(
+        Model(torch.add, torch.zeros(1)), Model(lambda W, x: poptorch.identity_loss(W + x, "sum"), torch.zeros(1))
+    )
+    optimizer = poptorch.optim.SGD([{"params": [model[1].W], "lr": 2.0}], lr=0.5)
+    poptorch.trainingModel(model, None, optimizer)(torch.ones(1))
+    assert (model[0].W.item(), model[1].W.item()) == (-0.5, -2)
+
+
+def summed(poptorch, kind=None):
+    """A model whose one weight always has the gradient 1, and its executor."""
+    model = Model(lambda W: poptorch.identity_loss(W, "sum"), torch.zeros(1))
+    model.register_buffer("count", torch.zeros(1))
+    optimizer = (kind or poptorch.optim.SGD)(model.parameters(), lr=1.0, momentum=0.5)
+    return model, optimizer, poptorch.trainingModel(model, None, optimizer)
+
+
+def test_adagrad_is_rejected(poptorch):
+    with pytest.raises(AssertionError, match="unsupported optimizer Adagrad"):
+        summed(poptorch, lambda parameters, **_: torch.optim.Adagrad(parameters))
+
+
+@pytest.mark.parametrize("upload", ["copyWeightsToDevice", "detachFromDevice"])
+def test_only_poptorchs_optimizers_keep_their_state_through_an_upload(poptorch, upload):
+    for kind, expected in [(poptorch.optim.SGD, -2.5), (torch.optim.SGD, -2)]:
+        model, _, wrapped = summed(poptorch, kind)
+        wrapped()
+        wrapped.copyWeightsToHost()
+        getattr(wrapped, upload)()
+        wrapped()
+        assert model.W.item() == expected
+
+
+def test_an_executor_holds_its_ipus_and_its_optimizer_holds_it(poptorch):
+    poptorch.machine.ipus = 1
+    model, optimizer, training = summed(poptorch)
+    inference = poptorch.inferenceModel(model)
+    training()
+    with pytest.raises(poptorch.Error, match="failed to acquire 1"):
+        inference()
+    training.detachFromDevice()
+    assert inference() == -1
+    inference.detachFromDevice()
+    training()
+    del training
+    gc.collect()
+    with pytest.raises(poptorch.Error, match="failed to acquire 1"):
+        inference()
+    assert optimizer.state_dict()["ipu_state"]
+
+
+def test_wrapping_changes_the_class_of_buffers_until_destroy(poptorch):
+    model, _, wrapped = summed(poptorch)
+    wrapped()
+    assert type(model.state_dict()["count"]) is not torch.Tensor
+    with pytest.raises(RuntimeError, match="deepcopy"):
+        copy.deepcopy(model)
+    with pytest.raises(poptorch.Error, match="all buffers must be"):
+        poptorch.trainingModel(torch.nn.Sequential(model))
+    wrapped.destroy()
+    assert type(copy.deepcopy(model).count) is torch.Tensor
 
 
 def test_clipping_uses_each_replicas_own_norm(poptorch):

@@ -39,8 +39,6 @@ class Channel:
         self.key = f"{self.name}{ranks}"  # names this channel alike on all members
         self.calls = 0
         self.broken: ShardError | None = None
-        # By a `Transfer.call`, a faster way to run it, if the back end has one. See `shm/shortcut.py`.
-        self.shortcuts: dict[Any, Callable[[Any, Tensor, Tensor | None], Tensor | None]] = {}
         self._failed_steps = 0
         self._idle = threading.Lock()
         if self.size > 1:
@@ -65,6 +63,10 @@ class Channel:
             raise
         finally:
             self._idle.release()
+
+    def run_again(self, collective: Collective, x: Tensor, out: Tensor | None) -> Tensor | None:
+        """Run a call that has run before, if the back end has a faster way for it. `out` may be anything."""
+        return None
 
     def start(self, transfer: Transfer, x: Tensor, out: Tensor | None) -> Pending:
         """Begin a collective, on a back end that `overlaps`."""

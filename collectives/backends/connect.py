@@ -1,87 +1,30 @@
-"""Joins torch.distributed, and picks the channels for each of its groups."""
+"""Picks the channels for each group of torch.distributed."""
 
 from __future__ import annotations
 
 import atexit
+import hashlib
 import os
 import socket
 import sys
 import time
 import warnings
-from collections import Counter
 from datetime import timedelta
 from typing import Any, Sequence
 
 import torch
 import torch.distributed as dist
 
-from ..compat import cpu_backend, timeout_of
-from ..errors import ReplicaTimeoutError, ShardValueError
+from ..compat import backend_for, default_store, timeout_of
+from ..errors import ShardValueError
 from .channel import Channel, exchange_values
+from .companion import CompanionChannel, try_gloo
 from .departures import Departures
 from .distributed import DistributedChannel
+from .gpus import take_gpu
+from .joining import DEFAULT_TIMEOUT, wished_backend
+from .meeting import Meeting, prefixed
 from .nccl import NcclChannel
-
-DEFAULT_TIMEOUT = 600.0
-
-
-def init_process_group(nccl: bool, timeout: float, **options: Any) -> None:
-    """Start torch.distributed with gloo for CPU tensors and, if asked, NCCL for CUDA ones."""
-    both = None if torch.__version__.startswith("2.0.") else "cpu:gloo,cuda:nccl"
-    dist.init_process_group(both if nccl else "gloo", timeout=timedelta(seconds=timeout), **options)
-
-
-def under_torchrun() -> bool:
-    """Whether the environment says how to join other replicas."""
-    return all(name in os.environ for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"))
-
-
-def join_torchrun() -> None:
-    """Start torch.distributed from torchrun's variables, with NCCL if each local replica can have a GPU."""
-    local_size = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    nccl = not _gloo_only() and dist.is_nccl_available() and torch.cuda.device_count() >= local_size
-    if nccl:
-        torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)))
-    meeting = dist.rendezvous("env://", timeout=timedelta(seconds=DEFAULT_TIMEOUT))  # type: ignore[attr-defined]
-    store, rank, size = next(meeting)
-    init_process_group(nccl, DEFAULT_TIMEOUT, store=unused_part(store, rank, size), rank=rank, world_size=size)
-    atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
-
-
-def _prefixed(name: str, store: Any) -> Any:
-    return dist.PrefixStore(name, store)  # type: ignore[attr-defined]
-
-
-def unused_part(store: Any, rank: int, size: int, timeout: float = DEFAULT_TIMEOUT) -> Any:
-    """A part of `store` that all replicas agree on, and that none has used before.
-
-    torchrun keeps its store when it restarts the replicas, with the addresses of the dead ones. Its count of restarts
-    may differ between hosts, so each replica draws a ticket, and replica 0 answers all tickets with a new name.
-    """
-    store = _prefixed("poptorch_shard", store)
-    if rank:
-        name = store.get(f"ticket {store.add('tickets', 1)}").decode()
-        store.add(name, 1)
-        return _prefixed(name, store)
-    name, answered, start = os.urandom(8).hex(), 0, time.monotonic()
-    while (joined := store.add(name, 0) + 1) < size:
-        if time.monotonic() - start > timeout:
-            raise ReplicaTimeoutError(
-                f"only {joined} of {size} replicas joined in {timeout:g} s; all must make the first call that needs "
-                "the others, such as world() or building a mesh"
-            )
-        for ticket in range(answered + 1, store.add("tickets", 0) + 1):
-            store.set(f"ticket {ticket}", name)
-            answered = ticket
-        time.sleep(0.01)
-    return _prefixed(name, store)
-
-
-def _gloo_only() -> bool:
-    value = os.environ.get("POPTORCH_SHARD_BACKEND", "")
-    if value not in ("", "shm", "nccl", "gloo"):
-        raise ShardValueError(f"POPTORCH_SHARD_BACKEND={value} is unknown; set it to gloo, or unset it")
-    return value == "gloo"
 
 
 def usable_cores() -> list[int]:
@@ -102,11 +45,13 @@ class Connector:
         self, shm: bool | None = None, timeout: float | None = None, departures: Departures | None = None
     ) -> None:
         self.world: Any = dist.group.WORLD
-        self._shm = not _gloo_only() if shm is None else shm
+        self._wish = wished_backend() if shm is None else ""
+        self._shm = self._wish != "gloo" if shm is None else shm
         self._timeout = timeout or timeout_of(self.world) or DEFAULT_TIMEOUT
         self._departures = departures
         self._warned = False
-        self._nccl_groups: Counter[tuple[int, ...]] = Counter()
+        self._has_own_gpu = None if departures is None else True  # None until the replicas have compared theirs
+        self._gloo_fails = False
         if departures is None:  # a pool's replicas skip the interpreter's exit
             atexit.unregister(_let_gloo_finish)
             atexit.register(_let_gloo_finish)
@@ -126,14 +71,25 @@ class Connector:
         """The channels over an existing process group. Its members call this."""
         name = str(dist.get_backend(process_group))
         options = (process_group, ranks, self._timeout, self._departures)
-        if name == "nccl" or cpu_backend(process_group) is None:  # the default on a GPU host is NCCL alone
+        lacks_gloo = name == "nccl" or backend_for(process_group, "cpu") is None  # the default on a GPU host
+        has_nccl = lacks_gloo or (torch.cuda.is_available() and ("nccl" in name or name == "undefined"))
+        if self._wish == "nccl" and not has_nccl and process_group is self.world:
+            raise ShardValueError(
+                f"POPTORCH_SHARD_BACKEND=nccl, but torch.distributed was started with {name!r}; pass "
+                '"cpu:gloo,cuda:nccl" or "nccl" to init_process_group, or unset the variable'
+            )
+        if has_nccl and self._has_own_gpu is None and len(ranks) == dist.get_world_size() and torch.cuda.is_available():
+            bound = getattr(process_group, "bound_device_id", None)
+            self._has_own_gpu = take_gpu(self._meet(process_group), "nccl" * (self._wish == "nccl"), bound)
+        gloo = self._companion(process_group, ranks) if lacks_gloo else DistributedChannel(*options)
+        if isinstance(gloo, str):
             alone = NcclChannel(*options)
-            self._nccl_groups[ranks] += 1
-            alone.start_log(str(self._nccl_groups[ranks]))
+            alone.start_log(gloo)
             return alone, alone
-        gloo = DistributedChannel(*options)
-        nccl = torch.cuda.is_available() and ("nccl" in name or name == "undefined")
-        device = NcclChannel(*options) if nccl else gloo
+        device: DistributedChannel = gloo
+        if has_nccl and self._has_own_gpu is not False:
+            device = NcclChannel(*options)
+            device.header_carrier = gloo
         # Members vote on shared memory even when they do not want it, since their environments may differ.
         host = [socket.gethostname(), os.environ.get("GROUP_RANK")]
         mine = [self._shm and sys.platform == "linux", host, usable_cores(), os.urandom(8).hex()]
@@ -143,9 +99,33 @@ class Connector:
         shared = self._shared_memory(gloo, hosts, set().union(*cores)) if all(wishes) else None
         return shared or gloo, device
 
+    def _meet(self, process_group: Any) -> Meeting:
+        members = [dist.get_global_rank(process_group, i) for i in range(process_group.size())]
+        store = prefixed(hashlib.blake2b(repr(members).encode(), digest_size=8).hexdigest(), default_store())
+        return Meeting(store, members.index(dist.get_rank()), len(members), self._timeout)
+
+    def _companion(self, process_group: Any, ranks: tuple[int, ...]) -> DistributedChannel | str:
+        """gloo for a process group that has none. If that cannot connect, just a token for the members' log."""
+        meeting = self._meet(process_group)
+        failed_before, tokens = zip(*meeting.gather([self._gloo_fails, os.urandom(8).hex()]))
+        if any(failed_before):
+            return str(tokens[0])
+        if (failure := try_gloo(meeting)) is None:
+            return CompanionChannel(process_group, ranks, self._timeout, self._departures, meeting)
+        self._gloo_fails = True
+        if meeting.rank == 0:
+            warnings.warn(
+                f"gloo cannot connect on replica {dist.get_global_rank(process_group, failure[0])} ({failure[1]}), so "
+                "CPU tensors go through NCCL, and each call of a model waits for the GPU. Set GLOO_SOCKET_IFNAME to "
+                "the network interface that joins the hosts.",
+                RuntimeWarning,
+                stacklevel=1,
+            )
+        return str(tokens[0])
+
     def _shared_memory(self, gloo: DistributedChannel, hosts: Sequence[Any], cores: set[int]) -> Channel | None:
         from .shm.arena import attach  # these load libc's semaphores, which only Linux has
-        from .shm.barrier import Barrier
+        from .shm.barrier import BarrierOfThisCpu
         from .shm.channel import ShmChannel
 
         arena = attach(gloo.size, gloo.rank, lambda value: exchange_values(gloo, value))
@@ -160,4 +140,4 @@ class Connector:
                 )
             return None
         spin = int(os.environ.get("LOCAL_WORLD_SIZE", dist.get_world_size())) <= len(cores)
-        return ShmChannel(Barrier(arena, gloo.ranks, gloo.rank, self._timeout, spin), self._departures)
+        return ShmChannel(BarrierOfThisCpu(arena, gloo.ranks, gloo.rank, self._timeout, spin), self._departures)

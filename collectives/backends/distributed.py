@@ -28,9 +28,14 @@ from .transfer import Transfer
 Started = Tuple[Any, Callable[[], Tensor]]  # torch's Work, and what makes the result once that is done
 
 _POLL = timedelta(seconds=POLL_SECONDS)
-# From this size, gloo's ring all-reduce beats sending the whole tensor to each of several peers.
+# From this size, gloo's own all-reduce and broadcast beat sending a copy of the tensor to each of several peers.
 _RING_BYTES = 1 << 18
 _RING_DTYPES = (torch.float32, torch.float64, torch.int32, torch.int64)
+
+
+def as_bytes(contiguous: Tensor) -> Tensor:
+    """A flat view of a tensor's memory."""
+    return contiguous.as_strided((contiguous.numel(),), (1,)).view(torch.uint8)
 
 
 def flat_buffer(
@@ -62,6 +67,7 @@ class DistributedChannel(Channel):
         self._order = [ranks.index(dist.get_global_rank(process_group, i)) for i in range(self.size)]
         self._timeout, self._departures = timeout, departures
         self._reported_call = 0
+        self.header_carrier: DistributedChannel | None = None  # another channel of these members, to compare them on
         self.start_log("unconnected")
         self._left_out = False  # whether the others may have made a call that this member did not
 
@@ -110,7 +116,7 @@ class DistributedChannel(Channel):
             if not agreed:
                 self._left_out = False
                 return
-            self._check_departures(self.calls, header)
+            self._check_peers(self.calls, header, made=self.calls - 1)
             waited = time.monotonic() - start
             if waited > self._timeout:
                 raise timed_out([rank for rank in self.ranks if rank not in agreed], self._timeout, header)
@@ -118,8 +124,9 @@ class DistributedChannel(Channel):
 
     def _compare_headers(self, header: str) -> None:
         mine = torch.frombuffer(bytearray(encode_header(header)), dtype=torch.uint8)
-        work, result = self._exchange(Transfer(STACK, (HEADER_BYTES,), torch.uint8, self.size, self.rank), mine)
-        self._wait(work, self._device(mine).type != "cpu", self.calls, header)
+        carrier = self.header_carrier or self
+        work, result = carrier._exchange(Transfer(STACK, (HEADER_BYTES,), torch.uint8, self.size, self.rank), mine)
+        self._wait(work, carrier._device(mine).type != "cpu", self.calls, header)
         headers = result()
         if not bool((headers == mine).all()):
             raise mismatch(self.ranks, [decode_header(bytes(row)) for row in headers.tolist()])
@@ -132,17 +139,37 @@ class DistributedChannel(Channel):
         large = self.size > 2 and x.numel() * transfer.itemsize >= _RING_BYTES
         if large and (transfer.op, transfer.reduce) == ("all_reduce", "sum") and x.dtype in _RING_DTYPES:
             return self._all_reduce(x, out, overlaps=True)  # so that the wait is ours
+        if large and transfer.op == "broadcast":
+            return self._broadcast(transfer, x, out, overlaps=True)
         return self._exchange(transfer, x, out)
 
-    def _all_reduce(self, x: Tensor, out: Tensor | None, overlaps: bool, op: Any = None) -> Started:
+    def _buffer(self, x: Tensor, out: Tensor | None) -> tuple[Tensor, Callable[[], Tensor]]:
+        """Memory like `x` for the process group to work in, and what makes the result of it."""
         device = x.device
-        total = out if out is not None and device == self._device(x) else x.new_empty(x.shape, device=self._device(x))
+        own = out if out is not None and device == self._device(x) else x.new_empty(x.shape, device=self._device(x))
+        return own, lambda: own.to(device) if out is None else out if out is own else out.copy_(own)
+
+    def _all_reduce(self, x: Tensor, out: Tensor | None, overlaps: bool, op: Any = None) -> Started:
+        total, result = self._buffer(x, out)
         if total is not x:
             total.copy_(x)
-        work = dist.all_reduce(
-            total, dist.ReduceOp.SUM if op is None else op, group=self.process_group, async_op=overlaps
-        )
-        return work, lambda: total.to(device) if out is None or out is total else out.copy_(total)
+        return self._reduce_in_place(total, dist.ReduceOp.SUM if op is None else op, overlaps), result
+
+    def _broadcast(self, transfer: Transfer, x: Tensor, out: Tensor | None, overlaps: bool) -> Started:
+        (target, result), src = self._buffer(x, out), transfer.senders[0]
+        if src == self.rank:
+            target.copy_(x)
+        return self._broadcast_in_place(as_bytes(target), src, overlaps), result
+
+    def _reduce_in_place(self, total: Tensor, op: Any, overlaps: bool) -> Any:
+        return dist.all_reduce(total, op, group=self.process_group, async_op=overlaps)
+
+    def _broadcast_in_place(self, data: Tensor, src: int, overlaps: bool) -> Any:
+        return dist.broadcast(data, self.ranks[src], group=self.process_group, async_op=overlaps)
+
+    def _send_parts(self, received: Tensor, sent: Tensor, received_lengths: list[int], sent_lengths: list[int]) -> Any:
+        group = self.process_group
+        return dist.all_to_all_single(received, sent, received_lengths, sent_lengths, group=group, async_op=True)
 
     def _exchange(self, transfer: Transfer, x: Tensor, out: Tensor | None = None) -> Started:
         me, order, device = self.rank, self._order, self._device(x)
@@ -154,9 +181,7 @@ class DistributedChannel(Channel):
         for peer, view in zip(order, sent_views(sent)):
             if view.numel():
                 view.copy_(outgoing[peer])
-        work = dist.all_to_all_single(
-            received, sent, received_lengths, sent_lengths, group=self.process_group, async_op=True
-        )
+        work = self._send_parts(received, sent, received_lengths, sent_lengths)
 
         def result() -> Tensor:
             parts = {**dict(zip(order, received_views(received.to(x.device)))), me: outgoing[me]}
@@ -181,9 +206,7 @@ class DistributedChannel(Channel):
                 if work.is_completed():
                     break
             self._report_arrival(call)
-            with contextlib.suppress(StoreLostError):  # its host may have finished, which need not stop a transfer
-                self._refusals.check(call)
-            self._check_departures(call, header)
+            self._check_peers(call, header, made=call)
             if time.monotonic() - start > self._timeout:
                 raise timed_out(self._missing(call), self._timeout, header)
         try:
@@ -192,7 +215,7 @@ class DistributedChannel(Channel):
             expired = time.monotonic() - start >= self._timeout - POLL_SECONDS
             self._report_arrival(call)
             time.sleep(3 * POLL_SECONDS)  # for the other survivors to report too
-            self._check_departures(call, header)
+            self._check_peers(call, header, made=call)
             missing = self._missing(call)
             if expired:
                 raise timed_out(missing, self._timeout, header) from error
@@ -200,9 +223,14 @@ class DistributedChannel(Channel):
                 f"lost the connection to {name_replicas(missing)} in {header}; see its own output for why"
             ) from error
 
-    def _check_departures(self, call: int, header: str) -> None:
-        if self._departures is not None:
-            self._departures.check(self.ranks, self.key, call, header)
+    def _check_peers(self, call: int, header: str, made: int) -> None:
+        """Raise if a peer has left before `call`, or if the members disagree on one of the first `made` calls."""
+        try:
+            if self._departures is not None:
+                self._departures.check(self.ranks, self.key, call, header)
+        finally:  # read last: a peer writes here before it leaves, and this names the cause
+            with contextlib.suppress(StoreLostError):  # its host may have finished, which need not stop a transfer
+                self._refusals.check(made)
 
     def _arrivals(self, rank: int, added: int) -> int:
         """Add to the store's count of how far `rank` has come. 0 if the store's host is gone."""

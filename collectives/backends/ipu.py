@@ -15,6 +15,9 @@ from __future__ import annotations
 
 import os
 import sys
+import threading
+import warnings
+from contextlib import contextmanager
 from functools import lru_cache
 from typing import Callable, Iterator, NamedTuple
 
@@ -22,14 +25,16 @@ import torch
 from einops import rearrange, repeat
 from torch import Tensor
 
-from ..compat import poptorch_has_its_tracer, poptorch_is_training
+from ..compat_poptorch import is_training, shares_inputs, steps_per_call, tracing_executor
 from ..cuts import Cut, Shape, dtype_name, join_shape, split_shape
 from ..errors import ShardTypeError, ShardValueError
 from ..pairs import Collective
+from ..windows import pieces
 
 _ADD, _MAX, _LOCAL = 0, 4, 8  # PopART's CollectiveOperator
 # PopTorch narrows the 64-bit types itself.
 _DTYPES = ("float32", "float16", "int32", "uint32", "float64", "int64")
+_trace = threading.local()
 
 
 class Grouping(NamedTuple):
@@ -70,14 +75,40 @@ def stages(size: int) -> list[int]:
     return factors
 
 
-def _graft(value: Tensor, proxy: Tensor) -> Tensor:
-    # The bracket is exactly zero for finite numbers, so this does not round.
-    return value.detach() + (proxy - proxy.detach())
+def graft(value: Tensor, proxy: Tensor) -> Tensor:
+    """`value`, with its gradient sent to `proxy`. The bracket is exactly zero for finite numbers, so nothing rounds."""
+    return value.detach() + (proxy - proxy.detach()).to(value.dtype)
 
 
 def is_differentiable(x: Tensor) -> bool:
     """Whether `x` may get a gradient. PopTorch settles that after tracing, whatever torch's flags say."""
-    return x.is_floating_point() and poptorch_is_training()
+    return x.is_floating_point() and is_training()
+
+
+@contextmanager
+def tied_to(live: Tensor | None) -> Iterator[None]:
+    """Keep PopTorch from folding this block's collectives of constants to zeros. `live` is an input or a weight."""
+    _trace.live = None if live is None else live.detach().flatten()[:1]
+    try:
+        yield
+    finally:
+        _trace.live = None
+
+
+def _tied(flat: Tensor, live: Tensor) -> Tensor:
+    """`flat`, as no constant. Unlike adding 0 * live, appending an element and cutting it off lets no NaN through."""
+    return torch.cat([flat, live.detach().flatten()[:1].to(flat.dtype)])[: len(flat)]
+
+
+def _warn_of_shared_inputs() -> None:
+    executor = tracing_executor()
+    if executor is not None and shares_inputs(executor.options) and (steps := steps_per_call(executor.options)) > 1:
+        warnings.warn(
+            f"with inputReplicaGrouping and {steps} steps in a call (gradientAccumulation x deviceIterations), "
+            "PopTorch gives the replicas of a group different rows, so collectives mix examples. Leave the grouping "
+            "out and repeat each step's rows for each replica, as ps.training_model does",
+            stacklevel=1,  # one place, so that Python shows it once and not for each collective
+        )
 
 
 class Recipes:
@@ -92,11 +123,12 @@ class Recipes:
             raise ShardTypeError(
                 f"PopART's collectives have no {x.dtype}; cast the tensor to float32, float16 or int32"
             )
-        if x.device.type == "cpu" and poptorch_has_its_tracer():
+        if x.device.type == "cpu":
             raise ShardValueError(
                 "PopTorch turns a collective of a CPU tensor into zeros; make the tensor a model input, "
                 "a parameter or a float buffer"
             )
+        _warn_of_shared_inputs()
         out: Tensor = getattr(self, collective.name)(x, collective)
         return out if is_differentiable(x) else out.detach()
 
@@ -105,6 +137,8 @@ class Recipes:
     def _op(self, name: str, flat: Tensor, count: int, operator: int | None = None) -> Tensor:
         if self._n == 1 or not len(flat):
             return flat
+        if not flat.requires_grad and (live := getattr(_trace, "live", None)) is not None:
+            flat = _tied(flat, live)
         attributes: dict[str, object] = {} if operator is None else {"__collectiveOperator": operator}
         # Left out, it means all replicas; so a wrong replication_factor cannot select just some of them.
         if self._n != self._grouping.replicas:
@@ -164,7 +198,7 @@ class Recipes:
         self._log("reduce_scatter", len(flat), self._n, x.element_size())
         # PopART refuses a gradient at this op's output, so that is always detached.
         total = self._op("ReplicatedReduceScatter", flat, count, _ADD).detach()
-        return (_graft(total, self._own(flat)) if is_differentiable(x) else total).reshape(part)
+        return (graft(total, self._own(flat)) if is_differentiable(x) else total).reshape(part)
 
     def unshard(self, x: Tensor, call: Collective) -> Tensor:
         return self._join(self._gather(x.flatten()), x.shape, call.join)
@@ -175,7 +209,7 @@ class Recipes:
 
     def all_reduce(self, x: Tensor, _: Collective) -> Tensor:
         total = self._reduce(x, _ADD)
-        return _graft(total, x) if is_differentiable(x) else total
+        return graft(total, x) if is_differentiable(x) else total
 
     def fan_out(self, x: Tensor, _: Collective) -> Tensor:
         if not is_differentiable(x):
@@ -192,13 +226,52 @@ class Recipes:
             flat = self._own(rearrange(self._gather(flat), pattern, sender=self._n, receiver=self._n))
         return self._join(flat, part, call.join)
 
+    def shift(self, x: Tensor, call: Collective) -> Tensor:
+        blocks, windows = _equal(call.join), _equal(call.split)
+        if blocks.dim is None:
+            return self._windows(x.unsqueeze(0), blocks, windows).squeeze(0)
+        return self._windows(_rows_first(x, blocks), blocks, windows).transpose(0, blocks.dim)
+
+    def halo(self, x: Tensor, call: Collective) -> Tensor:
+        blocks, windows = _equal(call.join), _equal(call.split)
+        assert blocks.dim is not None and windows.sizes is not None
+        rows, leads = _rows_first(x, blocks), {own - start for own, start in zip(blocks.starts, windows.starts)}
+        before = leads.pop()
+        after = windows.sizes[0] - before - len(rows)
+        if leads or min(before, after) < 0:  # the windows do not lie around the blocks
+            return self._windows(rows, blocks, windows).transpose(0, blocks.dim)
+
+        def side(offset: int, length: int) -> list[Tensor]:
+            starts = tuple(own + offset for own in blocks.starts)
+            cut = windows._replace(sizes=(length,) * self._n, starts=starts)
+            return [self._windows(rows, blocks, cut)] if length else []
+
+        return torch.cat([*side(-before, before), rows, *side(len(rows), after)]).transpose(0, blocks.dim)
+
+    def _windows(self, rows: Tensor, blocks: Cut, windows: Cut) -> Tensor:
+        """Gather the rows that any member reads, lay out every member's window from them, and keep one's own."""
+        assert windows.sizes is not None
+        members, length, rest = range(self._n), windows.sizes[0], rows.shape[1:]
+        reads = [(r, h, piece) for r in members for h in members for piece in pieces(blocks, windows, h, r)]
+        if not reads or not rows.numel():
+            return torch.zeros(length, *rest, dtype=rows.dtype, device=rows.device)
+        low = min(piece.in_block for *_, piece in reads)
+        high = max(piece.in_block + piece.length for *_, piece in reads)
+        gathered = self._gather(rows[low:high].flatten()).reshape(self._n * (high - low), *rest)
+        laid, end = [], 0
+        for at, holder, piece in sorted((r * length + piece.in_window, h, piece) for r, h, piece in reads):
+            first = holder * (high - low) + piece.in_block - low
+            laid += [*_zero_rows(at - end, rows), gathered[first : first + piece.length]]
+            end = at + piece.length
+        return self._own(torch.cat([*laid, *_zero_rows(self._n * length - end, rows)]).flatten()).reshape(length, *rest)
+
     def broadcast(self, x: Tensor, call: Collective) -> Tensor:
         # The gather's backward gives each replica its own row of the gradient: zeros, except on `src`.
         return self.unshard(x, Collective("unshard", join=Cut()))[call.src]
 
     def to_partial(self, x: Tensor, call: Collective) -> Tensor:
         kept = torch.where(self.index(x, call) == (call.src or 0), x, torch.zeros_like(x))
-        return _graft(kept, x) if is_differentiable(x) else kept
+        return graft(kept, x) if is_differentiable(x) else kept
 
     def pad(self, x: Tensor, call: Collective) -> Tensor:
         return self.to_partial(self.unshard(x, call), Collective("to_partial", src=0))  # padding needs the rank
@@ -209,11 +282,21 @@ class Recipes:
     def index(self, x: Tensor, _: Collective) -> Tensor:
         if not x.numel():
             raise ShardValueError("on the IPU, replica_index needs a tensor with an element; pass a weight")
-        # A collective of constants is folded to zeros, so tie the numbers to `x`. Unlike adding 0 * x,
-        # appending an element and cutting it off again lets no NaN through.
         numbers = torch.arange(self._n, dtype=torch.float32, device=x.device)
-        tied = torch.cat([numbers, x.detach().flatten()[:1].to(torch.float32)])[: self._n]
-        return self._own(tied).to(torch.int32).reshape(())
+        return self._own(_tied(numbers, x)).to(torch.int32).reshape(())
+
+
+def _rows_first(x: Tensor, blocks: Cut) -> Tensor:
+    assert blocks.dim is not None and blocks.sizes is not None
+    if x.shape[blocks.dim] != blocks.sizes[0]:
+        raise ShardValueError(
+            f"sizes={blocks.sizes} do not fit a tensor of shape {tuple(x.shape)} along dim {blocks.dim}; leave them out"
+        )
+    return x.transpose(0, blocks.dim)
+
+
+def _zero_rows(count: int, like: Tensor) -> list[Tensor]:
+    return [torch.zeros(count, *like.shape[1:], dtype=like.dtype, device=like.device)] if count else []
 
 
 def _equal(cut: Cut | None) -> Cut:

@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ..cuts import Shape
-from .distributed import DistributedChannel, Started
+from .distributed import DistributedChannel, Started, as_bytes
 from .transfer import Transfer
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
@@ -29,20 +29,22 @@ def _front(row: Tensor, shape: Shape) -> Tensor:
     return row[: math.prod(shape)].view(shape)
 
 
-def _bytes(contiguous: Tensor) -> Tensor:
-    return contiguous.as_strided((contiguous.numel(),), (1,)).view(torch.uint8)
-
-
 class NcclChannel(DistributedChannel):
     """Uneven parts are padded. Dtypes that NCCL cannot reduce use the all-to-all."""
 
     name = "nccl"
 
     def _device(self, x: Tensor) -> torch.device:
-        return x.device if x.is_cuda else torch.device("cuda", torch.cuda.current_device())
+        return torch.device("cuda", torch.cuda.current_device()) if x.is_cpu else x.device
+
+    def _header(self, transfer: Transfer) -> str:
+        return f"{super()._header(transfer)}, on the GPU"  # it may meet that of a call with CPU tensors
 
     def _start(self, transfer: Transfer, x: Tensor, out: Tensor | None, overlaps: bool) -> Started:
-        if x.device == self._device(x) and any(math.prod(shape) for shape in transfer.inputs):
+        if x.device != self._device(x):  # only where gloo cannot connect. One copy goes to the GPU, and one comes back.
+            work, result = self._start(transfer, x.to(self._device(x)), None, overlaps)
+            return work, lambda: result().to(x.device) if out is None else out.copy_(result())
+        if any(math.prod(shape) for shape in transfer.inputs):
             if transfer.op == "all_gather":
                 return self._all_gather(transfer, x, out, overlaps)
             if transfer.op == "broadcast":
@@ -68,7 +70,7 @@ class NcclChannel(DistributedChannel):
         target = x.new_empty(transfer.shape) if out is None else out
         received = target if plain else x.new_empty(self.size, width)
         gather = _renamed("all_gather_single", "all_gather_into_tensor")
-        work = gather(_bytes(received), _bytes(sent), group=self.process_group, async_op=overlaps)
+        work = gather(as_bytes(received), as_bytes(sent), group=self.process_group, async_op=overlaps)
 
         def result(_alive: Tensor = sent) -> Tensor:
             if plain:
@@ -109,10 +111,3 @@ class NcclChannel(DistributedChannel):
         work, _ = self._all_reduce(both, both, overlaps, dist.ReduceOp.MAX)
         target = x.new_empty(x.shape) if out is None else out
         return work, lambda: target.copy_(both[0]).masked_fill_(both[1].bool(), math.nan)
-
-    def _broadcast(self, transfer: Transfer, x: Tensor, out: Tensor | None, overlaps: bool) -> Started:
-        target, src = x.new_empty(x.shape) if out is None else out, transfer.senders[0]
-        if src == self.rank:
-            target.copy_(x)
-        work = dist.broadcast(_bytes(target), self.ranks[src], group=self.process_group, async_op=overlaps)
-        return work, lambda: target

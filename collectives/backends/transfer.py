@@ -24,6 +24,7 @@ from .. import cuts
 from ..cuts import Box, Cut, Shape, extents, join_shape, split_shape, with_extent
 from ..errors import ShardTypeError, ShardValueError
 from ..pairs import PAIRS, Collective
+from ..windows import Piece, pieces
 
 
 class Transfer:
@@ -59,7 +60,7 @@ class Transfer:
             if self.split is None:
                 self.inputs, self.outputs = parts, [whole] * members
                 return
-            dim, sizes, _ = self.join
+            dim, sizes = self.join[:2]
             assert dim is not None and sizes is not None
             self.outputs = [with_extent(part, dim, whole[dim]) for part in self.outputs]
             if dim != self.split.dim:
@@ -69,7 +70,7 @@ class Transfer:
         """The shape of what `sender` sends to `receiver`."""
         if self.split is None:
             return self.inputs[sender] if sender in self.senders else (0,)
-        dim, sizes, _ = self.split
+        dim, sizes = self.split[:2]
         if dim is None or sizes is None:
             return self.inputs[sender][1:]
         return with_extent(self.inputs[sender], dim, sizes[receiver])
@@ -132,6 +133,70 @@ class BlockTransfer(Transfer):
         return out
 
 
+class WindowTransfer(Transfer):
+    """From blocks to the windows that read them, or back. A part is all the rows that one member has for another."""
+
+    def __init__(self, collective: Collective, shape: Shape, dtype: torch.dtype, rank: int) -> None:
+        name, new, old, _ = collective
+        assert new is not None and new.sizes is not None and old is not None and old.sizes is not None
+        self._adds = name in ("unshift", "fold")
+        self._blocks, self._windows = (new, old) if self._adds else (old, new)
+        self._stacked, members = old.dim is None, len(old.sizes)
+        self._dim = 0 if old.dim is None else cuts.check_dim(old.dim, shape)
+        self._row = (1, *shape) if self._stacked else tuple(shape)
+        self._known: dict[tuple[int, int], list[Piece]] = {}
+        if not self._stacked:
+            join_shape(tuple(shape), Cut(self._dim, old.sizes), members, rank)  # checks this member's size
+        super().__init__(Collective(name), shape, dtype, members, rank)
+        self.call, self.split = (collective, shape, dtype), Cut()  # parts differ by receiver
+        if not self._stacked:
+            self.inputs, self.outputs = ([with_extent(shape, self._dim, n) for n in c.sizes or ()] for c in (old, new))
+        self.shape = self.outputs[rank]
+        ranges = [(start, start + n) for start, n in zip(self._windows.starts, self._windows.sizes or ())]
+        along = "" if self._stacked else f", along dim {self._dim} in sizes {self._blocks.sizes}"
+        self.header = (
+            f"{self.op}{' (backward)' * self._adds} of {cuts.dtype_name(dtype)} {self.inputs[0]}{along}, "
+            f"for the ranges {ranges}{', wrapping' * self._windows.wrap}"
+        )
+
+    def part(self, sender: int, receiver: int) -> Shape:
+        rows = 0 if sender == receiver else sum(piece.length for piece in self._pieces(sender, receiver))
+        return with_extent(self._row, self._dim, rows)  # a member's own rows do not travel
+
+    def outgoing(self, x: Tensor, sender: int) -> Sequence[Tensor]:
+        x, dim, parts = x.unsqueeze(0) if self._stacked else x, self._dim, []
+        for receiver in range(self.members):
+            found = self._pieces(sender, receiver) or [Piece(0, 0, 0)]
+            views = [x.narrow(dim, piece.in_window if self._adds else piece.in_block, piece.length) for piece in found]
+            if len(views) > 1:
+                joined = x.new_empty(with_extent(x.shape, dim, sum(piece.length for piece in found)))
+                views = [torch.cat(views, dim, out=joined)]
+            parts.append(views[0])
+        return parts
+
+    def combine(self, parts: Sequence[Tensor], out: Tensor) -> Tensor:
+        rows, dim, moves = out.unsqueeze(0) if self._stacked else out, self._dim, []
+        for sender, part in enumerate(parts):
+            found = self._pieces(sender, self.rank)
+            for piece, done in zip(found, accumulate([0, *(piece.length for piece in found)])):
+                target = rows.narrow(dim, piece.in_block if self._adds else piece.in_window, piece.length)
+                moves.append((target, part.narrow(dim, done, piece.length)))
+        moves.sort(key=lambda move: -move[0].shape[dim])
+        if moves and moves[0][0].shape == rows.shape:  # as a block's own rows are in backward, which saves a pass
+            rows.copy_(moves.pop(0)[1])
+        elif self._adds or sum(target.shape[dim] for target, _ in moves) < rows.shape[dim]:
+            out.zero_()
+        for target, source in moves:
+            (target.add_ if self._adds else target.copy_)(source)
+        return out
+
+    def _pieces(self, sender: int, receiver: int) -> list[Piece]:
+        key = (receiver, sender) if self._adds else (sender, receiver)
+        if key not in self._known:
+            self._known[key] = list(pieces(self._blocks, self._windows, *key))
+        return self._known[key]
+
+
 def _overlap(own: Box, other: Box) -> Box:
     """The part of `own` that lies in `other`, counted from `own`'s corner."""
     return tuple((min(max(c, a), b) - a, min(max(d, a), b) - a) for (a, b), (c, d) in zip(own, other))
@@ -144,7 +209,7 @@ def _views(block: Tensor, own: Box, others: Sequence[Box]) -> list[Tensor]:
 def _as_blocks(shape: Shape, split: Cut, join: Cut, members: int, rank: int) -> Iterator[Cut]:
     """The new and the old blocks of an all-to-all that only changes the sizes along one dim."""
     join, _, whole = join_shape(shape, join, members, rank)
-    for dim, sizes, _ in (split_shape(whole, split, members)[0], join):
+    for dim, sizes, *_ in (split_shape(whole, split, members)[0], join):
         assert sizes is not None
         spans = [(stop - size, stop) for size, stop in zip(sizes, accumulate(sizes))]
         yield Cut(boxes=tuple(tuple(span if d == dim else (0, n) for d, n in enumerate(whole)) for span in spans))
@@ -182,6 +247,8 @@ def plan_transfer(collective: Collective, shape: Shape, dtype: torch.dtype, memb
     if how is not None and not _can_reduce(how, dtype):
         raise ShardTypeError(f"torch cannot take the {how} of {dtype} tensors; cast them to float32 first")
     if split is not None and join is not None:
+        if split.starts:
+            return WindowTransfer(collective, shape, dtype, rank)
         if split.boxes:
             return BlockTransfer(shape, dtype, rank, split, join)
         if split.sizes and join.sizes and cuts.check_dim(split.dim or 0, shape) == cuts.check_dim(join.dim or 0, shape):

@@ -9,6 +9,7 @@ from weakref import WeakKeyDictionary
 import numpy
 import torch
 
+from ..backends.gpus import finish_gpu_work
 from ..backends.simulator.scheduler import Globals
 from ..errors import ReplicaLostError, ReplicaTimeoutError
 from ..group import Group, keeps_something
@@ -34,6 +35,7 @@ class Job(NamedTuple):
             self._seed()
         torch.set_default_dtype(self.dtype)
         result = self.fn(group, *self.args)
+        finish_gpu_work()  # or a late error would be lost, or blamed on the next job
         if keeps_something(group):
             _left_off[group] = self.seed, Globals()
         return result

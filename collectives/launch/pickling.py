@@ -5,11 +5,12 @@ from __future__ import annotations
 import builtins
 import importlib
 import io
+import pickle
 import sys
 import types
+from contextvars import ContextVar
 from functools import lru_cache, reduce
 from multiprocessing.reduction import ForkingPickler
-from pickle import loads
 from typing import Any, cast
 
 import cloudpickle
@@ -20,9 +21,20 @@ from .job import Job
 
 __all__ = ["dump_job", "dumps", "load_job", "loads", "serve_child_processes"]
 
+_to_own_gpu = ContextVar("to_own_gpu", default=False)
+
+
+def _load(data: bytes) -> Any:
+    return torch.load(io.BytesIO(data), _on_own_gpu if _to_own_gpu.get() else None, weights_only=False)
+
+
+def _on_own_gpu(storage: Any, location: str) -> Any:
+    place = f"cuda:{torch.cuda.current_device()}" if location.startswith("cuda") else location
+    return torch.serialization.default_restore_location(storage, place)
+
 
 def _rebuild(data: bytes, parameter: bool, requires_grad: bool, grad: torch.Tensor | None) -> torch.Tensor:
-    tensor: torch.Tensor = torch.load(io.BytesIO(data), weights_only=False)
+    tensor: torch.Tensor = _load(data)
     tensor = torch.nn.Parameter(tensor, requires_grad) if parameter else tensor.requires_grad_(requires_grad)
     tensor.grad = grad
     return tensor
@@ -38,6 +50,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             self.from_script.append(value)
         elif place := _place_of(value):
             return _look_up, place
+        if type(value) in (torch.TypedStorage, torch.UntypedStorage):  # as in a subclass of Tensor
+            return _load, value.__reduce__()[1]
         # Plain pickling drops `.grad`, fails for newer dtypes, and sends all the storage behind a view.
         if type(value) not in (torch.Tensor, torch.nn.Parameter):
             return super().reducer_override(value)
@@ -95,6 +109,15 @@ def dumps(value: Any) -> bytes:
     return file.getvalue()
 
 
+def loads(data: bytes, to_own_gpu: bool = False) -> Any:
+    """Unpickle. With `to_own_gpu`, CUDA tensors go to the current GPU, whichever they were on."""
+    token = _to_own_gpu.set(to_own_gpu)
+    try:
+        return pickle.loads(data)
+    finally:
+        _to_own_gpu.reset(token)
+
+
 def dump_job(job: Job) -> bytes:
     """Pickle a job, and after it the list of what it has from the caller's script."""
     file = io.BytesIO()
@@ -103,9 +126,9 @@ def dump_job(job: Job) -> bytes:
     return file.getvalue()
 
 
-def load_job(data: bytes) -> Job:
+def load_job(data: bytes, to_own_gpu: bool = False) -> Job:
     """The job. The script's definitions get their names here too, by which `pickle` and `torch.save` find them."""
-    job, from_script = loads(data)
+    job, from_script = loads(data, to_own_gpu)
     vars(sys.modules["__main__"]).update({value.__qualname__: value for value in from_script})
     return cast(Job, job)
 

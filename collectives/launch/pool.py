@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Callable, TypeVar
 import torch
 import torch.distributed as dist
 
-from ..backends.connect import DEFAULT_TIMEOUT
+from ..backends.joining import DEFAULT_TIMEOUT
 from ..errors import ShardError, ShardTypeError, ShardValueError, check_count
 from .job import Job
 from .threads import Threads

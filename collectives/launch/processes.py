@@ -6,6 +6,7 @@ import contextlib
 import json
 import os
 import shutil
+import signal
 import socket
 import subprocess
 import sys
@@ -30,6 +31,10 @@ from .worker import Reply, Setup
 _GRACE_SECONDS = 1.0  # after one replica fails, how long the others get to report
 _END_SECONDS = 30.0  # for a replica's threads and exit handlers
 _INTERRUPTED_SECONDS = 2.0  # the same for one that is still in its job, and perhaps deaf to signals
+_WATCHDOG = (
+    ". That is how torch ends a replica whose NCCL call has failed or timed out; see its output above. If the "
+    "replicas may disagree on a call, set POPTORCH_SHARD_CHECK=1"
+)
 _BOOT = f"""
 import json, sys
 sys.path[:], arguments = json.loads(sys.argv[1])
@@ -143,7 +148,10 @@ class Processes:
             raise ReplicaMismatchError(
                 f"the replicas made different numbers of calls for {uneven[0]}: {made}. All must make the same."
             )
-        return [loads(replies[rank].payload) for rank in range(self._size)]
+        return [self._load(replies[rank]) for rank in range(self._size)]
+
+    def _load(self, reply: Reply) -> Any:
+        return loads(reply.payload, to_own_gpu=self._backend == "nccl")  # or we would open a context on every GPU
 
     def _gather(self, replies: dict[int, Reply], failures: list[Failure]) -> None:
         pending, silent, deadline = dict(enumerate(self._links)), set(), float("inf")
@@ -160,12 +168,14 @@ class Processes:
                     if not reply.stuck:
                         self._busy.remove(rank)
                     if reply.trace:
-                        failures.append(Failure(rank, loads(reply.payload), reply.trace))
+                        failures.append(Failure(rank, self._load(reply), reply.trace))
                     continue
                 # The link outlives a replica that has forked, so ask its parent.
                 note = self._departures.read(rank)
                 if note is not None or self._supervisor.poll() is not None:
                     how = note[0] if note else "lost its parent process"
+                    if self._backend == "nccl" and f"signal {signal.SIGABRT.value} " in how:
+                        how += _WATCHDOG
                     failures.insert(0, Failure(rank, ReplicaLostError(f"replica {rank} {how}")))
                     del pending[rank]
             if failures:

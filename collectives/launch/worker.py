@@ -15,8 +15,9 @@ import torch
 import torch.distributed as dist
 
 from ..backends.channel import POLL_SECONDS
-from ..backends.connect import Connector, init_process_group
+from ..backends.connect import Connector
 from ..backends.departures import Departures
+from ..backends.joining import init_process_group
 from ..errors import ReplicaLostError, ShardError, ShardTypeError
 from ..membership import resolve
 from ..runtime import Runtime, install
@@ -78,8 +79,10 @@ class Worker:
     def _work(self, data: bytes, path: list[str], folder: str) -> Any:
         sys.path[:] = path
         os.chdir(folder)
+        if has_gpu := self.setup.backend == "nccl":
+            torch.cuda.set_device(self.rank)  # the last job may have set another
         try:
-            job = load_job(data)
+            job = load_job(data, to_own_gpu=has_gpu)
         except ImportError as error:
             raise ShardError(
                 f"a replica process cannot import what the job refers to ({error}); put that module on "

@@ -77,7 +77,41 @@ def reduces(name, shape):
     return {name: Case(C.all_reduce_cross_replica_sum, lambda xs: same(xs, sum(xs)), lambda n, r: shape, False, True)}
 
 
+def shifts(offset, wrap, shape=(2, 5)):
+    def dense(xs):
+        n = len(xs)
+        return [xs[(r - offset) % n] * (wrap or 0 <= r - offset < n) for r in range(n)]
+
+    return Case(lambda x, g: C.shift_cross_replica(x, g, offset=offset, wrap=wrap), dense, lambda n, r: shape)
+
+
+def halos(before, after, wrap, uneven=False):
+    def call(x, g):
+        listed = sizes(g.size) if uneven else None
+        return C.halo_exchange_cross_replica(x, g, dim=-2, before=before, after=after, wrap=wrap, sizes=listed)
+
+    def dense(xs):
+        whole, start, windows = torch.cat(xs, 1), 0, []
+        for x in xs:
+            rows = torch.arange(start - before, start + x.shape[1] + after)
+            inside = (rows >= 0) & (rows < whole.shape[1]) | wrap
+            windows.append(whole[:, rows % whole.shape[1]] * inside[:, None])
+            start += x.shape[1]
+        return windows
+
+    return Case(call, dense, lambda n, r: (2, sizes(n)[r] if uneven else 3, 5))
+
+
 CASES = {
+    "shift": shifts(1, True),
+    "shift back, 0-d": shifts(-2, True, ()),
+    "shift off the end": shifts(1, False),
+    "halo": halos(1, 2, False),
+    "halo wrapped": halos(2, 1, True),
+    "halo wider than a shard": halos(4, 0, False),
+    "halo wider than the whole": halos(11, 7, True),
+    "halo uneven": halos(1, 3, False, uneven=True),
+    "halo wrapped uneven": halos(4, 1, True, uneven=True),
     **joins("gather", C.all_gather_cross_replica),
     **joins("unshard", C.all_gather_cross_replica_identical_grads_in, replicated_out=True),
     **splits("reduce_scatter", C.reduce_scatter_cross_replica_sum, sum),

@@ -1,11 +1,14 @@
 """An argument error that only one member finds never lets the others take its next call for the one they made."""
 
+from unittest import mock
+
 import pytest
 import torch
-from harness import CHECKED_BACKENDS, CPU_BACKENDS, run, total
+from harness import CHECKED_BACKENDS, CPU_BACKENDS, eventually, run, total
 
 import poptorch_shard as ps
 from poptorch_shard import collectives as C
+from poptorch_shard.collectives.backends.departures import Departures
 
 X = torch.ones(6, 6)
 
@@ -99,6 +102,28 @@ def test_one_error_more_than_the_others_is_noticed():
             with pytest.raises(ps.ShardError, match="plain"):
                 CALLS["no tensor"](group, True)
         with pytest.raises(ps.ReplicaLostError, match="replica 1 left out a call"):
+            total(group)
+
+    run(body, 2, backend="gloo")
+
+
+def test_the_cause_is_named_if_a_peer_answers_and_returns_between_two_looks(tmp_path):
+    def body(group):
+        if group.rank == 0:
+            eventually((tmp_path / "looked").exists)
+            with pytest.raises(ps.ReplicaLostError, match="replica 1 left out a call"):
+                total(group)
+            return
+        check = Departures.check
+
+        def late_check(self, *args):  # the log of refusals has just been read
+            (tmp_path / "looked").touch()
+            eventually(lambda: self.read(0))
+            check(self, *args)
+
+        with pytest.raises(ps.ShardError, match="plain"):
+            CALLS["no tensor"](group, True)
+        with mock.patch.object(Departures, "check", late_check), pytest.raises(ps.ReplicaLostError, match="left out"):
             total(group)
 
     run(body, 2, backend="gloo")

@@ -1,6 +1,16 @@
 """The nameless shared memory of one group: its layout, and how members come to map it. Linux only.
 
-    | token, reason for breaking | n x n semaphores | 2 x n headers | n x 2 slots |
+    | token, reason for breaking | n counts | n wanted counts | n x n semaphores | 4 x n headers | 2 x n slots |
+
+Rounds take the slots in a cycle of four phases. Two members write to these:
+
+    phase      0   1   2   3
+    member 0   0   2   1   3
+    member 1   1   3   0   2
+
+Two halves that alternate are enough: whoever writes round k + 2 has passed barrier k + 1, which nobody reaches before
+reading round k. Trading places means that a member writes where it has last read. Its core's cache then owns that
+memory already, which nearly halves the time of a transfer that fits there.
 
 A member holds a lock on its own byte of the file, which the kernel drops when it dies. That shows death
 where a process id (zombies, other namespaces) or a socket (forked children) would not.
@@ -23,9 +33,11 @@ import torch
 from ..channel import HEADER_BYTES
 
 SLOT_BYTES = 512 << 10
+PHASES = range(4)
 REASON = slice(64, 1024)
 _TOKEN = slice(0, 16)
 _SEMAPHORE_BYTES = 64  # a cache line each
+_COUNT_BYTES = 128  # a pair of lines each, since CPUs fetch those together
 _HANDSHAKE_SECONDS = 60.0
 
 libc = ctypes.CDLL(None, use_errno=True)
@@ -40,8 +52,10 @@ class Arena:
         # Closing any descriptor of the file drops the lock, so none is closed while the arena is in use.
         weakref.finalize(self, os.close, fd).atexit = False
         self._fd, self._size = fd, size
-        self._headers = REASON.stop + size * size * _SEMAPHORE_BYTES
-        end = self._headers + 2 * size * HEADER_BYTES
+        self._wanted = REASON.stop + size * _COUNT_BYTES
+        self._semaphores = self._wanted + size * _COUNT_BYTES
+        self._headers = self._semaphores + size * size * _SEMAPHORE_BYTES
+        end = self._headers + len(PHASES) * size * HEADER_BYTES
         self._slots = end + -end % mmap.PAGESIZE
         total = self._slots + 2 * size * SLOT_BYTES
         # Claim the pages now: on a full system a later first write would die of SIGBUS.
@@ -51,24 +65,40 @@ class Arena:
         with torch.inference_mode(False):
             self._data = torch.frombuffer(self.memory, dtype=torch.uint8)
 
+    def counts(self) -> memoryview:
+        """By member, how many rounds it has written."""
+        return memoryview(self.memory)[REASON.stop : self._wanted].cast("Q")[:: _COUNT_BYTES // 8]
+
+    def count_address(self, member: int) -> ctypes.c_void_p:
+        """Where that count lies."""
+        return ctypes.c_void_p(self._data.data_ptr() + REASON.stop + member * _COUNT_BYTES)
+
+    def wanted(self, member: int) -> memoryview:
+        """The last even and the last odd count of `member` for which a peer went to sleep."""
+        return memoryview(self.memory)[self._wanted + member * _COUNT_BYTES :][:16].cast("Q")
+
     def semaphore(self, sender: int, receiver: int) -> ctypes.c_void_p:
         """What `sender` posts to when it has written a round."""
-        offset = REASON.stop + (receiver * self._size + sender) * _SEMAPHORE_BYTES
+        offset = self._semaphores + (receiver * self._size + sender) * _SEMAPHORE_BYTES
         return ctypes.c_void_p(self._data.data_ptr() + offset)
 
-    def header(self, buffer: int, member: int) -> slice:
+    def header(self, phase: int, member: int) -> slice:
         """Where in `memory` a member's header lies."""
-        start = self._headers + (buffer * self._size + member) * HEADER_BYTES
+        start = self._headers + (phase * self._size + member) * HEADER_BYTES
         return slice(start, start + HEADER_BYTES)
 
-    def slot(self, buffer: int, member: int, dtype: torch.dtype) -> torch.Tensor:
+    def slot(self, phase: int, member: int, dtype: torch.dtype) -> torch.Tensor:
         """The flat memory that a member writes its data to."""
-        start = self._slots + (2 * member + buffer) * SLOT_BYTES
+        start = self._slot_start(phase, member)
         return self._data[start : start + SLOT_BYTES].view(dtype)
 
-    def address(self, buffer: int, member: int) -> int:
-        """Where that memory starts. The second buffer follows the first."""
-        return self._data.data_ptr() + self._slots + (2 * member + buffer) * SLOT_BYTES
+    def address(self, phase: int, member: int) -> int:
+        """Where that memory starts."""
+        return self._data.data_ptr() + self._slot_start(phase, member)
+
+    def _slot_start(self, phase: int, member: int) -> int:
+        place = member if phase < 2 else self._size - 1 - member
+        return self._slots + (phase % 2 * self._size + place) * SLOT_BYTES
 
     def is_alive(self, member: int) -> bool:
         """Whether a peer still holds its lock."""

@@ -1,20 +1,22 @@
-"""The barrier between the rounds of a shared-memory group, which notices peers that will never come."""
+"""The barrier between the rounds of a shared-memory group, which notices peers that will never come.
+
+Members count their arrivals. One may go on when it knows that every peer's count has reached its own.
+"""
 
 from __future__ import annotations
 
 import ctypes
+import math
 import os
+import platform
 import time
-from typing import Callable
+from typing import Any, Callable
 
 from ...errors import ReplicaLostError, ReplicaTimeoutError, ShardError
 from ..channel import POLL_SECONDS, lost, timed_out
 from .arena import REASON, Arena, libc
 
-# These never block, so they keep the GIL, which makes them cheaper to call.
-post, try_wait = ctypes.PyDLL(None).sem_post, ctypes.PyDLL(None).sem_trywait
-
-_SPINS = 500  # between offers of the core to others
+_SPINS = 1000  # between offers of the core to others
 _SPIN_SECONDS = 0.004  # a virtual core that has gone idle can take a millisecond to wake
 _LONGEST_REST = 64
 
@@ -23,34 +25,52 @@ class _Timespec(ctypes.Structure):
     _fields_ = (("seconds", ctypes.c_long), ("nanoseconds", ctypes.c_long))
 
 
-class Barrier:
-    """One semaphore per ordered pair of members: it orders memory on any CPU, and shows who is missing."""
+def _next_poll(now_ns: int) -> Any:
+    return ctypes.byref(_Timespec(*divmod(now_ns + int(POLL_SECONDS * 1e9), 10**9)))
 
+
+class Barrier:
+    """How a member waits. A subclass says how the counts travel.
+
+    Attributes:
+        round: how often this member has arrived.
+        counts: by member, how often it is known to have arrived.
+        wanted: for even and for odd rounds, the last one in which a peer asked this member to `wake` it.
+    """
+
+    counts: Any
+    wanted: Any
     check_peers: Callable[[list[int], str], None]  # of ranks and a header; raises if one is known to have left
 
     def __init__(self, arena: Arena, ranks: tuple[int, ...], rank: int, timeout: float, spin: bool) -> None:
         self.arena, self.ranks, self.rank, self._timeout = arena, ranks, rank, timeout
-        peers = [peer for peer in range(len(ranks)) if peer != rank]
-        self._outbox = [arena.semaphore(rank, peer) for peer in peers]
-        self._inbox = [(peer, arena.semaphore(peer, rank)) for peer in peers]
+        self.peers = [peer for peer in range(len(ranks)) if peer != rank]
+        self.round = 0
         self._spins = range(_SPINS if spin else 0)
         self._rest, self._next_rest = 0, 0
 
+    def wake(self) -> None:
+        """Tell the peers that sleep of this member's count."""
+        raise NotImplementedError
+
+    def _has_come(self, peer: int) -> bool:
+        raise NotImplementedError
+
+    def _doze(self, peer: int) -> None:
+        """Sleep until `peer` comes, for at most `POLL_SECONDS`."""
+        raise NotImplementedError
+
     def arrive(self) -> None:
         """Tell the others that this member has written its round."""
-        for semaphore in self._outbox:
-            post(semaphore)
+        self.counts[self.rank] = self.round = count = self.round + 1
+        if self.wanted[count & 1] >= count:
+            self.wake()
 
     def wait(self, header: str) -> None:
         """Return once every member has arrived as often as we have."""
-        for peer, semaphore in self._inbox:
-            if try_wait(semaphore):
-                self.wait_for(peer, semaphore, header)
-
-    def wait_for(self, peer: int, semaphore: ctypes.c_void_p, header: str) -> None:
-        """The part of `wait` for a peer that was not there at once."""
-        if not self._spin(semaphore):
-            self._sleep(peer, semaphore, header)
+        for peer in self.peers:
+            if not self._has_come(peer) and not self._spin(peer):
+                self._sleep(peer, header)
 
     def publish(self, error: ShardError) -> None:
         """Make waiting peers raise `error` too."""
@@ -60,7 +80,7 @@ class Barrier:
             memory[REASON.start + 1 : REASON.start + 1 + len(text)] = text
             memory[REASON.start] = 1 + isinstance(error, ReplicaTimeoutError)
 
-    def _spin(self, semaphore: ctypes.c_void_p) -> bool:
+    def _spin(self, peer: int) -> bool:
         # Spinning saves a wake-up, but on a busy host it takes the core that the peer needs.
         # So each failure in a row doubles the number of waits that go straight to sleep.
         if self._rest:
@@ -69,7 +89,7 @@ class Barrier:
         until = 0.0
         while self._spins:
             for _ in self._spins:
-                if not try_wait(semaphore):
+                if self._has_come(peer):
                     self._next_rest = 0
                     return True
             until = until or time.monotonic() + _SPIN_SECONDS
@@ -79,18 +99,17 @@ class Barrier:
         self._rest, self._next_rest = self._next_rest, min(2 * self._next_rest + 1, _LONGEST_REST)
         return False
 
-    def _sleep(self, peer: int, semaphore: ctypes.c_void_p, header: str) -> None:
+    def _sleep(self, peer: int, header: str) -> None:
         deadline = time.monotonic() + self._timeout
         while True:
-            until = _Timespec(*divmod(time.time_ns() + int(POLL_SECONDS * 1e9), 10**9))
-            if not libc.sem_timedwait(semaphore, ctypes.byref(until)):
+            self._doze(peer)
+            if self._has_come(peer):
                 return
-            # Look for the dead first: a peer that posted and then exited is not missing.
-            awaited = [(member, inbox) for member, inbox in self._inbox if member >= peer]
-            dead = [member for member, _ in awaited if not self.arena.is_alive(member)]
-            missing = [member for member, inbox in awaited if not _is_posted(inbox)]
+            # Look for the dead first: a peer that arrived and then exited is not missing.
+            dead = [member for member in self.peers if not self.arena.is_alive(member)]
+            missing = [member for member in self.peers if not self._has_come(member)]
             if not missing:
-                continue
+                return
             reason = self.arena.memory[REASON]
             if reason[0]:
                 kind = ReplicaTimeoutError if reason[0] == 2 else ReplicaLostError
@@ -101,9 +120,60 @@ class Barrier:
                     raise lost(self.ranks[member], "exited or was killed", header)
             if time.monotonic() > deadline:
                 raise timed_out([self.ranks[member] for member in missing], self._timeout, header)
+            if peer not in missing:
+                return
 
 
-def _is_posted(semaphore: ctypes.c_void_p) -> bool:
-    count = ctypes.c_int()
-    libc.sem_getvalue(semaphore, ctypes.byref(count))
-    return count.value > 0
+class SemaphoreBarrier(Barrier):
+    """Each arrival posts one semaphore for each peer, which orders memory on any CPU."""
+
+    # These never block, so they keep the GIL, which makes them cheaper to call.
+    _post, _try_wait = ctypes.PyDLL(None).sem_post, ctypes.PyDLL(None).sem_trywait
+
+    def __init__(self, arena: Arena, ranks: tuple[int, ...], rank: int, timeout: float, spin: bool) -> None:
+        super().__init__(arena, ranks, rank, timeout, spin)
+        self.counts, self.wanted = [0] * len(ranks), (math.inf, math.inf)
+        self._outbox = [arena.semaphore(rank, peer) for peer in self.peers]
+        self._inbox = {peer: arena.semaphore(peer, rank) for peer in self.peers}
+
+    def wake(self) -> None:
+        for semaphore in self._outbox:
+            self._post(semaphore)
+
+    def _has_come(self, peer: int) -> bool:
+        if self.counts[peer] < self.round and not self._try_wait(self._inbox[peer]):
+            self.counts[peer] += 1
+        return bool(self.counts[peer] == self.round)
+
+    def _doze(self, peer: int) -> None:
+        if not libc.sem_timedwait(self._inbox[peer], _next_poll(time.time_ns())):
+            self.counts[peer] += 1
+
+
+class StoreBarrier(Barrier):
+    """The counts lie in the arena, and an arrival is one plain store. That saves a small call a fifth of its time.
+
+    Only for x86-64, where a core that sees a store also sees those that came before it.
+    """
+
+    _FUTEX, _WAIT, _WAKE, _ALL = 202, 0, 1, 2**31 - 1  # Linux's number of that system call here, and its arguments
+
+    def __init__(self, arena: Arena, ranks: tuple[int, ...], rank: int, timeout: float, spin: bool) -> None:
+        super().__init__(arena, ranks, rank, timeout, spin)
+        self.counts, self.wanted = arena.counts(), arena.wanted(rank)
+
+    def wake(self) -> None:
+        libc.syscall(self._FUTEX, self.arena.count_address(self.rank), self._WAKE, self._ALL)
+
+    def _has_come(self, peer: int) -> bool:
+        return bool(self.counts[peer] >= self.round)
+
+    def _doze(self, peer: int) -> None:
+        # A peer that has just missed this wish has stored its count. The kernel then sees that and does not sleep,
+        # unless the store takes longer than this whole call. Even that would only delay us until the next poll.
+        self.arena.wanted(peer)[self.round & 1] = self.round
+        before = ctypes.c_uint32(self.round - 1)
+        libc.syscall(self._FUTEX, self.arena.count_address(peer), self._WAIT, before, _next_poll(0))
+
+
+BarrierOfThisCpu = StoreBarrier if platform.machine() == "x86_64" else SemaphoreBarrier

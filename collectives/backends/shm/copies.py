@@ -16,33 +16,33 @@ import sys
 from itertools import accumulate
 from typing import List, NamedTuple, Tuple
 
-from ..transfer import BlockTransfer, Transfer
-from .arena import SLOT_BYTES, Arena
+from ..transfer import Transfer
+from .arena import SLOT_BYTES
 
 # All of this process's memory, by address. Assigning a slice of it is the cheapest copy that Python has.
 MEMORY = memoryview((ctypes.c_char * sys.maxsize).from_address(0)).cast("B")
 
-_Copies = List[Tuple[int, int, int]]  # an offset in a tensor, an address in the arena's first buffer, and a length
+Copies = List[Tuple[int, int, int, int]]  # an offset in a tensor, a member, an offset in its slot, and a length
 
 
 class Round(NamedTuple):
     """What a member copies before a barrier, while it waits there, and after it."""
 
-    writes: _Copies
+    writes: Copies
     own: tuple[int, int, int]  # an offset in the output, one in the input, and a length
-    reads: _Copies
+    reads: Copies
 
 
 def is_plain(transfer: Transfer) -> bool:
     """Whether `rounds` can serve. The answer is the same on all members."""
-    if transfer.reduce or transfer.dtype.is_complex or isinstance(transfer, BlockTransfer):
+    if transfer.reduce or transfer.dtype.is_complex or type(transfer) is not Transfer:
         return False
     if transfer.split is not None:
         return not transfer.split.dim and (transfer.join is None or not transfer.join.dim)
     return transfer.join is None or math.prod(transfer.shape[: transfer.join.dim or 0]) == 1
 
 
-def rounds(transfer: Transfer, arena: Arena) -> list[Round]:
+def rounds(transfer: Transfer) -> list[Round]:
     """If parts differ by receiver, a slot has one cell for each peer."""
     me, members, split = transfer.rank, transfer.members, transfer.split is not None
     cell = SLOT_BYTES // max(1, members - 1) // 64 * 64 if split else SLOT_BYTES
@@ -50,18 +50,18 @@ def rounds(transfer: Transfer, arena: Arena) -> list[Round]:
     def length(sender: int, reader: int) -> int:
         return math.prod(transfer.part(sender, reader)) * transfer.itemsize
 
-    def place(sender: int, reader: int) -> int:
-        return arena.address(0, sender) + (cell * ((reader - sender - 1) % members) if split else 0)
+    def place(sender: int, reader: int) -> tuple[int, int]:
+        return sender, cell * ((reader - sender - 1) % members) if split else 0
 
     peers = [peer for peer in range(members) if peer != me]
     sources = [0, *accumulate(length(me, reader) if split else 0 for reader in range(members))]
     targets = [0, *accumulate(length(sender, me) for sender in range(members))]
-    writes = [(sources[peer], place(me, peer), length(me, peer)) for peer in peers[: None if split else 1]]
-    reads = [(targets[peer], place(peer, me), length(peer, me)) for peer in peers]
+    writes = [(sources[peer], *place(me, peer), length(me, peer)) for peer in peers[: None if split else 1]]
+    reads = [(targets[peer], *place(peer, me), length(peer, me)) for peer in peers]
     longest = max(length(sender, reader) for sender in range(members) for reader in range(members if split else 1))
 
-    def piece(copies: _Copies, done: int) -> _Copies:
-        return [(start + done, at, min(cell, size - done)) for start, at, size in copies if size > done]
+    def piece(copies: Copies, done: int) -> Copies:
+        return [(start + done, who, at, min(cell, size - done)) for start, who, at, size in copies if size > done]
 
     def own(done: int) -> tuple[int, int, int]:
         return targets[me] + done, sources[me] + done, min(cell, max(0, length(me, me) - done))

@@ -7,44 +7,48 @@ the long way. Both follow the same protocol, so members need not choose alike.
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING, Any, Callable, Optional
+from typing import TYPE_CHECKING, Any, Callable, Optional, Tuple
 
 import torch
 from torch import Tensor
 
-from ...compat import note_change
+from ...compat import allocator, note_change, recogniser
 from ..transfer import Transfer
-from .arena import SLOT_BYTES, Arena
-from .barrier import post, try_wait
-from .copies import MEMORY
+from .arena import PHASES
+from .barrier import Barrier
+from .copies import MEMORY, Copies
 
 if TYPE_CHECKING:
     from .channel import Route, ShmChannel
 
-Shortcut = Callable[[Any, Tensor, Optional[Tensor]], Optional[Tensor]]
+# Two functions. One tells whether an input is just like the first. The other runs the call, given the channel, a
+# contiguous input and `out`, or returns None where it does not apply.
+Shortcut = Tuple[Callable[[Tensor], bool], Callable[[Any, Tensor, Optional[Tensor]], Optional[Tensor]]]
+NO_SHORTCUT: Shortcut = (lambda _: False, lambda *_: None)
 
 
-def make_shortcut(transfer: Transfer, route: Route, arena: Arena) -> Shortcut:
-    """A function of the channel, the input and `out`, which gives None where it does not apply."""
+def make_shortcut(transfer: Transfer, route: Route, barrier: Barrier, first: Tensor) -> Shortcut:
+    """That of `transfer`, whose input is `first` this time."""
     header, blank, rounds, _, read = route
-    shape, dtype, strided, empty_like = blank.shape, blank.dtype, torch.strided, torch.empty_like
-    in_bytes, out_bytes = (math.prod(s) * transfer.itemsize for s in (transfer.inputs[transfer.rank], shape))
+    arena, rank, counts, wanted = barrier.arena, barrier.rank, barrier.counts, barrier.wanted
+    shape, dtype, strided, allocate, memory = blank.shape, blank.dtype, torch.strided, allocator(blank), arena.memory
+    in_bytes, out_bytes = (math.prod(s) * transfer.itemsize for s in (transfer.inputs[rank], shape))
     # A reduction puts all of its input in the slot, and torch reads the slots.
     writes, (own_target, own_source, own_length), reads = (
-        rounds[0] if rounds else ([(0, arena.address(0, transfer.rank), in_bytes)], (0, 0, 0), [])
+        rounds[0] if rounds else ([(0, rank, 0, in_bytes)], (0, 0, 0), [])
     )
-    writing, reading = (
-        [[(start, start + n, slice(at + shift, at + shift + n)) for start, at, n in each] for shift in (0, SLOT_BYTES)]
-        for each in (writes, reads)
-    )
-    memory, peers = arena.memory, [peer for peer in range(transfer.members) if peer != transfer.rank]
-    outbox = [arena.semaphore(transfer.rank, peer) for peer in peers]
-    inbox = [(peer, arena.semaphore(peer, transfer.rank)) for peer in peers]
-    headers = [[arena.header(buffer, peer) for peer in peers] for buffer in (0, 1)]
+
+    def views(phase: int, copies: Copies) -> list[tuple[int, int, memoryview]]:
+        return [(start, start + n, MEMORY[arena.address(phase, who) + at :][:n]) for start, who, at, n in copies]
+
+    def headers(phase: int) -> list[tuple[int, slice]]:
+        return [(peer, arena.header(phase, peer)) for peer in barrier.peers]
+
+    phases = [
+        (views(phase, writes), headers(phase), views(phase, reads), arena.header(phase, rank)) for phase in PHASES
+    ]
 
     def shortcut(channel: ShmChannel, x: Tensor, out: Tensor | None) -> Tensor | None:
-        if not x.is_cpu or x.layout is not strided or not x.is_contiguous() or x.is_neg():
-            return None
         source = x.data_ptr()
         if out is not None:
             if type(out) is not Tensor or out.dtype is not dtype or not out.is_cpu or out.layout is not strided:
@@ -59,30 +63,31 @@ def make_shortcut(transfer: Transfer, route: Route, arena: Arena) -> Shortcut:
             return None
         try:
             channel.calls += 1
-            buffer = channel._buffer
-            channel._buffer = buffer ^ 1
-            for start, stop, place in writing[buffer]:
-                MEMORY[place] = MEMORY[source + start : source + stop]
-            if channel._written[buffer] is not header:
-                memory[channel._headers[buffer][channel.rank]] = channel._written[buffer] = header
-            for semaphore in outbox:
-                post(semaphore)
+            phase = barrier.round & 3
+            writing, theirs, reading, mine = phases[phase]
+            for start, stop, place in writing:
+                place[:] = MEMORY[source + start : source + stop]
+            if channel._written[phase] is not header:
+                memory[mine] = channel._written[phase] = header
+            counts[rank] = barrier.round = count = barrier.round + 1
+            if wanted[count & 1] >= count:
+                barrier.wake()
             if rounds:
                 if out is None:
-                    out = empty_like(blank)
+                    out = allocate()
                     target = out.data_ptr()
                 to, of = target + own_target, source + own_source
                 MEMORY[to : to + own_length] = MEMORY[of : of + own_length]
-            for peer, semaphore in inbox:
-                if try_wait(semaphore):
-                    channel._barrier.wait_for(peer, semaphore, transfer.header)
-            for place in headers[buffer]:
-                if memory[place] != header:
-                    raise channel._mismatch(buffer)
+            for peer, where in theirs:
+                if counts[peer] < count:
+                    barrier.wait(transfer.header)
+                if memory[where] != header:
+                    barrier.wait(transfer.header)
+                    raise channel._mismatch(phase)
             if not rounds:
-                return read[buffer]() if out is None else read[buffer](out=out)
-            for start, stop, place in reading[buffer]:
-                MEMORY[target + start : target + stop] = MEMORY[place]
+                return read[phase]() if out is None else read[phase](out=out)
+            for start, stop, place in reading:
+                MEMORY[target + start : target + stop] = place
             return out
         except BaseException as error:
             channel._interrupted(error)
@@ -90,4 +95,4 @@ def make_shortcut(transfer: Transfer, route: Route, arena: Arena) -> Shortcut:
         finally:
             channel._idle.release()
 
-    return shortcut
+    return recogniser(first), shortcut

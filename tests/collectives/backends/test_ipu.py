@@ -121,6 +121,10 @@ def test_the_back_end_is_named_and_recorded():
         (lambda x: C.all_gather_cross_replica(x, C.new_group([2, 3])), r"no \[N, stride, n\]"),
         (lambda x: C.reduce_scatter_cross_replica_sum(x[:3], 4, dim=0), "cannot split dim 0"),
         (lambda x: C.replica_index(x[:0], 4), "needs a tensor with an element"),
+        (lambda x: C.all_gather_cross_replica(torch.ones(3, device="cpu"), 4), "CPU tensor into zeros"),
+        (lambda x: C.halo_exchange_cross_replica(x, 4, dim=0, before=1, after=1, sizes=(4, 4, 4, 1)), "uneven"),
+        (lambda x: C.halo_exchange_cross_replica(x, 4, dim=0, before=1, after=1, sizes=(3,) * 4), "do not fit"),
+        (lambda x: C.shift_cross_replica(x, 4, out=x.clone()), "out= is not supported on the IPU"),
     ],
 )
 def test_bad_input_raises_while_tracing(fn, words):
@@ -134,7 +138,70 @@ def test_a_direct_cpu_call_never_gives_zeros(poptorch):
     assert C.all_reduce_cross_replica_sum(torch.ones(3), 1).tolist() == [1, 1, 1]
 
 
-def test_a_cpu_tensor_in_the_real_tracer_is_refused(poptorch):
-    poptorch.poptorch_core, poptorch.isRunningOnIpu = object(), lambda: True
-    with pytest.raises(ps.ShardError, match="CPU tensor into zeros"):
-        C.all_gather_cross_replica(torch.ones(3), 2)
+@pytest.mark.parametrize("steps", [1, 2])
+def test_input_grouping_with_several_steps_is_warned_about(poptorch, recwarn, steps):
+    class Model(torch.nn.Module):
+        def forward(self, x):
+            return C.all_reduce_cross_replica_sum(x, 2)
+
+    options = poptorch.Options().replicationFactor(2).deviceIterations(steps)
+    options.inputReplicaGrouping(2, poptorch.CommGroupType.Consecutive)
+    x = torch.tensor([1.0, 10.0])
+    is_right = torch.equal(poptorch.inferenceModel(Model(), options)(x).unique(), 2 * x)
+    assert is_right == (steps == 1) != any("inputReplicaGrouping and 2 steps" in str(w.message) for w in recwarn)
+
+
+def matches_dense(backend, n, fn, dense, shape):
+    """`fn(n, x)` on each replica against `dense(stack of all x)`, in value and gradient. Returns the executor."""
+    xs = torch.randn(n, *shape, requires_grad=True)
+    expected = dense(xs)
+    upstream = torch.randn_like(expected)
+    (gradient,) = torch.autograd.grad(expected, xs, upstream)
+
+    def live(n, x):  # the anchored gradient must exist even where the result is all zeros
+        return fn(n, x) + 0 * x.sum()
+
+    results, executor = differentiate_on_ipu(backend, live, [[x] for x in xs.detach()], list(upstream))
+    assert_close(results, [list(pair) for pair in zip(expected.detach(), gradient)])
+    return executor
+
+
+@pytest.mark.parametrize(("backend", "n"), [("double", 3), SDK[1]])
+@pytest.mark.parametrize("wrap", [True, False])
+@pytest.mark.parametrize(("offset", "shape"), [(1, (2, 5)), (-2, (4,)), (0, (2,)), (7, (3,)), (1, ())])
+def test_shift(backend, n, wrap, offset, shape):
+    def dense(xs):
+        sources = torch.arange(n) - offset
+        return xs[sources % n] * ((sources == sources % n) | wrap).view(n, *[1] * len(shape))
+
+    matches_dense(backend, n, lambda n, x: C.shift_cross_replica(x, n, offset=offset, wrap=wrap), dense, shape)
+
+
+@pytest.mark.parametrize(("backend", "n"), [("double", 3), SDK[1]])
+@pytest.mark.parametrize("wrap", [True, False])
+@pytest.mark.parametrize(("dim", "before", "after"), [(1, 1, 2), (0, 0, 1), (-1, 4, 0), (0, 3, 9), (1, 0, 0)])
+def test_halo_exchange(backend, n, wrap, dim, before, after):
+    def dense(xs):
+        whole, size = torch.cat(list(xs), dim).movedim(dim, -1), xs[0].shape[dim]
+        rows = (size * torch.arange(n)[:, None] + torch.arange(-before, size + after)).flatten()
+        read = whole[..., rows % (n * size)] * ((rows == rows % (n * size)) | wrap)
+        return torch.stack(read.movedim(-1, dim).chunk(n, dim))
+
+    def fn(n, x):
+        return C.halo_exchange_cross_replica(x, n, dim=dim, before=before, after=after, wrap=wrap)
+
+    executor = matches_dense(backend, n, fn, dense, (2, 5, 3))
+    if (backend, dim, before) == ("double", 1, 1):  # only the edges travel
+        assert (executor.traffic.forward, executor.traffic.backward) == ((n - 1) * 2 * (before + after) * 3,) * 2
+
+
+def test_windows_of_integers_and_infinities_in_strided_groups():
+    def fn(x):
+        group = C.new_group([0, 2, 4], [1, 3, 5])
+        return torch.cat(
+            [C.shift_cross_replica(x, group), C.halo_exchange_cross_replica(x, group, dim=0, before=1, after=0)]
+        )
+
+    for xs in (torch.arange(1, 7, dtype=torch.int32), torch.tensor([1, torch.inf, 3, 4, -torch.inf, 6])):
+        expected = torch.stack([xs.roll(2), torch.cat([xs.new_zeros(2), xs[:4]]), xs], 1)
+        assert_close(infer("double", fn, xs[:, None])[0], expected)

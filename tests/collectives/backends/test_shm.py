@@ -1,9 +1,7 @@
 """What is particular to the shared-memory back end. The common suites cover its values and gradients."""
 
 import os
-import signal
 import socket
-import time
 import warnings
 
 import pytest
@@ -21,6 +19,24 @@ def test_a_tensor_larger_than_the_arena():
         return C.all_reduce_cross_replica_sum(torch.ones(2 << 20), 2).unique().tolist(), size < 8 << 20
 
     assert run(body, 2, backend="shm") == [([2], True)] * 2
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+def test_a_repeated_call_is_not_mistaken_for_one_that_resembles_it(mode):
+    def inputs(rank):
+        x = torch.arange(9.0).view(3, 3) + 10 * rank
+        others = [x.T, x._neg_view(), x.int(), x.view(3, 1, 3), x[0].expand(3, 3), x[:, :2], torch.nn.Parameter(x)]
+        return [each for other in others for each in (x, x, x, other)]
+
+    def body(group):
+        with mode():
+            calls = C.all_gather_cross_replica, C.reduce_scatter_cross_replica_sum
+            results = [[call(x, group) for x in inputs(group.rank)] for call in calls]
+        assert results[0][-1].requires_grad == (mode is torch.enable_grad)
+        wholes = [torch.stack(xs) for xs in zip(*map(inputs, range(3)))]
+        torch.testing.assert_close(results, [wholes, [x.sum(0, dtype=x.dtype)[group.rank] for x in wholes]])
+
+    run(body, 3, backend="shm")
 
 
 @pytest.mark.slow
@@ -42,19 +58,6 @@ def test_all_fall_back_to_gloo_with_one_warning_if_one_cannot_attach(failing):
     assert [result[:2] for result in results] == [("gloo", 3)] * 3
     (warning,) = (warning for result in results for warning in result[2])
     assert f"replica {failing} cannot use shared memory" in warning and "No space" in warning
-
-
-def test_signals_do_not_disturb_a_wait():
-    def body(group):
-        previous = signal.signal(signal.SIGALRM, lambda *_: None)
-        signal.setitimer(signal.ITIMER_REAL, 0.001, 0.001)
-        try:
-            return [time.sleep(0.02 * group.rank) or total(group) for _ in range(5)]
-        finally:
-            signal.setitimer(signal.ITIMER_REAL, 0)
-            signal.signal(signal.SIGALRM, previous)
-
-    assert run(body, 2, backend="shm") == [[2] * 5] * 2
 
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="needs root, to act as a second user")

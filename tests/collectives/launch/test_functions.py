@@ -11,7 +11,7 @@ from torch.backends.cuda import matmul
 from torch.testing import assert_close
 
 import poptorch_shard as ps
-from poptorch_shard.collectives.backends.connect import unused_part
+from poptorch_shard.collectives.backends.meeting import unused_part
 
 aten, add, add_tensors = torch.ops.aten, torch.ops.aten.add, torch.ops.aten.add.Tensor
 
@@ -115,7 +115,9 @@ def test_replicas_agree_on_an_unused_part_of_a_used_store():
         store.add("poptorch_shard/tickets", 1)  # a replica that died before it had its answer
         counts = []
         threads = [
-            threading.Thread(target=lambda r=r, to=counts: to.append(unused_part(store, r, 3).add("x", 1)), daemon=True)
+            threading.Thread(
+                target=lambda r=r, to=counts: to.append(unused_part(store, r, 3, 60).add("x", 1)), daemon=True
+            )
             for r in ([0, 1, 2] * 2)[attempt : attempt + 3]
         ]
         [thread.start() for thread in threads]

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 
 import torch
 
+from . import optim
 from ._replicas import Grouping, Link
 from ._trace import (
     Error,
@@ -29,7 +30,7 @@ class Device:
         self.options, self.training, self.total = options, training, options.replication_factor
         self.grad_enabled = grad_enabled  # the tracer inherits the caller's, and PopART pays it no heed
         self.ops, self.optimizers = None, []
-        self.host = {**dict(model.named_parameters()), **dict(model.named_buffers())}
+        self.model, self.host = model, _by_name(model)
         for weight in self.host.values():
             weight.data_ptr()  # touching a weight fetches it from any executor that is training it
         self.stacked = {
@@ -58,7 +59,7 @@ class Device:
 
     def _host_slice(self, name, replica):
         with torch._C.DisableTorchFunction():  # raw memory: this does not fetch another executor's weights
-            whole = torch.Tensor.detach(self.host[name])
+            whole = torch.Tensor.data.__get__(self.host[name])
         if name not in self.stacked:
             return whole
         return whole[self.stacked[name].group(replica) if whole.is_floating_point() else 0]
@@ -66,10 +67,14 @@ class Device:
     def _load(self, name, replica):
         host, value = self.host[name], narrow(self._host_slice(name, replica)).clone()
         if isinstance(host, torch.nn.Parameter):
-            value = torch.nn.Parameter(value, host.requires_grad)
+            # 3.3 makes a new Parameter of a per-replica weight, and forgets that it was frozen.
+            value = torch.nn.Parameter(
+                value, host.requires_grad or (name in self.stacked and value.is_floating_point())
+            )
         return mark(value, Traced(value.is_floating_point(), value.requires_grad, value.requires_grad))
 
     def copy_weights(self, to_host):
+        self.host = _by_name(self.model)
         for replica in reversed(range(self.total)):  # the host ends up with each group's first replica
             for name, weight in self.weights[replica].items():
                 if weight.is_floating_point():  # the others were compiled in as constants
@@ -77,34 +82,57 @@ class Device:
                     torch.Tensor.copy_(*(pair if to_host else reversed(pair)))
 
     def set_optimizer(self, optimizer, keep_state):
-        kinds = [k for k in (torch.optim.SGD, torch.optim.AdamW, torch.optim.Adam) if isinstance(optimizer, k)]
-        assert kinds, f"unsupported optimizer {type(optimizer).__name__}"
-        names = {id(weight): name for name, weight in self.host.items()}
+        """The groups only override the defaults, which train every other weight that gets a gradient."""
+        kind = optim.kind_of(optimizer)
+        if kind is optim.LAMB:
+            raise NotImplementedError("the double does not model LAMB's update")
+        if not keep_state:  # which weight is in which group is compiled in
+            names = {id(weight): name for name, weight in self.host.items()}
+            self.groups = [[names[id(p)] for p in group["params"]] for group in optimizer.param_groups]
+        left_out = [name for name in self.host if not any(name in group for group in self.groups)]
+        settings = [
+            {key: g[key] for key in optim.SETTINGS[kind]} for g in (optimizer.defaults, *optimizer.param_groups)
+        ]
         self.max_grad_norm = getattr(optimizer, "max_grad_norm", math.inf)
         previous, self.optimizers = self.optimizers, []
         for replica, weights in enumerate(self.weights):
-            groups = [{**g, "params": [weights[names[id(p)]] for p in g["params"]]} for g in optimizer.param_groups]
-            self.optimizers.append(kinds[0](groups, lr=0.0))
+            members = ([weights[name] for name in names] for names in (left_out, *self.groups))
+            self.optimizers.append(kind([{**g, "params": p} for g, p in zip(settings, members)], lr=0.0))
             if keep_state:
                 self.optimizers[-1].state = previous[replica].state
 
+    def read_state(self):
+        pairs = zip(self.optimizers, self.weights)
+        return [{name: copy.deepcopy(own.state[w]) for name, w in weights.items()} for own, weights in pairs]
+
+    def write_state(self, state):
+        """None stands for the state at compile time."""
+        for replica, (own, weights) in enumerate(zip(self.optimizers, self.weights)):
+            for name, weight in weights.items():
+                own.state[weight] = copy.deepcopy(state[replica].get(name, {})) if state else {}
+
     def run(self, args, kwargs, dispatch):
-        """One call of the model: its outputs, its anchored tensors and its traffic."""
+        """One call of the model: its outputs, its anchored tensors, its traffic and its memory."""
         options, accumulation = self.options, self.options.Training.gradient_accumulation
         grouping = Grouping.of_type(self.total, options.input_cgt, options.input_group_size)
-        parts = options.device_iterations * accumulation * grouping.count
+        count = options.device_iterations * accumulation
+        parts = count * grouping.count
         for x in tensors((args, kwargs)):
             assert (len(x) if x.dim() else 1) % parts == 0, f"cannot split input {tuple(x.shape)} in {parts}"
 
         def inputs(step, replica):
+            # PopART asks for each replica in turn, step by step. The feed hands out one replica's parts for all
+            # steps before it moves to the next, which is the same only if no two replicas share their inputs.
+            served, given = divmod(step * self.total + replica, count)
+
             def part(x):
-                x = x.detach().tensor_split(parts)[step * grouping.count + grouping.group(replica)] if x.dim() else x
+                x = x.detach().tensor_split(parts)[grouping.group(served) * count + given] if x.dim() else x
                 return mark(narrow(x.detach()).clone(memory_format=torch.contiguous_format), Traced(live=True))
 
             return map_tensors(part, (args, kwargs))
 
         steps = []
-        for step in range(options.device_iterations * accumulation):
+        for step in range(count):
             link, batches = Link(self.total), [inputs(step, r) for r in range(self.total)]
             with function_backward_ignored():
                 steps.append(link.run(lambda r, link=link, own=batches: dispatch(self._step, r, link, *own[r])))
@@ -122,7 +150,8 @@ class Device:
         columns = map(_concatenate, zip(*(tensors(run.output) for run in runs)))
         traffic = sum((Counter(step[0].trace.received) for step in steps), Counter())
         traffic = SimpleNamespace(forward=traffic["forward"], backward=traffic["backward"])
-        return map_tensors(lambda _: next(columns), runs[0].output), anchors, traffic
+        memory = SimpleNamespace(largest=runs[0].trace.largest, kept=sum(runs[0].trace.kept.values()))
+        return map_tensors(lambda _: next(columns), runs[0].output), anchors, traffic, memory
 
     def _step(self, replica, link, args, kwargs):
         trace, weights = Trace(replica, link), self.weights[replica]
@@ -161,6 +190,10 @@ class Device:
             if self.max_grad_norm != math.inf:  # each replica's own norm: PopART does not sum it over shards
                 torch.nn.utils.clip_grad_norm_(weights.values(), self.max_grad_norm)
             self.optimizers[replica].step()
+
+
+def _by_name(model):
+    return {**dict(model.named_parameters()), **dict(model.named_buffers())}
 
 
 def _returned(steps, mode):

@@ -1,7 +1,9 @@
 """The wrapper that users hold, and when it moves weights between the host and the device."""
 
 import inspect
+import math
 import weakref
+from types import MethodType, SimpleNamespace
 
 import torch
 
@@ -12,6 +14,8 @@ from ._trace import Error, signature
 from .enums import MeanReductionStrategy, OutputMode
 
 _trainers = weakref.WeakKeyDictionary()  # module -> weak reference to the executor that trains it
+_fetching = set()  # the classes that `_fetch_on_access` has made
+machine = SimpleNamespace(ipus=math.inf, attached=weakref.WeakSet())  # a test may give it fewer IPUs
 
 
 def trainingModel(model, options=None, optimizer=None):
@@ -28,16 +32,18 @@ def inferenceModel(model, options=None):
 class PoplarExecutor:
     def __init__(self, model, options, optimizer):
         self.model, self.options = model, (options or Options())._freeze().clone()
-        self.per_replica_params, self.traffic = {}, None
+        self.per_replica_params, self.traffic, self.memory = {}, None, None
         self._training, self._optimizer, self._device = optimizer is not None, None, None
         self._host_is_stale, self._version, self._anchors = False, 0, {}
+        self._is_attached, self._uploaded_state = False, None
+        self._is_simulated = getattr(self.options, "use_model", False)
         if self.options.defaultOutputMode():
             self.options.outputMode(OutputMode.Final if self._training else OutputMode.All)
         self.options._freeze()
         if self._training:
             self.setOptimizer(optimizer)
-            _trainers[model] = weakref.ref(self)
             _fetch_on_access(model, weakref.ref(self))
+            _trainers[model] = weakref.ref(self)
         elif self.options.Training.gradient_accumulation != 1:
             raise Error("an inference model needs a gradientAccumulation of 1")
 
@@ -52,16 +58,62 @@ class PoplarExecutor:
         device, grad_mode = self._device, torch.is_grad_enabled()
         with torch.inference_mode(False):  # the replicas run on autograd, whatever the caller's mode
             if device is None:
+                self._check_free()
                 device = Device(self.model, self.options, self.per_replica_params, self._training, grad_mode)
                 if self._training:
                     device.set_optimizer(self._optimizer, keep_state=False)
+                    device.write_state(getattr(self._optimizer, "ipu_state", None))
+                    if getattr(self._optimizer, "ipu_state_is_dirty", False):
+                        self._uploaded_state, self._optimizer.ipu_state_is_dirty = self._optimizer.ipu_state, False
             elif inputs != self._inputs:
                 raise Error(f"the model was compiled for inputs {self._inputs}, and got {inputs}")
             else:
+                if not self._is_attached:
+                    self.attachToDevice()
                 self._follow_trainer()
-            output, self._anchors, self.traffic = device.run(bound.args, bound.kwargs, self._dispatch)
+            output, self._anchors, self.traffic, self.memory = device.run(bound.args, bound.kwargs, self._dispatch)
         self._device, self._inputs, self._host_is_stale = device, inputs, self._training
+        self._hold(True)
+        if isinstance(self._optimizer, optim.Optimizer):
+            self._optimizer.host_state_is_dirty = True
         return output
+
+    def _check_free(self):
+        taken = sum(executor.options.replication_factor for executor in machine.attached)
+        if not self._is_simulated and taken + self.options.replication_factor > machine.ipus:
+            raise Error(f"failed to acquire {self.options.replication_factor} IPU(s)")
+
+    def _hold(self, is_attached):
+        self._is_attached = is_attached
+        (machine.attached.add if is_attached and not self._is_simulated else machine.attached.discard)(self)
+
+    def isAttachedToDevice(self):
+        return self._is_attached
+
+    def attachToDevice(self):
+        self._compiled(attached=False)
+        self._check_free()
+        self._hold(True)
+        self.copyWeightsToDevice()
+        if getattr(self._optimizer, "ipu_state", None):
+            self._device.write_state(self._optimizer.ipu_state)
+            self._uploaded_state, self._optimizer.ipu_state_is_dirty = self._optimizer.ipu_state, False
+
+    def detachFromDevice(self):
+        self._compiled()
+        if self._is_simulated:
+            raise Error("PopTorch tests detaching only on hardware, so the double refuses it on the IPU Model")
+        self.copyWeightsToHostIfNeeded()
+        self._read_optimizer_state()
+        self._hold(False)
+
+    def _read_optimizer_state(self):
+        """Only a `poptorch.optim` optimizer's state ever comes back from the device."""
+        if isinstance(self._optimizer, optim.Optimizer):
+            if self._optimizer.host_state_is_dirty:
+                self._uploaded_state = self._optimizer.ipu_state = self._compiled().read_state()
+                self._optimizer.host_state_is_dirty = False
+            return self._optimizer.get_state_dict()
 
     def _dispatch(self, step, *args):
         """Puts the executor on the stack of the code that it traces, as the SDK's is."""
@@ -76,9 +128,11 @@ class PoplarExecutor:
                 self._version = trainer._version
                 self.copyWeightsToDevice()
 
-    def _compiled(self):
+    def _compiled(self, attached=True):
         if not self.isCompiled():
             raise Error("the model is not compiled, or was destroyed")
+        if self._is_attached != attached:
+            raise Error(f"the device is {'not' if attached else 'already'} attached")
         return self._device
 
     def isCompiled(self):
@@ -101,17 +155,27 @@ class PoplarExecutor:
 
     def copyWeightsToDevice(self):
         self._host_is_stale = False  # any training that the host has not fetched is lost
+        if self._training:  # PopART uploads the optimizer's state too, as it was last read
+            self._optimizer.state_dict()
+            self._compiled().write_state(self._uploaded_state)
         self._compiled().copy_weights(to_host=False)
 
     def load_state_dict(self, state_dict, strict=True):
         result = self.model.load_state_dict(state_dict, strict)
-        if self.isCompiled():
+        if self._is_attached:
             self.copyWeightsToDevice()
         return result
 
     def setOptimizer(self, optimizer):
+        optim.kind_of(optimizer)
+        if isinstance(optimizer, optim.Optimizer):  # so the optimizer keeps this executor alive
+            optimizer.state_dict = MethodType(PoplarExecutor._read_optimizer_state, self)
         if self.isCompiled():
             self._device.set_optimizer(optimizer, keep_state=True)
+            if self._is_attached and getattr(optimizer, "ipu_state_is_dirty", False):
+                assert not optimizer.host_state_is_dirty, "the optimizer's state is new on the host and on the device"
+                self._device.write_state(optimizer.ipu_state)
+                self._uploaded_state, optimizer.ipu_state_is_dirty = optimizer.ipu_state, False
         elif getattr(optimizer, "accum_type", None) == torch.float16:
             self.options.Training.meanAccumulationAndReplicationReductionStrategy = MeanReductionStrategy.Running
         self._optimizer = optimizer
@@ -119,10 +183,13 @@ class PoplarExecutor:
     def destroy(self):
         if self.isCompiled() and self._training:
             self.copyWeightsToHostIfNeeded()
-            del _trainers[self.model]
-            for weight in self.model.parameters():
-                weight.__class__ = torch.nn.Parameter
+            self._optimizer.state_dict()
+            _trainers.pop(self.model, None)
+            for weight in (*self.model.parameters(), *self.model.buffers()):
+                if type(weight) in _fetching:
+                    weight.__class__ = type(weight).__base__
         self._device = None
+        self._hold(False)
 
 
 class _Groupable:
@@ -139,20 +206,28 @@ class _Groupable:
 
 
 def _fetch_on_access(model, executor):
-    """Give the host's parameters a class that fetches the trained weights when they are next touched."""
+    """Give the host's weights classes that fetch the trained values when they are next touched."""
 
-    class Fetching(torch.nn.Parameter):
-        def __getattribute__(self, name):
-            if executor() is not None:
-                executor().copyWeightsToHostIfNeeded()
-            return super().__getattribute__(name)
+    def fetching(base):
+        class Fetching(base):
+            def __getattribute__(self, name):
+                if executor() is not None:
+                    executor().copyWeightsToHostIfNeeded()
+                return super().__getattribute__(name)
 
-        @classmethod
-        def __torch_function__(cls, func, types, args=(), kwargs=None):
-            if executor() is not None:
-                executor().copyWeightsToHostIfNeeded()
-            with torch._C.DisableTorchFunctionSubclass():
-                return func(*args, **(kwargs or {}))
+            @classmethod
+            def __torch_function__(cls, func, types, args=(), kwargs=None):
+                if executor() is not None:
+                    executor().copyWeightsToHostIfNeeded()
+                return super().__torch_function__(func, types, args, kwargs or {})  # a buffer's results get its class
 
+        _fetching.add(Fetching)
+        return Fetching
+
+    parameter, buffer = fetching(torch.nn.Parameter), fetching(torch.Tensor)
     for weight in model.parameters():
-        weight.__class__ = Fetching
+        weight.__class__ = parameter
+    for weight in model.buffers():
+        if type(weight) is not torch.Tensor:
+            raise Error(f"all buffers must be of the class torch.Tensor, not {type(weight).__name__}")
+        weight.__class__ = buffer

@@ -17,8 +17,10 @@ LOCAL = 8
 
 def custom_op(inputs, name, domain, domain_version, example_outputs, attributes=None):
     trace = current()
-    if trace is None:
-        return [torch.zeros_like(example, requires_grad=example.requires_grad) for example in example_outputs]
+    if trace is None or not any(map(traced, inputs)):  # the CPU's kernel
+        return [
+            torch.zeros(x.shape, dtype=x.dtype, device="cpu", requires_grad=x.requires_grad) for x in example_outputs
+        ]
     with torch._C.DisableTorchFunction():
         if name not in ATTRIBUTES or (domain, domain_version) != ("ai.graphcore", 1):
             raise Error(f"unknown op {domain}.{name}:{domain_version}")

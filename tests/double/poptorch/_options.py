@@ -49,6 +49,9 @@ class Options(_Settings):
     def deviceIterations(self, device_iterations):
         return self._set(device_iterations=device_iterations)
 
+    def exists(self, option):
+        return hasattr(self, option)
+
     def useIpuModel(self, use_model):
         return self._set(use_model=use_model)
 

@@ -20,6 +20,11 @@ LOSSES = {"cross_entropy", "nll_loss", "mse_loss", "l1_loss", "kl_div", "binary_
 # Arguments that are int32 on the IPU but must be int64 for the CPU's kernels.
 INDEX_POSITION = {"one_hot": 0, "cross_entropy": 1, "nll_loss": 1, "take_along_dim": 1}
 INDEX_POSITION.update(dict.fromkeys(["gather", "scatter", "scatter_", "scatter_add", "scatter_add_"], 2))
+# PopTorch sends these to the IPU if they are given no `device`. All other factories make host tensors.
+FORCED = {"arange", "empty", "full", "full_like", "linspace", "logspace", "ones", "rand", "randint", "randn"}
+FORCED |= {"randperm", "range", "tensor", "zeros", "zeros_like"}
+IPU = torch.device("ipu:0")
+PLACE = {"device": IPU, "is_cpu": False, "is_ipu": True}
 PLAIN = (int, float, str, slice, torch.dtype)
 
 _thread = threading.local()
@@ -42,6 +47,10 @@ class _TracedTensor(torch.Tensor):
     """Torch 2.0 shows indexing to a function mode only for subclasses of Tensor."""
 
     __torch_function__ = torch._C._disabled_torch_function_impl
+
+    def as_subclass(self, cls):  # which no function mode sees
+        with torch.enable_grad():
+            return mark(super().as_subclass(cls), traced(self))
 
 
 def current():
@@ -113,14 +122,20 @@ class Trace(TorchFunctionMode):
         self.replica, self.link = replica, link
         self.ops = []
         self.received = {"forward": 0, "backward": 0}
+        self.largest, self.kept = 0, {}  # the most elements in a result, and the bytes that wait for the backward pass
 
     def run(self, model, args, kwargs):
         _thread.trace = self
         try:
-            with self:
+            with torch.autograd.graph.saved_tensors_hooks(self._keep, lambda x: x), self:
                 return model(*args, **kwargs)
         finally:
             _thread.trace = None
+
+    def _keep(self, x):
+        with torch._C.DisableTorchFunction():
+            self.kept[x.untyped_storage().data_ptr()] = x.untyped_storage().nbytes()
+            return x.detach()
 
     def __torch_function__(self, func, types, args=(), kwargs=None):
         kwargs = kwargs or {}
@@ -129,15 +144,22 @@ class Trace(TorchFunctionMode):
                 return wrapper.__torch_function__(func, types, args, kwargs)
         name = func.__self__.__name__ if func.__name__ == "__get__" else func.__name__
         inputs = tensors((args, kwargs))
-        if inputs and not any(map(traced, inputs)):
+        target, args, kwargs = _destination(name, args, kwargs)
+        if inputs and not any(map(traced, inputs)) and target != "ipu":
             return func(*args, **kwargs)
+        if name in PLACE and inputs:
+            return PLACE[name]
         if name == "requires_grad":
             return traced(args[0]).requires_grad
         if name == "register_hook":
             return mock.Mock(spec=["remove"])
         if name == "_set_grad_enabled":
             return func(*args, **kwargs)
-        _refuse_untraceable(name, args, kwargs, inputs)
+        if target != "ipu" and (not inputs or (target and name in SHAPE_ONLY)):
+            return func(*args, **kwargs)
+        _refuse_untraceable(name, args, inputs, target)
+        if target == "ipu" and inputs and not traced(inputs[0]):
+            args = [a.clone() if a is inputs[0] else a for a in args]  # the move leaves the host's tensor a host tensor
 
         first = inputs[0] if inputs and traced(inputs[0]) else None
         version = None if first is None else first._version
@@ -153,6 +175,7 @@ class Trace(TorchFunctionMode):
         self.ops.append(name + signature((args, kwargs)))
         sources = [] if name in SHAPE_ONLY else inputs[:1] if name in FIRST_ONLY else inputs
         for output in tensors(result):
+            self.largest = max(self.largest, output.numel())
             if written or all(output is not source for source in inputs):
                 info = derive(output, sources, differentiable=name not in ("detach", "data"))
                 info = info._replace(losses=frozenset([output])) if name in LOSSES else info
@@ -160,8 +183,21 @@ class Trace(TorchFunctionMode):
         return result
 
 
-def _refuse_untraceable(name, args, kwargs, inputs):
-    to_host = name == "to" and any(isinstance(a, str) and a == "cpu" for a in leaves((args, kwargs)))
+def _destination(name, args, kwargs):
+    """The kind of device that a call asks for, if any, and its arguments with the CPU standing in for the IPU."""
+    if name in ("to", "type_as") and len(args) > 1 and isinstance(args[1], torch.Tensor):
+        return "ipu" if traced(args[1]) else "cpu", args, kwargs
+    if name == "to" and len(args) > 1 and isinstance(args[1], (str, torch.device)):
+        target = torch.device(args[1]).type
+        return target, (args[0], "cpu", *args[2:]) if target == "ipu" else args, kwargs
+    if kwargs.get("device") is not None:
+        target = torch.device(kwargs["device"]).type
+        return target, args, {**kwargs, "device": "cpu"} if target == "ipu" else kwargs
+    return "ipu" if name in FORCED and "device" not in kwargs else None, args, kwargs
+
+
+def _refuse_untraceable(name, args, inputs, target):
+    to_host = target not in (None, "ipu")
     masked = name == "__getitem__" and any(t.dtype == torch.bool for t in tensors(args[1]))
     if name in NEEDS_VALUES or to_host or masked:
         raise Error(f"{name} needs a tensor's values on the host, and a traced tensor has none")
@@ -169,6 +205,11 @@ def _refuse_untraceable(name, args, kwargs, inputs):
         raise Error("assignment writes into a slice, whose gradient PopART gets wrong; use torch.cat")
     if any(t.requires_grad and not traced(t) for t in inputs):
         raise Error(f"{name} was given a host tensor that requires grad; reach weights through the model")
+    operands = (
+        [] if name in SHAPE_ONLY | FIRST_ONLY | {"as_tensor", "tensor"} else inputs[:1] if name == "copy_" else inputs
+    )
+    for host in (t for t in operands if not traced(t)):
+        raise Error(f"{name} expected an IPU tensor, but got a CPU tensor of shape {tuple(host.shape)}")
 
 
 def _call_with_wide_indices(func, name, args, kwargs):
