@@ -62,6 +62,9 @@ def collectives(group):
         y = C.reduce_scatter_cross_replica_sum(C.all_gather_cross_replica(x, group) * mesh.rank, mesh)
         y = C.broadcast_cross_replica(C.all_to_all_single_cross_replica(y, C.world()), group, src=1)
         y = C.all_gather_cross_replica_identical_grads_in(C.slice_cross_replica(y, group, **uneven), group, **uneven)
+        own = C.shift_cross_replica(y * mesh.rank, group, offset=2, wrap=False)[:, : uneven["sizes"][group.rank]]
+        own = C.halo_exchange_cross_replica(own, group, before=2, after=3, wrap=True, **uneven)
+        y = y + C.halo_exchange_cross_replica(own[:, -4:], group, dim=0, before=1, after=0)[:3]
         top = C.all_reduce_cross_replica_max(y, group, out=torch.empty(3, 4))
         y = C.all_reduce_cross_replica_sum(y, group, insert_in_grad_graph=True) * C.replica_index(x, group)
         return C.all_reduce_cross_replica_sum(y + top, group)
@@ -161,7 +164,7 @@ def test_processes_and_their_groups(backend):
     run(body, 2, backend=backend)
 
 
-@pytest.mark.skipif(kernel.compat.onednn_linear is None, reason="this torch has no oneDNN")
+@pytest.mark.skipif(kernel.compat.ONEDNN_LINEAR is None, reason="this torch has no oneDNN")
 def test_the_graphs_hold_the_products_on_either_kernel(monkeypatch):
     from torch._dynamo.backends.common import aot_autograd
 

@@ -12,6 +12,7 @@ import torch
 
 from ..collectives import membership
 from ..collectives.compat import is_compiling
+from ..collectives.crossings import watch_crossings
 from ..collectives.errors import (
     MAX_REPLICAS,
     ShardError,
@@ -57,11 +58,13 @@ class Mesh:
         self._connect()
 
     def _connect(self) -> None:
-        self._groups = tuple(PlannedGroup(lines(self, axis)) for axis in range(self.ndim))
+        self._groups = tuple(PlannedGroup(lines(self, axis), self.device_type == "ipu") for axis in range(self.ndim))
         self._everyone = PlannedGroup((tuple(sorted(self.ranks)),)) if self.ndim > 1 else None
         if is_running(self):
             for group in filter(None, (*self._groups, self._everyone)):
                 membership.new_group(*group.partition)
+            if self.names and "data" in self.names and (data := find(self._groups[self.names.index("data")])):
+                watch_crossings(current(), data.ranks)
 
     def _describe(self, flat: Sequence[int], shape: Sequence[int], names: _Names, device_type: str | None) -> None:
         self.ranks, self.shape, self.ndim = tuple(flat), tuple(shape), len(shape)
@@ -112,6 +115,11 @@ class Mesh:
     def to_device_mesh(self) -> Any:
         """A torch `DeviceMesh` like this one. Every replica must make the first call."""
         if "device mesh" not in self._memo:
+            if self.device_type == "ipu":
+                raise ShardValueError(
+                    f"a DeviceMesh needs torch.distributed, which does not run on the IPU, and this is {self}; shard "
+                    "with ps.parallelize, and call the model through ps.training_model or ps.inference_model"
+                )
             if not membership.uses_torch_distributed():
                 raise ShardValueError(
                     "a DeviceMesh needs torch.distributed, which the simulator does not use; "

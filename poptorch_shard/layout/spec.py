@@ -288,6 +288,12 @@ def axes_splitting(spec: ShardSpec, dim: int) -> list[int]:
     return [axis for axis, placement in enumerate(spec.placements) if placement.is_shard(dim)]
 
 
+def block_sizes(spec: ShardSpec, dim: int) -> tuple[int, ...]:
+    """The sizes of all the blocks along `dim`, in order."""
+    axes = axes_splitting(spec, dim)
+    return spec._blocks[axes[-1]] if axes else (spec.shape[dim],)
+
+
 def block_index(mesh: Mesh, axes: Iterable[int], at: Coordinate) -> int:
     """Which of the blocks that `axes` make belongs to the member `at`."""
     index = 0

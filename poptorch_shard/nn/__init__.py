@@ -1,5 +1,6 @@
 """Sharded layers, and the styles that a plan for `ps.parallelize` is made of."""
 
+from ..sharded.attention import ring_attention
 from .heads import Heads
 from .layers import ColumnParallelLinear, RowParallelLinear, VocabParallelEmbedding
 from .linear_loss import linear_cross_entropy
@@ -18,6 +19,7 @@ __all__ = [
     "VocabParallelEmbedding",
     "cross_entropy",
     "linear_cross_entropy",
+    "ring_attention",
     "shard_parameter",
     "shared_random",
     "sum_gradients",

@@ -10,7 +10,7 @@ import ctypes
 import os
 import platform
 import sys
-from typing import Any
+from typing import Any, Sequence
 
 import torch.distributed as dist
 from torch import Tensor, nn
@@ -49,6 +49,11 @@ def return_freed_memory(model: nn.Module) -> None:
 def is_fully_sharded(x: Tensor) -> bool:
     """Whether `x` is such a parameter, its gradient or its optimizer state."""
     return hasattr(x, "device_mesh")
+
+
+def is_spread_over(x: Any, ranks: Sequence[int]) -> bool:
+    """Whether `fully_shard` was given these replicas for `x`, and so averages its gradient over them."""
+    return is_fully_sharded(x) and set(ranks) <= set(x.device_mesh.mesh.flatten().tolist())
 
 
 def local_part(x: Any) -> Tensor:

@@ -1,7 +1,7 @@
 """The output layer and its cross-entropy together, a few classes at a time, so that the logits never exist whole.
 
 All that the loss needs of a replica's logits are three numbers for each token. Forward keeps just those, and
-backward computes each chunk of logits again:
+backward computes each chunk of logits again, unless there is only one:
 
     logits = hidden @ weight[chunk].T      [tokens, width] @ [width, chunk] -> [tokens, chunk]
     summary                                their logsumexp, the target's logit, and their sum: [tokens] each
@@ -9,7 +9,7 @@ backward computes each chunk of logits again:
 
 from __future__ import annotations
 
-from typing import Any, Iterator
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -23,7 +23,7 @@ from ..collectives.graphs import in_graph
 from ..collectives.membership import Replicas, resolve
 from ..collectives.pairs import FAN_OUT
 from ..sharded.kernel import linear, matmul
-from ..sharded.product import autocast
+from ..sharded.product import autocast, without_autocast
 from .loss import Targets, cross_entropy
 
 CHUNK_ELEMENTS = 1 << 21  # of logits; a GPU takes 16 times as many, to stay busy
@@ -84,9 +84,9 @@ def _summary(hidden: Tensor, weight: Tensor, bias: Tensor | None, index: Tensor,
     return _Summary.apply(hidden, weight, bias, index, summing)  # type: ignore[no-any-return, no-untyped-call]
 
 
-def _chunks(hidden: Tensor, classes: int) -> Iterator[slice]:
+def _chunks(hidden: Tensor, classes: int) -> list[slice]:
     step = max(FEWEST_CLASSES, CHUNK_ELEMENTS * (1 if hidden.is_cpu else 16) // max(1, len(hidden)))
-    return (slice(start, min(start + step, classes)) for start in range(0, classes, step))
+    return [slice(start, min(start + step, classes)) for start in range(0, classes, step)]
 
 
 def _logits(hidden: Tensor, weight: Tensor, bias: Tensor | None, chunk: slice) -> Tensor:
@@ -100,38 +100,38 @@ def _places(index: Tensor, chunk: slice) -> tuple[Tensor, Tensor]:
     return column.unsqueeze(-1), column + chunk.start == index
 
 
-def _summarise(hidden: Tensor, weight: Tensor, bias: Tensor | None, index: Tensor, summing: bool) -> tuple[Tensor, ...]:
-    picked = summed = hidden.new_zeros(len(hidden), dtype=WIDER.get(hidden.dtype))
-    logsumexp = torch.full_like(picked, torch.finfo(picked.dtype).min)  # not -inf, from which logits are subtracted
-    for chunk in _chunks(hidden, len(weight)):
-        logits, (column, inside) = _logits(hidden, weight, bias, chunk), _places(index, chunk)
-        logsumexp = torch.logaddexp(logsumexp, logits.logsumexp(-1))
-        picked = torch.where(inside, logits.gather(-1, column).squeeze(-1), picked)
-        summed = summed + logits.sum(-1) if summing else summed
-    return logsumexp, picked.clone(), summed.clone()
-
-
 class _Summary(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, index: Tensor, summing: bool) -> Any:
-        summary, ctx.summing = _summarise(hidden, weight, bias, index, summing), summing
-        ctx.save_for_backward(hidden, weight, bias, index, summary[0])
-        return summary
+        picked = summed = hidden.new_zeros(len(hidden), dtype=WIDER.get(hidden.dtype))
+        logsumexp = torch.full_like(picked, torch.finfo(picked.dtype).min)  # not -inf, from which logits are subtracted
+        chunks, ctx.summing = _chunks(hidden, len(weight)), summing
+        for chunk in chunks:
+            logits, (column, inside) = _logits(hidden, weight, bias, chunk), _places(index, chunk)
+            logsumexp = torch.logaddexp(logsumexp, logits.logsumexp(-1))
+            picked = torch.where(inside, logits.gather(-1, column).squeeze(-1), picked)
+            summed = summed + logits.sum(-1) if summing else summed
+        ctx.save_for_backward(hidden, weight, bias, index, logsumexp, logits if len(chunks) == 1 else None)
+        return logsumexp, picked.clone(), summed.clone()
 
     @staticmethod
     @eager
     def backward(ctx: Any, d_logsumexp: Tensor, d_picked: Tensor, d_summed: Tensor) -> Any:
-        hidden, weight, bias, index, logsumexp = ctx.saved_tensors
+        hidden, weight, bias, index, logsumexp, kept = ctx.saved_tensors
         wanted, narrow = ctx.needs_input_grad, hidden.dtype
         d_hidden = torch.zeros_like(hidden, dtype=logsumexp.dtype) if wanted[0] else None
         d_weight, d_bias = (torch.empty_like(x) if want else None for x, want in zip((weight, bias), wanted[1:]))
-        with torch.autocast(hidden.device.type, enabled=False):
-            for chunk in _chunks(hidden, len(weight)):
-                logits, (column, inside) = _logits(hidden, weight, bias, chunk), _places(index, chunk)
-                softmax = logits.sub_(logsumexp.unsqueeze(-1)).exp_()
+        with without_autocast(hidden):
+            # With no classes, an empty chunk still joins the graph that a second derivative's collectives follow.
+            for chunk in _chunks(hidden, len(weight)) or [slice(0, 0)]:
+                column, inside = _places(index, chunk)
+                if kept is None or torch.is_grad_enabled():  # the kept logits have no graph
+                    softmax = _logits(hidden, weight, bias, chunk).sub_(logsumexp.unsqueeze(-1)).exp_()
+                else:
+                    softmax = (kept - logsumexp.unsqueeze(-1)).exp_()
                 # In place, unless a second derivative needs the softmax.
                 d_logits = (softmax.clone() if torch.is_grad_enabled() else softmax).mul_(d_logsumexp.unsqueeze(-1))
-                d_logits.scatter_add_(-1, column, (d_picked * inside).unsqueeze(-1))
+                d_logits.scatter_add_(-1, column[:, : chunk.stop], (d_picked * inside).unsqueeze(-1)[:, : chunk.stop])
                 d_logits = (d_logits.add_(d_summed.unsqueeze(-1)) if ctx.summing else d_logits).to(narrow)
                 if d_hidden is not None:
                     d_hidden += matmul(d_logits, weight[chunk])  # [tokens, chunk] @ [chunk, width]

@@ -15,6 +15,10 @@
 | a transformers model             | `save_pretrained`               | refusing to write shards as the model        |
 | a causal language model          | `loss_function`, and a hook     | the loss from local logits                   |
 | its output layer, in a step      | `forward`                       | not making the logits at all                 |
+| a model's layers, in a step      | `forward`, `config`, its loss   | a context axis (`training/context.py`)       |
+| a weight that an IPU has trained | its class, until it is used     | fetching it (`training/ipu_weights.py`)      |
+| a fixed parameter, in a trace    | a detached stand-in             | keeping PopTorch from training it            |
+| an optimizer that an IPU runs    | its `state`                     | noticing a save or reset on the host         |
 | a model on the meta device       | a hook, and `generate`          | naming a tensor that has no values           |
 | any module, for its initialiser  | its dense class and attributes  | running code written for the dense model     |
 | an attention module              | its counts of heads, a hook     | the replica's share, also of a mask          |
@@ -247,12 +251,15 @@ def refuse_stale(optimizer: torch.optim.Optimizer) -> None:
 
 @contextmanager
 def undone_on_error(model: nn.Module) -> Iterator[list[tuple[Tensor, Tensor]]]:
-    """Restores all attributes and gradient hooks, and the tensors that the block lists with their old values."""
+    """Restores attributes, gradient hooks, devices and dtypes, and the tensors that the block lists with old values."""
     saved = [
         (module, {k: copy.copy(v) if isinstance(v, (dict, set)) else v for k, v in module.__dict__.items()})
         for module in model.modules()
     ]
     hooks = {parameter: set(compat.gradient_hooks(parameter)) for parameter in model.parameters()}
+    # `Module.to` gives a parameter and its gradient other data, in place.
+    filled = [p for p in hooks if not nn.parameter.is_lazy(p)]
+    unmoved = [(x, x.detach()) for parameter in filled for x in (parameter, parameter.grad) if x is not None]
     old_values: list[tuple[Tensor, Tensor]] = []
     try:
         yield old_values
@@ -260,7 +267,8 @@ def undone_on_error(model: nn.Module) -> Iterator[list[tuple[Tensor, Tensor]]]:
         for module, attributes in saved:
             module.__dict__.clear()
             module.__dict__.update(attributes)
-        for tensor, value in reversed(old_values):
+        moved = [(x, old) for x, old in unmoved if (x.device, x.dtype) != (old.device, old.dtype)]
+        for tensor, value in [*reversed(old_values), *moved]:
             tensor.data = value
         for parameter, known in hooks.items():
             parameter.__dict__.pop(_REPLACED, None)

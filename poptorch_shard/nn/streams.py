@@ -5,18 +5,23 @@ advance the shared stream, since uneven shards draw different amounts.
 
 All that decides which stream is on, and the next private seed, is in torch's generator state. Activation
 checkpointing saves and restores just that, so a recomputation draws the same masks wherever it starts.
+
+A CUDA graph cannot reseed a generator. So while one is captured the GPU's stays shared, which is right only if split
+work draws nothing from it. The warm-up, which every capture needs, shows whether it does.
 """
 
 from __future__ import annotations
 
 import hashlib
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Callable, Iterable, Iterator, NamedTuple, cast
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
 
-from ..collectives.compat import compilable, eager, is_compiling, is_under_func, starts_no_graph
+from ..collectives.compat import backward_pass_id, compilable, eager, is_compiling, is_under_func, starts_no_graph
 from ..collectives.errors import ShardError
 from ..collectives.graphs import must_break
 from ..collectives.group import ActiveGroup
@@ -30,12 +35,22 @@ _CPU = torch.default_generator
 _REMEMBERED = 1024  # regions, for checkpoints that start inside one and recompute its end
 
 
+@dataclass
+class _Use:
+    """Whether a GPU drew from the private streams that a layer began, in one call of the model."""
+
+    call: int
+    training: bool
+    drew: bool = False
+
+
 class _Region(NamedTuple):
     """The generator states to go back to from a private stream, and whose that stream is."""
 
     states: list[Tensor]
     device: torch.device
     rank: int
+    use: _Use | None
 
 
 def _regions() -> dict[int, _Region]:
@@ -43,8 +58,39 @@ def _regions() -> dict[int, _Region]:
     return cast("dict[int, _Region]", current().state.setdefault("random regions", {}))
 
 
+def _is_captured(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
 def _states(device: torch.device) -> list[Tensor]:
-    return [_CPU.get_state(), torch.cuda.get_rng_state(device)] if device.type == "cuda" else [_CPU.get_state()]
+    """Those of the generators that can be switched now."""
+    if device.type == "cuda" and not _is_captured(device):
+        return [_CPU.get_state(), torch.cuda.get_rng_state(device)]
+    return [_CPU.get_state()]
+
+
+def _use_after(layer: object, training: bool, device: torch.device) -> _Use | None:
+    """Where to note what a GPU draws after `layer`. In a capture, raise unless it drew nothing the last time."""
+    if device.type != "cuda":
+        return None
+    state = current().state
+    uses, call = state.setdefault("random uses", WeakKeyDictionary()), state.get("model calls", 0)
+    last: _Use | None = uses.get(layer)
+    if not _is_captured(device):
+        # A checkpoint's recomputation may stop before the region ends, so it must not replace the note.
+        if last is None or last.training != training or (last.call != call and backward_pass_id() < 0):
+            last = uses[layer] = _Use(call, training)
+        return last
+    if last is None or last.training != training:
+        raise ShardError(
+            "this sharded model has not run in its present mode; warm it up before you capture a CUDA graph"
+        )
+    if last.drew:
+        raise ShardError(
+            "split work draws random numbers here, as dropout after a column layer does. Each replica needs its own, "
+            "and a CUDA graph cannot switch generators. Set that dropout to 0 or use eval mode, and warm up again"
+        )
+    return None
 
 
 def _restore(states: list[Tensor], device: torch.device) -> None:
@@ -53,7 +99,7 @@ def _restore(states: list[Tensor], device: torch.device) -> None:
         torch.cuda.set_rng_state(states[1], device)
 
 
-def _enter(rank: int, device: torch.device) -> None:
+def _enter(rank: int, device: torch.device, use: _Use | None = None) -> None:
     """Switch to a new private stream, unless one is on."""
     regions = _regions()
     if _CPU.initial_seed() in regions:
@@ -68,9 +114,9 @@ def _enter(rank: int, device: torch.device) -> None:
     regions.pop(seed, None)
     if len(regions) >= _REMEMBERED:
         del regions[next(iter(regions))]
-    regions[seed] = _Region(states, device, rank)
+    regions[seed] = _Region(states, device, rank, use)
     _CPU.manual_seed(seed)
-    if device.type == "cuda":
+    if len(states) > 1:
         torch.cuda.default_generators[device.index].manual_seed(seed)
 
 
@@ -78,6 +124,8 @@ def leave() -> _Region | None:
     """Switch back to the shared stream. Returns the region that this ends, if any."""
     region = _regions().get(_CPU.initial_seed())
     if region is not None:
+        if region.use is not None and not region.use.drew:  # a GPU's state ends with its offset, which seeding zeroes
+            region.use.drew = any(torch.cuda.get_rng_state(region.device).numpy().data[-8:])
         _restore(region.states, region.device)
     return region
 
@@ -102,7 +150,7 @@ def shared_random() -> Iterator[None]:
 @eager
 def _return_to(region: _Region | None) -> None:
     if region is not None:
-        _enter(region.rank, region.device)
+        _enter(region.rank, region.device, region.use)
 
 
 def _pause(*_: object) -> None:
@@ -116,6 +164,11 @@ def _resume(*_: object) -> None:
 @contextmanager
 def private_random(rank: int, device: torch.device) -> Iterator[None]:
     """Use a stream of `rank`'s own for a block, inside which it counts as the shared one."""
+    if _is_captured(device):
+        raise ShardError(
+            "a CUDA graph cannot capture a step with a data axis or context axis, whose replicas draw their own "
+            "numbers; capture only the model's forward and backward passes, in a loop of your own"
+        )
     leave()
     _enter(rank, device)
     region = _regions().pop(_CPU.initial_seed())
@@ -197,7 +250,8 @@ def _switch_eagerly(how: Callable[[ActiveGroup, Tensor], None], replicas: Replic
 @eager
 def _enter_eagerly(mesh: Mesh, layer: ParallelLayer) -> None:
     if _CPU.initial_seed() not in _regions():
-        _enter(mesh.rank, layer.weight.device)
+        device = layer.weight.device
+        _enter(mesh.rank, device, _use_after(layer, layer.training, device))
 
 
 _leave_eagerly = eager(leave)
@@ -207,11 +261,15 @@ def _synchronise(group: ActiveGroup, weight: Tensor) -> None:
     if is_under_func() and group.size > 1:
         raise ShardError("torch.func cannot transform a sharded model; use torch.autograd, and a loop for vmap")
     leave()
+    if weight.device.type == "cuda":
+        notes = current().state
+        notes["model calls"] = notes.get("model calls", 0) + 1
     _restore([group.from_first(state) for state in _states(weight.device)], weight.device)
 
 
 def _to_private(group: ActiveGroup, weight: Tensor) -> None:
-    _enter(group.rank, weight.device)
+    if _CPU.initial_seed() not in _regions():  # a compiled graph names no layer, so all its regions share one note
+        _enter(group.rank, weight.device, _use_after(group, True, weight.device))
 
 
 def _to_shared(*_: object) -> None:

@@ -183,6 +183,6 @@ def _add_adapter(layer: Any, mesh: Mesh, line: Mesh, /, adapter: str, *args: Any
 
 def _refuse_merge_on_ipu(*_: object, **__: object) -> NoReturn:
     raise ShardValueError(
-        "adapters cannot be merged on an IPU mesh, where the host's weights may be older than the device's; write "
+        "adapters cannot be merged on an IPU mesh, where the host holds all replicas' shards in one stack; write "
         "the adapter with ps.hf.save_pretrained, and merge it into the dense model"
     )

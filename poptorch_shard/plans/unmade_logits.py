@@ -21,7 +21,7 @@ from ..nn.patches import overridden
 from ..sharded.product import autocast
 
 # What the stand-in answers by itself.
-_FACTS = ("shape", "ndim", "dtype", "device", "requires_grad", "size", "dim")
+_FACTS = ("shape", "ndim", "dtype", "device", "requires_grad", "size", "dim", "is_floating_point")
 
 
 class UnmadeLogits(Tensor):
@@ -52,14 +52,23 @@ def skippable_head(model: Any) -> ColumnParallelLinear | None:
     head = getattr(vars(model).get("_loss_function"), "head", None)  # which a `CausalLoss` has
     if type(head) is not ColumnParallelLinear or not head.gather_output or head.sequence_dim is not None:
         return None
-    own_code = type(model).forward.__module__.startswith("transformers.") and "forward" not in {
-        *vars(model),
-        *vars(head),
-    }
+    return head if "forward" not in vars(head) and hides_logits(model) else None
+
+
+def hides_logits(model: Any) -> bool:
+    """Whether nothing of the user's runs between a transformers model's output layer and its caller."""
+    head = model.get_output_embeddings()
+    if head is None:
+        return False
+    own_code = type(model).forward.__module__.startswith("transformers.") and "forward" not in vars(model)
     hooked = any(hooks_of(head, kind) for kind in ("forward", "forward_pre", "backward"))
+    return own_code and not is_watched(model) and not hooked and not is_compiled_in_place(model)
+
+
+def is_watched(model: nn.Module) -> bool:
+    """Whether a hook of the user's sees the model's output."""
     watchers = [getattr(hook, "__module__", "") or "" for hook in hooks_of(model, "forward").values()]
-    unwatched = all(name.startswith(("poptorch_shard.", "torch.distributed.")) for name in watchers)
-    return head if own_code and unwatched and not hooked and not is_compiled_in_place(model) else None
+    return not all(name.startswith(("poptorch_shard.", "torch.distributed.")) for name in watchers)
 
 
 @contextmanager

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from ..collectives import compat
 from ..collectives.compat import is_compiling
-from ..collectives.graphs import as_op, in_graph
+from ..collectives.graphs import in_graph, onednn_op
 
 LEAST_WORK = 1 << 22  # multiplications. A call of oneDNN costs 15 to 50 µs more, and a new shape 1 ms once.
 _FEWEST_ROWS = 8  # fewer count as this many, since reading the weight is then what takes the time
@@ -25,7 +25,7 @@ _USES_OF_A_COPY = 64  # how often each element must be used, to pay for copying 
 
 def _mkl_is_slow() -> bool:
     cpu = Path("/proc/cpuinfo")
-    if not (torch.backends.mkl.is_available() and compat.onednn_linear is not None and cpu.exists()):
+    if not (torch.backends.mkl.is_available() and compat.ONEDNN_LINEAR is not None and cpu.exists()):
         return False
     with cpu.open() as file:
         first_core = file.read(8192)
@@ -92,7 +92,7 @@ def _suits_onednn(x: Tensor, matrix: Tensor, outer_dim: int, bias: Tensor | None
 def _on_onednn(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     if torch.is_grad_enabled() and (x.requires_grad or weight.requires_grad or getattr(bias, "requires_grad", False)):
         return _Linear.apply(x, weight, bias)  # type: ignore[no-any-return, no-untyped-call]
-    return as_op(_onednn, x, weight, bias) if compat.is_in_graph(x) else _onednn(x, weight, bias)
+    return _onednn(x, weight, bias)
 
 
 def _is_dense(matrix: Tensor) -> bool:
@@ -103,7 +103,8 @@ def _onednn(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     if not _is_dense(weight):  # on a matrix with gaps, oneDNN is a thousand times slower
         weight = weight.T.contiguous().T if weight.stride(0) == 1 else weight.contiguous()
     flat = x.reshape(-1, x.shape[-1]).contiguous() if x.ndim != 2 else x.contiguous()
-    out: Tensor = compat.onednn_linear(flat, weight, None if bias is None else bias.contiguous(), "none", [], "")
+    run = onednn_op if compat.is_in_graph(x) else compat.onednn_linear
+    out = run(flat, weight, None if bias is None else bias.contiguous())
     return out if x.ndim == 2 else compat.view_of_new(out, (*x.shape[:-1], weight.shape[0]))
 
 

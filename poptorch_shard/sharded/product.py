@@ -20,7 +20,7 @@ from __future__ import annotations
 
 import math
 from contextlib import nullcontext
-from typing import Any, Callable, NamedTuple, Optional, Sequence
+from typing import Any, Callable, ContextManager, NamedTuple, Optional, Sequence
 
 import torch
 from torch import Tensor
@@ -30,8 +30,8 @@ from ..collectives.cuts import WIDER, Cut, with_extent
 from ..collectives.errors import ShardTypeError
 from ..collectives.functions import apply
 from ..collectives.graphs import in_graph
-from ..collectives.group import NO_FORWARD_MODE, ActiveGroup, Pending
-from ..collectives.pairs import ALL_REDUCE, FAN_OUT, Collective, entering, summing
+from ..collectives.group import NO_FORWARD_MODE, ActiveGroup, Pending, check_graph_thread, forward_thread, note_crossing
+from ..collectives.pairs import ALL_REDUCE, FAN_OUT, MOVE_IN_BACKWARD, Collective, entering, summing
 from .chunks import AXES, OUT, Chunk, X, Y, plan_chunks, put, take
 from .kernel import add_product, matmul
 
@@ -103,6 +103,11 @@ def autocast(*tensors: Tensor) -> tuple[Tensor, ...]:
     return tuple(t.to(dtype) if cast else t for t, cast in zip(tensors, eligible))
 
 
+def without_autocast(x: Tensor) -> ContextManager[Any]:
+    """Turns autocast off on the device of `x`. torch's own switch refuses a device that has none."""
+    return nullcontext() if autocast_dtype(x.device.type) is None else torch.autocast(x.device.type, enabled=False)
+
+
 def compose(x: Tensor, y: Tensor, schedule: Schedule) -> Tensor:
     """The product as a plain composition of collectives: what `_Product` means, and what the IPU runs."""
     group, transferred, axes = schedule.group, schedule.transferred, AXES[schedule.transferred]
@@ -129,18 +134,23 @@ class _Product(torch.autograd.Function):
         ctx: Any, x: Tensor | None, y: Tensor | None, g: Tensor | None, schedule: Schedule, role: int
     ) -> Tensor:
         ctx.schedule, ctx.role = schedule, role
+        ctx.thread = forward_thread(_given((x, y), X if role != X else Y), schedule.group)
         ctx.save_for_backward(x, y, g)
         return not_a_view(_finish(_contract((x, y, g), schedule, (role,))[role], schedule))
 
     @staticmethod
     @eager
     def backward(ctx: Any, grad: Tensor) -> Any:
-        tensors, schedule = list(ctx.saved_tensors), ctx.schedule
-        if schedule.output_move is not None:
-            grad, schedule = schedule.group.run(schedule.output_move.partner(), grad), Schedule(*schedule[:-1])
-        tensors[ctx.role] = grad
-        wanted = [role for role in (X, Y, OUT) if ctx.needs_input_grad[role]]
+        tensors, schedule, needed = list(ctx.saved_tensors), ctx.schedule, ctx.needs_input_grad
+        group, transferred, cut, _, move = schedule
+        gathers_grad = transferred == ctx.role and cut is not None
+        if needed[transferred] or gathers_grad or (move is not None and move.name in MOVE_IN_BACKWARD):
+            note_crossing(ctx, group)
+        tensors[ctx.role] = grad if move is None else group.run(move.partner(), grad)
+        wanted = [role for role in (X, Y, OUT) if needed[role]]
         if torch.is_grad_enabled():  # create_graph
+            check_graph_thread(ctx.thread, group)
+            schedule = schedule._replace(output_move=None)
             grads = {r: _differentiable(*tensors[:r], None, *tensors[r + 1 :], schedule, r) for r in wanted}
         else:
             grads = _contract(tensors, schedule, wanted)
@@ -186,9 +196,8 @@ def _contract(tensors: Tensors, schedule: Schedule, wanted: Sequence[int]) -> di
     if most > 1 and (gathering or reducing):
         chunks, extent = schedule.chunks(tensors, most)
         if len(chunks) > 1:
-            kind = _given(tensors, (wanted[0] + 1) % 3).device.type
             # Chunks must add up in the operands' own dtype, also if backward is called under autocast.
-            with torch.autocast(kind, enabled=False) if kind in ("cpu", "cuda") else nullcontext():
+            with without_autocast(_given(tensors, (wanted[0] + 1) % 3)):
                 return _contract_in_chunks(tensors, schedule, wanted, chunks, extent)
 
     gathered = group.start(entering(cut), _given(tensors, transferred)) if gathering else None  # [part] -> [all]

@@ -19,7 +19,7 @@ from torch import Tensor
 from ..collectives.compat import backward_pass_id, eager, is_compiling, not_a_view
 from ..collectives.cuts import Cut
 from ..collectives.graphs import in_graph
-from ..collectives.group import ActiveGroup, Pending
+from ..collectives.group import ActiveGroup, Pending, check_graph_thread, forward_thread, note_crossing
 from ..collectives.pairs import entering, summing
 from .kernel import linear, matmul, weight_gradient
 from .product import is_slight
@@ -46,7 +46,7 @@ class _Enter(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, group: ActiveGroup, cut: Cut | None) -> Pair:
-        ctx.group, ctx.cut = group, cut
+        ctx.group, ctx.cut, ctx.thread = group, cut, forward_thread(x, group)
         ctx.gathered, ctx.put_off = None, {}  # the layers fill these; the second by backward pass
         outputs = x.detach() if cut is None else group.move(entering(cut), x), weight.detach()
         ctx.mark_non_differentiable(*(out for out, wanted in zip(outputs, ctx.needs_input_grad) if not wanted))
@@ -56,6 +56,10 @@ class _Enter(torch.autograd.Function):
     @staticmethod
     @eager
     def backward(ctx: Any, d_whole: Tensor | None, d_weight: Tensor | None) -> Any:
+        if torch.is_grad_enabled():
+            check_graph_thread(ctx.thread, ctx.group)
+        if d_whole is not None:
+            note_crossing(ctx, ctx.group)
         put_off, ctx.put_off, ctx.gathered = ctx.put_off.get(backward_pass_id()), {}, None
         if d_whole is None or torch.is_grad_enabled():  # create_graph
             d_x: Pending | None = None if d_whole is None else partial(ctx.group.run, summing(ctx.cut), d_whole)
@@ -72,6 +76,7 @@ class _Sibling(torch.autograd.Function):
         ctx: Any, whole: Tensor, weight: Tensor, bias: Tensor | None, x: Tensor, group: ActiveGroup, cut: Cut | None
     ) -> Tensor:
         ctx.group, ctx.cut, ctx.entry = group, cut, whole.grad_fn
+        ctx.thread = forward_thread(x, group)
         ctx.is_first = whole.grad_fn is not None and weight.grad_fn is whole.grad_fn
         ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight)
         return not_a_view(linear(whole, weight, bias))
@@ -82,6 +87,7 @@ class _Sibling(torch.autograd.Function):
         (x, weight), wanted, entry = ctx.saved_tensors, ctx.needs_input_grad, ctx.entry
         group, cut, whole, arriving = ctx.group, ctx.cut, x, None
         if wanted[1] and torch.is_grad_enabled():  # create_graph
+            check_graph_thread(ctx.thread, group)
             whole = group.run(entering(cut), x)
         elif wanted[1] and cut is not None:
             whole = None if entry is None else entry.gathered

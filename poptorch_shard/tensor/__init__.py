@@ -1,1 +1,3 @@
 """`ShardTensor` and its operations. `poptorch_shard` exports the public names."""
+
+from . import rules as rules

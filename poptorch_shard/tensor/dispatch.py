@@ -1,77 +1,76 @@
-"""Which torch functions sharded tensors support, and which operation serves each."""
+"""The table of the torch functions that take a `ShardTensor`. The files in `rules/` fill it.
+
+A rule serves one class of operation, and lists its functions by name:
+
+    @rule("cumprod sort F.glu")
+    def along_a_dim(func, x, dim): ...
+
+A bare name stands for `torch.name`, `Tensor.name` and `F.name`, where those exist.
+"""
 
 from __future__ import annotations
 
-import math
-from numbers import Number
-from typing import Any, Callable, NoReturn
+import operator
+from typing import Any, Callable, Literal, NamedTuple, NoReturn, TypeVar
 
+import torch
 from torch import Tensor
 
 from ..collectives.errors import ShardTypeError
-from ..layout.mesh import Mesh
-from ..layout.placements import Replicate
-from ..layout.spec import ShardSpec, meta_of
-from . import ops
-from .ops import Block
 
-WAYS_OUT = "use to_local() for this replica's block, full_tensor() for the whole tensor, or to_dtensor()"
+F = TypeVar("F", bound=Callable[..., Any])
+Func = Callable[..., Any]  # the torch function that a rule is serving
+# Which plain tensors a rule takes as replicated, beside a module's own; see `operands.py`.
+Plain = Literal["none", "weights", "indices", "untouched"]
 
-_BINARY = {"add", "sub", "mul", "div", "true_divide", "pow", "maximum", "minimum"}
-_ACTIVATIONS = "relu relu6 leaky_relu gelu silu elu selu mish softplus sigmoid tanh hardtanh hardswish"
-_UNARY = {*_ACTIVATIONS.split(), "neg", "abs", "exp", "log", "sqrt", "rsqrt", "square"}
-_ALONG_A_DIM = {"softmax", "log_softmax"}
-_MATMULS = {"matmul", "mm", "__matmul__"}
-NAMES = _BINARY | _UNARY | _ALONG_A_DIM | _MATMULS
+# Rules that are made of other rules pass ShardTensors to torch's functions, whose annotations know only tensors.
+untyped_torch: Any = torch
 
+# Not to_local(): most functions of a block are not that block of the result.
+WAY_OUT = "call it on full_tensor(), which gives every replica the whole tensor"
 
-def unsupported(name: str) -> NoReturn:
-    """Raise the error that names the ways out."""
-    raise ShardTypeError(f"ShardTensor does not support {name}; {WAYS_OUT}")
-
-
-def replicated(tensor: Tensor, mesh: Mesh) -> Block:
-    """A plain tensor, taken as the whole on every member."""
-    return Block(tensor, ShardSpec(mesh, [Replicate()] * mesh.ndim, meta_of(tensor.shape, tensor.dtype)))
+_HOMES: dict[str, tuple[Any, ...]] = {
+    "": (torch, Tensor, torch.nn.functional),
+    "F": (torch.nn.functional,),
+    "Tensor": (Tensor,),
+    "torch": (torch,),
+    "autograd": (torch.autograd,),
+    "fft": (torch.fft,),
+    "linalg": (torch.linalg,),
+    "operator": (operator,),
+}
 
 
-def call(func: Callable[..., Tensor], name: str, *args: Any, **kwargs: Any) -> Block:
-    """`func`, which torch calls `name`, with blocks in place of its sharded arguments."""
-    if name in _MATMULS and len(args) == 2:
-        x, y = _operands(*args)
-        if not isinstance(x, Block) or not isinstance(y, Block):
-            raise ShardTypeError("matmul needs two ShardTensors; to scale by a number, use *")
-        return ops.matmul(x, y)
-    if kwargs.get("out") is not None or kwargs.get("inplace"):
-        unsupported(f"{name} in place")
-    if name in _BINARY and len(args) == 2:
-        a, b = _operands(*args)
-        return ops.elementwise(lambda x, y: func(x, y, **kwargs), (a, b), not kwargs and _is_linear(name, a, b))
-    if args and isinstance(args[0], Block):
-        x, *rest = args
-        if name in _ALONG_A_DIM:
-            dim: Any = rest[0] if rest else kwargs.get("dim")
-            return ops.along(lambda local: func(local, *rest, **kwargs), x, dim)
-        if name in _UNARY:
-            return ops.elementwise(lambda local: func(local, *rest, **kwargs), [x])
-    unsupported(f"torch's {name}")
+class Rule(NamedTuple):
+    """`serve(func, *args, **kwargs)` computes a function's result."""
+
+    serve: Callable[..., Any]
+    name: str  # as the table lists it
+    plain: Plain
+    traces: bool  # whether all replicas run one program, as on the IPU they must
+    changes: Func | None = None  # for a function that works in place, the one that does not
 
 
-def _operands(a: Any, b: Any) -> list[Any]:
-    mesh = (a if isinstance(a, Block) else b).spec.mesh
-    for value in (a, b):
-        if not isinstance(value, (Block, Number)) and not (isinstance(value, Tensor) and not value.ndim):
-            got = f"a plain tensor of shape {tuple(value.shape)}" if isinstance(value, Tensor) else repr(value)
-            raise ShardTypeError(
-                f"cannot combine a ShardTensor with {got}, which might be a block or the whole; say which with "
-                "ShardTensor.from_local(x, mesh, placements) or ps.shard_tensor(x, mesh, placements)"
-            )
-    return [replicated(value, mesh) if isinstance(value, Tensor) else value for value in (a, b)]
+RULES: dict[Any, Rule] = {}
 
 
-def _is_linear(name: str, a: Any, b: Any) -> bool:
-    if name in ("add", "sub"):
-        return isinstance(a, Block) and isinstance(b, Block)
-    factor = a if name == "mul" and isinstance(b, Block) else b
-    # Not for 0 or infinity, which would turn the terms of a Partial into NaN.
-    return name in ("mul", "div") and isinstance(factor, (int, float)) and 0 < abs(factor) < math.inf
+def rule(names: str, *, plain: Plain = "none", traces: bool = False, in_place: bool = False) -> Callable[[F], F]:
+    """Enter the functions `names` in the table; with `in_place`, also their forms that end in an underscore."""
+
+    def enter(serve: F) -> F:
+        for name in names.split():
+            prefix, _, attribute = name.rpartition(".")
+            for home in _HOMES[prefix]:
+                func = getattr(home, attribute, None)  # an older torch lacks some
+                if callable(func) and not isinstance(func, type):
+                    RULES[func] = Rule(serve, name, plain, traces)
+                    if in_place and hasattr(home, f"{attribute}_"):
+                        RULES[getattr(home, f"{attribute}_")] = Rule(serve, name, plain, traces, func)
+        return serve
+
+    return enter
+
+
+def unsupported(what: str) -> NoReturn:
+    """Raise the error that names the way out."""
+    raise ShardTypeError(f"ShardTensor does not support {what}; {WAY_OUT}")

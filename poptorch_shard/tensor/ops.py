@@ -17,7 +17,7 @@ from ..collectives.cuts import WIDER, Cut, check_dim
 from ..collectives.errors import MAX_DIMS, ShardTypeError, ShardValueError, check_length
 from ..collectives.membership import resolve
 from ..collectives.pairs import FAN_OUT
-from ..layout.mesh import Coordinate, cached_plan, exchange_over, is_running, refuse_outsider
+from ..layout.mesh import Coordinate, Mesh, cached_plan, exchange_over, is_running, refuse_outsider
 from ..layout.placements import Partial, Placement, Replicate, Shard, move
 from ..layout.spec import ShardSpec, axes_splitting, dtype_of, meta_of, placement_at, with_placements
 from ..sharded import kernel
@@ -47,14 +47,20 @@ def is_inexact(x: Tensor) -> bool:
     return x.is_floating_point() or x.is_complex()
 
 
-def _result(local: Tensor, spec: ShardSpec) -> Block:
+def replicated(tensor: Tensor, mesh: Mesh) -> Block:
+    """A plain tensor, taken as the whole on every member."""
+    return Block(tensor, ShardSpec(mesh, [Replicate()] * mesh.ndim, meta_of(tensor.shape, tensor.dtype)))
+
+
+def typed(local: Tensor, spec: ShardSpec) -> Block:
+    """A block, with its own dtype in the spec."""
     if local.dtype != dtype_of(spec):
         spec = spec.shallow_copy_with_tensor_meta(meta_of(spec.shape, local.dtype))
     return Block(local, spec)
 
 
 @eager
-def _unless_overflowing(result: Block, compute: Callable[..., Block], *operands: Any) -> Block:
+def unless_overflowing(result: Block, compute: Callable[..., Block], *operands: Any) -> Block:
     """A float16 `result`; or if it is a Partial with a term that is not finite, `compute(*operands)` in float32.
 
     The terms of [300, -300] @ [300, 300] overflow, but their sum is 0. Position 0 then holds that sum.
@@ -65,7 +71,7 @@ def _unless_overflowing(result: Block, compute: Callable[..., Block], *operands:
     if all(exchange_over(spec.mesh, bool(local.detach().isfinite().all()))):
         return result
     with torch.autocast(local.device.type, enabled=False):
-        wide = compute(*(_result(o.local.float(), o.spec) if isinstance(o, Block) else o for o in operands))
+        wide = compute(*(typed(o.local.float(), o.spec) if isinstance(o, Block) else o for o in operands))
     total = cast(wide, local.dtype)
     return Block(redistribute(total.local, total.spec, spec), spec)
 
@@ -113,7 +119,18 @@ def _prepare(
     return plan_moves(at, spec, with_placements(spec, placements)), entering
 
 
-def _broadcast(shapes: Sequence[Sequence[int]], whole: Sequence[ShardSpec]) -> tuple[list[int], list[list[Any]]]:
+def _plan_entering(at: Coordinate, spec: ShardSpec, target: ShardSpec, axes: tuple[int, ...]) -> list[Move]:
+    choices = [axis if axis in axes else None for axis in range(spec.mesh.ndim)]
+    moves, entering = _prepare(at, spec, list(target.placements), choices)
+    return moves + entering
+
+
+def enter(x: Block, target: ShardSpec, axes: tuple[int, ...]) -> Tensor:
+    """The block under `target`, for work that differs along the mesh `axes`."""
+    return run(x.local, *cached_plan(x.spec.mesh, _plan_entering, x.spec, target, axes))
+
+
+def broadcast(shapes: Sequence[Sequence[int]], whole: Sequence[ShardSpec]) -> tuple[list[int], list[list[Any]]]:
     """The broadcast shape, and for each operand its dims' labels: their places, counted from the end."""
     shape = []
     for dim in range(-max(map(len, shapes)), 0):
@@ -125,17 +142,8 @@ def _broadcast(shapes: Sequence[Sequence[int]], whole: Sequence[ShardSpec]) -> t
     return shape, [[d if each[d] == shape[d] else None for d in range(-len(each), 0)] for each in shapes]
 
 
-def _check_meshes(*specs: ShardSpec) -> None:
-    if any(spec.mesh != specs[0].mesh for spec in specs):
-        raise ShardValueError(
-            f"the operands are on different meshes, {specs[0].mesh} and {specs[-1].mesh}; "
-            "ps.shard_tensor(t, mesh, placements) copies one over, as a new leaf"
-        )
-
-
 def _plan_elementwise(at: Coordinate, linear: bool, *specs: ShardSpec) -> _Plan:
-    _check_meshes(*specs)
-    shape, labels = _broadcast([spec.shape for spec in specs], specs)
+    shape, labels = broadcast([spec.shape for spec in specs], specs)
     largest_first = sorted(zip(specs, labels), key=lambda pair: -math.prod(pair[0].shape))
     choices: list[Hashable | None] = []
     for axis in range(specs[0].mesh.ndim):
@@ -154,9 +162,9 @@ def elementwise(fn: Callable[..., Tensor], operands: Sequence[Any], linear: bool
     linear = linear and is_inexact(blocks[0].local) and blocks[0].local.dtype == blocks[-1].local.dtype
     plan, groups = cached_plan(blocks[0].spec.mesh, _plan_elementwise, linear, *(block.spec for block in blocks))
     local = (run(block.local, moves, groups) for block, moves in zip(blocks, plan.moves))
-    result = _result(fn(*(next(local) if isinstance(o, Block) else o for o in operands)), plan.result)
+    result = typed(fn(*(next(local) if isinstance(o, Block) else o for o in operands)), plan.result)
     if linear and result.local.dtype is torch.float16:
-        return _unless_overflowing(result, lambda *wide: elementwise(fn, wide, linear), *operands)
+        return unless_overflowing(result, lambda *wide: elementwise(fn, wide, linear), *operands)
     return result
 
 
@@ -174,12 +182,11 @@ def _matmul_choice(x: Hashable | None, y: Hashable | None, available: Labels, pr
 
 
 def _plan_matmul(at: Coordinate, x: ShardSpec, y: ShardSpec) -> _Plan:
-    _check_meshes(x, y)
     if not x.ndim or not y.ndim or x.shape[-1] != y.shape[-min(2, y.ndim)]:
         raise ShardValueError(
             f"cannot multiply shapes {tuple(x.shape)} and {tuple(y.shape)}: the inner dims must agree"
         )
-    batch, (x_labels, y_labels) = _broadcast([x.shape[:-2], y.shape[:-2]], (x, y))
+    batch, (x_labels, y_labels) = broadcast([x.shape[:-2], y.shape[:-2]], (x, y))
     rows, columns = x.shape[-2:-1], y.shape[-1:] if y.ndim > 1 else ()
     x_labels += ["m"] * len(rows) + ["k"]
     y_labels += ["k"] + ["n"] * len(columns)
@@ -210,12 +217,12 @@ def matmul(x: Block, y: Block) -> Block:
         raise ShardTypeError(f"cannot multiply {a.dtype} by {b.dtype}; cast one with .to(dtype)")
     left, right = run(a, plan.moves[0], groups), run(b, plan.moves[1], groups)
     if plan.last is None:
-        result = _result(kernel.matmul(left, right), plan.result)
+        result = typed(kernel.matmul(left, right), plan.result)
     else:
         axis, operand, cut = plan.last
-        result = _result(product(left, right, Schedule(groups[axis], operand, cut)), plan.result)
+        result = typed(product(left, right, Schedule(groups[axis], operand, cut)), plan.result)
     if a.dtype is torch.float16:
-        return _unless_overflowing(result, matmul, Block(a, x.spec), Block(b, y.spec))
+        return unless_overflowing(result, matmul, Block(a, x.spec), Block(b, y.spec))
     return result
 
 
@@ -230,14 +237,7 @@ def cast(x: Block, dtype: torch.dtype) -> Block:
     if dtype == x.local.dtype:
         return x
     local, spec = replicate(x, Placement.is_partial)
-    return _result(local.to(dtype), spec)
-
-
-def along(fn: Callable[[Tensor], Tensor], x: Block, dim: int) -> Block:
-    """`fn`, which keeps the shape but needs all of `dim`."""
-    dim = check_dim(dim, x.spec.shape)
-    local, spec = replicate(x, lambda placement: placement.is_partial() or placement.is_shard(dim))
-    return _result(fn(local), spec)
+    return typed(local.to(dtype), spec)
 
 
 def permute(x: Block, dims: Sequence[int]) -> Block:
@@ -276,5 +276,5 @@ def reduce(x: Block, dim: int | Sequence[int] | None, keepdim: bool, dtype: torc
     meta = meta_of([1 if d in dims else shape[d] for d in kept], local.dtype)
     result = Block(local, ShardSpec(spec.mesh, placements, meta))
     if local.dtype is torch.float16:
-        return _unless_overflowing(result, reduce, x, dims, keepdim, None, mean)
+        return unless_overflowing(result, reduce, x, dims, keepdim, None, mean)
     return result

@@ -4,32 +4,35 @@ from __future__ import annotations
 
 import math
 import operator
-import weakref
+from functools import partial
 from numbers import Number
-from typing import TYPE_CHECKING, Any, Callable, NoReturn, Sequence
+from typing import TYPE_CHECKING, Any, Callable, Iterator, NoReturn, Sequence
 
 import torch
 from torch import Tensor
 
 from ..collectives.compat import eager
 from ..collectives.cuts import check_dim
-from ..collectives.errors import ShardValueError
+from ..collectives.errors import ShardError, ShardTypeError, ShardValueError
 from ..collectives.functions import apply
-from ..collectives.pairs import FAN_OUT
+from ..collectives.pairs import FAN_OUT, Collective
+from ..collectives.runtime import is_tracing
 from ..layout.mesh import Mesh, as_mesh, is_outside, refuse_outsider
 from ..layout.placements import Placement, Replicate
 from ..layout.spec import ShardSpec, with_placements
-from . import dispatch, interop, ops
+from . import interop, ops
+from .compat_tensor import function_being_applied
+from .dispatch import RULES, WAY_OUT, Func, Plain, unsupported
 from .from_local import spec_of_local
+from .memory import Memory
+from .operands import check_replicated
 from .ops import Block
 from .partial_leaves import note_leaf
 from .redistribute import redistribute
 
 _Operator = Callable[["ShardTensor", Any], "ShardTensor"]
-
-
-def _refusing(name: str) -> Callable[..., NoReturn]:
-    return lambda *_, **__: dispatch.unsupported(name)
+_ALIASES = {"axis": "dim", "keepdims": "keepdim"}  # NumPy's names, which torch takes too
+_OUT_OF_PLACE = "write t = t + x in place of t += x, and likewise for other changes in place"
 
 
 def _of_item(convert: type) -> Callable[[ShardTensor], Any]:
@@ -40,13 +43,17 @@ def _shown(path: str, doc: str) -> Any:
     return property(operator.attrgetter(f"_block.{path}"), doc=doc)
 
 
-def _operators(func: Any, name: str) -> tuple[_Operator, _Operator, _Operator]:
+def _method(func: Any) -> Callable[..., Any]:
+    return lambda *args: call(func, *args)
+
+
+def _operators(func: Func) -> tuple[_Operator, _Operator, _Operator]:
     """The methods behind `t + x`, `x + t` and `t += x`, or their like."""
-    return (
-        lambda t, x: _call(func, name, t, x),
-        lambda t, x: _call(func, name, x, t),
-        lambda t, x: t._update(func, name, x),
-    )
+    return _method(func), lambda t, x: call(func, x, t), lambda t, x: t._update(func, x)
+
+
+def _equality(func: Func) -> Callable[[ShardTensor, object], Any]:
+    return lambda t, x: call(func, t, x) if isinstance(x, (ShardTensor, Tensor, Number)) else NotImplemented
 
 
 class ShardTensor:
@@ -61,14 +68,12 @@ class ShardTensor:
     [([1.0, 2.0], 3.0), ([6.0], 3.0)]
     """
 
-    __slots__ = ("__weakref__", "_aliases", "_block")
+    __slots__ = ("__weakref__", "_block", "_memory")
     __array_ufunc__ = None  # NumPy scalars then leave their operators to us
 
     def __init__(self, local: Tensor, spec: ShardSpec) -> None:
         self._block = Block(local, spec)
-        # The live ShardTensors over this memory, once there are two. None if a plain tensor, which we cannot follow,
-        # may share it too.
-        self._aliases: weakref.WeakSet[ShardTensor] | tuple[()] | None = None
+        self._memory: Memory | bool = True  # until there is an alias, only whether a plain tensor may share it
 
     @staticmethod
     @eager
@@ -103,6 +108,7 @@ class ShardTensor:
         If a block that is not split goes into work that differs along a mesh axis, give that axis
         `Partial()` in `grad_placements`, so that its gradient is summed.
         """
+        _refuse_function()
         local, spec = self._block
         self._lend()
         if local.requires_grad:
@@ -124,7 +130,7 @@ class ShardTensor:
         local, spec = self._block
         target = with_placements(spec, placements)
         moved = redistribute(local, spec, target)
-        return (self._alias if moved is local else fresh)(moved, target)
+        return self._derive(moved, target)
 
     def full_tensor(self) -> Tensor:
         """The whole tensor, replicated and differentiable. Replicas outside the mesh get an empty one."""
@@ -140,6 +146,16 @@ class ShardTensor:
     device: torch.device = _shown("local.device", "Where this replica's block is.")
     requires_grad: bool = _shown("local.requires_grad", "Whether autograd follows this tensor.")
     is_leaf: bool = _shown("local.is_leaf", "Whether `backward` stores a gradient here.")
+    grad_fn: Any = _shown("local.grad_fn", "The autograd node that made this replica's block.")
+    layout: torch.layout = _shown("local.layout", "Always `torch.strided`.")
+    is_cuda: bool = _shown("local.is_cuda", "Whether the block is on a GPU.")
+    is_cpu: bool = _shown("local.is_cpu", "Whether the block is on the CPU.")
+    is_meta: bool = _shown("local.is_meta", "Whether the block has no values.")
+    is_nested = is_sparse = is_quantized = False
+    data = property(lambda t: t.detach(), doc="As `detach()`.")
+    mT = property(lambda t: t.transpose(-2, -1), doc="The last two dims swapped.")
+    real = property(_method(torch.real), doc="The real parts.")
+    imag = property(_method(torch.imag), doc="The imaginary parts.")
 
     def size(self, dim: int | None = None) -> Any:
         """The whole tensor's shape, or its size along `dim`."""
@@ -149,7 +165,7 @@ class ShardTensor:
     def grad(self) -> ShardTensor | None:
         """The gradient, laid out like the tensor but with Replicate for Partial. Assign None to clear it."""
         grad = self._block.local.grad
-        return None if grad is None else ShardTensor(grad, self._gradient_spec())
+        return None if grad is None else self._from_gradient(grad)
 
     @grad.setter
     def grad(self, value: ShardTensor | None) -> None:
@@ -162,7 +178,11 @@ class ShardTensor:
         return self
 
     def backward(
-        self, gradient: ShardTensor | Tensor | None = None, retain_graph: bool | None = None, create_graph: bool = False
+        self,
+        gradient: ShardTensor | Tensor | None = None,
+        retain_graph: bool | None = None,
+        create_graph: bool = False,
+        inputs: Any = None,
     ) -> None:
         """As `Tensor.backward`. `gradient` is a ShardTensor in any layout, or the whole gradient."""
         refuse_outsider(self.mesh)
@@ -170,7 +190,9 @@ class ShardTensor:
         if gradient is None and math.prod(self.shape) != 1:
             raise ShardValueError(f"backward of shape {tuple(self.shape)} needs a gradient; pass one, or sum() first")
         upstream = torch.ones_like(local) if gradient is None else self._as_gradient(gradient)
-        local.backward(upstream, retain_graph, create_graph)
+        listed = [inputs] if isinstance(inputs, (Tensor, ShardTensor)) else inputs
+        blocks = listed and [each._block.local if isinstance(each, ShardTensor) else each for each in listed]
+        local.backward(upstream, retain_graph, create_graph, blocks)
 
     def item(self) -> Any:
         """The value of a tensor with one element, on every member."""
@@ -181,26 +203,45 @@ class ShardTensor:
 
     def detach(self) -> ShardTensor:
         """The same values, outside autograd."""
+        _refuse_function()
         return self._alias(self._block.local.detach(), self.spec)
 
     def to(self, *args: Any, **kwargs: Any) -> ShardTensor:
         """As `Tensor.to`: another dtype or device."""
-        dtype = self._block.local.new_empty(0).to(*args, **kwargs).dtype
+        _refuse_function()
+        args = tuple(arg._block.local if isinstance(arg, ShardTensor) else arg for arg in args)
+        dtype = self._block.local.new_empty(0).to(*args, **{**kwargs, "memory_format": torch.preserve_format}).dtype
         local, spec = ops.cast(self._block, dtype)
         local = local.to(*args, **kwargs)
-        return (self._alias if local is self._block.local else fresh)(local, spec)
+        return self._derive(local, spec)
 
     def sum(
-        self, dim: int | Sequence[int] | None = None, keepdim: bool = False, *, dtype: torch.dtype | None = None
+        self,
+        dim: int | Sequence[int] | None = None,
+        keepdim: bool = False,
+        *,
+        dtype: torch.dtype | None = None,
+        **aliases: Any,
     ) -> ShardTensor:
         """As `Tensor.sum`. Summing a split dim gives a Partial, without communication."""
-        return fresh(*ops.reduce(self._block, dim, keepdim, dtype, mean=False))
+        return self._reduce(False, dim, keepdim, dtype, **aliases)
 
     def mean(
-        self, dim: int | Sequence[int] | None = None, keepdim: bool = False, *, dtype: torch.dtype | None = None
+        self,
+        dim: int | Sequence[int] | None = None,
+        keepdim: bool = False,
+        *,
+        dtype: torch.dtype | None = None,
+        **aliases: Any,
     ) -> ShardTensor:
         """As `Tensor.mean`, also for uneven and empty blocks."""
-        return fresh(*ops.reduce(self._block, dim, keepdim, dtype, mean=True))
+        return self._reduce(True, dim, keepdim, dtype, **aliases)
+
+    def _reduce(
+        self, mean: bool, dim: Any, keepdim: bool, dtype: Any, axis: Any = None, keepdims: bool = False
+    ) -> ShardTensor:
+        _refuse_function()
+        return fresh(*ops.reduce(self._block, axis if dim is None else dim, keepdim or keepdims, dtype, mean))
 
     def transpose(self, dim0: int, dim1: int) -> ShardTensor:
         """Swap two dims, without communication."""
@@ -217,7 +258,8 @@ class ShardTensor:
         return with_placements(self.spec, [Replicate() if p.is_partial() else p for p in self.placements])
 
     def _as_gradient(self, gradient: ShardTensor | Tensor) -> Tensor:
-        local, spec = gradient._block if isinstance(gradient, ShardTensor) else dispatch.replicated(gradient, self.mesh)
+        """A gradient of the whole, as autograd holds it for this block."""
+        local, spec = gradient._block if isinstance(gradient, ShardTensor) else ops.replicated(gradient, self.mesh)
         if (spec.shape, spec.mesh) != (self.shape, self.mesh):
             raise ShardValueError(
                 f"a gradient needs the whole shape {tuple(self.shape)} on {self.mesh}, "
@@ -225,92 +267,142 @@ class ShardTensor:
             )
         if isinstance(gradient, ShardTensor):
             gradient._lend()  # it may become a `grad`
-        return redistribute(local, spec, with_placements(spec, self._gradient_spec().placements))
+        local = redistribute(local, spec, with_placements(spec, self._gradient_spec().placements))
+        return self._for_terms(FAN_OUT, local)
 
-    __add__, __radd__, __iadd__ = _operators(operator.add, "add")
-    __sub__, __rsub__, __isub__ = _operators(operator.sub, "sub")
-    __mul__, __rmul__, __imul__ = _operators(operator.mul, "mul")
-    __truediv__, __rtruediv__, __itruediv__ = _operators(operator.truediv, "div")
-    __pow__, __rpow__ = _operators(operator.pow, "pow")[:2]
-    __matmul__, __rmatmul__ = _operators(torch.matmul, "matmul")[:2]
+    def _from_gradient(self, local: Tensor) -> ShardTensor:
+        return ShardTensor(self._for_terms(Collective("from_partial", src=0), local), self._gradient_spec())
+
+    def _for_terms(self, alias: Collective, gradient: Tensor) -> Tensor:
+        """Every term of a Partial has the gradient of the whole. So that of this gradient is in terms again."""
+        for axis in self.spec.sums if gradient.requires_grad else ():
+            gradient = apply(alias, gradient, self.mesh.get_group(axis))
+        return gradient
+
+    __add__, __radd__, __iadd__ = _operators(operator.add)
+    __sub__, __rsub__, __isub__ = _operators(operator.sub)
+    __mul__, __rmul__, __imul__ = _operators(operator.mul)
+    __truediv__, __rtruediv__, __itruediv__ = _operators(operator.truediv)
+    __floordiv__, __rfloordiv__, __ifloordiv__ = _operators(operator.floordiv)
+    __mod__, __rmod__, __imod__ = _operators(operator.mod)
+    __and__, __rand__, __iand__ = _operators(operator.and_)
+    __or__, __ror__, __ior__ = _operators(operator.or_)
+    __xor__, __rxor__, __ixor__ = _operators(operator.xor)
+    __pow__, __rpow__ = _operators(operator.pow)[:2]
+    __matmul__, __rmatmul__ = _operators(torch.matmul)[:2]
+    __lt__, __le__, __gt__, __ge__ = map(_method, (operator.lt, operator.le, operator.gt, operator.ge))
+    __abs__, __pos__, __invert__ = map(_method, (torch.abs, operator.pos, operator.invert))
+    __getitem__, __setitem__ = map(_method, (Tensor.__getitem__, Tensor.__setitem__))
+    __eq__, __ne__ = map(_equality, (operator.eq, operator.ne))
+    __hash__ = object.__hash__
 
     def __neg__(self) -> ShardTensor:
         return self * -1
 
     def __ipow__(self, x: Any) -> ShardTensor:
         if self.requires_grad and self.is_leaf and torch.is_grad_enabled():
-            return _call(operator.pow, "pow", self, x)  # a new tensor, where torch would refuse
-        return self._update(operator.pow, "pow", x)
+            return self.__pow__(x)  # a new tensor, where torch would refuse
+        return self._update(operator.pow, x)
+
+    def __len__(self) -> int:
+        if not self.ndim:
+            raise ShardTypeError("a 0-d ShardTensor has no rows; to code that needs a torch.Tensor, pass full_tensor()")
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator[ShardTensor]:
+        if self.requires_grad and self.is_leaf:  # torch's clipping, for one, would take its rows for parameters
+            raise ShardTypeError("a ShardTensor leaf is no torch.Tensor, nor a list of them; for its rows use unbind()")
+        return (self[row] for row in range(len(self)))
+
+    def __contains__(self, value: Any) -> bool:
+        return bool((self == value).any())
+
+    def __array__(self, *_: object, **__: object) -> NoReturn:
+        unsupported("NumPy")
 
     @eager
-    def _update(self, func: Any, name: str, x: Any) -> ShardTensor:
-        """`self += x`, or its like."""
-        tracked = torch.is_grad_enabled() and (self.requires_grad or getattr(x, "requires_grad", False))
+    def _update(self, func: Func, *args: Any, **kwargs: Any) -> ShardTensor:
+        """Give this tensor the value of `func(self, ...)`, as `self += x` does."""
+        given = [self, *args, *kwargs.values()]
+        tracked = torch.is_grad_enabled() and any(getattr(each, "requires_grad", False) for each in given)
         if tracked and self.requires_grad and self.is_leaf:
             raise ShardValueError("a leaf that requires grad cannot change in place; update it under torch.no_grad()")
+        memory = self._memory
+        if isinstance(memory, Memory) and memory.has_twin:
+            raise ShardValueError(
+                "this tensor and another would share their memory in torch, but the view had to move data between "
+                f"replicas, so a change would reach only one; clone() the view, or {_OUT_OF_PLACE}"
+            )
         # Backward may need the old values. If no alias would notice, they keep their memory; else they are copied.
-        rebind = tracked and self._aliases is not None and len(self._aliases) <= 1
-        saved = tracked and not rebind and name not in ("add", "sub")
-        value = _call(func, name, *(map(_copy, (self, x)) if saved else (self, x)))
+        rebind = tracked and (memory.is_private if isinstance(memory, Memory) else not memory)
+        saved = tracked and not rebind and func not in (operator.add, operator.sub)
+        operands = [each.clone() if saved and isinstance(each, ShardTensor) else each for each in (self, *args)]
+        value = call(func, *operands, **kwargs)
         if value.shape != self.shape or not torch.can_cast(value.dtype, self.dtype):
-            if name == "pow":
-                return value
+            if func is operator.pow:
+                return value  # type: ignore[no-any-return]
             raise ShardValueError(
                 f"a result of {value.dtype} {tuple(value.shape)} does not fit in {self.dtype} {tuple(self.shape)}; "
-                "write t = t + x in place of t += x"
+                + _OUT_OF_PLACE
             )
         block = value.to(self.dtype).redistribute(self.placements)._block
         if rebind:
+            if not self.is_leaf and self._block.local.retains_grad:
+                block.local.retain_grad()
             self._block = block
             return self
         try:
             self._block.local.copy_(block.local)
         except RuntimeError as error:
             raise ShardValueError(
-                f"this tensor shares its memory with one that cannot change in place ({error}); "
-                "write t = t + x in place of t += x"
+                f"this tensor shares its memory with one that cannot change in place ({error}); {_OUT_OF_PLACE}"
             ) from error
         return self
 
+    def _shared(self) -> Memory:
+        if not isinstance(self._memory, Memory):
+            is_lent, self._memory = self._memory, Memory(self)
+            self._memory.is_lent = is_lent
+        return self._memory
+
     def _alias(self, local: Tensor, spec: ShardSpec) -> ShardTensor:
         alias = ShardTensor(local, spec)
-        if isinstance(self._aliases, tuple):
-            self._aliases = weakref.WeakSet([self])
-        if self._aliases is not None:
-            self._aliases.add(alias)
-        alias._aliases = self._aliases
+        alias._memory = self._shared()
+        alias._memory.holders.add(alias)
         return alias
+
+    def _derive(self, local: Tensor, spec: ShardSpec) -> ShardTensor:
+        """A result that is new, unless there was nothing to do."""
+        return (self._alias if local is self._block.local else fresh)(local, spec)
+
+    def _view(self, result: ShardTensor) -> ShardTensor:
+        """A result that torch would give as a view of this tensor."""
+        own, other = (t._block.local.untyped_storage() for t in (self, result))
+        if own.data_ptr() == other.data_ptr():
+            return self._alias(*result._block)
+        twin = fresh(*result._block)
+        twin._memory = Memory(twin, self._shared())
+        return twin
 
     def _lend(self) -> None:
         """Note that a plain tensor shares the memory from now on."""
-        for alias in self._aliases or (self,):
-            alias._aliases = None
+        if isinstance(self._memory, Memory):
+            self._memory.is_lent = True
+        else:
+            self._memory = True
 
     def __getstate__(self) -> tuple[None, dict[str, Block]]:
         self._lend()  # `copy.copy` makes an alias
         return None, {"_block": self._block}
 
     def __setstate__(self, state: tuple[None, dict[str, Block]]) -> None:
-        self._block, self._aliases = state[1]["_block"], None
+        self._block, self._memory = state[1]["_block"], True
         note_leaf(*self._block, certain=True)
 
     __bool__, __int__, __float__ = map(_of_item, (bool, int, float))
 
-    def __abs__(self) -> ShardTensor:
-        return _call(torch.abs, "abs", self)
-
     def __format__(self, spec: str) -> str:
         return format(self.item(), spec) if spec else str(self)
-
-    __getitem__, __setitem__, __len__, __array__ = map(_refusing, ("indexing", "indexing", "len()", "NumPy"))
-    __lt__ = __le__ = __gt__ = __ge__ = _refusing("comparisons")
-
-    def __eq__(self, other: object) -> bool:
-        if other is not self and isinstance(other, (ShardTensor, Tensor, Number)):
-            dispatch.unsupported("==")
-        return other is self
-
-    __hash__ = object.__hash__
 
     def __repr__(self) -> str:
         return f"ShardTensor({self.spec}, local={self._block.local!r})"
@@ -319,41 +411,89 @@ class ShardTensor:
     def __torch_function__(
         cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        name, options = getattr(func, "__name__", str(func)), dict(kwargs or {})
-        args += tuple(options.pop(key) for key in ("input", "other", "mat2", "exponent") if key in options)
-        if "axis" in options:
-            options["dim"] = options.pop("axis")
-        if name in ("sum", "mean", "transpose", "detach") and isinstance(args[0], ShardTensor):
-            return getattr(args[0], name)(*args[1:], **options)
-        return _linear(*args, **options) if name == "linear" else _call(func, name, *args, **options)
+        return call(func, *args, **(kwargs or {}))
 
-    if not TYPE_CHECKING:
+    if TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any: ...
+
+    else:
 
         def __getattr__(self, name):
-            if name in dispatch.NAMES and hasattr(Tensor, name):
-                return lambda *args, **kwargs: self.__torch_function__(getattr(Tensor, name), (), (self, *args), kwargs)
-            raise AttributeError(f"ShardTensor has no {name!r}; {dispatch.WAYS_OUT}")
+            func = getattr(Tensor, name, None)
+            if not name.startswith("_") and callable(func) and func in RULES:
+                return partial(call, func, self)
+            raise AttributeError(f"ShardTensor has no {name!r}; {WAY_OUT}")
 
 
 def fresh(local: Tensor, spec: ShardSpec) -> ShardTensor:
     """The ShardTensor of a block that nothing else holds."""
     tensor = ShardTensor(local, spec)
-    tensor._aliases = ()
+    tensor._memory = False
     return tensor
 
 
 @eager
-def _call(func: Any, name: str, *args: Any, **kwargs: Any) -> ShardTensor:
-    blocks = [value._block if isinstance(value, ShardTensor) else value for value in args]
-    return fresh(*dispatch.call(func, name, *blocks, **kwargs))
+def call(func: Func, /, *args: Any, **kwargs: Any) -> Any:
+    """A torch function of ShardTensors, by its rule."""
+    found = RULES.get(func)
+    if found is None:
+        unsupported(f"torch's {getattr(func, '__name__', func)}")
+    if not found.traces and is_tracing():
+        raise ShardError(
+            f"ShardTensor's {found.name} does not run on the IPU, where all replicas follow one program; {WAY_OUT}"
+        )
+    _refuse_function()
+    if kwargs:
+        kwargs = {_ALIASES.get(name, name): value for name, value in kwargs.items()}
+        args = (kwargs.pop("input"), *args) if "input" in kwargs else args
+        if kwargs.pop("out", None) is not None:
+            raise ShardTypeError(f"ShardTensor's {found.name} takes no out=; assign its result")
+    if found.changes is not None or kwargs.get("inplace"):
+        if not isinstance(args[0], ShardTensor):
+            raise ShardTypeError("a plain tensor cannot take a ShardTensor's values in place; pass their full_tensor()")
+        kwargs.pop("inplace", None)
+        return args[0]._update(found.changes or func, *args[1:], **kwargs)
+    if found.plain != "untouched":
+        values = _as_sharded([*args, *kwargs.values()], found.plain)
+        args, kwargs = tuple(values[: len(args)]), dict(zip(kwargs, values[len(args) :]))
+    return found.serve(func, *args, **kwargs)
 
 
-def _copy(x: Any) -> Any:
-    if isinstance(x, ShardTensor):
-        return fresh(x._block.local.clone(), x.spec)
-    return x.clone() if isinstance(x, Tensor) else x
+def _refuse_function() -> None:
+    """Raise in an `autograd.Function` that was given a ShardTensor. torch would leave it out of the graph."""
+    if torch.is_grad_enabled() or (applied := function_being_applied()) is None:
+        return
+    name, args = applied
+    unseen = [t for t in args if isinstance(t, ShardTensor) and not any(t._block.local is arg for arg in args)]
+    if unseen and any(getattr(arg, "requires_grad", False) for arg in args):
+        way_out = (
+            "pass use_reentrant=False"
+            if name == "CheckpointFunction"
+            else "apply it to full_tensor(), or if it works on each element by itself, to to_local()"
+        )
+        raise ShardTypeError(f"autograd cannot follow {name}, which would lose a ShardTensor's gradient; {way_out}")
 
 
-def _linear(x: Any, weight: Any, bias: Any = None) -> Any:
-    product = _call(torch.matmul, "matmul", x, weight.T)
-    return product if bias is None else product + bias
+def _as_sharded(values: list[Any], plain: Plain) -> list[Any]:
+    """A function's arguments, with all their tensors as ShardTensors on one mesh."""
+    flat = [each for value in values for each in (value if type(value) in (list, tuple) else (value,))]
+    meshes = [each.mesh for each in flat if isinstance(each, ShardTensor)]
+    for mesh in meshes:
+        if mesh is not meshes[0] and mesh != meshes[0]:
+            raise ShardValueError(
+                f"the operands are on different meshes, {meshes[0]} and {mesh}; "
+                "ps.shard_tensor(t, mesh, placements) copies one over, as a new leaf"
+            )
+    if not any(isinstance(each, Tensor) for each in flat):
+        return values
+
+    def convert(value: Any) -> Any:
+        if type(value) in (list, tuple):
+            return type(value)(map(convert, value))
+        if not isinstance(value, Tensor):
+            return value
+        check_replicated(value, meshes[0], "none" if value is values[0] else plain)
+        return ShardTensor(*ops.replicated(value, meshes[0]))
+
+    return list(map(convert, values))

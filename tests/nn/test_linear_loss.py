@@ -34,7 +34,7 @@ def derivatives(loss_of, tensors, upstream, directions):
 
 @pytest.mark.parametrize("smoothing", [0.0, 0.2])
 @pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
-@pytest.mark.parametrize("sizes", [(8, 8, 7), (1, 10, 2)], ids=str)
+@pytest.mark.parametrize("sizes", [(8, 8, 7), (1, 10, 2), (3, 0, 4)], ids=str)
 def test_values_and_two_derivatives(sizes, reduction, smoothing):
     *tensors, target = problem(sum(sizes))
     options = {"reduction": reduction, "label_smoothing": smoothing, "ignore_index": 2}
@@ -72,7 +72,8 @@ def test_on_every_back_end(backend, sizes):
         return [F.pad(rows, (0, 0, 0, (max(sizes) - len(rows)) * (backend == "double"))) for rows in x.split(sizes)]
 
     def fn(group, hidden, weight):
-        return ps.nn.linear_cross_entropy(hidden, weight, target, group, vocab_size=sum(sizes), reduction="none")
+        labels = target.to(hidden.device)
+        return ps.nn.linear_cross_entropy(hidden, weight, labels, group, vocab_size=sum(sizes), reduction="none")
 
     actual = differentiate(backend, fn, [[hidden, rows] for rows in shards(weight)], [upstream] * 3)
     assert_close(actual, [[loss.detach(), leaves[0].grad, rows] for rows in shards(leaves[1].grad)])
@@ -146,3 +147,19 @@ def test_bad_input(change, words):
             ps.nn.linear_cross_entropy(**{**good, **change}, replication_factor=group, vocab_size=6)
 
     run(body, 3)
+
+
+@pytest.mark.parametrize(("classes", "products"), [(3, 3), (6, 8)])
+def test_only_a_single_chunk_is_kept_for_backward(classes, products):
+    class Count(TorchDispatchMode):
+        seen = 0
+
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            self.seen += func is torch.ops.aten.mm.default
+            return func(*args, **kwargs or {})
+
+    hidden, weight, _, target = problem(classes)
+    with Count() as count:
+        leaves = hidden.requires_grad_(), weight.requires_grad_()
+        ps.nn.linear_cross_entropy(*leaves, target, 1, vocab_size=classes).backward()
+    assert count.seen == products

@@ -278,6 +278,7 @@ def test_through_poptorch(poptorch, case):
         vars(module).update({name: 0.0 for name in ("p", "dropout") if type(vars(module).get(name)) is float})
     if case == "gpt_oss":
         dense.set_experts_implementation("batched_mm")
+        dense.config.output_router_logits = False  # the routers' loss needs `histc`, which PopTorch lacks
     if case in ("falcon", "gpt_oss"):
         with pytest.raises(ps.ShardError, match="on the IPU, (experts|multi-query attention) must be split evenly"):
             ps.parallelize(dense, ps.Mesh([0, 1, 2], device_type="ipu"))

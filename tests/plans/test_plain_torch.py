@@ -158,7 +158,7 @@ def test_layers_that_cannot_be_split_stay_whole_with_a_warning():
 
 def test_a_layer_through_poptorch(poptorch):
     def loss(output):
-        return (output * X).mean()
+        return (output * X.to(output.device)).mean()
 
     dense = noisy(nn.TransformerEncoderLayer(12, 4, 7, dropout=0.0, batch_first=True))
     with pytest.raises(ps.ShardError, match="on the IPU, the 4 heads of nn.MultiheadAttention"):

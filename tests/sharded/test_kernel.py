@@ -13,7 +13,7 @@ import poptorch_shard as ps
 from poptorch_shard.collectives import compat
 from poptorch_shard.sharded import kernel
 
-needs_onednn = pytest.mark.skipif(compat.onednn_linear is None, reason="this torch has no oneDNN")
+needs_onednn = pytest.mark.skipif(compat.ONEDNN_LINEAR is None, reason="this torch has no oneDNN")
 
 
 @pytest.fixture

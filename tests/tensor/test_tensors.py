@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from harness import CPU_BACKENDS, IPUS, SLOW_GLOO, SLOW_SHM, differentiate, examples, run
 from hypothesis import given
 from hypothesis import strategies as st
+from rule_cases import spread
 from torch.testing import assert_close
 
 import poptorch_shard as ps
@@ -40,15 +41,6 @@ def layouts(draw, grid, shape):
         blocks[dim] = sizes
         placements.append(Shard(dim, sizes if uneven else None))
     return placements
-
-
-def spread(whole, mesh, placements):
-    """A leaf whose Partial terms are all non-zero, unlike those of shard_tensor."""
-    t = shard_tensor(whole, mesh, placements, src=None)
-    local = t.to_local().detach()
-    for axis in t.spec.sums:
-        local = local + (mesh.get_local_rank(axis) - (mesh.shape[axis] - 1) / 2)
-    return ShardTensor.from_local(local.requires_grad_(), mesh, placements, "chunk", whole.shape)
 
 
 def check(fn, grid, shapes, placements, backend="simulator"):
@@ -515,15 +507,12 @@ def of(use):
         (of(lambda t: t @ t.T.to(torch.float64)), "cast one"),
         (of(lambda t: t + torch.ones(2, 6)), "block or the whole"),
         (of(lambda t: torch.ones(2, 4) @ t), "block or the whole"),
-        (of(lambda t: torch.cat([t, t])), r"torch's cat.*to_local\(\).*full_tensor\(\).*to_dtensor\(\)"),
-        (of(lambda t: F.relu(t, inplace=True)), "in place"),
-        (of(lambda t: t[0]), "does not support indexing"),
+        (of(torch.linalg.svd), r"torch's linalg_svd; call it on full_tensor\(\), which gives[^(]*$"),
         (of(numpy.asarray), "does not support"),
         (
             lambda mesh, r: ShardTensor.from_local(torch.ones(1, requires_grad=r > 0), mesh, [Shard(0)] * 2),
             "requires grad",
         ),
-        (of(lambda t: t == 1), "does not support =="),
         (of(lambda t: t.item()), "one element"),
         (of(lambda t: t.backward()), "needs a gradient"),
         (of(lambda t: t.to_local([Replicate(), Replicate()])), "another shape"),

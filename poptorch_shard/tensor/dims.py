@@ -1,0 +1,253 @@
+"""What the rules are made of: how each dim is split, and ways to bring tensors into line.
+
+A (2, 7) tensor under [Replicate(), Shard(1)] on a 2 x 3 mesh has the dims
+
+    Dim(axes=(), sizes=(2,))   Dim(axes=(1,), sizes=(3, 3, 1))
+
+so a rule edits that list as it edits the local tensor, and `wrap`s the two. Every member must make the same autograd
+nodes, even for an empty block, or their backward passes would not meet.
+"""
+
+from __future__ import annotations
+
+import math
+from itertools import accumulate
+from typing import Any, Callable, Collection, Hashable, Iterable, NamedTuple, Sequence
+
+import torch
+from torch import Tensor
+
+from ..collectives.cuts import Shape, check_dim, with_extent
+from ..collectives.errors import MAX_DIMS, ShardValueError, check_length
+from ..layout.mesh import Mesh, everyone_in, refuse_outsider
+from ..layout.placements import Partial, Placement, Replicate, Shard, chunk_sizes
+from ..layout.spec import ShardSpec, axes_splitting, block_index, block_sizes, meta_of
+from . import ops
+from .ops import Labels
+from .redistribute import redistribute
+from .shard_tensor import ShardTensor, fresh
+
+Span = Sequence[int]  # a start and a stop
+
+
+class Dim(NamedTuple):
+    """The mesh axes that split a dim, outermost first, and the sizes of its blocks."""
+
+    axes: tuple[int, ...]
+    sizes: Shape
+
+    @property
+    def extent(self) -> int:
+        return sum(self.sizes)
+
+    @property
+    def spans(self) -> list[Span]:
+        return [(stop - size, stop) for size, stop in zip(self.sizes, accumulate(self.sizes))]
+
+    def place(self, mesh: Mesh) -> int:
+        """Which block is this replica's."""
+        return block_index(mesh, self.axes, mesh.get_coordinate() or ()) if self.axes else 0
+
+    def own(self, mesh: Mesh) -> Span:
+        """Where this replica's block lies."""
+        return self.spans[self.place(mesh)]
+
+    def size(self, mesh: Mesh) -> int:
+        """The size of this replica's block. A trace, which has no place, can ask if all are equal."""
+        return self.sizes[self.place(mesh) if len(set(self.sizes)) > 1 else 0]
+
+    def mapped(self, edge: Callable[[int], int], extent: int) -> Dim:
+        """A dim of `extent` on the same axes, in which the edges between blocks lie at `edge` of these."""
+        edges = [0, *(min(max(edge(stop), 0), extent) for _, stop in self.spans[:-1]), extent]
+        return Dim(self.axes, tuple(stop - start for start, stop in zip(edges, edges[1:])))
+
+
+def whole(extent: int) -> Dim:
+    """A dim that is not split."""
+    return Dim((), (extent,))
+
+
+def chunked(mesh: Mesh, axes: Iterable[int], extent: int) -> Dim:
+    """A dim that `axes` split in the default sizes."""
+    dim = whole(extent)
+    for axis in axes:
+        dim = Dim((*dim.axes, axis), tuple(n for size in dim.sizes for n in chunk_sizes(size, mesh.shape[axis])))
+    return dim
+
+
+def dims_of(t: ShardTensor) -> list[Dim]:
+    """How each dim of `t` is split."""
+    spec = t.spec
+    refuse_outsider(spec.mesh)
+    return [Dim(tuple(axes_splitting(spec, dim)), block_sizes(spec, dim)) for dim in range(spec.ndim)]
+
+
+def axes_of(dims: Iterable[Dim]) -> tuple[int, ...]:
+    """The mesh axes that split any of `dims`."""
+    return tuple(sorted(axis for dim in dims for axis in dim.axes))
+
+
+def listed_dims(dim: Any, t: ShardTensor) -> list[int]:
+    """The dims that a `dim` argument names: one, several, or for None all."""
+    given = check_length("dim", dim, MAX_DIMS) if isinstance(dim, Sequence) else () if dim is None else (dim,)
+    dims = [check_dim(each, t.shape or (1,)) for each in given] or list(range(t.ndim))
+    if len(set(dims)) < len(dims):
+        raise ShardValueError(f"dim={dim} names a dim twice")
+    return sorted(dims[: t.ndim])
+
+
+def local_of(t: ShardTensor) -> Tensor:
+    """As `to_local`, for code that keeps no alias."""
+    return t._block.local
+
+
+def spec_of(mesh: Mesh, dims: Sequence[Dim], dtype: torch.dtype, sums: Collection[int] = ()) -> ShardSpec:
+    """The spec with `dims`, in which the axes `sums` are Partial."""
+    placements: list[Placement] = [Partial() if axis in sums else Replicate() for axis in range(mesh.ndim)]
+    for index, (axes, sizes) in enumerate(dims):
+        for axis in reversed(axes):
+            placements[axis], members = Shard(index, sizes), mesh.shape[axis]
+            sizes = tuple(sum(sizes[i : i + members]) for i in range(0, len(sizes), members))
+    return ShardSpec(mesh, placements, meta_of([dim.extent for dim in dims], dtype))
+
+
+def wrap(local: Tensor, mesh: Mesh, dims: Sequence[Dim], sums: Collection[int] = ()) -> ShardTensor:
+    """The ShardTensor of a new block."""
+    return fresh(local, spec_of(mesh, dims, local.dtype, sums))
+
+
+def relaid(t: ShardTensor, dims: Sequence[Dim], sums: Collection[int] = ()) -> ShardTensor:
+    """`t` with other dims. It may share `t`'s memory, so it is no result yet."""
+    spec = spec_of(t.mesh, dims, t.dtype, sums)
+    return t if spec == t.spec else fresh(redistribute(local_of(t), t.spec, spec), spec)
+
+
+def entering(t: ShardTensor, axes: Collection[int], dims: Sequence[Dim] | None = None) -> Tensor:
+    """The block of `t` under `dims`, or all of it, for work that differs along the mesh `axes`."""
+    dims = list(map(whole, t.shape)) if dims is None else dims
+    return ops.enter(t._block, spec_of(t.mesh, dims, t.dtype), tuple(axes))
+
+
+def has_group(mesh: Mesh, axes: Collection[int]) -> bool:
+    """Whether the members that differ only along `axes` are one of the mesh's groups."""
+    members = math.prod(mesh.shape[axis] for axis in axes)
+    return len(axes) <= 1 or (members == mesh.size() and everyone_in(mesh) is not None)
+
+
+def _homes(t: ShardTensor, unsplit: Collection[int], grouped: Collection[int] = ()) -> list[int | None]:
+    """For each mesh axis, the dim that it is to split. One that must leave its dim takes the longest blocks."""
+    dims, mesh = dims_of(t), t.mesh
+    splitting = {index: list(dim.axes) for index, dim in enumerate(dims) if index not in unsplit}
+    homeless = list(axes_of(dims[index] for index in unsplit))
+    for index in grouped:
+        if not has_group(mesh, splitting[index]):
+            homeless += splitting[index][1:]
+            del splitting[index][1:]
+    for axis in homeless:
+        lengths = {
+            index: dims[index].extent / math.prod(mesh.shape[a] for a in axes)
+            for index, axes in splitting.items()
+            if index not in grouped or has_group(mesh, [*axes, axis])
+        }
+        if max(lengths.values(), default=0) > 1:
+            splitting[max(lengths, key=lengths.__getitem__)].append(axis)
+    return [next((index for index, axes in splitting.items() if axis in axes), None) for axis in range(mesh.ndim)]
+
+
+def split_by(t: ShardTensor, homes: Sequence[int | None]) -> list[Dim]:
+    """The dims of `t` if each mesh axis splits its dim in `homes`. A dim that keeps its axes keeps its sizes."""
+    wanted = [tuple(axis for axis, home in enumerate(homes) if home == index) for index in range(t.ndim)]
+    return [dim if dim.axes == axes else chunked(t.mesh, axes, dim.extent) for dim, axes in zip(dims_of(t), wanted)]
+
+
+def dims_without(t: ShardTensor, unsplit: Collection[int], grouped: Collection[int] = ()) -> list[Dim]:
+    """The dims that `settled` gives."""
+    return split_by(t, _homes(t, unsplit, grouped))
+
+
+def settled(
+    t: ShardTensor, unsplit: Collection[int] = (), grouped: Collection[int] = (), keep_sums: bool = False
+) -> ShardTensor:
+    """`t` with the dims `unsplit` whole, and each of `grouped` spread over one group. Only linear work may `keep_sums`.
+
+    Splits move to other dims, and are gathered only if there is none.
+    """
+    return relaid(t, dims_without(t, unsplit, grouped), t.spec.sums if keep_sums else ())
+
+
+def dims_by_label(operands: Sequence[tuple[ShardTensor, Labels]]) -> dict[Hashable, Dim]:
+    """One way to split each label of some tensors. The largest tensor that an axis splits decides for that axis."""
+    mesh, ranked = operands[0][0].mesh, sorted(operands, key=lambda operand: -math.prod(operand[0].shape))
+    choices: list[Hashable | None] = [None] * mesh.ndim
+    for t, labels in reversed(ranked):
+        homes = _homes(t, [index for index, label in enumerate(labels) if label is None])
+        choices = [choice if home is None else labels[home] for choice, home in zip(choices, homes)]
+    found: dict[Hashable, Dim] = {}
+    for t, labels in reversed(ranked):
+        for label, dim in zip(labels, dims_of(t)):
+            if label is None:
+                continue
+            axes = tuple(axis for axis, choice in enumerate(choices) if choice == label)
+            if found.setdefault(label, chunked(mesh, axes, dim.extent)).extent != dim.extent:
+                shapes = " and ".join(str(tuple(each.shape)) for each, _ in operands)
+                raise ShardValueError(f"shapes {shapes} do not fit together; these are the whole tensors' shapes")
+            if dim.axes == axes:
+                found[label] = dim
+    return found
+
+
+def aligned(*operands: tuple[ShardTensor, Labels]) -> tuple[list[Tensor], dict[Hashable, Dim]]:
+    """The blocks of labelled tensors, split alike along equal labels and whole where they have none; and those dims."""
+    found = dims_by_label(operands)
+    working = axes_of(found.values())
+    blocks = [
+        entering(t, working, [found.get(label) or whole(extent) for label, extent in zip(labels, t.shape)])
+        for t, labels in operands
+    ]
+    return blocks, found
+
+
+def labelled(fn: Callable[..., Any], result: Labels, *operands: tuple[ShardTensor | None, Labels]) -> Any:
+    """`fn` of the `aligned` blocks, as a tensor or several with the labels `result`. An operand may be None.
+
+    Where a label that the result lacks is split, the result is Partial.
+    """
+    given = [(t, labels) for t, labels in operands if t is not None]
+    mesh, (blocks, found) = given[0][0].mesh, aligned(*given)
+    # Many kernels refuse an empty dim, so a row of zeros stands in.
+    split = {label: dim for label, dim in found.items() if label in result and dim.axes}
+    empty = {label for label, dim in split.items() if not dim.size(mesh)}
+    for index, (_, labels) in enumerate(given):
+        for dim in (dim for dim, label in enumerate(labels) if label in empty):
+            blocks[index] = lengthened(blocks[index], dim, 1)
+    out = fn(*(None if t is None else blocks.pop(0) for t, _ in operands))
+
+    def finish(local: Tensor) -> ShardTensor:
+        local = cropped(local, {dim: (0, 0) for dim, label in enumerate(result) if label in empty})
+        dims = [found.get(label) or whole(extent) for label, extent in zip(result, local.shape)]
+        return wrap(local, mesh, dims, axes_of(dim for label, dim in found.items() if label not in result))
+
+    return each_of(finish, out)
+
+
+def cat(blocks: Sequence[Tensor], dim: int) -> Tensor:
+    """`torch.cat`, whose own backward would leave a tensor of shape (0,) out of the graph of second derivatives."""
+    return torch.cat(list(blocks), dim) if blocks[0].ndim > 1 else torch.cat([block[None] for block in blocks], 1)[0]
+
+
+def lengthened(local: Tensor, dim: int, extent: int) -> Tensor:
+    """`local`, with zeros after it along `dim` if it is shorter than `extent`."""
+    missing = extent - local.shape[dim]
+    return local if missing <= 0 else cat([local, local.new_zeros(with_extent(local.shape, dim, missing))], dim)
+
+
+def cropped(local: Tensor, crops: dict[int, tuple[int, int]]) -> Tensor:
+    """For each dim in `crops`, the rows with that start and length."""
+    for index, (start, length) in crops.items():
+        local = local if length == local.shape[index] else local.narrow(index, start, length)
+    return local
+
+
+def each_of(fn: Callable[[Any], Any], result: Any) -> Any:
+    """`fn` of a tensor, or of each in a tuple such as `(values, indices)`."""
+    return type(result)([fn(each) for each in result]) if isinstance(result, tuple) else fn(result)
