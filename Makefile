@@ -3,7 +3,7 @@ BIN := .venv/bin
 WORKERS ?= -n 2 --dist loadgroup
 FLOOR := $(CURDIR)/.venv-floor
 
-.PHONY: run test test-slow test-floor test-latest test-models test-families test-hosts test-packaging test-ipu lint bench
+.PHONY: run test test-slow test-floor test-latest test-models test-families test-context test-hosts test-packaging test-gpu test-ipu lint bench
 
 run: .venv/ready
 	$(BIN)/python examples/train_mlp.py $(ARGS)
@@ -30,6 +30,15 @@ test-models test-hosts test-packaging: test-%: .venv/ready
 # start anew. ARGS may name model types, or give --seconds.
 test-families: .venv/ready
 	$(BIN)/python tests/sweep_families.py $(ARGS)
+
+# Every causal language model of transformers on a context axis, against its dense form.
+test-context: .venv/ready
+	$(BIN)/python tests/sweep_context.py $(ARGS)
+
+# The tests that need CUDA, in one process, so that they share their replicas. One GPU is enough.
+test-gpu: .venv/ready
+	@$(BIN)/python -c "import sys, torch; torch.cuda.is_available() or sys.exit(f'torch {torch.__version__} sees no GPU; check nvidia-smi, and that .venv has a CUDA build of torch')"
+	$(BIN)/python -m pytest -m gpu -rfEs $(ARGS)
 
 # In the Poplar SDK's own environment, which has its own torch.
 test-ipu:

@@ -50,7 +50,8 @@ def main() -> None:
     options = poptorch.Options()
     options.useIpuModel(not poptorch.ipuHardwareIsAvailable(replicas))
     options.replicationFactor(replicas)
-    options.inputReplicaGrouping(replicas, poptorch.CommGroupType.Consecutive)  # all get the whole batch
+    # All get the whole batch. That holds only with one step in a call: no gradientAccumulation or deviceIterations.
+    options.inputReplicaGrouping(replicas, poptorch.CommGroupType.Consecutive)
     # With the default, a shard would get only 1/replicas of its gradient.
     options.Training.setMeanAccumulationAndReplicationReductionStrategy(poptorch.MeanReductionStrategy.Running)
 

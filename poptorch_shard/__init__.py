@@ -5,19 +5,21 @@ from .checkpoint.files import full_state_dict, save
 from .checkpoint.meta import materialize
 from .collectives.errors import ReplicaLostError, ReplicaMismatchError, ReplicaTimeoutError, ShardError
 from .collectives.launch.pool import ReplicaPool, run_replicas
+from .distances import distance_matrix
 from .hf.loading import load
 from .layout.mesh import Mesh
 from .layout.placements import Partial, Replicate, Shard
 from .layout.spec import ShardSpec, TensorMeta, compute_sharding_shapes_from_chunking_global_shape
 from .plans.describe import describe
 from .plans.parallelize import parallelize
+from .proxy import autograd_proxy
 from .tensor.scatter import shard_tensor
 from .tensor.shard_tensor import ShardTensor
 from .tensor.visualize import visualize
 from .training.gradients import clip_grad_norm_, reduce_gradients
 from .training.step import inference_model, training_model
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Mesh",
@@ -32,10 +34,12 @@ __all__ = [
     "ShardSpec",
     "ShardTensor",
     "TensorMeta",
+    "autograd_proxy",
     "clip_grad_norm_",
     "collectives",
     "compute_sharding_shapes_from_chunking_global_shape",
     "describe",
+    "distance_matrix",
     "full_state_dict",
     "hf",
     "inference_model",

@@ -25,8 +25,8 @@ def execute(page, capsys, downloading):
         if need == "needs torch 2.13" and torch.__version__ < "2.13":
             pytest.skip(need)
         if (need == "downloads a model") == downloading:
-            if need == "needs peft":
-                pytest.importorskip("peft")
+            if need in ("needs peft", "needs transformers"):
+                pytest.importorskip(need.split()[1])
             with poptorch_double() if need == "needs poptorch" else contextlib.nullcontext():
                 exec(compile(code, str(page), "exec"), scope)
             for name in re.findall(r"^def (test_\w+)", code, re.MULTILINE):

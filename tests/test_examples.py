@@ -33,6 +33,14 @@ def test_uneven_shards():
     assert "y = 2.00 x0 -3.00 x1 +0.50" in result.stdout and "45:60 | 3" in result.stdout, result.stderr
 
 
+def test_unet_field(tmp_path):
+    result = python("examples/unet_field.py", "--steps=8", f"--picture={tmp_path}/field.png")
+    rows = [tuple(map(float, row)) for row in re.findall(r"loss (\S+) sharded, (\S+) dense", result.stdout)]
+    assert len(rows) == 8, result.stderr
+    assert all(ours == pytest.approx(dense, abs=2e-5) for ours, dense in rows) and rows[-1][0] < rows[0][0] / 2
+    assert (tmp_path / "field.png").read_bytes().startswith(b"\x89PNG")
+
+
 @pytest.mark.parametrize("env", [DOUBLE, pytest.param(None, marks=SDK[0].marks)], ids=["double", "sdk"])
 def test_poptorch_training(env):
     if env is None:

@@ -47,8 +47,8 @@ def members(kind):
     if kind in INSTANCES:
         instance = INSTANCES[kind]()
         names.update(set(dir(instance)) - set(dir(torch.nn.Module()) if isinstance(instance, torch.nn.Module) else ()))
-        if kind is ps.ShardTensor:  # it forwards elementwise methods, which `dir` does not list
-            names.update(name for name in dir(torch.Tensor) if hasattr(instance, name))
+        if kind is ps.ShardTensor:  # it forwards its table's methods, which `dir` does not list
+            names |= {name for name in set(dir(torch.Tensor)) - names if hasattr(instance, name)}
     return sorted(name for name in names if not name.startswith("_"))
 
 

@@ -1,4 +1,4 @@
-"""Adds up the gradients of the data replicas, each times its share of the batch, in buckets."""
+"""Adds up the gradients along a data or context axis, each times its share, in buckets."""
 
 from __future__ import annotations
 
@@ -98,8 +98,11 @@ class Average:
         dense = set.union(*(own - set(theirs[3]) for own, theirs in zip(held, told)))
         for index in sorted(set.union(*held)):
             parameter = parameters[index]
-            if fsdp.is_fully_sharded(parameter):  # it holds its part of the plain mean
+            if fsdp.is_spread_over(parameter, group.ranks):  # it holds its part of the plain mean
                 rescale([parameter], share * group.size)
+                dense.discard(index)
+            elif fsdp.is_fully_sharded(parameter):  # over another axis
+                _sum_local_parts(parameter, share, group)
                 dense.discard(index)
             elif index not in dense:
                 own = parameter.grad * share if share and parameter.grad is not None else None
@@ -168,6 +171,15 @@ class Average:
     def _wait(self, leaving: int = 0) -> None:
         while len(self._in_flight) > leaving:
             self._in_flight.popleft()()
+
+
+@torch.no_grad()
+def _sum_local_parts(parameter: Tensor, share: float, group: ActiveGroup) -> None:
+    if parameter.grad is None:
+        parameter.grad = torch.zeros_like(parameter)
+    own = fsdp.local_part(parameter.grad)
+    term = own.to(WIDER.get(own.dtype, own.dtype))
+    own.copy_(apply(ALL_REDUCE, term * share if share else torch.zeros_like(term), group))
 
 
 def _sum_sparse(parameter: Tensor, grad: Tensor | None, group: ActiveGroup) -> Tensor:

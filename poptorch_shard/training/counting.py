@@ -24,6 +24,11 @@ from ..collectives.compat import compilable, is_compiling, starts_no_graph
 from ..nn.loss import on_loss
 
 _LOSSES = tuple(getattr(F, name) for name in ("cross_entropy", "nll_loss", "linear_cross_entropy") if hasattr(F, name))
+# These count every element, so only what their sum is then divided by can tell more than the rows do.
+_BY_ELEMENT = (
+    *(F.mse_loss, F.l1_loss, F.smooth_l1_loss, F.huber_loss, F.kl_div),
+    *(F.binary_cross_entropy, F.binary_cross_entropy_with_logits),
+)
 _SIGNATURES = {loss: inspect.signature(loss) for loss in _LOSSES}
 
 
@@ -82,7 +87,7 @@ class LossWatcher(TorchFunctionMode):
 
     @starts_no_graph
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if self._found or func in _LOSSES:
+        if self._found or func in _LOSSES or func in _BY_ELEMENT:
             return self._follow(func, args, kwargs or {})
         return func(*args, **(kwargs or {}))
 
@@ -93,6 +98,8 @@ class LossWatcher(TorchFunctionMode):
             call = _SIGNATURES[func].bind(*args, **kwargs)
             call.apply_defaults()
             self._note_loss(out, _count(call.arguments), call.arguments["reduction"] == "mean")
+        elif func in _BY_ELEMENT and kwargs.get("reduction") == "sum" and self.origin_of(args[0]) is None:
+            self._note_loss(out, args[0].numel(), False)
         elif isinstance(out, Tensor) and out.is_floating_point():
             origin = self._of_result(func, args, out)
             if origin is not None:

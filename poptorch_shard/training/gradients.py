@@ -8,26 +8,39 @@ import torch
 from torch import Tensor, nn
 
 from ..collectives.compat import multiply_each, norm_of_each
+from ..collectives.crossings import watch_crossings
 from ..collectives.cuts import WIDER
 from ..collectives.errors import ReplicaMismatchError, ShardError, ShardValueError
 from ..collectives.functions import apply
 from ..collectives.membership import resolve
-from ..collectives.pairs import ALL_REDUCE
+from ..collectives.pairs import ALL_REDUCE, MAXIMUM
+from ..collectives.runtime import current
 from ..layout.mesh import Axis, Mesh, as_mesh, axis_index
 from ..nn import fsdp
 from ..nn.record import device_of, record_of
 from .averaging import average as average
+from .equalising import equalise_gradients
 from .weighting import check_weight
 
 _LONGEST_SUM = 1 << 14  # elements
 
 
-def data_mesh(model: nn.Module, mesh: Mesh, data_axis: Axis | None) -> Mesh | None:
-    """The 1-D mesh over which the batch is split, if any. Every other axis must shard the model."""
+def data_mesh(model: nn.Module, mesh: Mesh, data_axis: Axis | None, context_axis: Axis | None = None) -> Mesh | None:
+    """The 1-D mesh over which the batch is split, if any. Every other axis must shard the model or the sequence."""
     lines = {axis: mesh[axis] for axis in range(mesh.ndim)}
+    context = None if context_axis is None else lines.pop(axis_index(mesh, context_axis))
     named = isinstance(data_axis, int) or data_axis in (mesh.names or ())
+    if named and axis_index(mesh, data_axis) not in lines:
+        raise ShardValueError(
+            f"context_axis={context_axis!r} is also the data axis of {mesh}; name another, or pass data_axis=None"
+        )
     data = lines.pop(axis_index(mesh, data_axis)) if named else None
     sharding = [set(line.ranks) for line in record_of(model).axes if line.size() > 1]
+    if context is not None and set(context.ranks) in sharding:
+        raise ShardValueError(
+            f"the model is sharded over the context axis {context_axis!r} of {mesh}; give the sequence an axis of its "
+            "own. A model on a mesh that has only that axis needs no ps.parallelize"
+        )
     if data is not None and set(data.ranks) in sharding:
         raise ShardValueError(
             f"the model is sharded over the data axis {data_axis!r} of {mesh}; rename the axis, or pass data_axis=None"
@@ -40,15 +53,21 @@ def data_mesh(model: nn.Module, mesh: Mesh, data_axis: Axis | None) -> Mesh | No
     if data is None and data_axis is not None and idle and (sharding or len(idle) > 1 or data_axis != "data"):
         raise ShardValueError(
             f"{mesh} has no axis {data_axis!r}, and nothing is sharded over its axis {idle[0]}; "
-            "pass that axis as data_axis=, or data_axis=None to repeat the batch along it"
+            "pass that axis as data_axis= or context_axis=, or data_axis=None to repeat the batch along it"
         )
     fsdp.reshard(model)
     for theirs in {p.device_mesh for p in model.parameters() if fsdp.is_fully_sharded(p)}:  # type: ignore[attr-defined]
         ranks = theirs.mesh.flatten().tolist()
-        if len(ranks) > 1 and (data is None or set(ranks) != set(data.ranks)):
+        if len(ranks) > 1 and set(ranks) not in [set(line.ranks) for line in (data, context) if line is not None]:
+            axes = f"the data axis {data_axis!r}"
+            ways = 'mesh.to_device_mesh()["data"]'
+            if context is not None:
+                axes += f" or the context axis {context_axis!r}"
+                ways = "one axis alone: " + " or ".join(
+                    f'mesh.to_device_mesh()["{axis}"]' for axis in [data_axis] * named + [context_axis]
+                )
             raise ShardValueError(
-                f"fully_shard has split the model over ranks {ranks}, which are not the data axis {data_axis!r} of "
-                f'{mesh}; give it mesh.to_device_mesh()["data"]'
+                f"fully_shard has split the model over ranks {ranks}, which are not {axes} of {mesh}; give it {ways}"
             )
     return data if data is not None and data.size() > 1 else None
 
@@ -58,10 +77,13 @@ def reduce_gradients(
 ) -> None:
     """Average the gradients over the data axis. Call it after `backward`, and before clipping.
 
+    It also removes any rounding by which a replicated weight's gradient differs along the tensor axis.
+
     Args:
         mesh: by default the one that the model was sharded on.
         weight: the count that this replica's loss is a mean over, such as its labels or its rows, if that
-            differs between the data replicas. It may be 0.
+            differs between the data replicas. It may be 0. Unequal weights are refused if backward has passed
+            gradients between the data replicas, as that of `ring_attention` does.
     """
     mesh = record_of(model).mesh if mesh is None else as_mesh(mesh)
     if mesh is None:
@@ -71,7 +93,11 @@ def reduce_gradients(
         mine: Any = None if weight is None else check_weight("weight", weight)
     except ShardError as error:
         mine = str(error)
-    weights = resolve(data).exchange(mine) if data else [mine]
+    if data is not None:  # a mesh has said so already if it calls the axis "data"
+        watch_crossings(current(), data.ranks)
+    crossings = resolve(data).crossings() if data else []
+    has_crossed = any(id(p) in each.parameters for each in crossings if each.parameters for p in model.parameters())
+    weights, crossed = map(list, zip(*resolve(data).exchange([mine, has_crossed]))) if data else ([mine], [False])
     if any(isinstance(each, str) for each in weights):
         raise ShardValueError(next(each for each in weights if isinstance(each, str)))
     if 0 < weights.count(None) < len(weights):
@@ -81,8 +107,18 @@ def reduce_gradients(
             f"fully_shard or DDP has averaged the gradients already, so the weights {weights} come too late; multiply "
             "the loss by its weight over the mean weight before backward, or use ps.training_model"
         )
+    if len(set(weights)) > 1 and any(crossed):
+        raise ShardValueError(
+            "backward has passed gradients between the data replicas, as ring_attention and other collectives do, so "
+            f"the weights {weights} come too late; run backward from `sum_loss * {len(weights)} / global_count`, "
+            f"where sum_loss is this replica's sum and global_count is {sum(weights):g}, and pass no weight. "
+            "Or use ps.training_model"
+        )
+    for each in crossings:
+        each.forget(model.parameters())
     if data is not None:
         average(model, data, 1 / len(weights) if mine is None else mine / (sum(weights) or 1))
+    equalise_gradients(model)
 
 
 def reduces_in_backward(model: nn.Module) -> bool:
@@ -120,6 +156,9 @@ def clip_grad_norm_(model: nn.Module, max_norm: float) -> Tensor:
         for group in groups:
             squares[groups] = apply(ALL_REDUCE, squares[groups], group)
     norm = torch.stack(list(squares.values())).sum().sqrt()
+    # Equal gradients need not have equal norms: CUDA's order of adding depends on their addresses.
+    for line in dict.fromkeys(spec.mesh for spec in specs.values()):
+        norm = apply(MAXIMUM, norm, line)
     scale = (max_norm / (norm + 1e-6)).clamp(max=1.0)
     if not scale.is_cpu or scale != 1:
         for place in {grad.device for grad in grads.values()}:

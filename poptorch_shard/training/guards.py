@@ -25,11 +25,14 @@ _Finding = Sequence[Any]  # whether it is an error, its kind, and its message
 
 
 class Guard:
-    """Compares the replicas along the data axis and the tensor axes, on the first calls and then now and then."""
+    """Compares the replicas along every axis, on the first calls and then now and then."""
 
-    def __init__(self, model: nn.Module, data: Mesh | None, local: bool, optimizer: Any = None) -> None:
-        self._model, self._data, self._local, self._optimizer = model, data, local, optimizer
-        self._lines = [line for line in (*record_of(model).axes, data) if line is not None and line.size() > 1]
+    def __init__(
+        self, model: nn.Module, data: Mesh | None, local: bool, optimizer: Any = None, context: Mesh | None = None
+    ) -> None:
+        self._model, self._data, self._local, self._optimizer, self._context = model, data, local, optimizer, context
+        lines = (*record_of(model).axes, data, context)
+        self._lines = [line for line in lines if line is not None and line.size() > 1]
         self._calls = 0
         self._warned: set[str] = set()
 
@@ -80,21 +83,27 @@ class Guard:
                     "The step takes its own part of one whole batch, and would drop the other samples. If each "
                     'data replica loads its own, as with a DistributedSampler, pass batch="local"'
                 )
+            elif line is self._context:
+                advice = (
+                    "Along the context axis all pass the same, whole sequences, and the step splits them. Give a "
+                    'sampler mesh["data"].rank, not the rank in the world'
+                )
             else:
                 advice = (
                     "They share one copy of the model, and so need the same samples. Give a sampler "
                     'mesh["data"].rank, not the rank in the world, and seed random augmentations alike'
                 )
             yield (
-                line is self._data or not _takes_split_input(self._model),
+                line is self._data or line is self._context or not _takes_split_input(self._model),
                 f"batch {line is self._data}",
                 problem + advice,
             )
             return
 
     def _compare_weights(self, line: Mesh, told: Sequence[dict[str, list[Any]]]) -> Iterator[_Finding]:
-        specs, known = record_of(self._model).specs, _known_replicated(self._model)
+        specs, known = record_of(self._model).specs, known_replicated(self._model)
         found: dict[str, _Finding] = {}
+        holds_copies = line is self._data or line is self._context
         for name, parameter in self._model.named_parameters():
             is_split = parameter in specs and specs[parameter].mesh == line
             first = told[0].get(name)
@@ -103,19 +112,20 @@ class Guard:
                     continue
                 who = f"replicas {line.ranks[0]} and {rank}"
                 if first[0] != theirs[0]:
-                    kind, is_error = "frozen", line is self._data or is_split or parameter in known
+                    kind, is_error = "frozen", holds_copies or is_split or parameter in known
                 elif is_split and first[2] == theirs[2] and len(set(first[2])) > 1:
                     kind, is_error = "equal", False
-                elif line is self._data and fsdp.is_fully_sharded(parameter):
+                elif holds_copies and fsdp.is_spread_over(parameter, line.ranks):
                     continue
                 elif not is_split and first[1] != theirs[1]:
-                    sure = line is self._data or parameter in known
+                    sure = holds_copies or parameter in known
                     # Later on it only warns: a GPU's rounding may differ between replicas, and must not end a run.
                     kind = "undeclared" if not sure else "drifted" if self._calls else "different"
                     is_error = kind == "different"
                 else:
                     continue
-                found.setdefault(f"{kind} {is_error}", (is_error, kind, _MESSAGES[kind].format(name=name, who=who)))
+                message = _MESSAGES[kind].format(name=name, who=who) + _example(first[2], theirs[2]) * is_error
+                found.setdefault(f"{kind} {is_error}", (is_error, kind, message))
         yield from found.values()
 
 
@@ -131,6 +141,11 @@ _MESSAGES = {
     "undeclared": "{name} differs between {who}. If it is a shard, say so with ps.nn.shard_parameter, or clipping and "
     "checkpoints will be wrong. If not, build the model after the same torch.manual_seed on all replicas",
 }
+
+
+def _example(first: list[float], theirs: list[float]) -> str:
+    """Two values that differ, if the first ones show any. They tell rounding from a fault."""
+    return next((f". One value is {a!r} and {b!r}" for a, b in zip(first, theirs) if a != b), "")
 
 
 def _describe(x: Tensor) -> str:
@@ -149,7 +164,7 @@ def _fingerprint(x: Tensor, with_values: bool) -> tuple[int, list[float]]:
     return int(real.view(ints).sum(dtype=ints)), real.flatten()[:16].tolist() if with_values else []
 
 
-def _known_replicated(model: nn.Module) -> set[Tensor]:
+def known_replicated(model: nn.Module) -> set[Tensor]:
     """The parameters that cannot be a user's own shards: those that `parallelize` left whole, and row biases."""
     return {
         parameter

@@ -3,43 +3,50 @@
 from __future__ import annotations
 
 import importlib
-import math
-import sys
 import warnings
-import weakref
+from contextlib import nullcontext
 from typing import Any, Callable
 
-import einops
 import torch
 from torch import Tensor, nn
 
-from ..collectives.compat import Dropout
-from ..collectives.errors import ShardError, ShardValueError
+from ..collectives.compat import COMPILED_PREFIX, BatchNorm, Dropout, is_compiled_in_place
+from ..collectives.compat_poptorch import group_weight, has_state_to_upload, steps_per_call
+from ..collectives.errors import ShardError, ShardTypeError, ShardValueError
+from ..collectives.ipu import tied_to
 from ..nn.record import record_of
 from ..nn.summing import summed_in_graph
-from ..plans.pretrained import IGNORED_LABEL, has_pretrained
-from .batches import Batch, map_tensors
+from ..plans.meta import refuse_meta
+from ..plans.pretrained import has_pretrained
+from .batches import Batch, leaves
+from .compat_ipu import note_step
+from .ipu_compiled import Compiled
+from .ipu_feed import Feed, Grid
+from .ipu_losses import Doubts, Form, OnDevice, TraceWatcher, report
+from .ipu_optimizers import check_supported, native, settings_of
+from .ipu_outputs import check_joinable
+from .ipu_state import check_state, note_state
+from .ipu_unseen import OWN_BACKWARD, code_left_out
+from .ipu_weights import Resident, classes_kept, residents_of, substituted
 from .settings import Setting, Update
 from .weighting import loss_of
-
-_executors: weakref.WeakKeyDictionary[nn.Module, weakref.WeakSet[_Executor]] = weakref.WeakKeyDictionary()
 
 
 def fetch_weights(model: nn.Module) -> None:
     """Bring the host's weights up to date with any training on the IPU."""
-    for executor in list(_executors.get(model, ())):
-        executor.fetch()
+    for resident in residents_of(model):
+        resident.fetch()
 
 
-def weights_changed(model: nn.Module, but: object = None) -> None:
+def weights_changed(model: nn.Module) -> None:
     """Have the IPU take the host's weights before its next call."""
-    for executor in _executors.get(model, ()):
-        executor.is_stale |= executor is not but
+    for resident in residents_of(model):
+        resident.is_behind = True
 
 
 def refuse_optimizer_state(model: nn.Module) -> None:
     """Raise if PopTorch runs `model`, and so holds its optimizer's state."""
-    if model in _executors or any(spec.mesh.device_type == "ipu" for spec in record_of(model).specs.values()):
+    if residents_of(model) or any(spec.mesh.device_type == "ipu" for spec in record_of(model).specs.values()):
         raise ShardValueError("PopTorch keeps the optimizer's state in its own form on the IPU; leave out optimizer")
 
 
@@ -54,161 +61,213 @@ def _poptorch() -> Any:
 
 
 class _Wrapper(nn.Module):
-    def __init__(self, model: nn.Module, finish: Callable[[Any], Any]) -> None:
-        super().__init__()
-        self.model, self.finish = model, finish
+    """What PopTorch traces: `run(model, tensors)`."""
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        with summed_in_graph(self.model):
-            return self.finish(self.model(*args, **kwargs))
+    def __init__(self, model: nn.Module, run: Callable[[nn.Module, tuple[Tensor, ...]], Any]) -> None:
+        super().__init__()
+        self.model, self.run = model, run
+
+    def forward(self, *tensors: Tensor) -> Any:
+        live = (*tensors, *(x for x in self.model.parameters() if x.is_floating_point()))
+        with tied_to(next((x for x in live if x.numel()), None)):
+            return self.run(self.model, tensors)
 
 
 class _Executor:
-    """The replica groupings, and the weights' way between host and device."""
+    """The options and replica groupings, which training and inference share."""
 
-    wrapped: Any
+    _resident: Resident
 
-    def __init__(self, setting: Setting) -> None:
-        model, mesh, data, local, loss_weight, options = setting
-        self.model, self.has_trained, self.is_stale, self._has_warned = model, False, False, False
-        if local or loss_weight is not None:
+    def __init__(self, setting: Setting, accumulation_steps: int = 1) -> None:
+        mesh, data, options = setting.mesh, setting.data, setting.options
+        self._model = setting.model
+        self._compiled: Compiled | None = None
+        self._said: set[str] = set()
+        if setting.local or setting.loss_weight is not None:
             raise ShardValueError(
                 'batch="local" and loss_weight are not supported on the IPU, where the host passes the whole batch '
                 "and PopTorch gives its parts equal weights; leave them out"
             )
-        poptorch, self.replicas = _poptorch(), mesh.size()
-        self.data_size = data.size() if data else 1
-        self.tensor_size = self.replicas // self.data_size
+        if setting.context is not None:
+            raise ShardValueError(
+                "context_axis is not supported on the IPU, where all replicas of a tensor axis get whole sequences; "
+                "leave it out, or split the sequence between the layers with sequence_dim="
+            )
+        if any(COMPILED_PREFIX in f"{path}." or is_compiled_in_place(m) for path, m in self._model.named_modules()):
+            raise ShardValueError(
+                "torch.compile is not supported on the IPU, where PopTorch compiles the model; pass the plain model"
+            )
+        poptorch, replicas = _poptorch(), mesh.size()
         wide = [mesh[axis] for axis in range(mesh.ndim) if mesh.shape[axis] > 1]
-        if mesh.ranks != tuple(range(self.replicas)) or len(wide) > 1 + bool(data):
+        if mesh.ranks != tuple(range(replicas)) or len(wide) > 1 + bool(data):
             raise ShardValueError(
                 f"PopTorch can group replicas only as one data axis and one tensor axis of ascending ranks, not as "
                 f"{mesh}; use Mesh.from_shape((data, tensor), ('data', 'tensor'), 'ipu')"
             )
-        self.tensor_is_inner = data is None or data is wide[0]
-        kinds = (poptorch.CommGroupType.Consecutive, poptorch.CommGroupType.Orthogonal)
-        self._same_input, self._same_weight = kinds if self.tensor_is_inner else kinds[::-1]
-        self.options = poptorch.Options() if options is None else options.clone()
-        if self.options.replication_factor not in (1, self.replicas):
+        if options is not None and not isinstance(options, poptorch.Options):
+            raise ShardTypeError(f"options must be a poptorch.Options or None, got {options!r:.60}")
+        self._options = poptorch.Options() if options is None else options.clone()
+        if self._options.replication_factor not in (1, replicas):
             raise ShardValueError(
-                f"the options' replicationFactor is {self.options.replication_factor}, but the mesh has "
-                f"{self.replicas} replicas; leave it out"
+                f"the options' replicationFactor is {self._options.replication_factor}, but the mesh has "
+                f"{replicas} replicas; leave it out"
             )
-        self.options.replicationFactor(self.replicas)
-        if self.tensor_size > 1:
-            self.options.inputReplicaGrouping(self.tensor_size, self._same_input)
-        self.options.outputMode(poptorch.OutputMode.All)
-
-    def fetch(self) -> None:
-        if self.has_trained:
-            self.has_trained = False
-            self.wrapped.copyWeightsToHost()
-            weights_changed(self.model, but=self)
-
-    def __del__(self) -> None:
-        if not sys.is_finalizing():  # or dropping the step would lose its training
-            self.fetch()
-
-    def _group_weights(self, wrapper: _Wrapper) -> None:
-        specs, one_per_group = record_of(wrapper).specs, _poptorch().VariableRetrievalMode.OnePerGroup
-        for name, parameter in wrapper.named_parameters():
+        self._options.replicationFactor(replicas)
+        self._options.inputReplicaGrouping(1, poptorch.CommGroupType.NoGrouping)
+        self._options.outputMode(poptorch.OutputMode.All)
+        self._options.Training.gradientAccumulation(accumulation_steps)
+        data_size = data.size() if data else 1
+        is_inner = data is None or data is wide[0]
+        self._grid = Grid(steps_per_call(self._options), data_size, replicas // data_size, is_inner)
+        self._feed = Feed(self._grid)
+        specs = record_of(self._model).specs
+        for name, parameter in self._model.named_parameters():
             if parameter in specs and specs[parameter].mesh.device_type != "ipu":
-                raise ShardValueError(f"{name[6:]} was sharded on a mesh without device_type='ipu'; use one mesh")
-            if parameter in specs and specs[parameter].stacked:
-                self.wrapped.per_replica_params[name] = (self._same_weight, self.data_size, one_per_group)
-        _executors.setdefault(self.model, weakref.WeakSet()).add(self)
+                raise ShardValueError(f"{name} was sharded on a mesh without device_type='ipu'; use one mesh")
 
-    def _check_parts(self, batch: Batch, steps: int) -> None:
-        parts = steps * self.data_size
-        over = f"{self.data_size} data replica(s) x {steps} accumulation step(s) and device iteration(s)"
+    @property
+    def wrapped(self) -> Any:
+        """PopTorch's executor."""
+        return self._resident.executor
+
+    def _prepare(self) -> None:
+        """What must be settled when PopTorch compiles, which is at the first call."""
+        refuse_meta(self._model)
+        kinds, specs = _poptorch().CommGroupType, record_of(self._model).specs
+        kind = kinds.Orthogonal if self._grid.tensor_is_inner else kinds.Consecutive
+        for name, parameter in self._model.named_parameters(prefix="model"):
+            if parameter in specs and specs[parameter].stacked:
+                group_weight(self.wrapped, name, kind, self._grid.data)
+
+    def _check_parts(self, batch: Batch) -> None:
+        steps, data = self._grid.steps, self._grid.data
+        parts, over = steps * data, f"{data} data replica(s) x {steps} accumulation step(s) and device iteration(s)"
         rows = batch.rows_to_split(over)
         if rows % parts or not rows:
             raise ShardValueError(
                 f"a batch of {rows} cannot be split equally over {over}, as the IPU needs; use a multiple of {parts}, "
                 "for instance with drop_last=True"
             )
-        for name, x in batch.named().items():
-            if isinstance(x, Tensor) and x.ndim and x.dtype in (torch.int32, torch.int64) and not self._has_warned:
-                self._has_warned = len({int((part == IGNORED_LABEL).sum()) for part in x.chunk(parts)}) > 1
-                if self._has_warned:
-                    warnings.warn(
-                        f"the parts of {name} have different numbers of ignored labels, but PopTorch gives them equal "
-                        "weights, so a mean over labels differs from the whole batch's. Pad the parts alike",
-                        stacklevel=4,
-                    )
 
-    def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any], steps: int) -> Any:
-        steps *= self.options.device_iterations
-        if steps * self.data_size > 1:
-            self._check_parts(Batch(args, kwargs), steps)
-        if not self.has_trained:
-            fetch_weights(self.model)
-        if self.is_stale and self.wrapped.isCompiled():
-            self.wrapped.copyWeightsToDevice()
-        self.is_stale = False
-        return self.wrapped(*args, **kwargs)
+    def _warn_once(self, message: str) -> None:
+        if message not in self._said:
+            self._said.add(message)
+            warnings.warn(message, stacklevel=3)
+
+    def _run(self, batch: Batch) -> Any:
+        if self._grid.steps * self._grid.data > 1:
+            self._check_parts(batch)
+        if self._compiled is None:
+            self._prepare()
+        else:
+            self._compiled.check()
+        output = self._resident.run(self._feed.send(batch, self.wrapped.isCompiled()))
+        self._compiled = self._compiled or Compiled(self._model)
+        return output
 
 
 class Training(_Executor):
-    """`poptorch.trainingModel`. Its executor is `.wrapped`."""
+    """`poptorch.trainingModel`."""
 
     grad_norm = None
 
     def __init__(self, setting: Setting, update: Update) -> None:
-        super().__init__(setting)
-        model, (optimizer, loss_fn, max_grad_norm, steps) = self.model, update
-        poptorch, training = _poptorch(), self.options.Training
-        self._refuse_unsupported(optimizer, max_grad_norm)
-        if training.gradient_accumulation not in (1, steps):
+        optimizer, loss_fn, max_grad_norm, steps = update
+        super().__init__(setting, steps)
+        poptorch, model, feed, training = _poptorch(), self._model, self._feed, self._options.Training
+        check_supported(poptorch, optimizer, max_grad_norm, self._grid.tensor > 1)
+        check_state(optimizer, has_state_to_upload(optimizer))
+        if setting.options is not None and (given := setting.options.Training.gradient_accumulation) not in (1, steps):
             raise ShardValueError(
-                f"the options' gradientAccumulation is {training.gradient_accumulation}; "
-                "pass that as accumulation_steps= instead"
+                f"the options' gradientAccumulation is {given}; pass that as accumulation_steps= instead"
             )
-        training.gradientAccumulation(steps)
         # The default divides every gradient by all replicas, which leaves a shard 1/T of its own.
         # A running mean divides by the replicas that share the weight.
         training.accumulationAndReplicationReductionType(poptorch.ReductionType.Mean)
         training.setMeanAccumulationAndReplicationReductionStrategy(poptorch.MeanReductionStrategy.Running)
-        first = has_pretrained(model)
-        wrapper = _Wrapper(model, lambda out: poptorch.identity_loss(loss_of(out, loss_fn, first), reduction="none"))
-        self.wrapped = poptorch.trainingModel(wrapper, self.options, optimizer)
-        self._optimizer, self._steps, self._settings = optimizer, steps, _settings(optimizer)
-        self._group_weights(wrapper)
+        self._optimizer, self._settings, first = optimizer, settings_of(optimizer), has_pretrained(model)
+        self._trained: dict[str, int | None] = {}
+        self._on_host: dict[str, Tensor] = {}
+        self._traced: dict[str, Any] = {}
+        self._parts = parts = self._grid.data * steps  # of one update
+        self._doubts = Doubts(parts)
+        trained, on_host, traced = self._trained, self._on_host, self._traced
+
+        def run(model: nn.Module, tensors: tuple[Tensor, ...]) -> Any:  # without `self`, which PopTorch would keep
+            # PopTorch trains all that gets a gradient, in the optimizer or not, and 3.3 forgets that a shard is frozen.
+            named, part = dict(model.named_parameters(remove_duplicate=False)), feed.part(tensors)
+            fixed = {name: x.detach() for name, x in named.items() if trained[name] is None}
+            mode = OnDevice({id(on_host[name]): x for name, x in {**named, **fixed}.items()})
+            watcher = TraceWatcher(part) if parts > 1 else None
+            with substituted(model, fixed), watcher or nullcontext(), mode:
+                with summed_in_graph(model):
+                    output = model(*part.args, **part.kwargs)
+                loss = loss_of(output, loss_fn, first)
+            form, counts = watcher.weigh(loss, output) if watcher else (Form(), [])
+            traced.update(form=form, has_hooks=mode.has_hooks)
+            # PopTorch takes the mean of the parts.
+            final = poptorch.identity_loss(loss * parts if form.is_whole else loss, reduction="none")
+            return (final, report(final, counts)) if watcher else (final,)
+
+        for resident in residents_of(model):
+            resident.step_aside()
+        with classes_kept(model):
+            executor = poptorch.trainingModel(_Wrapper(model, run), self._options, native(poptorch, optimizer))
+        self._resident = Resident(model, executor, native(poptorch, optimizer))
 
     def __call__(self, *args: Any, **kwargs: Any) -> Tensor:
-        if not self.wrapped.isCompiled():
-            self._refuse_dropout()
-        if _settings(self._optimizer) != self._settings:  # a scheduler has stepped
-            self.wrapped.setOptimizer(self._optimizer)
-            self._settings = _settings(self._optimizer)
+        if self.wrapped.isCompiled():
+            self._check_trained()
+        optimizer, batch, is_loaded = self._optimizer, Batch(args, kwargs), has_state_to_upload(self._optimizer)
+        check_state(optimizer, is_loaded)
+        for message in code_left_out(self._model, optimizer):
+            self._warn_once(message)
+        if is_loaded or settings_of(optimizer) != self._settings:  # a scheduler has stepped
+            native(_poptorch(), optimizer)
+            self._settings, self._resident.has_new_settings = settings_of(optimizer), True
         with torch.enable_grad():  # as on the other back ends
-            losses: Tensor = self._run(args, kwargs, self._steps)
-        self.has_trained = True
-        return losses.detach().float().mean()
+            losses, *told = self._run(batch)
+        note_step(optimizer)
+        note_state(optimizer, isinstance(optimizer, _poptorch().optim.Optimizer))
+        if self._traced["has_hooks"]:
+            self._warn_once(f"forward registers a gradient hook, {OWN_BACKWARD}")
+        if told:
+            self._doubts.check("the loss", self._traced["form"], self._grid.parts(told[0]), batch)
+        mean: Tensor = losses.detach().float().mean()
+        return mean
 
-    def _refuse_unsupported(self, optimizer: torch.optim.Optimizer, max_grad_norm: float | None) -> None:
-        clips = (getattr(optimizer, "max_grad_norm", None) or math.inf) < math.inf
-        if max_grad_norm is not None or (clips and self.tensor_size > 1):
-            raise ShardValueError(
-                "max_grad_norm is not supported on the IPU: PopTorch clips by each replica's own norm, so "
-                "replicated weights would drift. Without a tensor axis, give it to a poptorch.optim optimizer"
-            )
-        if getattr(optimizer, "use_combined_accum", False):
-            raise ShardValueError(
-                "use_combined_accum=True makes PopTorch divide a shard's gradient by all replicas; turn it off"
-            )
+    def _groups(self) -> dict[str, int | None]:
+        """For each name of a parameter, the optimizer's group that trains it, if any does."""
+        index = {id(x): i for i, group in enumerate(self._optimizer.param_groups) for x in group["params"]}
+        named = self._model.named_parameters(remove_duplicate=False)
+        return {name: index.get(id(x)) if x.requires_grad else None for name, x in named}
 
-    def _refuse_dropout(self) -> None:
-        for path, module in self.model.named_modules():
-            if isinstance(module, Dropout) and module.training and module.p and self.tensor_size > 1:
+    def _prepare(self) -> None:
+        super()._prepare()
+        self._trained.update(self._groups())
+        self._on_host.update(self._model.named_parameters(remove_duplicate=False))
+        if all(group is None for group in self._trained.values()):
+            raise ShardValueError("the optimizer has no parameter that requires grad, so there is nothing to train")
+        for path, module in self._model.named_modules():
+            if isinstance(module, Dropout) and module.training and module.p and self._grid.tensor > 1:
                 raise ShardValueError(
                     f"{path} is dropout with p={module.p}, which is not supported on an IPU tensor axis: PopTorch "
                     "gives every replica its own mask, so replicated weights would drift. Set p to 0"
                 )
+        norms = [path for path, m in self._model.named_modules() if isinstance(m, BatchNorm) and m.training]
+        if norms and self._parts > 1:
+            self._warn_once(
+                f"{norms[0]} takes its statistics from one part of the batch at a time, so the step differs from one "
+                "on the whole batch. To be exact, put it in eval mode, or use a norm that works row by row"
+            )
 
-
-def _settings(optimizer: torch.optim.Optimizer) -> list[dict[str, str]]:
-    return [{key: repr(value) for key, value in group.items() if key != "params"} for group in optimizer.param_groups]
+    def _check_trained(self) -> None:
+        for name, group in self._groups().items():
+            if group != self._trained.get(name):
+                raise ShardValueError(
+                    f"{name} was frozen, unfrozen or given to another group of the optimizer after this step's first "
+                    "call, when PopTorch compiled in what it trains; make a new optimizer and training_model"
+                )
 
 
 class Inference(_Executor):
@@ -216,18 +275,39 @@ class Inference(_Executor):
 
     def __init__(self, setting: Setting) -> None:
         super().__init__(setting)
-        # PopTorch joins outputs along dim 0. With a new dim there, scalars and batches stay distinct.
-        wrapper = _Wrapper(self.model, lambda out: map_tensors(lambda x, _: x.unsqueeze(0), out))
-        self.wrapped = _poptorch().inferenceModel(wrapper, self.options)
-        self._group_weights(wrapper)
+        self._forms: dict[str, Form] = {}  # of the output's scalars, by path
+        self._parts = parts = self._grid.steps * self._grid.data
+        self._doubts = Doubts(parts)
+        feed, forms = self._feed, self._forms
+
+        def run(model: nn.Module, tensors: tuple[Tensor, ...]) -> Any:
+            part = feed.part(tensors)
+            watcher = TraceWatcher(part) if parts > 1 else None
+            with watcher or nullcontext():
+                output = model(*part.args, **part.kwargs)
+            told = []
+            for path, x in leaves(output, "output").items():
+                if watcher and isinstance(x, Tensor) and not x.ndim and x.is_floating_point():
+                    forms[path], counts = watcher.weigh(x, output)
+                    told.append(report(x, counts))
+            return (*told, *feed.reply(output))
+
+        self._resident = Resident(self._model, _poptorch().inferenceModel(_Wrapper(self._model, run), self._options))
+
+    def _prepare(self) -> None:
+        super()._prepare()
+        self._forms.clear()  # of a first call that failed
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return map_tensors(self._once, self._run(args, kwargs, 1))
-
-    def _once(self, joined: Tensor, _: str) -> Tensor:
-        replicas = "data group" if self.tensor_is_inner else "group data"
-        pattern = f"(step {replicas}) ... -> group (step data) ..."
-        parts: Tensor = einops.rearrange(joined, pattern, data=self.data_size, group=self.tensor_size)[0]
-        if parts.ndim > 1:
-            return parts.flatten(0, 1)
-        return parts[0] if len(parts) == 1 else parts.sum() / len(parts)
+        batch = Batch(args, kwargs)
+        results = self._run(batch)
+        tensors = results[len(self._forms) :]
+        if self._parts > 1:
+            for path in check_joinable(self._feed.first_part(tensors), batch.count_rows("split") // self._parts):
+                self._warn_once(
+                    f"{path} is a plain value that the model made for one of {self._parts} parts of the batch, and is "
+                    "returned as it is. Unless it is a constant, return a tensor with the rows on dim 0"
+                )
+        for (path, form), told in zip(self._forms.items(), results):
+            self._doubts.check(path, form, self._grid.parts(told), batch)
+        return self._feed.receive(tensors, [path for path, form in self._forms.items() if form.is_whole])

@@ -12,7 +12,7 @@ from ..collectives.errors import ShardValueError
 from ..nn.record import record_of
 
 _NOT_ELEMENTWISE = ("adafactor", "lamb", "lars", "lbfgs", "muon", "novograd", "shampoo", "soap", "galore")
-_EXACT = "SGD, Adam, AdamW, RMSprop and Adagrad are exact"
+_EXACT = "SGD, Adam, AdamW and RMSprop are exact"  # as is Adagrad, which the IPU lacks
 
 
 def check_fit(model: nn.Module, optimizer: torch.optim.Optimizer) -> None:

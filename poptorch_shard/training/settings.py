@@ -19,6 +19,7 @@ class Setting(NamedTuple):
     local: bool  # whether each data replica passes only its own samples
     loss_weight: Callable[..., Any] | None
     options: Any  # PopTorch's
+    context: Mesh | None = None  # the line over which the sequence is split
 
 
 class Update(NamedTuple):

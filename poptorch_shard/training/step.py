@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from typing import Any, Callable, Protocol
 
 import torch
@@ -11,6 +12,8 @@ from ..collectives.errors import ShardTypeError, ShardValueError, check_count
 from ..layout.mesh import Axis, Mesh, as_mesh
 from ..nn.fsdp import reshard
 from ..nn.parameters import check_optimizer
+from ..nn.record import record_of
+from ..plans.pretrained import has_pretrained
 from . import host, ipu
 from .gradients import check_max_norm, data_mesh
 from .optimizers import check_fit
@@ -37,6 +40,7 @@ def training_model(
     options: Any = None,
     batch: str = "global",
     loss_weight: Callable[..., Any] | None = None,
+    context_axis: Axis | None = None,
 ) -> TrainingStep:
     """A function `step(*args, **kwargs)` that trains `model` on one batch and returns that batch's mean loss.
 
@@ -52,6 +56,8 @@ def training_model(
         batch: "global" if every replica passes the whole batch; "local" if each data replica passes its own.
         loss_weight: given one part's arguments, returns the count that its loss is a mean over. By default
             that is the labels that its cross-entropy counts, or else its rows.
+        context_axis: the mesh axis over which to split the sequence of a transformers model. All replicas along it
+            pass the same, whole sequences.
     """
     steps = check_count("accumulation_steps", accumulation_steps)
     if max_grad_norm is not None:
@@ -59,7 +65,7 @@ def training_model(
     reshard(model)
     check_optimizer(model, optimizer)
     check_fit(model, optimizer)
-    kind, setting = _set_up(model, mesh, data_axis, batch, loss_weight, options)
+    kind, setting = _set_up(model, mesh, data_axis, batch, loss_weight, options, context_axis)
     step: TrainingStep = kind.Training(setting, Update(optimizer, loss_fn, max_grad_norm, steps))
     return step
 
@@ -72,14 +78,16 @@ def inference_model(
     data_axis: Axis | None = "data",
     batch: str = "global",
     loss_weight: Callable[..., Any] | None = None,
+    context_axis: Axis | None = None,
 ) -> Callable[..., Any]:
     """A function that calls `model` in eval mode, without gradients, on one batch.
 
     Dim 0 of the arguments is split over the data axis. Every replica gets the whole batch's outputs: tensors
     are joined along dim 0, and scalars are weighted as `training_model` weights its loss. With
     `batch="local"`, each data replica passes its own samples and gets their rows, with the whole batch's scalars.
+    `context_axis` splits the sequence of a transformers model, whose outputs are whole again, but have no cache.
     """
-    kind, setting = _set_up(model, mesh, data_axis, batch, loss_weight, options)
+    kind, setting = _set_up(model, mesh, data_axis, batch, loss_weight, options, context_axis)
     run = kind.Inference(setting)
 
     def forward(*args: Any, **kwargs: Any) -> Any:
@@ -97,7 +105,13 @@ def inference_model(
 
 
 def _set_up(
-    model: nn.Module, mesh: Mesh, data_axis: Axis | None, batch: str, loss_weight: Any, options: Any
+    model: nn.Module,
+    mesh: Mesh,
+    data_axis: Axis | None,
+    batch: str,
+    loss_weight: Any,
+    options: Any,
+    context_axis: Axis | None,
 ) -> tuple[Any, Setting]:
     """The module whose `Training` and `Inference` run on this mesh, and their setting."""
     if batch not in ("global", "local"):
@@ -105,5 +119,21 @@ def _set_up(
     if loss_weight is not None and not callable(loss_weight):
         raise ShardTypeError(f"loss_weight must be a function of one part's arguments, got {loss_weight!r:.60}")
     mesh = as_mesh(mesh)
-    setting = Setting(model, mesh, data_mesh(model, mesh, data_axis), batch == "local", loss_weight, options)
+    data = data_mesh(model, mesh, data_axis, context_axis)
+    context = mesh[context_axis] if context_axis is not None and mesh[context_axis].size() > 1 else None
+    if context_axis is None and data_axis is not None:
+        _warn_of_idle_context(model, mesh, data)
+    setting = Setting(model, mesh, data, batch == "local", loss_weight, options, context)
     return ipu if mesh.device_type == "ipu" else host, setting
+
+
+def _warn_of_idle_context(model: nn.Module, mesh: Mesh, data: Mesh | None) -> None:
+    """Only a transformers model can have forgotten the axis. Another may use it by itself."""
+    if "context" in (mesh.names or ()) and mesh["context"].size() > 1 and has_pretrained(model):
+        used = [set(line.ranks) for line in (data, *record_of(model).axes) if line is not None]
+        if set(mesh["context"].ranks) not in used:
+            warnings.warn(
+                f'nothing is split over the axis "context" of {mesh}, so its replicas repeat the same work. To split '
+                'the sequence, pass context_axis="context"; if the axis has another use, rename it',
+                stacklevel=4,
+            )

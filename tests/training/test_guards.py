@@ -119,7 +119,8 @@ def initialised_late(group, seed):
 
 
 def test_initialising_after_parallelize():
-    raises_on_all(lambda g: initialised_late(g, g.rank)(X), 2, "2.bias is replicated, but differs between replicas 0")
+    words = r"2.bias is replicated, but differs between replicas 0.*One value is \S+ and \S+$"
+    raises_on_all(lambda g: initialised_late(g, g.rank)(X), 2, words)
 
     def body(group):
         step = initialised_late(group, 5)

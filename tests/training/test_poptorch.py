@@ -78,7 +78,7 @@ def test_what_poptorch_cannot_do_is_refused_by_name(poptorch, tmp_path):
     model = ps.parallelize(build(dtype=torch.float32, dropout=0.1), mesh, plan())
     optimizer = poptorch.optim.SGD(model.parameters(), lr=0.1)
     for call, words in [
-        (lambda: model(*batch(0)), "no replicas are running"),
+        (lambda: model(*batch(0)), "device_type='ipu'.*ps.inference_model"),
         (lambda: ps.training_model(model, optimizer, mesh, max_grad_norm=1.0), "max_grad_norm is not supported"),
         (lambda: ps.training_model(model, optimizer, mesh)(*batch(0)), "attention.dropout is dropout with p=0.1"),
         (lambda: ps.inference_model(model, mesh)(*batch(0, 3)), "a batch of 3"),

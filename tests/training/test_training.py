@@ -1,5 +1,7 @@
 """Steps and gradients on data x tensor meshes of hosts."""
 
+import math
+
 import pytest
 import torch
 from harness import run
@@ -9,7 +11,7 @@ from toy_model import VOCABULARY, batch, build, plan, train_dense
 
 import poptorch_shard as ps
 from poptorch_shard.collectives import record
-from poptorch_shard.training import averaging
+from poptorch_shard.training import averaging, gradients
 
 NAMES = ("data", "tensor")
 
@@ -79,6 +81,39 @@ def test_the_norm_counts_replicated_gradients_once():
         return ps.clip_grad_norm_(model, 6.5).item(), model["split"].grad.item(), model["whole"].grad.item()
 
     assert run(body, 2) == [pytest.approx((13, 1.5, 6)), pytest.approx((13, 2, 6))]
+
+
+def test_replicas_clip_alike_where_a_norms_rounding_depends_on_the_address(monkeypatch):
+    """As on CUDA. Uneven shards put a replicated gradient at different places in the data axis's buckets."""
+
+    def norm_of_each(tensors, _):
+        return [x.norm() * (1 + 1e-12 * (x.storage_offset() % 4)) for x in tensors]
+
+    def body(_):
+        mesh = ps.Mesh.from_shape((2, 3), NAMES)
+        model = ps.parallelize(build(), mesh, plan())
+        step = ps.training_model(model, adam(model), mesh, max_grad_norm=0.5)
+        step(*batch(0))
+        return step.grad_norm.item(), model.norm.bias.tolist(), model.norm.bias.grad.storage_offset() % 4
+
+    monkeypatch.setattr(gradients, "norm_of_each", norm_of_each)
+    norms, biases, offsets = zip(*run(body, 6))
+    dense = build()
+    dense(*batch(0))[1].backward()
+    assert len(set(offsets)) > 1 and norms == norms[:1] * 6 and biases == biases[:1] * 6
+    assert norms[0] == pytest.approx(nn.utils.clip_grad_norm_(dense.parameters(), 0.5).item(), rel=1e-10)
+
+
+@pytest.mark.parametrize("backend", ["simulator", "shm", "gloo"])
+@pytest.mark.parametrize("value", [math.inf, math.nan])
+def test_all_replicas_get_a_norm_that_overflowed_on_one(backend, value):
+    def body(group):
+        model = nn.ParameterDict({"split": nn.Parameter(torch.zeros(3)), "whole": nn.Parameter(torch.zeros(1))})
+        ps.nn.shard_parameter(model, "split", ps.Mesh([0, 1, 2]), ps.Shard(0))
+        model["split"].grad, model["whole"].grad = torch.ones(1), torch.tensor([value if group.rank == 1 else 1.0])
+        return ps.clip_grad_norm_(model, 1.0)
+
+    assert_close(run(body, 3, backend=backend), [torch.tensor(value)] * 3, equal_nan=True)
 
 
 class Branches(nn.Module):

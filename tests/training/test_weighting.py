@@ -268,3 +268,23 @@ def test_batch_norm_gets_one_warning():
 def test_bad_options(options, words):
     with pytest.raises(ps.ShardError, match=words):
         run(sharded_step, 2, F.cross_entropy, padded([1, 2]), (2, 1), 1, options)
+
+
+class Regression(nn.Linear):
+    def forward(self, x, mask, count=None):
+        y = super().forward(x)[..., 0] * mask
+        return F.mse_loss(y, mask, reduction="sum") / (mask.sum() if count is None else count)
+
+
+@pytest.mark.parametrize("count", [None, torch.tensor(13.0)], ids=["own count", "whole count"])
+def test_a_summed_loss_of_any_kind_is_followed_to_its_divisor(count):
+    x, labels = padded([6, 1, 4, 2, 0, 3])
+    model, batch = Regression(3, 1).double(), (x, (labels >= 0).double(), count)
+    loss = model(*batch)
+    expected = loss.detach(), model.weight - torch.autograd.grad(loss, model.weight)[0]
+
+    def body(_, model):
+        step = ps.training_model(model, torch.optim.SGD(model.parameters(), 1.0), ps.Mesh([0, 1, 2], ("data",)))
+        return step(*batch), model.weight
+
+    assert_close(run(body, 3, model), [expected] * 3)
