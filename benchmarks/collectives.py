@@ -57,7 +57,7 @@ def contenders(group: C.Group, op: str, size: int, device: str) -> dict[str, Con
         )
 
     found: dict[str, Contender | None] = {
-        "ours": matching(partial(ours, x, group, out=kept if size > SIZES[0] else None)),
+        "ours": matching(partial(ours, x, group, out=kept) if size > SIZES[0] else partial(ours, x, group)),
         **({"new": matching(partial(ours, x, group))} if size > SIZES[0] else {}),
         "nccl" if device == "cuda" else "gloo": matching(
             partial(theirs, *[out, x.flatten()][: 1 + (op != "all-reduce")]), out

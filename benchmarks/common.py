@@ -85,6 +85,22 @@ def table(results: Results, unit: str = "s") -> str:
     return "\n".join(f"| {' | '.join(map(str.ljust, row, widths))} |" for row in rows)
 
 
+def check_device(parser: argparse.ArgumentParser, device: str) -> None:
+    """Exit with a usage error if there is no such device."""
+    if device == "cuda" and not torch.cuda.is_available():
+        parser.error(f"--device cuda needs a GPU, and torch {torch.__version__} sees none")
+
+
+def gpu_replicas() -> int:
+    """The most GPUs that divide every size evenly, as DTensor needs."""
+    return max(count for count in (1, 2, 4, 8) if count <= torch.cuda.device_count())
+
+
+def dtype_on(device: str) -> torch.dtype:
+    """What models are trained in there."""
+    return torch.bfloat16 if device == "cuda" and torch.cuda.get_device_capability()[0] >= 8 else torch.float32
+
+
 def parse(description: str | None, devices: bool = False) -> argparse.Namespace:
     """The options of one benchmark."""
     parser = argparse.ArgumentParser(description=description)
@@ -92,19 +108,19 @@ def parse(description: str | None, devices: bool = False) -> argparse.Namespace:
     parser.add_argument("--json", type=Path, help="also write the results here")
     parser.add_argument("--only", default="", help="run just the rows whose name has this text")
     if devices:
-        parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"], help="cuda needs torchrun")
+        parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"], help="cuda runs a replica on each GPU")
     options = parser.parse_args()
-    if devices and options.device == "cuda" and not (torch.cuda.is_available() and "WORLD_SIZE" in os.environ):
-        parser.error("--device cuda needs a GPU for each replica, and torchrun")
+    check_device(parser, getattr(options, "device", "cpu"))
     os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)
     return options
 
 
 def launch(measure: Callable[[Any, argparse.Namespace], Results], options: argparse.Namespace) -> None:
-    """Measure on the replicas that a launcher has started, else on two new ones, and report."""
+    """Measure on the replicas that a launcher has started, else on the GPUs or two processes, and report."""
     if "WORLD_SIZE" not in os.environ:
-        report(ps.run_replicas(measure, 2, options, backend="shm")[0], options)
+        replicas, backend = (gpu_replicas(), "nccl") if getattr(options, "device", None) == "cuda" else (2, "shm")
+        report(ps.run_replicas(measure, replicas, options, backend=backend)[0], options)
         return
     results = measure(ps.collectives.world(), options)
     if ps.collectives.world().rank == 0:

@@ -2,7 +2,7 @@
 
 Every contender ends with the output and both gradients in the layouts that the name says. "bare" is the
 local product of the same size and its two gradients, on all replicas at once, with no communication and on the fastest
-kernel. "torch.mm" is that on torch's own.
+kernel. "torch.mm" is that on torch's own, which is the only one on a GPU. GPUs get larger shapes, in bfloat16.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ from typing import Any, Callable, Sequence
 
 import torch
 import torch.distributed as dist
-from common import ASLEEP, Contender, Results, launch, parse, race
+from common import ASLEEP, Contender, Results, dtype_on, launch, parse, race
 from torch import Tensor
 from tqdm import tqdm
 
@@ -23,7 +23,10 @@ import poptorch_shard as ps
 from poptorch_shard.sharded import kernel
 
 LAYOUTS = ["repcolcol", "colrowrep", "rowcolrow"]
-SHAPES = [(8, 768, 768), (512, 1024, 1024), (1024, 2048, 2048)]
+SHAPES = {
+    "cpu": [(8, 768, 768), (512, 1024, 1024), (1024, 2048, 2048)],
+    "cuda": [(8, 4096, 4096), (2048, 4096, 4096), (8192, 8192, 8192)],
+}
 DIMS = {"row": 0, "col": 1, "rep": None}
 
 
@@ -34,7 +37,8 @@ class Problem:
         self.group, self.layout, self.shape, self.device = group, layout, shape, device
         self.dims = [DIMS[layout[i : i + 3]] for i in (0, 3, 6)]
         (m, k, n), generator = shape, torch.Generator().manual_seed(0)
-        x, y, g = self.whole = [torch.randn(size, generator=generator).to(device) for size in ((m, k), (k, n), (m, n))]
+        sizes, self.dtype = ((m, k), (k, n), (m, n)), dtype_on(device)
+        x, y, g = self.whole = [torch.randn(size, generator=generator).to(device, self.dtype) for size in sizes]
         self.dense = [g @ y.T, x.T @ g, x @ y]
 
     def shards(self, tensors: Sequence[Tensor]) -> list[Tensor]:
@@ -42,7 +46,16 @@ class Problem:
         return [part.clone(memory_format=torch.contiguous_format) for part in parts]
 
     def check(self, results: Sequence[Tensor]) -> None:
-        torch.testing.assert_close(list(results), self.shards(self.dense), rtol=1e-4, atol=1e-3)
+        self.compare(list(results), self.shards(self.dense))
+
+    def compare(self, actual: Any, expected: Any) -> None:
+        if self.device == "cpu":
+            torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-3)
+        else:  # the terms of a sum round by themselves, so errors go by the usual size of an element
+            scale = max(self.shape) ** 0.5
+            torch.testing.assert_close(
+                actual, expected, rtol=0, atol=scale * (0.1 if self.dtype == torch.bfloat16 else 1e-4)
+            )
 
 
 def both_ways(matmul: Callable[[Any, Any], Any], x: Any, y: Any, g: Any) -> Callable[[], Sequence[Any]]:
@@ -64,10 +77,8 @@ def bare(problem: Problem, matmul: Callable[[Tensor, Tensor], Tensor] = kernel.m
     (m, k, n), size = problem.shape, problem.group.size
     strategy = ps.sharded.plan_matmul(problem.layout, m, k, n, size).strategy
     m, k, n = {"row @ rep": (m // size, k, n), "col @ row": (m, k // size, n), "rep @ col": (m, k, n // size)}[strategy]
-    x, y, g = (torch.randn(shape, device=problem.device) for shape in ((m, k), (k, n), (m, n)))
-    return Contender(
-        both_ways(matmul, x, y, g), lambda got: torch.testing.assert_close(got[2], x @ y, rtol=1e-4, atol=1e-3)
-    )
+    x, y, g = (torch.randn(shape, device=problem.device, dtype=problem.dtype) for shape in ((m, k), (k, n), (m, n)))
+    return Contender(both_ways(matmul, x, y, g), lambda got: problem.compare(got[2], x @ y))
 
 
 def shard_tensor(problem: Problem) -> Contender:
@@ -131,7 +142,7 @@ def gather_y(problem: Problem) -> Contender:
 
 def jitted(problem: Problem) -> Contender | None:
     """JAX drives all its devices from one process, so the other replicas sleep meanwhile."""
-    if problem.device != "cpu" or not importlib.util.find_spec("jax"):
+    if not importlib.util.find_spec("jax"):
         return None
     if problem.group.rank:
         return ASLEEP
@@ -156,17 +167,20 @@ def jitted(problem: Problem) -> Contender | None:
 
 
 def measure(group: ps.collectives.Group, options: argparse.Namespace) -> Results:
-    results = {}
-    work = [(layout, shape) for shape in SHAPES for layout in LAYOUTS if options.only in f"{layout} {shape[0]}x"]
+    results, shapes = {}, SHAPES[options.device]
+    work = [(layout, shape) for shape in shapes for layout in LAYOUTS if options.only in f"{layout} {shape[0]}x"]
     for layout, shape in tqdm(work, "matmuls", disable=group.rank > 0, leave=False):
-        makers = {"ours": ours, "bare": bare, "torch.mm": partial(bare, matmul=torch.matmul), "JAX": jitted}
+        makers = {"ours": ours, "bare": bare}
+        makers.update(
+            {"torch.mm": partial(bare, matmul=torch.matmul), "JAX": jitted} if options.device == "cpu" else {}
+        )
         makers.update({"DTensor": dtensor, "DTensor, compiled": partial(dtensor, compiled=True)})
         makers.update({"gather Y": gather_y} if layout == "rowcolrow" else {})
-        makers.update({"ShardTensor": shard_tensor} if shape == SHAPES[0] else {})
+        makers.update({"ShardTensor": shard_tensor} if shape == shapes[0] else {})
         problem = Problem(group, layout, shape, options.device)
         contenders = {name: make(problem) for name, make in makers.items()}
         results[f"{layout} {'x'.join(map(str, shape))}"] = race(
-            contenders, options.rounds * (1 if shape == SHAPES[-1] else 2)
+            contenders, options.rounds * (1 if shape == shapes[-1] else 2)
         )
     return results
 

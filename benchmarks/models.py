@@ -2,6 +2,8 @@
 
 "same kernel" is the dense model with our local kernel in its linear layers, so that sharding is credited only with the
 rest. The second replica sleeps while a dense model runs. Every training step ends with torch's fused AdamW.
+
+On GPUs there is a replica for each, and only the training step, of a larger Llama in bfloat16.
 """
 
 from __future__ import annotations
@@ -13,7 +15,7 @@ from typing import Any, Callable
 
 import torch
 import torch.nn.functional as F
-from common import ASLEEP, Contender, Results, launch, parse, race
+from common import ASLEEP, Contender, Results, dtype_on, launch, parse, race
 from torch import Tensor, nn
 from tqdm import tqdm
 
@@ -23,16 +25,19 @@ from poptorch_shard.sharded import kernel
 NEW_TOKENS, BATCH, LENGTH, VOCABULARY = 32, 4, 128, 8000
 WORK = [("Llama", "training step"), ("Llama", "token"), ("distilgpt2", "token")]
 LLAMA = {"hidden_size": 768, "intermediate_size": 2048, "num_hidden_layers": 4, "num_attention_heads": 12}
+GPU_LLAMA = {"hidden_size": 1024, "intermediate_size": 2816, "num_hidden_layers": 4, "num_attention_heads": 16}
+GPU_LENGTH, GPU_VOCABULARY = 1024, 32000
 
 
-def load(name: str) -> Any:
+def load(name: str, device: str = "cpu") -> Any:
     import transformers
 
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     if name == "Llama":
         torch.manual_seed(0)
-        return transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=VOCABULARY, **LLAMA))
+        sizes = {"vocab_size": VOCABULARY, **LLAMA} if device == "cpu" else {"vocab_size": GPU_VOCABULARY, **GPU_LLAMA}
+        return transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes)).to(device, dtype_on(device))
     model = transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2", dtype=torch.float32)
     for parameter in model.parameters():  # out of the mapped file, as the shards are
         parameter.data = parameter.data.clone()
@@ -111,13 +116,13 @@ def dtensor_trainer(model: Any, ids: Tensor, compiled: bool = False) -> Callable
     for block, columns, row in (("self_attn", "q k v", "o"), ("mlp", "gate up", "down")):
         plan.update({f"model.layers.*.{block}.{name}_proj": ColwiseParallel() for name in columns.split()})
         plan[f"model.layers.*.{block}.{row}_proj"] = RowwiseParallel()
-    parallelize_module(model, ps.Mesh.from_shape((-1,)).to_device_mesh(), plan)
+    parallelize_module(model, ps.Mesh.from_shape((-1,), device_type=ids.device.type).to_device_mesh(), plan)
     body, target = torch.compile(model.model) if compiled else model.model, F.pad(ids[:, 1:], (0, 1), value=-100)
 
     def backward() -> Tensor:
         logits = model.lm_head(body(ids, use_cache=False).last_hidden_state)
         with loss_parallel():
-            (loss := F.cross_entropy(logits.flatten(0, 1), target.flatten())).backward()
+            (loss := F.cross_entropy(logits.flatten(0, 1).float(), target.flatten())).backward()
         return loss.detach().full_tensor()
 
     return trainer(model, backward)
@@ -154,18 +159,35 @@ def contenders(group: ps.collectives.Group, name: str, work: str) -> dict[str, C
     return found
 
 
+def gpu_contenders(group: ps.collectives.Group) -> dict[str, Contender | None]:
+    ids = torch.randint(GPU_VOCABULARY, (BATCH, GPU_LENGTH), generator=torch.Generator().manual_seed(0)).to("cuda")
+    llama, mesh = partial(load, "Llama", "cuda"), ps.Mesh.from_shape((-1,))
+    check = partial(torch.testing.assert_close, expected=dense_trainer(llama(), ids)(), rtol=1e-3, atol=0)
+    found: dict[str, Contender | None] = {}
+    for suffix, compiled in (("", False), (", compiled", True)):
+        found[f"ours{suffix}"] = Contender(our_trainer(ps.parallelize(llama(), mesh), ids, compiled), check)
+        found[f"DTensor{suffix}"] = Contender(dtensor_trainer(llama(), ids, compiled), check)
+        found[f"dense, 1 GPU{suffix}"] = (
+            ASLEEP if group.rank else Contender(dense_trainer(llama(), ids, compiled), check)
+        )
+    return found
+
+
 def measure(group: ps.collectives.Group, options: argparse.Namespace) -> Results:
     results = {}
-    work = [(name, what) for name, what in WORK if options.only in f"{name} {what}"]
+    on_gpu = options.device == "cuda"
+    work = [(name, what) for name, what in (WORK[:1] if on_gpu else WORK) if options.only in f"{name} {what}"]
     for name, what in tqdm(work, "models", disable=group.rank > 0, leave=False):
         torch.compiler.reset()
-        times = race(contenders(group, name, what), max(3, options.rounds * 2 // 3))
+        times = race(
+            gpu_contenders(group) if on_gpu else contenders(group, name, what), max(3, options.rounds * 2 // 3)
+        )
         results[f"{name} {what}"] = {who: t and t / (NEW_TOKENS if what == "token" else 1) for who, t in times.items()}
     return results
 
 
 if __name__ == "__main__":
-    arguments = parse(__doc__)
+    arguments = parse(__doc__, devices=True)
     if importlib.util.find_spec("transformers") and torch.__version__ >= "2.13":
         launch(measure, arguments)
     else:

@@ -12,10 +12,12 @@ import tempfile
 from pathlib import Path
 
 import torch
-from common import Results
+from common import Results, check_device, gpu_replicas
 
 HERE = Path(__file__).parent
-NAMES = ["collectives", "matmuls", "memory", "models", "scaling"]
+USUAL = ["collectives", "matmuls", "models", "scaling"]
+NAMES = [*USUAL, "inputs", "memory"]  # these two add about 5 minutes
+ON_GPUS = ["matmuls", "models"]
 COLOURS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#555555", "#8c510a"]
 
 
@@ -51,22 +53,31 @@ def plot(panels: dict[str, Results], path: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=NAMES, default=NAMES)
+    parser.add_argument("--only", nargs="+", choices=NAMES, help=f"by default: {' '.join(USUAL)}")
+    parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"], help="cuda runs a replica on each GPU")
     parser.add_argument("--rounds", default="15")
     parser.add_argument("--out", type=Path, default=HERE / "results")
     options = parser.parse_args()
+    on_gpu = options.device == "cuda"
+    names = options.only or (ON_GPUS if on_gpu else USUAL)
+    if on_gpu and not set(names) <= set(ON_GPUS):
+        parser.error(f"--device cuda runs only {', '.join(ON_GPUS)}")
+    check_device(parser, options.device)
+    if on_gpu and gpu_replicas() == 1:
+        print("With one GPU nothing is transferred, so these figures show each library's overhead alone.")
     options.out.mkdir(parents=True, exist_ok=True)
     results = {}
     with tempfile.TemporaryDirectory() as scratch:
-        for name in options.only:
+        for name in names:
             print(f"\n{name}", flush=True)
             path = Path(scratch, name)
-            subprocess.run(
-                [sys.executable, HERE / f"{name}.py", "--rounds", options.rounds, "--json", path], check=True
-            )
+            flags = ["--rounds", options.rounds, "--json", path, *["--device=cuda"] * on_gpu]
+            subprocess.run([sys.executable, HERE / f"{name}.py", *flags], check=True)
             results[name] = json.loads(path.read_text()) if path.exists() else {}
     machine = {"platform": platform.platform(), "python": platform.python_version(), "torch": torch.__version__}
     machine["cpu"] = Path("/proc/cpuinfo").read_text().split("\n\n")[0].splitlines()  # the model, and its vector units
+    if on_gpu:
+        machine["gpus"] = [torch.cuda.get_device_name(index) for index in range(gpu_replicas())]
     (options.out / "results.json").write_text(json.dumps({"machine": machine, **results}, indent=1))
     panels = {name: results[name] for name in ("collectives", "matmuls", "models") if results.get(name)}
     if panels and importlib.util.find_spec("matplotlib"):
