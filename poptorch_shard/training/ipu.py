@@ -23,7 +23,7 @@ from .compat_ipu import note_step
 from .ipu_compiled import Compiled
 from .ipu_feed import Feed, Grid
 from .ipu_losses import Doubts, Form, OnDevice, TraceWatcher, report
-from .ipu_optimizers import check_supported, native, settings_of
+from .ipu_optimizers import check_supported, inexact_clipping, native, settings_of
 from .ipu_outputs import check_joinable
 from .ipu_state import check_state, note_state
 from .ipu_unseen import OWN_BACKWARD, code_left_out
@@ -117,6 +117,8 @@ class _Executor:
         self._options.outputMode(poptorch.OutputMode.All)
         self._options.Training.gradientAccumulation(accumulation_steps)
         data_size = data.size() if data else 1
+        if data_size == 1:  # all replicas get the same rows, but PopTorch cannot tell, and would refuse buffer updates
+            self._options.broadcastBuffers(False)
         is_inner = data is None or data is wide[0]
         self._grid = Grid(steps_per_call(self._options), data_size, replicas // data_size, is_inner)
         self._feed = Feed(self._grid)
@@ -220,7 +222,7 @@ class Training(_Executor):
             self._check_trained()
         optimizer, batch, is_loaded = self._optimizer, Batch(args, kwargs), has_state_to_upload(self._optimizer)
         check_state(optimizer, is_loaded)
-        for message in code_left_out(self._model, optimizer):
+        for message in (*code_left_out(self._model, optimizer), *inexact_clipping(optimizer)):
             self._warn_once(message)
         if is_loaded or settings_of(optimizer) != self._settings:  # a scheduler has stepped
             native(_poptorch(), optimizer)

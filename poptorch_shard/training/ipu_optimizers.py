@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import math
 import weakref
-from typing import Any
+from typing import Any, Iterator
 
 import torch
 from torch.optim import Optimizer
@@ -26,6 +26,10 @@ def _family(optimizer: Optimizer) -> str | None:
     return next((name for name in _SETTINGS if isinstance(optimizer, getattr(torch.optim, name))), None)
 
 
+def _clips(optimizer: Optimizer) -> bool:
+    return (getattr(optimizer, "max_grad_norm", None) or math.inf) < math.inf
+
+
 def check_supported(poptorch: Any, optimizer: Optimizer, max_grad_norm: float | None, has_tensor_axis: bool) -> None:
     """Refuse what PopTorch would reject, ignore or get wrong."""
     name, family = type(optimizer).__name__, _family(optimizer)
@@ -34,16 +38,26 @@ def check_supported(poptorch: Any, optimizer: Optimizer, max_grad_norm: float | 
     for key in ("maximize", "amsgrad", *("decoupled_weight_decay",) * (family == "Adam")):
         if any(group.get(key) for group in optimizer.param_groups):
             raise ShardValueError(f"{key}=True is not supported on the IPU, whose {name} lacks it; turn it off")
-    clips = (getattr(optimizer, "max_grad_norm", None) or math.inf) < math.inf
-    if max_grad_norm is not None or (clips and has_tensor_axis):
+    if max_grad_norm is not None or (_clips(optimizer) and has_tensor_axis):
         raise ShardValueError(
             "max_grad_norm is not supported on the IPU: PopTorch clips by each replica's own norm, so "
-            "replicated weights would drift. Without a tensor axis, give it to a poptorch.optim optimizer"
+            "replicated weights would drift. Without a tensor axis, give it to poptorch.optim.AdamW"
         )
     if getattr(optimizer, "use_combined_accum", False):
         raise ShardValueError(
             "use_combined_accum=True makes PopTorch divide a shard's gradient by all replicas; turn it off"
         )
+
+
+def inexact_clipping(optimizer: Optimizer) -> Iterator[str]:
+    """A warning for each setting that PopART may add to the gradient before it clips. AdamW adds its decay later."""
+    if _clips(optimizer) and _family(optimizer) != "AdamW":
+        for key in ("momentum", "weight_decay"):
+            if any(group.get(key) for group in optimizer.param_groups):
+                yield (
+                    f"this {type(optimizer).__name__} has max_grad_norm and {key}. PopTorch may add that term before "
+                    f"it clips, so the step can differ from one with torch's clipping. Leave {key} out, or use AdamW"
+                )
 
 
 def settings_of(optimizer: Optimizer) -> list[Any]:

@@ -203,7 +203,54 @@ def test_the_warning_about_lamb_advises_only_what_the_ipu_has(poptorch):
         ps.training_model(model, poptorch.optim.LAMB(model.parameters()), mesh)
 
 
+@pytest.mark.parametrize(("name", "settings"), [("SGD", {}), ("Adam", {}), ("AdamW", {"weight_decay": 0.1})])
+@pytest.mark.filterwarnings("error:.*max_grad_norm")
+def test_poptorchs_own_clipping_matches_dense_where_it_is_advised(ipu, name, settings):
+    (poptorch, options), dense = ipu, Mlp()
+    model, mesh = copy.deepcopy(dense), ps.Mesh.from_shape((2, 1), NAMES, "ipu")
+    reference = getattr(torch.optim, name)(dense.parameters(), 0.01, **settings)
+
+    @reference.register_step_pre_hook
+    def clip(*_):
+        assert nn.utils.clip_grad_norm_(dense.parameters(), 0.05) > 0.05
+
+    optimizer = getattr(poptorch.optim, name)(model.parameters(), 0.01, max_grad_norm=0.05, **settings)
+    train(ps.training_model(model, optimizer, mesh, loss_fn=loss_fn, options=options), dense, reference, 3)
+
+
+@pytest.mark.parametrize(("name", "key"), [("SGD", "momentum"), ("SGD", "weight_decay"), ("Adam", "weight_decay")])
+@pytest.mark.filterwarnings("error:.*max_grad_norm")
+def test_clipping_that_is_not_of_the_gradient_warns(poptorch, name, key):
+    model, mesh = Mlp(), ps.Mesh.from_shape((2, 1), NAMES, "ipu")
+    optimizer = getattr(poptorch.optim, name)(model.parameters(), 0.01, max_grad_norm=0.05, **{key: 0.5})
+    with pytest.raises(UserWarning, match=f"{name} has max_grad_norm and {key}.*use AdamW"):
+        ps.training_model(model, optimizer, mesh, loss_fn=loss_fn)(torch.randn(4, 4))
+
+
 # Weights and IPUs
+
+
+class Tracking(Mlp):
+    def forward(self, x):
+        self.offset.mul_(0.9).add_(x.mean())
+        return super().forward(x)
+
+
+def test_forward_may_change_a_buffer_in_place_on_a_tensor_axis(ipu):
+    (poptorch, options), (dense, model, mesh) = ipu, pair(kind=Tracking)
+    optimizer = poptorch.optim.SGD(model.parameters(), lr=0.1)
+    step = ps.training_model(model, optimizer, mesh, loss_fn=loss_fn, options=options)
+    train(step, dense, torch.optim.SGD(dense.parameters(), lr=0.1), 3)
+    assert_close(ps.full_state_dict(model), dense.state_dict())
+
+
+def test_data_replicas_keep_buffers_of_their_own_only_if_asked(ipu):
+    (poptorch, options), (dense, model, mesh) = ipu, pair((2, 2), kind=Tracking)
+    x = torch.randn(4, 4)
+    with pytest.raises(poptorch.Error, match=r"broadcastBuffers\(False\)"):
+        ps.inference_model(model, mesh, options=options)(x)
+    forward = ps.inference_model(model, mesh, options=options.broadcastBuffers(False))
+    assert_close(forward(x), torch.cat([copy.deepcopy(dense)(part) for part in x.chunk(2)]))
 
 
 @pytest.mark.parametrize("library", ["torch", "poptorch"])

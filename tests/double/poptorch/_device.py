@@ -94,6 +94,9 @@ class Device:
             {key: g[key] for key in optim.SETTINGS[kind]} for g in (optimizer.defaults, *optimizer.param_groups)
         ]
         self.max_grad_norm = getattr(optimizer, "max_grad_norm", math.inf)
+        is_mixed = any(g.get("momentum") or g["weight_decay"] for g in settings) and kind is not torch.optim.AdamW
+        if self.max_grad_norm != math.inf and is_mixed:
+            raise NotImplementedError("the double does not model clipping after momentum or decay has been added")
         previous, self.optimizers = self.optimizers, []
         for replica, weights in enumerate(self.weights):
             members = ([weights[name] for name in names] for names in (left_out, *self.groups))
@@ -155,8 +158,12 @@ class Device:
 
     def _step(self, replica, link, args, kwargs):
         trace, weights = Trace(replica, link), self.weights[replica]
+        versions = _versions(weights)
         with torch.set_grad_enabled(self.grad_enabled):
             output = trace.run(self.models[replica], args, kwargs)
+        inputs_differ = self.options.input_group_size < self.total
+        if inputs_differ and self.options.broadcast_buffers and _versions(weights) != versions:
+            raise Error("a buffer changed in place cannot be broadcast; see Options.broadcastBuffers(False)")
         link.exchange(replica, "the end of forward")
         if self.training:
             # A loss that no output depends on is dead code, and is removed before losses are counted.
@@ -194,6 +201,11 @@ class Device:
 
 def _by_name(model):
     return {**dict(model.named_parameters()), **dict(model.named_buffers())}
+
+
+def _versions(weights):
+    """Counts of the writes in place. Other than floats, a weight is a constant of the program."""
+    return [weight._version for weight in weights.values() if weight.is_floating_point()]
 
 
 def _returned(steps, mode):

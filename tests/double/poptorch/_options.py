@@ -37,6 +37,7 @@ class _Training(_Settings):
 class Options(_Settings):
     replication_factor = input_group_size = device_iterations = 1
     input_cgt = CommGroupType.Consecutive
+    broadcast_buffers = True
     output_mode = OutputMode.Default.value  # a plain int, so `is` never matches a member
 
     def __init__(self):
@@ -48,6 +49,9 @@ class Options(_Settings):
 
     def deviceIterations(self, device_iterations):
         return self._set(device_iterations=device_iterations)
+
+    def broadcastBuffers(self, broadcast_buffers=True):
+        return self._set(broadcast_buffers=broadcast_buffers)
 
     def exists(self, option):
         return hasattr(self, option)

@@ -7,6 +7,8 @@ import torch
 
 class Optimizer:
     def __init__(self, params, *args, loss_scaling=None, accum_type=None, max_grad_norm=None, **settings):
+        if max_grad_norm is not None and isinstance(self, torch.optim.RMSprop):
+            raise TypeError("RMSprop takes no max_grad_norm")
         super().__init__(params, *args, **{k: v for k, v in settings.items() if v is not None})
         self.loss_scaling = loss_scaling or 1.0  # undone before the update, so it changes nothing here
         self.accum_type = accum_type or torch.float32
