@@ -83,6 +83,12 @@ def slices(box: Box) -> tuple[slice, ...]:
     return tuple(slice(*span) for span in box)
 
 
+def host_bytes(x: Tensor) -> memoryview:
+    """A copy of a dense tensor's values, in order, for a checksum."""
+    values = torch.empty(x.numel(), dtype=x.dtype, device="cpu").copy_(x.detach().flatten())
+    return values.view(torch.uint8).numpy().data if len(values) else memoryview(b"")
+
+
 def check_dim(dim: int, shape: Sequence[int]) -> int:
     """`dim` counted from the front."""
     dim = check_int("dim", dim)

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from .collectives.cuts import host_bytes
 from .collectives.errors import ShardValueError, check_count
 from .collectives.group import Group
 from .collectives.launch.pool import run_replicas
@@ -259,5 +260,4 @@ def assert_replicas_agree(model: nn.Module) -> None:
 
 
 def _digest(x: Tensor) -> str:
-    data = torch.empty(x.numel(), dtype=x.dtype).copy_(x.detach().flatten())
-    return hashlib.blake2b(data.view(torch.uint8).numpy().data if len(data) else b"", digest_size=8).hexdigest()
+    return hashlib.blake2b(host_bytes(x), digest_size=8).hexdigest()

@@ -87,10 +87,20 @@ def axes_of(dims: Iterable[Dim]) -> tuple[int, ...]:
     return tuple(sorted(axis for dim in dims for axis in dim.axes))
 
 
+def with_dim(dims: Sequence[Dim], index: int, dim: Dim) -> list[Dim]:
+    """`dims` with another at `index`."""
+    return [*dims[:index], dim, *dims[index + 1 :]]
+
+
+def named_dim(dim: int, t: ShardTensor) -> int:
+    """`dim` counted from the front. As in torch, a 0-d tensor counts as having one."""
+    return check_dim(dim, t.shape or (1,))
+
+
 def listed_dims(dim: Any, t: ShardTensor) -> list[int]:
     """The dims that a `dim` argument names: one, several, or for None all."""
     given = check_length("dim", dim, MAX_DIMS) if isinstance(dim, Sequence) else () if dim is None else (dim,)
-    dims = [check_dim(each, t.shape or (1,)) for each in given] or list(range(t.ndim))
+    dims = [named_dim(each, t) for each in given] or list(range(t.ndim))
     if len(set(dims)) < len(dims):
         raise ShardValueError(f"dim={dim} names a dim twice")
     return sorted(dims[: t.ndim])
@@ -173,6 +183,11 @@ def settled(
     Splits move to other dims, and are gathered only if there is none.
     """
     return relaid(t, dims_without(t, unsplit, grouped), t.spec.sums if keep_sums else ())
+
+
+def labels_without(t: ShardTensor, unsplit: Collection[int]) -> list[int | None]:
+    """Each dim's number as its label. The dims `unsplit` get none, and so are made whole."""
+    return [None if dim in unsplit else dim for dim in range(t.ndim)]
 
 
 def dims_by_label(operands: Sequence[tuple[ShardTensor, Labels]]) -> dict[Hashable, Dim]:

@@ -13,10 +13,10 @@ import hashlib
 from itertools import chain
 from typing import Any, Iterable
 
-import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
+from ..collectives.cuts import host_bytes
 from ..collectives.errors import ReplicaMismatchError, ShardTypeError
 from ..collectives.runtime import current, is_tracing
 from ..layout.mesh import Mesh, exchange_over
@@ -74,8 +74,7 @@ def check_equal(x: Tensor, mesh: Mesh, what: str, way_out: str = _IF_BLOCKS) -> 
         return
     if is_tracing():
         raise ShardTypeError(f"the IPU cannot compare {what} between replicas; use ShardTensor.from_local")
-    values = torch.empty(x.shape, dtype=x.dtype, device="cpu").copy_(x.detach())
-    digest = hashlib.sha256(values.view(-1).view(torch.uint8).numpy().data).hexdigest()[:16]
+    digest = hashlib.sha256(host_bytes(x)).hexdigest()[:16]
     told = exchange_over(mesh, f"{digest} {tuple(x.shape)}")
     for rank, theirs in zip(mesh.ranks, told):
         if theirs != told[0]:

@@ -22,7 +22,7 @@ from ..layout.placements import Partial, Placement, Replicate, Shard, move
 from ..layout.spec import ShardSpec, axes_splitting, dtype_of, meta_of, placement_at, with_placements
 from ..sharded import kernel
 from ..sharded.planner import COL, REP, ROW, STRATEGIES, Problem, fitting_strategy, total_cost
-from ..sharded.product import Schedule, autocast, product
+from ..sharded.product import Schedule, autocast, product, without_autocast
 from .redistribute import Move, plan_moves, redistribute, run
 
 Labels = Sequence[Optional[Hashable]]  # None for a dim of size 1 that is broadcast
@@ -70,7 +70,7 @@ def unless_overflowing(result: Block, compute: Callable[..., Block], *operands: 
         return result
     if all(exchange_over(spec.mesh, bool(local.detach().isfinite().all()))):
         return result
-    with torch.autocast(local.device.type, enabled=False):
+    with without_autocast(local):
         wide = compute(*(typed(o.local.float(), o.spec) if isinstance(o, Block) else o for o in operands))
     total = cast(wide, local.dtype)
     return Block(redistribute(total.local, total.spec, spec), spec)

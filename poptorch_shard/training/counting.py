@@ -77,6 +77,12 @@ class LossWatcher(TorchFunctionMode):
     def _note_loss(self, loss: Tensor, count: Any, is_mean: bool) -> None:
         self._found.append((loss, Origin((count,), (count,) if is_mean else ())))
 
+    def _note_call(self, func: Any, args: Any, kwargs: Any, out: Tensor, count: Callable[[Any], Any]) -> None:
+        """Note a call of one of torch's cross-entropies. `count` takes its arguments by name."""
+        call = _SIGNATURES[func].bind(*args, **kwargs)
+        call.apply_defaults()
+        self._note_loss(out, count(call.arguments), call.arguments["reduction"] == "mean")
+
     def origin_of(self, value: object) -> Origin | None:
         """None for what does not depend on a cross-entropy."""
         if is_compiling():  # a graph's tensors have no ids
@@ -95,9 +101,7 @@ class LossWatcher(TorchFunctionMode):
     def _follow(self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         out = func(*args, **kwargs)
         if func in _LOSSES:
-            call = _SIGNATURES[func].bind(*args, **kwargs)
-            call.apply_defaults()
-            self._note_loss(out, _count(call.arguments), call.arguments["reduction"] == "mean")
+            self._note_call(func, args, kwargs, out, _count)
         elif func in _BY_ELEMENT and kwargs.get("reduction") == "sum" and self.origin_of(args[0]) is None:
             self._note_loss(out, args[0].numel(), False)
         elif isinstance(out, Tensor) and out.is_floating_point():

@@ -33,7 +33,9 @@ def equalise_gradients(model: nn.Module) -> None:
     """Give all members of a tensor group the same bits, for the parameters that cannot be a user's own shards."""
     record = record_of(model)
     lines = [line for line in record.axes if line.size() > 1 and is_running(line)]
-    known = known_replicated(model) if lines else set()
+    if not lines:
+        return
+    known = known_replicated(model)
     found = {name: _values(p) for name, p in model.named_parameters() if p in known and p not in record.specs}
     grads = {name: grad for name, grad in found.items() if grad is not None}
     for line in lines:

@@ -9,6 +9,7 @@ from typing import Any, Iterator, Sequence
 import torch
 from torch import Tensor, nn
 
+from ..collectives.cuts import host_bytes
 from ..collectives.errors import ReplicaMismatchError
 from ..collectives.membership import resolve
 from ..layout.mesh import Mesh
@@ -150,8 +151,7 @@ def _example(first: list[float], theirs: list[float]) -> str:
 
 def _describe(x: Tensor) -> str:
     dense = x.detach() if x.layout is torch.strided else x.detach().to_dense()
-    data = torch.empty(0 if x.is_meta else x.numel(), dtype=x.dtype, device="cpu")
-    checksum = zlib.crc32(data.copy_(dense.flatten()).view(torch.uint8).numpy().data) if len(data) else 0
+    checksum = 0 if x.is_meta else zlib.crc32(host_bytes(dense))
     return f"{tuple(x.shape)} with checksum {checksum:08x}"
 
 

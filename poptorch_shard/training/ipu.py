@@ -10,7 +10,7 @@ from typing import Any, Callable
 import torch
 from torch import Tensor, nn
 
-from ..collectives.compat import COMPILED_PREFIX, BatchNorm, Dropout, is_compiled_in_place
+from ..collectives.compat import BatchNorm, Dropout, is_compiled_in_place
 from ..collectives.compat_poptorch import group_weight, has_state_to_upload, steps_per_call
 from ..collectives.errors import ShardError, ShardTypeError, ShardValueError
 from ..collectives.ipu import tied_to
@@ -18,6 +18,7 @@ from ..nn.record import record_of
 from ..nn.summing import summed_in_graph
 from ..plans.meta import refuse_meta
 from ..plans.pretrained import has_pretrained
+from ..plans.wrappers import is_compiled
 from .batches import Batch, leaves
 from .compat_ipu import note_step
 from .ipu_compiled import Compiled
@@ -93,7 +94,7 @@ class _Executor:
                 "context_axis is not supported on the IPU, where all replicas of a tensor axis get whole sequences; "
                 "leave it out, or split the sequence between the layers with sequence_dim="
             )
-        if any(COMPILED_PREFIX in f"{path}." or is_compiled_in_place(m) for path, m in self._model.named_modules()):
+        if any(is_compiled(m) or is_compiled_in_place(m) for m in self._model.modules()):
             raise ShardValueError(
                 "torch.compile is not supported on the IPU, where PopTorch compiles the model; pass the plain model"
             )
@@ -213,9 +214,10 @@ class Training(_Executor):
 
         for resident in residents_of(model):
             resident.step_aside()
+        twin = native(poptorch, optimizer)
         with classes_kept(model):
-            executor = poptorch.trainingModel(_Wrapper(model, run), self._options, native(poptorch, optimizer))
-        self._resident = Resident(model, executor, native(poptorch, optimizer))
+            executor = poptorch.trainingModel(_Wrapper(model, run), self._options, twin)
+        self._resident = Resident(model, executor, twin)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Tensor:
         if self.wrapped.isCompiled():

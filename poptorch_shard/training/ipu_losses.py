@@ -6,7 +6,6 @@ counts leave the IPU beside the loss, and the host warns if they call for unequa
 
 from __future__ import annotations
 
-import inspect
 import warnings
 from typing import Any, Mapping, NamedTuple
 
@@ -20,7 +19,7 @@ from ..plans.pretrained import IGNORED_LABEL, compares_rows
 from .batches import Batch, tensors_in
 from .counting import LossWatcher, Origin
 
-_CROSS_ENTROPIES = {F.cross_entropy: inspect.signature(F.cross_entropy), F.nll_loss: inspect.signature(F.nll_loss)}
+_CROSS_ENTROPIES = {F.cross_entropy, F.nll_loss}
 _CONVERSIONS = {"to", "float", "double", "half", "type_as", "clone", "detach", "view", "reshape", "squeeze"}
 _GUARDS = {"clamp", "clamp_min"}
 _SUMS = "is a sum over the batch, but PopTorch takes the mean of its parts. Make it a mean"
@@ -65,9 +64,7 @@ class TraceWatcher(LossWatcher):
         kwargs, name = kwargs or {}, getattr(func, "__name__", "").strip("_")
         out = func(*args, **kwargs)
         if func in _CROSS_ENTROPIES:
-            call = _CROSS_ENTROPIES[func].bind(*args, **kwargs)
-            call.apply_defaults()
-            self._note_loss(out, _count(call.arguments), call.arguments["reduction"] == "mean")
+            self._note_call(func, args, kwargs, out, _count)
         elif isinstance(out, Tensor):
             if self._found and out.is_floating_point() and (origin := self._of_result(func, args, out)) is not None:
                 self._found.append((out, origin))

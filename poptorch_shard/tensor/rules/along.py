@@ -12,20 +12,16 @@ from ...collectives.errors import ShardValueError
 from ...collectives.functions import apply
 from ...collectives.pairs import MAXIMUM
 from .. import ops
-from ..dims import Dim, axes_of, dims_of, entering, listed_dims, local_of, settled, whole, wrap
+from ..dims import Dim, axes_of, dims_of, entering, listed_dims, local_of, named_dim, settled, whole, with_dim, wrap
 from ..dispatch import Func, rule, untyped_torch
 from ..halos import fetch
 from ..shard_tensor import ShardTensor, fresh
 from .reductions import dropping, is_split, locally, widened
 
 
-def _dim(dim: int, x: ShardTensor) -> int:
-    return check_dim(dim, x.shape or (1,))
-
-
 @rule("softmax log_softmax", traces=True)
 def softmax(func: Func, x: ShardTensor, dim: int, dtype: Any = None, _stacklevel: int = 0) -> Any:
-    x, dim = settled(x if dtype is None else x.to(dtype)), _dim(dim, x)
+    x, dim = settled(x if dtype is None else x.to(dtype)), named_dim(dim, x)
     if not x.ndim or not is_split(x, [dim]):
         return fresh(*ops.typed(func(local_of(x), dim), x.spec))
     wide, dims = widened(x), dims_of(x)
@@ -42,31 +38,27 @@ def softmax(func: Func, x: ShardTensor, dim: int, dtype: Any = None, _stacklevel
 @rule("cumsum")
 def cumsum(func: Func, x: ShardTensor, dim: int, *, dtype: Any = None) -> Any:
     """Each block's own, plus the totals of the blocks before it."""
-    x, dim = settled(x if dtype is None else x.to(dtype)), _dim(dim, x)
+    x, dim = settled(x if dtype is None else x.to(dtype)), named_dim(dim, x)
     if not x.ndim or not is_split(x, [dim]):
         return locally(lambda local: func(local, dim, dtype=dtype), x, [dim])
     dims, local, wide = dims_of(x), local_of(x), WIDER.get(x.dtype, dtype)
     blocks = len(dims[dim].sizes)
-    totals = wrap(local.sum(dim, True, dtype=wide), x.mesh, _with(dims, dim, Dim(dims[dim].axes, (1,) * blocks)))
-    before = entering(totals, axes_of(dims), _with(dims, dim, whole(blocks))).narrow(dim, 0, dims[dim].place(x.mesh))
+    totals = wrap(local.sum(dim, True, dtype=wide), x.mesh, with_dim(dims, dim, Dim(dims[dim].axes, (1,) * blocks)))
+    before = entering(totals, axes_of(dims), with_dim(dims, dim, whole(blocks))).narrow(dim, 0, dims[dim].place(x.mesh))
     result = func(local, dim, dtype=wide) + before.sum(dim, True, dtype=wide)
     return wrap(result.to(x.dtype) if x.dtype in WIDER else result, x.mesh, dims)
-
-
-def _with(dims: Sequence[Dim], index: int, dim: Dim) -> list[Dim]:
-    return [*dims[:index], dim, *dims[index + 1 :]]
 
 
 @rule("cumprod logcumsumexp cummax cummin sort argsort")
 def whole_dim(func: Func, x: ShardTensor, dim: int = -1, *args: Any, **kwargs: Any) -> Any:
     if args:
         kwargs["descending"], *args = args  # type: ignore[assignment]
-    return locally(lambda local: func(local, *args, dim=dim, **kwargs), x, [_dim(dim, x)])
+    return locally(lambda local: func(local, *args, dim=dim, **kwargs), x, [named_dim(dim, x)])
 
 
 @rule("fft.fft fft.ifft fft.rfft fft.irfft")
 def fourier(func: Func, x: ShardTensor, n: int | None = None, dim: int = -1, norm: str | None = None) -> Any:
-    return locally(lambda local: func(local, n, dim, norm), x, [_dim(dim, x)])
+    return locally(lambda local: func(local, n, dim, norm), x, [named_dim(dim, x)])
 
 
 @rule("fft.fft2 fft.ifft2 fft.rfft2 fft.irfft2 fft.fftn fft.ifftn fft.rfftn fft.irfftn")
@@ -91,7 +83,7 @@ def median(func: Func, x: ShardTensor, dim: int | None = None, keepdim: bool = F
         return dropping(
             locally(lambda local: func(local).reshape([1] * x.ndim), x, range(x.ndim)), range(x.ndim), False
         )
-    dims = [_dim(dim, x)]
+    dims = [named_dim(dim, x)]
     return dropping(locally(lambda local: func(local, dim, True), x, dims), dims, keepdim)
 
 

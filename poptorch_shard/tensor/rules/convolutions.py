@@ -17,8 +17,9 @@ from ..shard_tensor import ShardTensor
 from .windows import Window, at_least, ceil_div, per_dim, spatial_dims
 
 
-def _operands(x: ShardTensor, spatial: range, *weights: ShardTensor | None) -> tuple[Widened, list[Dim], list[Any]]:
+def _operands(func: Func, x: ShardTensor, *weights: ShardTensor | None) -> tuple[Widened, list[Dim], list[Any]]:
     """The input's block with all its channels and a batch dim, its dims, and the whole weights."""
+    spatial = spatial_dims(func, x)
     if weights[0] is None or weights[0].ndim != len(spatial) + 2:
         raise ShardValueError(f"a convolution over {len(spatial)} dim(s) needs a weight of {len(spatial) + 2} dims")
     x = settled(x if spatial[0] == 2 else x[None], [1], range(2, 2 + len(spatial)))
@@ -55,9 +56,8 @@ def convolution(
     dilation: Any = 1,
     groups: int = 1,
 ) -> Any:
-    mesh, spatial = x.mesh, spatial_dims(func, x)
-    wide, dims, weights = _operands(x, spatial, weight, bias)
-    count = len(spatial)
+    wide, dims, weights = _operands(func, x, weight, bias)
+    mesh, count = x.mesh, weight.ndim - 2
     stride, dilation, reaches = _steps(weight, stride, dilation)
     if padding == "same" and set(stride) == {1}:
         pads = [((reach - 1) // 2, reach // 2) for reach in reaches]
@@ -92,9 +92,8 @@ def transposed(
     dilation: Any = 1,
 ) -> Any:
     """Input row `i` adds to `reach` output rows from `i * stride - padding`."""
-    mesh, spatial = x.mesh, spatial_dims(func, x)
-    wide, dims, weights = _operands(x, spatial, weight, bias)
-    count = len(spatial)
+    wide, dims, weights = _operands(func, x, weight, bias)
+    mesh, count = x.mesh, weight.ndim - 2
     stride, dilation, reaches = _steps(weight, stride, dilation)
     padding, extra = per_dim("padding", padding, count, 0), per_dim("output_padding", output_padding, count, 0)
     least, crops = {0: 1}, {0: (0, len(wide.block))}

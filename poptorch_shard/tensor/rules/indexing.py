@@ -17,6 +17,7 @@ from ..dims import (
     relaid,
     settled,
     whole,
+    with_dim,
     wrap,
 )
 from ..dispatch import RULES, Func, Rule, rule, unsupported, untyped_torch
@@ -180,8 +181,7 @@ def split(func: Func, x: ShardTensor, sections: Any = None, dim: int = 0, **name
     cuts = [dims[dim].mapped(lambda edge, at=at: edge - at, n) for at, n in zip([0, *accumulate(sizes)], sizes)]  # type: ignore[misc]
     blocks = local_of(x).split_with_sizes([cut.size(x.mesh) for cut in cuts], dim)
     return tuple(
-        x._view(wrap(block, x.mesh, [*dims[:dim], cut, *dims[dim + 1 :]], x.spec.sums))
-        for block, cut in zip(blocks, cuts)
+        x._view(wrap(block, x.mesh, with_dim(dims, dim, cut), x.spec.sums)) for block, cut in zip(blocks, cuts)
     )
 
 

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 
 from ...collectives.cuts import check_dim, with_extent
 from ...collectives.errors import ShardValueError
-from ..dims import Dim, cat, chunked, cropped, dims_of, local_of, relaid, settled, wrap
+from ..dims import Dim, cat, chunked, cropped, dims_of, local_of, relaid, settled, with_dim, wrap
 from ..dispatch import Func, rule, unsupported
 from ..shard_tensor import ShardTensor
 
@@ -21,7 +21,7 @@ def _joined(parts: Sequence[ShardTensor], index: int, dims: Sequence[Dim]) -> Sh
     blocks, start = [], 0
     for part in parts:
         cut = dims[index].mapped(lambda edge, start=start: edge - start, part.shape[index])  # type: ignore[misc]
-        blocks.append(local_of(relaid(part, [*dims[:index], cut, *dims[index + 1 :]])))
+        blocks.append(local_of(relaid(part, with_dim(dims, index, cut))))
         start += part.shape[index]
     return wrap(cat(blocks, index), parts[0].mesh, dims)
 

@@ -22,6 +22,7 @@ from ..dims import (
     dims_of,
     entering,
     labelled,
+    labels_without,
     local_of,
     relaid,
     settled,
@@ -122,7 +123,7 @@ def gather(func: Func, x: ShardTensor, dim: int, index: ShardTensor) -> Any:
     if x.ndim == 1:
         return take(x, 0, index, negative=False)
     x = x[tuple(slice(None if each == dim else extent) for each, extent in enumerate(index.shape))]
-    labels, index = [None if each == dim else each for each in range(x.ndim)], from_front(index, x.shape[dim], False)
+    labels, index = labels_without(x, [dim]), from_front(index, x.shape[dim], False)
     return labelled(lambda *local: local[0].gather(dim, local[1]), range(x.ndim), (x, labels), (index, range(x.ndim)))
 
 
@@ -148,7 +149,7 @@ def add_at(func: Func, x: ShardTensor, dim: int, index: ShardTensor, src: Any = 
         return func(rows.new_zeros(with_extent(rows.shape, dim, x.shape[dim])), dim, own, rows, **options)
 
     operands = (from_front(index, x.shape[dim], False), range(x.ndim) if is_scatter else [dim]), (src, range(x.ndim))
-    return x + labelled(terms, [None if each == dim else each for each in range(x.ndim)], *operands)
+    return x + labelled(terms, labels_without(x, [dim]), *operands)
 
 
 @rule("F.embedding", plain="weights")

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 
 from ...collectives.errors import ShardValueError
 from ..compat_tensor import argument_of
-from ..dims import labelled
+from ..dims import labelled, labels_without
 from ..dispatch import Func, rule, unsupported
 from ..shard_tensor import ShardTensor
 from .elementwise import elementwise
@@ -55,7 +55,7 @@ def by_element(func: Func, *args: Any, **kwargs: Any) -> Any:
 def by_class(func: Func, *args: Any, **kwargs: Any) -> Any:
     options = _options(func, args, kwargs)
     x, target, weight, reduction = (options.pop(name) for name in ("input", "target", "weight", "reduction"))
-    labels = [None if dim == min(1, x.ndim - 1) else dim for dim in range(x.ndim)]
+    labels = labels_without(x, [min(1, x.ndim - 1)])
     places, is_soft = [label for label in labels if label is not None], target.shape == x.shape
     if not is_soft and target.ndim != len(places):
         raise ShardValueError(f"a target of shape {tuple(target.shape)} does not fit logits of shape {tuple(x.shape)}")

@@ -11,7 +11,19 @@ from torch import Tensor
 
 from ...collectives.cuts import WIDER
 from ...collectives.errors import ShardValueError
-from ..dims import axes_of, cropped, dims_of, entering, labelled, lengthened, local_of, settled, whole, wrap
+from ..dims import (
+    axes_of,
+    cropped,
+    dims_of,
+    entering,
+    labelled,
+    labels_without,
+    lengthened,
+    local_of,
+    settled,
+    whole,
+    wrap,
+)
 from ..dispatch import Func, rule, untyped_torch
 from ..shard_tensor import ShardTensor
 from .reductions import is_split, widened
@@ -166,7 +178,7 @@ def layer_norm(
         )
     over = range(first, x.ndim)
     if not is_split(x, over):
-        labels = [None if index in over else index for index in range(x.ndim)]
+        labels = labels_without(x, over)
         operands = [(x, labels), (weight, labels[first:]), (bias, labels[first:])][: 3 - is_rms]
         return labelled(lambda local, *own: func(local, normalized_shape, *own, eps), labels, *operands)
     if is_rms:

@@ -13,7 +13,7 @@ from ...collectives.cuts import check_dim
 from ...collectives.errors import ShardTypeError, ShardValueError
 from ...sharded.product import without_autocast
 from .. import ops
-from ..dims import labelled, local_of
+from ..dims import labelled, labels_without, local_of
 from ..dispatch import Func, rule, unsupported, untyped_torch
 from ..shard_tensor import ShardTensor, fresh
 
@@ -55,7 +55,7 @@ def distances(func: Func, x1: ShardTensor, x2: ShardTensor, *args: Any, **kwargs
 @rule("linalg.cross")
 def cross(func: Func, x: ShardTensor, other: ShardTensor, *, dim: int = -1) -> Any:
     x, other = untyped_torch.broadcast_tensors(x, other)
-    labels = [None if each == check_dim(dim, x.shape) else each for each in range(x.ndim)]
+    labels = labels_without(x, [check_dim(dim, x.shape)])
     return labelled(lambda *local: func(*local, dim=dim), labels, (x, labels), (other, labels))
 
 

@@ -8,10 +8,24 @@ from typing import Any, Callable, Sequence
 import torch
 from torch import Tensor
 
-from ...collectives.cuts import WIDER, check_dim
+from ...collectives.cuts import WIDER
 from ...collectives.errors import ShardIndexError
 from ...proxy import autograd_proxy
-from ..dims import Dim, dims_of, each_of, labelled, lengthened, listed_dims, local_of, relaid, settled, whole, wrap
+from ..dims import (
+    Dim,
+    dims_of,
+    each_of,
+    labelled,
+    labels_without,
+    lengthened,
+    listed_dims,
+    local_of,
+    named_dim,
+    relaid,
+    settled,
+    whole,
+    wrap,
+)
 from ..dispatch import Func, rule, unsupported, untyped_torch
 from ..shard_tensor import ShardTensor
 
@@ -24,7 +38,7 @@ def is_split(x: ShardTensor, dims: Sequence[int]) -> bool:
 
 def locally(fn: Callable[[Tensor], Any], x: ShardTensor, dims: Sequence[int]) -> Any:
     """`fn` of blocks in which `dims` are whole. It may change their sizes, but must keep them."""
-    labels = [None if dim in dims else dim for dim in range(x.ndim)]
+    labels = labels_without(x, dims)
     return labelled(fn, labels, (x, labels))
 
 
@@ -103,7 +117,7 @@ def _picking(fn: Callable[[Tensor], Any], x: ShardTensor, dim: int, count: int =
         picked = fn(values)
         return type(picked)([picked[0], indices.gather(dim, picked[1])])
 
-    labels = [None if each == dim else each for each in range(x.ndim)]
+    labels = labels_without(x, [dim])
     return labelled(from_all, labels, *((each, labels) for each in _candidates(from_block, x, [dim], count)))
 
 
@@ -114,7 +128,7 @@ def best(func: Func, x: ShardTensor, dim: Any = None, keepdim: bool = False, *, 
         return (untyped_torch.maximum if is_max else untyped_torch.minimum)(x, dim if other is None else other)
     if dim is None:
         return x.amax() if is_max else x.amin()
-    dim = check_dim(dim, x.shape or (1,))
+    dim = named_dim(dim, x)
     return dropping(_picking(lambda local: func(local, dim, True), x, dim), [dim], keepdim)
 
 
@@ -139,7 +153,7 @@ def place_of_best(func: Func, x: ShardTensor, dim: int | None = None, keepdim: b
 
 @rule("topk")
 def topk(func: Func, x: ShardTensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> Any:
-    dim = check_dim(dim, x.shape or (1,))
+    dim = named_dim(dim, x)
     if not 0 <= k <= (x.shape or (1,))[dim]:
         raise ShardIndexError(f"k={k} is out of range for dim {dim} of shape {tuple(x.shape)}")
     return _picking(lambda local: func(local, min(k, (local.shape or (1,))[dim]), dim, largest, sorted), x, dim, k)
