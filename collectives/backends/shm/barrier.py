@@ -16,6 +16,7 @@ from ...errors import ReplicaLostError, ReplicaTimeoutError, ShardError
 from ..channel import POLL_SECONDS, lost, timed_out
 from .arena import REASON, Arena, libc
 
+_GLANCES = 100  # a few microseconds
 _SPINS = 1000  # between offers of the core to others
 _SPIN_SECONDS = 0.004  # a virtual core that has gone idle can take a millisecond to wake
 _LONGEST_REST = 64
@@ -36,10 +37,12 @@ class Barrier:
         round: how often this member has arrived.
         counts: by member, how often it is known to have arrived.
         wanted: for even and for odd rounds, the last one in which a peer asked this member to `wake` it.
+        glances: how often to look at `counts` before calling `wait`, which takes longer than a prompt peer does.
     """
 
     counts: Any
     wanted: Any
+    glances = range(0)
     check_peers: Callable[[list[int], str], None]  # of ranks and a header; raises if one is known to have left
 
     def __init__(self, arena: Arena, ranks: tuple[int, ...], rank: int, timeout: float, spin: bool) -> None:
@@ -161,6 +164,7 @@ class StoreBarrier(Barrier):
     def __init__(self, arena: Arena, ranks: tuple[int, ...], rank: int, timeout: float, spin: bool) -> None:
         super().__init__(arena, ranks, rank, timeout, spin)
         self.counts, self.wanted = arena.counts(), arena.wanted(rank)
+        self.glances = range(_GLANCES if spin else 0)
 
     def wake(self) -> None:
         libc.syscall(self._FUTEX, self.arena.count_address(self.rank), self._WAKE, self._ALL)

@@ -18,13 +18,13 @@ from ...compat import count_dispatch_modes, tracer_of
 from ...cuts import Cut, Shape
 from ...errors import ShardError, mismatch
 from ...pairs import Collective
-from ..channel import Channel, decode_header, encode_header
+from ..channel import NO_SHORTCUT, Channel, Shortcut, decode_header, encode_header
 from ..departures import Departures
 from ..transfer import Transfer, WindowTransfer, plan_transfer
 from . import copies
 from .arena import PHASES, SLOT_BYTES, libc
 from .barrier import Barrier
-from .shortcut import NO_SHORTCUT, Shortcut, make_shortcut
+from .shortcut import make_shortcut
 
 # Up to this size, copying a whole input once is cheaper than picking out the parts that peers need.
 _SMALL_BYTES = 128 << 10
@@ -57,16 +57,15 @@ class ShmChannel(Channel):
         self._written = [b"" for _ in PHASES]  # the own header
         self._routes: dict[Transfer, Route] = {}
         self._shortcuts: dict[tuple[Collective, Shape, torch.dtype], Shortcut] = {}
-        self._latest: dict[Collective, Shortcut] = {}
         self._slots: dict[tuple[int, int, torch.dtype, int, Shape], Tensor] = {}
 
     def run_again(self, collective: Collective, x: Tensor, out: Tensor | None) -> Tensor | None:
-        recognises, run = self._latest.get(collective, NO_SHORTCUT)
+        recognises, run = self.latest.get(collective, NO_SHORTCUT)
         if not recognises(x) or count_dispatch_modes():  # a quick way past these lines
             shortcut = None if tracer_of(x) else self._shortcuts.get((collective, x.shape, x.dtype))
             if shortcut is None or not _is_bytes(x):
                 return None
-            _, run = self._latest[collective] = shortcut
+            _, run = self.latest[collective] = shortcut
         return run(self, x, out)
 
     def abandon(self, error: ShardError) -> None:
@@ -83,7 +82,7 @@ class ShmChannel(Channel):
     def _forget_routes(self) -> None:
         self._routes.clear()
         self._shortcuts.clear()
-        self._latest.clear()
+        self.latest.clear()
 
     def _check_peers(self, ranks: list[int], header: str) -> None:
         if self._departures is not None:
@@ -141,8 +140,11 @@ class ShmChannel(Channel):
     def _arrive(self, phase: int, header: bytes | None) -> None:
         """End the writing of a round. A collective's first round has a `header`."""
         if header is not None and header is not self._written[phase]:  # else the peers keep their cached copy
-            self._memory[self._headers[phase][self.rank]] = self._written[phase] = header
+            self._write_header(phase, header)
         self._barrier.arrive()
+
+    def _write_header(self, phase: int, header: bytes) -> None:
+        self._memory[self._headers[phase][self.rank]] = self._written[phase] = header
 
     def _wait(self, phase: int, transfer: Transfer, header: bytes | None) -> None:
         """Begin the reading of a round, if all members have written the same `header`."""

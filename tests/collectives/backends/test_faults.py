@@ -220,7 +220,7 @@ def test_a_second_thread_may_not_use_a_busy_group(tmp_path, backend):
         results = []
         first = threading.Thread(target=lambda: results.append(total(group)))
         first.start()
-        eventually(group._host._idle.locked)
+        eventually(lambda: not group._host._turn)
         with pytest.raises(ps.ShardError, match="another thread"):
             total(group)
         (tmp_path / "refused").touch()
