@@ -112,6 +112,7 @@ def recogniser(x: Tensor) -> Callable[[Tensor], bool]:
 
 
 ONEDNN_LINEAR: Any = None
+is_onednn_enabled = torch._C._get_mkldnn_enabled  # `torch.backends.mkldnn.enabled`, without its two Python calls
 NO_ACTIVATION: tuple[Any, ...] = ("none", [], "")  # its last arguments. torch 2.0's insists on an activation.
 if torch.backends.mkldnn.is_available() and not _BEFORE_2_4:
     ONEDNN_LINEAR = torch.ops.mkldnn._linear_pointwise.default
@@ -125,6 +126,7 @@ def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 view_of_new = torch.ops.aten._unsafe_view.default  # autograd does not count it as a view
 _IN_GRAPH = (torch._subclasses.functional_tensor.FunctionalTensor,) if CAN_COMPILE else ()
+_PLAIN = {Tensor, nn.Parameter, *_IN_GRAPH}
 
 
 def not_a_view(x: Tensor) -> Tensor:
@@ -156,7 +158,7 @@ def is_in_graph(x: Tensor) -> bool:
 
 def is_plain(x: Tensor) -> bool:
     """Whether `x` is an ordinary dense tensor, or the compiler's stand-in for one."""
-    return type(x) in (Tensor, nn.Parameter, *_IN_GRAPH) and x.layout is torch.strided and not x.is_nested
+    return type(x) in _PLAIN and x.layout is torch.strided and not x.is_nested
 
 
 is_under_func = torch._C._are_functorch_transforms_active  # such as `torch.func.grad` and `vmap`

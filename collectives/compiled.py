@@ -86,7 +86,7 @@ linear_op = _define(
 )
 compat_compile.keep_order(_collective_op)
 compat_compile.keep_order(_host_op)
-compat_compile.lower_to_onednn(linear_op)
+compat_compile.lower_linear(linear_op)
 
 
 class CompiledGroup(ActiveGroup):

@@ -18,9 +18,10 @@ from ..collectives import compat
 from ..collectives.compat import is_compiling
 from ..collectives.graphs import in_graph, onednn_op
 
-LEAST_WORK = 1 << 22  # multiplications. A call of oneDNN costs 15 to 50 µs more, and a new shape 1 ms once.
-_FEWEST_ROWS = 8  # fewer count as this many, since reading the weight is then what takes the time
+LEAST_WORK = 1 << 21  # multiplications. A call of oneDNN costs 15 to 50 µs more, and a new shape 1 ms once.
+LARGE_WEIGHT = 1 << 19  # elements. oneDNN reads such a weight faster, which is what takes the time of a few rows.
 _USES_OF_A_COPY = 64  # how often each element must be used, to pay for copying an operand
+_LARGEST_SHUFFLE = 1 << 22  # elements. Beyond the caches, all ways to transpose are as slow.
 
 
 def _mkl_is_slow() -> bool:
@@ -67,26 +68,32 @@ def weight_gradient(grad: Tensor, x: Tensor, weight: Tensor) -> Tensor:
     return matmul(grad.T, x.conj())
 
 
+def may_need_function(multiplications: int) -> bool:
+    """Whether such a product may go to oneDNN, whose gradients take an autograd Function in Python."""
+    return PREFERS_ONEDNN and multiplications >= LEAST_WORK
+
+
 def _suits_onednn(x: Tensor, matrix: Tensor, outer_dim: int, bias: Tensor | None = None) -> bool:
     """Whether oneDNN is the faster one for `x` times `matrix`, whose `outer_dim` is the result's last."""
-    if not PREFERS_ONEDNN or x.dtype is not torch.float32 or not x.is_cpu or matrix.ndim != 2 or not x.ndim:
+    if not PREFERS_ONEDNN or x.dtype is not torch.float32 or not x.is_cpu or len(shape := matrix.shape) != 2:
         return False
-    width, inner = matrix.shape[outer_dim], matrix.shape[1 - outer_dim]
-    if x.numel() * width < LEAST_WORK and (_FEWEST_ROWS * inner * width < LEAST_WORK or not x.numel()):
+    width, inner, elements = shape[outer_dim], shape[1 - outer_dim], x.numel()
+    is_small = elements * width < LEAST_WORK and (inner * width < LARGE_WEIGHT or not elements)
+    # For one row inductor writes a loop in the op's place, so there is no call to pay for. See `lower_linear`.
+    if is_small and not (compat.is_in_graph(x) and elements == inner and matrix.stride(1 - outer_dim) == 1):
         return False
-    operands = (x, matrix) if bias is None else (x, matrix, bias)
-    if min(inner, width) < 2:  # the strides of such a matrix can be anything
+    if inner < 2 or width < 2:  # the strides of such a matrix can be anything
         return False
-    if x.shape[-1] != inner or (bias is not None and bias.shape != (width,)):  # torch's errors are clearer
-        return False
-    for operand in operands:
+    if not compat.is_plain(x) or not x.ndim or x.shape[-1] != inner or (bias is not None and bias.shape != (width,)):
+        return False  # torch's errors are clearer
+    for operand in (matrix,) if bias is None else (matrix, bias):
         if operand.dtype is not torch.float32 or not operand.is_cpu or not compat.is_plain(operand):
             return False
     if width < _USES_OF_A_COPY and not x.is_contiguous():
         return False
-    if x.numel() < _USES_OF_A_COPY * inner and not _is_dense(matrix):
+    if elements < _USES_OF_A_COPY * inner and not _is_dense(matrix):
         return False
-    return bool(torch.backends.mkldnn.enabled) and not compat.is_any_autocast_enabled() and not compat.is_transformed()
+    return compat.is_onednn_enabled() and not compat.is_any_autocast_enabled() and not compat.is_transformed()
 
 
 def _on_onednn(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -96,13 +103,23 @@ def _on_onednn(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 
 def _is_dense(matrix: Tensor) -> bool:
-    return matrix.stride() in ((matrix.shape[1], 1), (1, matrix.shape[0]))
+    rows, columns = matrix.shape
+    return matrix.stride() in ((columns, 1), (1, rows))
+
+
+def _contiguous(x: Tensor) -> Tensor:
+    """That of a matrix. Shuffling one pixel's channels transposes with vector units, in a third of `copy_`'s time."""
+    if x.is_contiguous():
+        return x
+    if compat.is_in_graph(x) or not _is_dense(x) or x.is_neg() or (count := x.numel()) > _LARGEST_SHUFFLE:
+        return x.contiguous()
+    return F.channel_shuffle(x.as_strided((1, count, 1, 1), (count, 1, count, count)), x.shape[1]).view(x.shape)
 
 
 def _onednn(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     if not _is_dense(weight):  # on a matrix with gaps, oneDNN is a thousand times slower
         weight = weight.T.contiguous().T if weight.stride(0) == 1 else weight.contiguous()
-    flat = x.reshape(-1, x.shape[-1]).contiguous() if x.ndim != 2 else x.contiguous()
+    flat = _contiguous(x if x.ndim == 2 else x.reshape(-1, x.shape[-1]))
     run = onednn_op if compat.is_in_graph(x) else compat.onednn_linear
     out = run(flat, weight, None if bias is None else bias.contiguous())
     return out if x.ndim == 2 else compat.view_of_new(out, (*x.shape[:-1], weight.shape[0]))

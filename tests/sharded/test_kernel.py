@@ -94,8 +94,8 @@ def test_the_rule(calls):
         kernel.matmul(torch.ones(m, k, dtype=dtype), torch.ones(k, n, dtype=dtype))
         return bool(calls)
 
-    assert chooses_onednn(256, 128, 128) and chooses_onednn(1, 1024, 512)
-    assert not chooses_onednn(255, 128, 128) and not chooses_onednn(256, 128, 128, torch.float64)
+    assert chooses_onednn(128, 128, 128) and chooses_onednn(1, 1024, 512) and not chooses_onednn(1, 1024, 511)
+    assert not chooses_onednn(127, 128, 128) and not chooses_onednn(256, 128, 128, torch.float64)
     with torch.backends.mkldnn.flags(enabled=False):
         assert not chooses_onednn(256, 128, 128)
     with torch.autocast("cpu"):
@@ -104,6 +104,38 @@ def test_the_rule(calls):
     a = torch.randn(200, 200)
     assert_close(torch.func.jvp(lambda b: kernel.matmul(a, b), (a,), (a.T,)), (a @ a, a @ a.T))
     assert not calls
+
+
+@needs_onednn
+@pytest.mark.parametrize(("rows", "columns"), [(2, 3), (17, 33), (64, 128), (131, 70)])
+def test_a_transposed_operand_is_copied_exactly(rows, columns):
+    x = torch.randn(columns + 3, rows)[2:-1].T  # it starts inside its storage
+    assert (copy := kernel._contiguous(x)).is_contiguous() and torch.equal(copy, x)
+
+
+@needs_onednn
+@pytest.mark.slow
+@pytest.mark.skipif(not compat.CAN_COMPILE, reason="this torch has no ops with ordered effects")
+@pytest.mark.parametrize(
+    ("rows", "is_transposed", "loops"), [((1, 1), False, True), ((1,), True, False), ((2,), False, False)]
+)
+def test_inductor_writes_the_loop_for_one_row(monkeypatch, rows, is_transposed, loops):
+    monkeypatch.setattr(kernel, "PREFERS_ONEDNN", True)
+    monkeypatch.setattr(kernel, "LARGE_WEIGHT", 37 * 70)  # of the two layers, only the first has one
+    shapes = [(*rows, 70), (37, 70), (37,), (19, 37)]
+    inputs = [LAYOUTS[is_transposed](*shape).div(4).requires_grad_() for shape in shapes]
+
+    def layers(linear, x, first, bias, second):
+        return linear(linear(x.sin(), first, bias).tanh(), second)
+
+    torch.compiler.reset()
+    compiled = torch.compile(lambda *tensors: layers(kernel.linear, *tensors), fullgraph=True)
+    actual, expected, upstream = compiled(*inputs), layers(F.linear, *inputs), torch.randn(*rows, 19)
+    assert_close(*([y, torch.autograd.grad(y, inputs, upstream)] for y in (actual, expected)))
+    with torch.profiler.profile() as profile:
+        compiled(*inputs)
+    products = [event.name for event in profile.events() if event.name in ("mkldnn::_linear_pointwise", "aten::mm")]
+    assert products == ([] if loops else ["mkldnn::_linear_pointwise", "aten::mm"])
 
 
 @needs_onednn
