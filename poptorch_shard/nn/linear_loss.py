@@ -22,7 +22,7 @@ from ..collectives.functions import check_tensors
 from ..collectives.graphs import in_graph
 from ..collectives.membership import Replicas, resolve
 from ..collectives.pairs import FAN_OUT
-from ..sharded.kernel import linear, matmul
+from ..sharded.kernel import linear, matmul, weight_gradient
 from ..sharded.product import autocast, without_autocast
 from .loss import Targets, cross_entropy
 
@@ -120,10 +120,12 @@ class _Summary(torch.autograd.Function):
         hidden, weight, bias, index, logsumexp, kept = ctx.saved_tensors
         wanted, narrow = ctx.needs_input_grad, hidden.dtype
         d_hidden = torch.zeros_like(hidden, dtype=logsumexp.dtype) if wanted[0] else None
-        d_weight, d_bias = (torch.empty_like(x) if want else None for x, want in zip((weight, bias), wanted[1:]))
+        # With no classes, an empty chunk still joins the graph that a second derivative's collectives follow.
+        chunks = _chunks(hidden, len(weight)) or [slice(0, 0)]
+        d_weight = torch.empty_like(weight) if wanted[1] and len(chunks) > 1 else None
+        d_bias = torch.empty_like(bias) if wanted[2] else None
         with without_autocast(hidden):
-            # With no classes, an empty chunk still joins the graph that a second derivative's collectives follow.
-            for chunk in _chunks(hidden, len(weight)) or [slice(0, 0)]:
+            for chunk in chunks:
                 column, inside = _places(index, chunk)
                 if kept is None or torch.is_grad_enabled():  # the kept logits have no graph
                     softmax = _logits(hidden, weight, bias, chunk).sub_(logsumexp.unsqueeze(-1)).exp_()
@@ -137,6 +139,8 @@ class _Summary(torch.autograd.Function):
                     d_hidden += matmul(d_logits, weight[chunk])  # [tokens, chunk] @ [chunk, width]
                 if d_weight is not None:
                     d_weight[chunk] = matmul(d_logits.T, hidden)  # [chunk, tokens] @ [tokens, width]
+                elif wanted[1]:
+                    d_weight = weight_gradient(d_logits, hidden, weight)
                 if d_bias is not None:
                     d_bias[chunk] = d_logits.sum(0)
         return None if d_hidden is None else d_hidden.to(narrow), d_weight, d_bias, None, None
