@@ -45,7 +45,7 @@ class Crossings:
             any(map(self._note_parameter, islice(nodes_behind(node), _NEAREST)))
 
     def _note_parameter(self, node: Any) -> bool:
-        if not isinstance(leaf := getattr(node, "variable", None), nn.Parameter):
+        if (leaf := getattr(node, "variable", None)) is None or not isinstance(leaf, nn.Parameter):
             return False
         self.parameters[id(leaf)] = leaf
         return True

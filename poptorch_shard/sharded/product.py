@@ -33,7 +33,7 @@ from ..collectives.graphs import in_graph
 from ..collectives.group import NO_FORWARD_MODE, ActiveGroup, Pending, check_graph_thread, forward_thread, note_crossing
 from ..collectives.pairs import ALL_REDUCE, FAN_OUT, MOVE_IN_BACKWARD, Collective, entering, summing
 from .chunks import AXES, OUT, Chunk, X, Y, plan_chunks, put, take
-from .kernel import add_product, matmul
+from .kernel import add_product, linear, matmul, may_need_function
 
 _SLIGHT_ELEMENTS = 1 << 15
 Tensors = Sequence[Optional[Tensor]]  # X, Y and G; a result's place may be empty
@@ -72,10 +72,11 @@ def product(x: Tensor, y: Tensor, schedule: Schedule) -> Tensor:
     if torch.is_grad_enabled() and (x.requires_grad or y.requires_grad):
         group, transferred, cut, num_chunks, _ = schedule
         if cut is None and num_chunks == 1 and transferred != Y:
-            if transferred == X and is_slight(x.numel(), x, group):
-                return _finish(matmul(group.run(FAN_OUT, x), y), schedule)
-            if transferred == OUT and is_slight(math.prod(x.shape[:-1]) * y.shape[-1], x, group):
-                return _finish(group.run(ALL_REDUCE, matmul(x, y)), schedule)
+            width = (x if transferred == X else y).shape[-1]  # of the replicated tensor, so equal on all members
+            elements = math.prod(x.shape[:-1]) * width
+            if not may_need_function(elements * width) and is_slight(elements, x, group):
+                out = matmul(group.run(FAN_OUT, x), y) if transferred == X else group.run(ALL_REDUCE, matmul(x, y))
+                return _finish(out, schedule)
         return _differentiable(x, y, None, schedule, OUT)
     if has_tangent(x) or has_tangent(y):  # a back end would drop it
         schedule.group.refuse(x, "a sharded product", ShardTypeError(NO_FORWARD_MODE))
@@ -177,6 +178,8 @@ def _factors(tensors: Tensors, role: int) -> tuple[Tensor, Tensor]:
 
 def _multiply(tensors: Tensors, role: int, total: Tensor | None = None) -> Tensor:
     """Tensor `role` from the other two; with `total`, added to that."""
+    if role == X and total is None:  # which saves transposing Y twice
+        return linear(_given(tensors, OUT), _given(tensors, Y).conj())
     a, b = _factors(tensors, role)
     if total is None:
         y = tensors[Y]
@@ -200,14 +203,25 @@ def _contract(tensors: Tensors, schedule: Schedule, wanted: Sequence[int]) -> di
             with without_autocast(_given(tensors, (wanted[0] + 1) % 3)):
                 return _contract_in_chunks(tensors, schedule, wanted, chunks, extent)
 
-    gathered = group.start(entering(cut), _given(tensors, transferred)) if gathering else None  # [part] -> [all]
-    reduced = group.start(summing(cut), _multiply(tensors, transferred), True) if reducing else None  # [all] -> [part]
+    operands, results, gathered, reduced = list(tensors), {}, None, None
+    if gathering:
+        gathered = group.start(entering(cut), held := _given(tensors, transferred))  # [part] -> [all]
+    # Where the term's product would hide no gather, it comes last, when the gathered tensor's memory is free again.
+    if reducing and (not gathering or group.can_overlap(held)):
+        reduced = _start_sum(tensors, schedule)
     if gathered is not None:
-        tensors = [gathered() if role == transferred else tensor for role, tensor in enumerate(tensors)]
-    results = {role: _multiply(tensors, role) for role in local}
-    if reduced is not None:
-        results[transferred] = reduced()
+        operands[transferred] = gathered()
+    for role in local:
+        results[role] = _multiply(operands, role)
+    del operands, gathered
+    if reducing:
+        results[transferred] = (reduced or _start_sum(tensors, schedule))()
     return results
+
+
+def _start_sum(tensors: Tensors, schedule: Schedule) -> Pending:
+    """Make this replica's term of the transferred tensor, and begin to sum it: [all] -> [part]."""
+    return schedule.group.start(summing(schedule.cut), _multiply(tensors, schedule.transferred), is_spare=True)
 
 
 def _contract_in_chunks(

@@ -12,6 +12,7 @@ import torch
 from harness import CPU_BACKENDS, HOSTS, IPUS, differentiate, differentiate_on_ipu, dtype_for, examples, run
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
@@ -198,6 +199,30 @@ def test_more_chunks_do_not_mean_more_error(dtype):
 
     once_rounded = ((x.double() @ y.double()).to(dtype).double() - x.double() @ y.double()).norm()
     assert error(256) <= 1.01 * once_rounded
+
+
+def test_without_overlap_the_gathered_operand_is_gone_before_its_gradient_is_made():
+    class WholeTensors(TorchDispatchMode):
+        def __init__(self):
+            super().__init__()
+            self.alive, self.at_each_product = [], []
+
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            out = func(*args, **(kwargs or {}))
+            if isinstance(out, torch.Tensor) and out.numel() == 6 * 9:
+                self.alive.append(StorageWeakRef(out.untyped_storage()))
+            if func.overloadpacket.__name__ == "mm":
+                self.at_each_product.append(len({each.cdata for each in self.alive if not each.expired()}))
+            return out
+
+    def body(group):
+        x, y = torch.randn(40, 6, requires_grad=True), torch.randn(6, 3, requires_grad=True)
+        out = sharded.rowcolrow_sharded_matmul(x, y, group)
+        with WholeTensors() as watcher:
+            out.backward(torch.randn(40, 9))
+        return watcher.at_each_product
+
+    assert run(body, 3, backend="shm") == [[1, 1]] * 3
 
 
 class Timeline(TorchDispatchMode):
