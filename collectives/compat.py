@@ -80,6 +80,41 @@ def starts_no_graph(fn: F) -> F:
     return fn
 
 
+class CopiedName(str):
+    """The `__name__` in a copy of a module's globals, which has compiled code read the copy and not the module.
+
+    Dynamo finds a function's globals by importing that name, unless it starts like the name of a namedtuple's scope.
+    Torch 2.0 makes no such exception. There the graph is broken, so that the function starts one with its own globals.
+    """
+
+    was_compiled = False  # whether a graph may depend on the copy
+
+    def startswith(self, prefix: Any, *bounds: Any) -> bool:
+        if prefix != "namedtuple_":
+            return super().startswith(prefix, *bounds)
+        self.was_compiled = True
+        return True
+
+    def __contains__(self, part: Any) -> bool:
+        if part == "torch_package" and not CAN_COMPILE:  # what Dynamo asks just before that import
+            raise torch._dynamo.exc.Unsupported(f"a replica's copy of the globals of {self}")
+        return super().__contains__(part)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return str, (str(self),)
+
+
+def mark_as_copy(scope: dict[str, Any]) -> dict[str, Any]:
+    """Give these globals a `CopiedName`."""
+    if isinstance(name := scope.get("__name__"), str):
+        scope["__name__"] = CopiedName(name)
+    return scope
+
+
+def forget_graphs() -> None:
+    torch._dynamo.reset()
+
+
 def _change_nothing(x: Tensor) -> None:
     x.as_strided((0,), (1,)).zero_()
 

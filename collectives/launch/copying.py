@@ -18,6 +18,7 @@ from typing import Any, Callable, Iterable
 
 import torch
 
+from ..compat import mark_as_copy
 from ..errors import ShardTypeError
 
 _LIBRARIES = (sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"))
@@ -48,7 +49,7 @@ def _own_code(code: types.CodeType) -> types.CodeType:
 
 def _named_globals(fn: types.FunctionType) -> dict[str, Any]:
     names = _global_names(fn.__code__) if _is_users(fn.__globals__.get("__name__")) else ()
-    return {name: fn.__globals__[name] for name in sorted(names) if name in fn.__globals__}
+    return {name: fn.__globals__[name] for name in sorted(names) if name in fn.__globals__ and name != "__name__"}
 
 
 def _referents(value: Any) -> Iterable[Any]:
@@ -99,7 +100,7 @@ class Copier:
         # deepcopy leaves functions alone unless its memo has their copies, so those are made first, empty.
         cells = {id(cell): types.CellType() for cell in self._own if isinstance(cell, types.CellType)}
         functions = [value for value in self._own if isinstance(value, types.FunctionType)]
-        scopes = {id(fn.__globals__): dict(fn.__globals__) for fn in functions}
+        scopes = {id(fn.__globals__): mark_as_copy(dict(fn.__globals__)) for fn in functions}
         memo: dict[int, Any] = {}
         for fn in functions:
             closure = fn.__closure__ and tuple(cells.get(id(cell), cell) for cell in fn.__closure__)

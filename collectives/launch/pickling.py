@@ -12,16 +12,19 @@ from contextvars import ContextVar
 from functools import lru_cache, reduce
 from multiprocessing.reduction import ForkingPickler
 from typing import Any, cast
+from weakref import WeakKeyDictionary
 
 import cloudpickle
 import torch
 
-from ..compat import OPERATOR_TYPES
+from ..compat import OPERATOR_TYPES, CopiedName, forget_graphs, mark_as_copy
 from .job import Job
 
 __all__ = ["dump_job", "dumps", "load_job", "loads", "serve_child_processes"]
 
 _to_own_gpu = ContextVar("to_own_gpu", default=False)
+# For each copied class, the names in the globals of the job that last brought it.
+_came_with: WeakKeyDictionary[type, list[CopiedName]] = WeakKeyDictionary()
 
 
 def _load(data: bytes) -> Any:
@@ -44,6 +47,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file)
         self.from_script: list[Any] = []  # the script's top-level classes and functions that were met
+        self.copied_classes: list[type] = []  # those that a replica cannot import
 
     def reducer_override(self, value: Any) -> Any:
         if _is_definition(value) and value.__module__ == "__main__" and value.__qualname__.isidentifier():
@@ -54,7 +58,10 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return _load, value.__reduce__()[1]
         # Plain pickling drops `.grad`, fails for newer dtypes, and sends all the storage behind a view.
         if type(value) not in (torch.Tensor, torch.nn.Parameter):
-            return super().reducer_override(value)
+            reduced = super().reducer_override(value)
+            if reduced is not NotImplemented and issubclass(type(value), type) and value.__module__ != "builtins":
+                self.copied_classes.append(value)
+            return reduced
         data, file = value.detach(), io.BytesIO()
         if data.layout is torch.strided and data.untyped_storage().nbytes() > data.numel() * data.element_size():
             data = data.clone()
@@ -119,16 +126,22 @@ def loads(data: bytes, to_own_gpu: bool = False) -> Any:
 
 
 def dump_job(job: Job) -> bytes:
-    """Pickle a job, and after it the list of what it has from the caller's script."""
+    """Pickle a job, and after it the lists of the definitions and globals that were copied for it."""
     file = io.BytesIO()
     pickler = _Pickler(file)
-    pickler.dump((job, pickler.from_script))
+    pickler.dump((job, pickler.from_script, pickler.copied_classes, pickler.globals_ref))
     return file.getvalue()
 
 
 def load_job(data: bytes, to_own_gpu: bool = False) -> Job:
     """The job. The script's definitions get their names here too, by which `pickle` and `torch.save` find them."""
-    job, from_script = loads(data, to_own_gpu)
+    job, from_script, classes, scopes = loads(data, to_own_gpu)
+    names = [mark_as_copy(scope).get("__name__") for scope in scopes.values()]
+    # A class that comes again gets methods with this job's globals, and Dynamo does not notice new methods.
+    if any(name.was_compiled for each in classes for name in _came_with.get(each, ())):
+        forget_graphs()
+    for each in classes:
+        _came_with[each] = [name for name in names if isinstance(name, CopiedName)]
     vars(sys.modules["__main__"]).update({value.__qualname__: value for value in from_script})
     return cast(Job, job)
 
