@@ -151,6 +151,7 @@ def contenders(group: ps.collectives.Group, name: str, work: str) -> dict[str, C
         ("dense, compiled, 2 threads", None, True, 2),
         ("same kernel, 1 thread", with_same_kernel, False, 1),
         ("same kernel, 2 threads", with_same_kernel, False, 2),
+        *([("same kernel, compiled, 2 threads", with_same_kernel, True, 2)] if work == "token" else []),
     ):
         found[label] = ASLEEP
         if not group.rank:

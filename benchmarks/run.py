@@ -18,7 +18,7 @@ HERE = Path(__file__).parent
 USUAL = ["collectives", "matmuls", "models", "scaling"]
 NAMES = [*USUAL, "inputs", "memory"]  # these two add about 5 minutes
 ON_GPUS = ["matmuls", "models"]
-COLOURS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#555555", "#8c510a"]
+COLOURS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#555555", "#8c510a", "#7f3fbf"]
 
 
 def plot(panels: dict[str, Results], path: Path) -> None:
@@ -34,7 +34,7 @@ def plot(panels: dict[str, Results], path: Path) -> None:
     )
     for axis, (title, results) in zip(axes[:, 0], panels.items()):
         names = dict.fromkeys(name for row in results.values() for name in row if name != "ours" and row[name])
-        for name, colour, marker in zip(names, COLOURS, "osD^v<>P"):
+        for name, colour, marker in zip(names, COLOURS, "osD^v<>PX"):
             points = [(row[name] / row["ours"], y) for y, row in enumerate(results.values()) if row.get(name)]
             axis.scatter(*zip(*points), label=name, color=colour, marker=marker, s=24, zorder=3)
         axis.axvline(1, color="black", linewidth=1)
