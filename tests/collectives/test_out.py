@@ -66,44 +66,47 @@ def test_out_on_the_nccl_code_path():
 
 
 @pytest.mark.parametrize("backend", CHECKED_BACKENDS)
-def test_a_bad_out_is_refused_and_leaves_the_group_usable(backend):
+@pytest.mark.parametrize("n", [4, 150_001])
+def test_a_bad_out_is_refused_and_leaves_the_group_usable(backend, n):
     def body(group):
-        x, reduce = torch.ones(4), C.all_reduce_cross_replica_sum
+        x, reduce = torch.ones(n), C.all_reduce_cross_replica_sum
         [reduce(x, group) for _ in range(3)]
         for given, out, message in [
-            (x, torch.empty(5), r"out is float32 \(5,\) on cpu, but the result is float32 \(4,\)"),
-            (x, torch.empty(4).double(), "out is float64"),
+            (x, torch.empty(5), rf"out is float32 \(5,\) on cpu, but the result is float32 \({n},\)"),
+            (x, torch.empty(n).double(), "out is float64"),
             (x, [0.0] * 4, "out must be a plain torch.Tensor"),
-            (x, torch.ones(4, requires_grad=True), "no gradient"),
-            (torch.ones(4, requires_grad=True), x, "no gradient"),
+            (x, torch.ones(n, requires_grad=True), "no gradient"),
+            (torch.ones(n, requires_grad=True), x, "no gradient"),
         ]:
             with pytest.raises(ps.ShardError, match=message):
                 reduce(given, group, out=out)
         with pytest.raises(ps.ReplicaMismatchError):
-            reduce(x, group, out=torch.empty(4 + group.rank))
+            reduce(x, group, out=torch.empty(n + group.rank))
         with pytest.raises(ps.ShardError, match="pass no out"):
             reduce(x, group, insert_in_grad_graph=True, out=x)
-        return reduce(x, group).tolist()
+        return reduce(x, group)
 
-    assert run(body, 2, backend=backend) == [[2] * 4] * 2
+    assert_close(run(body, 2, backend=backend), [torch.full((n,), 2.0)] * 2)
 
 
 @pytest.mark.parametrize("backend", CPU_BACKENDS)
-def test_autograd_notices_that_out_has_changed(backend):
+@pytest.mark.parametrize("n", [3, 150_001])
+def test_autograd_notices_that_out_has_changed(backend, n):
     def body(group):
-        out, weight = torch.zeros(2, 3), torch.ones(3, requires_grad=True)
+        out, weight = torch.zeros(2, n), torch.ones(n, requires_grad=True)
         for _ in range(3):
             loss = (out * weight).sum()
-            C.all_gather_cross_replica(torch.ones(3), group, out=out)
+            C.all_gather_cross_replica(torch.ones(n), group, out=out)
             with pytest.raises(RuntimeError, match="modified by an inplace operation"):
                 loss.backward()
 
     run(body, 2, backend=backend)
 
 
-def test_repeated_calls_are_still_checked():
+@pytest.mark.parametrize("width", [2, 150_001])
+def test_repeated_calls_are_still_checked(width):
     def body(group):
-        x = torch.arange(4.0).view(2, 2) + group.rank
+        x = torch.arange(2.0 * width).view(2, width) + group.rank
         calls = [C.all_gather_cross_replica, C.all_to_all_single_cross_replica, C.all_reduce_cross_replica_sum]
         [call(x, group) for call in calls * 3]
         for mine in (calls[group.rank], calls[group.rank + 1]):

@@ -16,6 +16,9 @@ import sys
 from itertools import accumulate
 from typing import List, NamedTuple, Tuple
 
+import torch
+from torch import Tensor
+
 from ..transfer import Transfer
 from .arena import SLOT_BYTES
 
@@ -31,6 +34,16 @@ class Round(NamedTuple):
     writes: Copies
     own: tuple[int, int, int]  # an offset in the output, one in the input, and a length
     reads: Copies
+
+
+def copy(target: int, source: int, length: int) -> None:
+    """Copy bytes, by address."""
+    MEMORY[target : target + length] = MEMORY[source : source + length]
+
+
+def is_bytes(x: Tensor) -> bool:
+    """Whether the bytes of `x`, if it has any, are its values in order."""
+    return x.is_cpu and x.layout is torch.strided and x.is_contiguous() and not x.is_neg()
 
 
 def is_plain(transfer: Transfer) -> bool:

@@ -22,10 +22,12 @@ def test_a_tensor_larger_than_the_arena():
 
 
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
-def test_a_repeated_call_is_not_mistaken_for_one_that_resembles_it(mode):
+@pytest.mark.parametrize("n", [3, 50_001])
+def test_a_repeated_call_is_not_mistaken_for_one_that_resembles_it(mode, n):
     def inputs(rank):
-        x = torch.arange(9.0).view(3, 3) + 10 * rank
-        others = [x.T, x._neg_view(), x.int(), x.view(3, 1, 3), x[0].expand(3, 3), x[:, :2], torch.nn.Parameter(x)]
+        x = torch.arange(3.0 * n).view(3, n) + 10 * rank
+        others = [x.view(n, 3).T, x._neg_view(), x.int(), x.view(3, 1, n), x[0].expand(3, n), x[:, :2]]
+        others.append(torch.nn.Parameter(x))
         return [each for other in others for each in (x, x, x, other)]
 
     def body(group):

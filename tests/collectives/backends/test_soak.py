@@ -38,8 +38,9 @@ def soak(world, rounds):
             # Caches of bounded size are still filling, and would hide a leak.
             plan_transfer.cache_clear()
             for each in filter(None, groups):
-                for cache in ("_routes", "_slots"):
-                    getattr(each._host, cache, {}).clear()
+                if each.backend == "shm":
+                    each._host._forget_routes()
+                    each._host._rounds._views.clear()
             gc.collect()
             files = min(time.sleep(0.01) or len(os.listdir("/proc/self/fd")) for _ in range(5))  # a poll may hold one
             usage.append((files, sys.getallocatedblocks()))
