@@ -50,6 +50,9 @@ def _cut_of(dim: int | None, sizes: list[int] | None, starts: list[int], wrap: b
     return None if sizes is None else Cut(dim, tuple(sizes) or None, (), tuple(starts), wrap)
 
 
+_uncut = lru_cache(maxsize=None)(Collective)
+
+
 def _define(name: str, arguments: str, run: Callable[..., Tensor], fake: Callable[..., Tensor]) -> Any:
     """An op with no derivative. `torch.library.custom_op` would add wrappers that cost a token a tenth more."""
     qualified = f"poptorch_shard::{name}"
@@ -72,6 +75,12 @@ _collective_op = _define(
     _move,
     lambda x, *others: x.new_empty(others[-1]),
 )
+_uncut_op = _define(  # the arguments of the op above would cost a token 2% more
+    "uncut_collective",
+    "Tensor x, str group, str name",
+    lambda x, group, name: resolve(_planned(group)).move(_uncut(name), x).contiguous(),
+    lambda x, *_: x.new_empty(x.shape),
+)
 _host_op = _define(
     "host",
     "Tensor x, str group, str function, SymInt[] numbers",
@@ -85,6 +94,7 @@ linear_op = _define(
     lambda x, weight, _: x.new_empty(x.shape[0], weight.shape[0]),
 )
 compat_compile.keep_order(_collective_op)
+compat_compile.keep_order(_uncut_op)
 compat_compile.keep_order(_host_op)
 compat_compile.lower_linear(linear_op)
 
@@ -119,6 +129,8 @@ class CompiledGroup(ActiveGroup):
         name, split, join, src = collective
         if PAIRS[name].is_alias:
             return x
+        if split is None and join is None and src is None:
+            return cast(Tensor, _uncut_op(x.detach(), self._key, name))
         shape = tuple(x.shape)
         if split is not None and split.starts:  # see `windows.py`
             assert split.sizes is not None
