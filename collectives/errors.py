@@ -60,6 +60,8 @@ def mismatch(ranks: Iterable[int], sides: Iterable[str]) -> ReplicaMismatchError
 
 def check_int(name: str, value: object) -> int:
     """`value` as an int, if it is any kind of integer."""
+    if type(value) is int:  # a compiled graph's symbol too, which Dynamo cannot ask for attributes
+        return value
     if isinstance(value, bool) or not hasattr(value, "__index__"):
         raise ShardTypeError(f"{name} must be an int, got {value!r}")
     return int(value.__index__())

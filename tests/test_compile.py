@@ -187,6 +187,35 @@ def test_the_graphs_hold_the_products_on_either_kernel(monkeypatch):
         assert product in seen
 
 
+@slow
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, k: C.reduce_scatter_cross_replica_sum(x, 3, dim=0, sizes=[len(x) - 2, 0, 2]),
+        lambda x, k: C.halo_exchange_cross_replica(x, 3, dim=0, before=len(x) // 2, after=k),
+        lambda x, k: C.slice_cross_replica(x, 3, dim=0, sizes=[k, len(x) - k, 0]),
+        lambda x, k: C.shift_cross_replica(x, 3, offset=k),
+        lambda x, k: C.broadcast_cross_replica(x, 3, src=k),
+        lambda x, k: C.all_gather_cross_replica(x, 3, dim=k - 2),
+    ],
+    ids=["sizes", "halo", "slice", "offset", "src", "dim"],
+)
+def test_integer_arguments_may_change_between_calls(function):
+    def body(group):
+        torch.compiler.reset()
+        torch.manual_seed(group.rank)
+        compiled = torch.compile(function, backend="aot_eager", fullgraph=True)
+        for rows, k in [(5, 1), (7, 2), (8, 0), (7, 1)]:
+            x, results = leaf(rows, 4), []
+            for each in (function, compiled):
+                y = each(x, k)
+                upstream = torch.randn(y.shape, generator=torch.Generator().manual_seed(group.rank))
+                results.append((y, torch.autograd.grad(y, x, upstream)))
+            assert_close(*results)
+
+    run(body, 3, backend="shm")
+
+
 def test_replicas_with_equal_shapes_share_a_graph_but_not_a_position():
     def function(x, group):
         return C.slice_cross_replica(x, group, dim=0) + C.replica_index(x, group)
