@@ -10,6 +10,7 @@ import functools
 import sys
 import threading
 import traceback
+import types
 from operator import attrgetter
 from typing import Any, Callable, Iterator, TypeVar, cast
 
@@ -111,6 +112,11 @@ def mark_as_copy(scope: dict[str, Any]) -> dict[str, Any]:
     return scope
 
 
+def is_compiled_function(value: object) -> bool:
+    """Whether `value` is what `torch.compile` makes of a function."""
+    return type(value) is types.FunctionType and hasattr(value, "get_compiler_config")
+
+
 def forget_graphs() -> None:
     torch._dynamo.reset()
 
@@ -205,6 +211,19 @@ def is_transformed() -> bool:
 
 
 count_dispatch_modes = torch._C._len_torch_dispatch_stack
+
+
+def has_memory(x: Tensor) -> bool:
+    """Whether the values of `x` lie at its address. Those of a subclass that wraps another tensor do not."""
+    return type(x).__torch_dispatch__ is Tensor.__torch_dispatch__ and not (x._is_zerotensor() or x.is_meta)
+
+
+def lacks_values(x: Tensor) -> bool:
+    """Whether `x` is on the meta device or fake, or a result would be fake."""
+    if x.is_meta or isinstance(x, torch._subclasses.FakeTensor):
+        return True
+    modes = map(torch._C._get_dispatch_stack_at, range(count_dispatch_modes()))
+    return any(isinstance(mode, torch._subclasses.FakeTensorMode) for mode in modes)
 
 
 def tracer_of(x: Tensor) -> str | None:

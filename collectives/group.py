@@ -16,7 +16,7 @@ from .compat import eager, has_tangent, is_profiling, note_change, run_backward_
 from .crossings import Crossings, crossings_among, crossings_in, share_members
 from .cuts import dtype_name
 from .errors import ShardError, ShardTypeError, ShardValueError
-from .outs import can_fill, check_out
+from .outs import can_fill, check_out, check_writable
 from .pairs import HOST_COSTS, MOVE_IN_BACKWARD, PAIRS, Collective
 from .recording import log, timing
 from .runtime import Channels, Ranks, Runtime, current
@@ -91,6 +91,7 @@ class ActiveGroup(Group):
         transfer = self._transfer(collective, x)
         try:
             check_out(out, x, transfer.shape)
+            check_writable(out)
         except ShardError as error:
             self.refuse_call(collective.name, x, error)
         if not can_fill(out, x, in_place=transfer.op == "all_reduce"):
@@ -101,7 +102,7 @@ class ActiveGroup(Group):
     @eager
     def move(self, collective: Collective, x: Tensor, out: Tensor | None = None) -> Tensor:
         """Run a collective outside autograd. `out` must be one that `can_fill`."""
-        pair, channel = PAIRS[collective.name], self._host if x.is_cpu else self._device
+        pair, channel = PAIRS[collective.name], self._host if x.is_cpu or x.is_meta else self._device
         if not pair.op:
             return pair.local(x, collective, self.size, self.rank)
         result: Tensor | None
@@ -119,7 +120,7 @@ class ActiveGroup(Group):
 
         If `x` `is_spare`, nothing else reads it, and an all-reduce may put its result there.
         """
-        channel = self._host if x.is_cpu else self._device
+        channel = self._host if x.is_cpu or x.is_meta else self._device
         out = x if is_spare and collective.name == "all_reduce" and x.is_contiguous() else None
         if not channel.overlaps:  # so defer it, which saves memory
             return partial(self.move, collective, x, out)
@@ -131,7 +132,7 @@ class ActiveGroup(Group):
 
     def can_overlap(self, x: Tensor) -> bool:
         """Whether a transfer of `x` goes on by itself once it is started."""
-        return (self._host if x.is_cpu else self._device).overlaps
+        return (self._host if x.is_cpu or x.is_meta else self._device).overlaps
 
     def count_calls(self) -> int:
         """A number that grows with each call, on any group, that joins this member to another, now or in backward."""
@@ -207,7 +208,7 @@ class ActiveGroup(Group):
     def _channels_for(self, x: object) -> list[Channel]:
         device = getattr(x, "device", None)
         if isinstance(device, torch.device):
-            return [self._host if device.type == "cpu" else self._device]
+            return [self._host if device.type == "cpu" or getattr(x, "is_meta", False) else self._device]
         either = torch.cuda.is_initialized() and self._device is not self._host  # the others' tensors may be on a GPU
         return [self._device, self._host] if either else [self._host]
 

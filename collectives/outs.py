@@ -7,7 +7,7 @@ from typing import Sequence
 import torch
 from torch import Tensor
 
-from .compat import has_tangent
+from .compat import has_memory, has_tangent
 from .cuts import dtype_name
 from .errors import ShardValueError
 
@@ -25,11 +25,19 @@ def check_out(out: Tensor, x: Tensor, shape: Sequence[int]) -> None:
         )
 
 
+def check_writable(out: Tensor) -> None:
+    """Raise where torch would, which it does only after the transfer, and on this member alone."""
+    if out.is_inference() and not torch.is_inference_mode_enabled():
+        raise ShardValueError("out was made under torch.inference_mode(), and is read-only here; pass its clone()")
+    if out.numel() and any(size > 1 and not stride for size, stride in zip(out.shape, out.stride())):
+        raise ShardValueError(f"out is expanded, with strides {out.stride()}; pass its contiguous()")
+
+
 def can_fill(out: Tensor, x: Tensor, in_place: bool) -> bool:
     """Whether a back end can write to `out` as it goes. If not, the result is copied there, with torch's own checks."""
-    if not out.is_contiguous() or out.is_neg() or out.is_conj() or not out.data_ptr():
+    if not (has_memory(out) and has_memory(x)):
         return False
-    if out.is_inference() and not torch.is_inference_mode_enabled():
+    if not out.is_contiguous() or out.is_neg() or out.is_conj() or not out.data_ptr():
         return False
     if in_place and out is x:
         return True

@@ -65,6 +65,12 @@ def total(group, size=1):
     return ps.collectives.all_reduce_cross_replica_sum(torch.ones(size), group)[0].item()
 
 
+def take_meta_for_a_gpu(patch):
+    """From here on, the library sends meta tensors the way of a GPU's."""
+    torch.overrides.resolve_name(torch.add)  # torch lists the attributes once, and must see the real ones
+    patch.setattr(torch.Tensor, "is_meta", False)
+
+
 def device_for(backend):
     return "cuda" if backend == "nccl" or backend.endswith("+cuda") else "cpu"
 

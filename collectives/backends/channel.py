@@ -25,6 +25,7 @@ NO_SHORTCUT: Shortcut = (lambda _: False, lambda *_: None)
 
 STACK = Collective("all_gather", join=Cut())
 HEADER_BYTES = 256
+NO_VALUES = ", without values (meta or fake)"  # ends the header of a call that only works out its result's shape
 POLL_SECONDS = 0.1  # how often a waiting replica checks that its peers are alive
 
 

@@ -71,7 +71,11 @@ def test_a_bad_out_is_refused_and_leaves_the_group_usable(backend, n):
     def body(group):
         x, reduce = torch.ones(n), C.all_reduce_cross_replica_sum
         [reduce(x, group) for _ in range(3)]
+        with torch.inference_mode():
+            frozen = torch.zeros(n)
         for given, out, message in [
+            (x, frozen, "made under torch.inference_mode"),
+            (x, torch.zeros(1).expand(n), r"out is expanded, with strides \(0,\)"),
             (x, torch.empty(5), rf"out is float32 \(5,\) on cpu, but the result is float32 \({n},\)"),
             (x, torch.empty(n).double(), "out is float64"),
             (x, [0.0] * 4, "out must be a plain torch.Tensor"),
@@ -80,8 +84,10 @@ def test_a_bad_out_is_refused_and_leaves_the_group_usable(backend, n):
         ]:
             with pytest.raises(ps.ShardError, match=message):
                 reduce(given, group, out=out)
-        with pytest.raises(ps.ReplicaMismatchError):
-            reduce(x, group, out=torch.empty(n + group.rank))
+        for bad in (torch.empty(n + 1), frozen):
+            with pytest.raises(ps.ReplicaMismatchError):
+                reduce(x, group, out=bad if group.rank else torch.empty(n))
+        assert not frozen.any()
         with pytest.raises(ps.ShardError, match="pass no out"):
             reduce(x, group, insert_in_grad_graph=True, out=x)
         return reduce(x, group)

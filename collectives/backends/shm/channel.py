@@ -18,17 +18,17 @@ from typing import Callable, NamedTuple, Sequence
 import torch
 from torch import Tensor
 
-from ...compat import count_dispatch_modes, tracer_of
+from ...compat import count_dispatch_modes, lacks_values, tracer_of
 from ...cuts import Cut, Shape
 from ...errors import ShardError
 from ...pairs import Collective
-from ..channel import NO_SHORTCUT, Channel, Shortcut, encode_header
+from ..channel import NO_SHORTCUT, NO_VALUES, Channel, Shortcut, encode_header
 from ..departures import Departures
 from ..transfer import Transfer, WindowTransfer, plan_transfer
 from . import copies
 from .arena import PHASES, SLOT_BYTES, libc
 from .barrier import Barrier
-from .copies import Round, copy, is_bytes
+from .copies import Round, address_of_new, copy, is_bytes
 from .rounds import Rounds
 from .shortcut import make_shortcut
 from .stream import Stream
@@ -65,7 +65,9 @@ class ShmChannel(Channel):
 
     def run_again(self, collective: Collective, x: Tensor, out: Tensor | None) -> Tensor | None:
         recognises, run = self.latest.get(collective, NO_SHORTCUT)
-        if not recognises(x) or count_dispatch_modes():  # a quick way past these lines
+        if count_dispatch_modes():
+            return None
+        if not recognises(x):  # a quick way past these lines
             shortcut = None if tracer_of(x) else self._shortcuts.get((collective, x.shape, x.dtype))
             if shortcut is None or not is_bytes(x):
                 return None
@@ -90,6 +92,11 @@ class ShmChannel(Channel):
             self._departures.check(ranks, self.key, self.calls, header)
 
     def _run(self, transfer: Transfer, x: Tensor, out: Tensor | None) -> Tensor:
+        if lacks_values(x):
+            phase, header = self._rounds.next_phase(), encode_header(self._header(transfer) + NO_VALUES)
+            self._rounds.arrive(phase, header)
+            self._rounds.wait(phase, transfer, header)
+            return x.new_empty(transfer.shape) if out is None else out
         route = self._routes.get(transfer)
         if route is None:
             if len(self._routes) >= _CACHED_ROUTES:
@@ -125,10 +132,11 @@ class ShmChannel(Channel):
         return route._replace(mine=inputs.get(self.rank, ()), read=list(map(transfer.combiner, parts)))
 
     def _run_copies(self, transfer: Transfer, route: Route, x: Tensor, out: Tensor | None) -> Tensor:
-        rounds, source = self._rounds, x.data_ptr()
-        if not source or not is_bytes(x):
-            x = x.new_empty(x.shape).copy_(x)
-            source = x.data_ptr()
+        rounds, source = self._rounds, x.data_ptr() if is_bytes(x) else 0
+        if not source:
+            plain = torch.empty(x.shape, dtype=x.dtype, device="cpu")
+            source = address_of_new(plain)
+            plain.copy_(x)
         header: bytes | None = route.header
         for writes, (own_target, own_source, own_length), reads in route.copies:
             phase = rounds.next_phase()
@@ -139,7 +147,7 @@ class ShmChannel(Channel):
             if header is not None:
                 if out is None:
                     out = torch.empty_like(route.blank) if len(route.copies) == 1 else _allocate(route.blank)
-                target = out.data_ptr()
+                target = address_of_new(out)
             copy(target + own_target, source + own_source, own_length)
             rounds.wait(phase, transfer, header)
             header = None

@@ -19,6 +19,8 @@ from typing import List, NamedTuple, Tuple
 import torch
 from torch import Tensor
 
+from ...compat import has_memory
+from ...errors import ShardTypeError
 from ..transfer import Transfer
 from .arena import SLOT_BYTES
 
@@ -43,7 +45,16 @@ def copy(target: int, source: int, length: int) -> None:
 
 def is_bytes(x: Tensor) -> bool:
     """Whether the bytes of `x`, if it has any, are its values in order."""
-    return x.is_cpu and x.layout is torch.strided and x.is_contiguous() and not x.is_neg()
+    return x.is_cpu and x.layout is torch.strided and x.is_contiguous() and not x.is_neg() and has_memory(x)
+
+
+def address_of_new(x: Tensor) -> int:
+    """That of a tensor which torch has just made. A dispatch mode could have made anything."""
+    if not has_memory(x):
+        raise ShardTypeError(
+            f"shared memory cannot fill the {type(x).__name__} that a dispatch mode makes; leave that mode"
+        )
+    return x.data_ptr()
 
 
 def is_plain(transfer: Transfer) -> bool:

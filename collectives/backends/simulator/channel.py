@@ -7,8 +7,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ...compat import lacks_values
 from ...errors import ShardError, mismatch
-from ..channel import Channel, lost
+from ..channel import NO_VALUES, Channel, lost
 from ..transfer import Transfer
 from .scheduler import Scheduler
 
@@ -52,7 +53,7 @@ class SimulatorChannel(Channel):
         return result if out is None else out.copy_(result)
 
     def _meet(self, transfer: Transfer, x: Tensor) -> Tensor:
-        header, scheduler = self._header(transfer), self._simulation.scheduler
+        header, scheduler = self._header(transfer) + NO_VALUES * lacks_values(x), self._simulation.scheduler
         for rank, how in scheduler.left.items():
             if rank in self.ranks:
                 raise lost(rank, how, header)
@@ -73,8 +74,9 @@ class SimulatorChannel(Channel):
             for rank in self.ranks:
                 scheduler.wake(rank, mismatch(self.ranks, headers))
             raise mismatch(self.ranks, headers)
-        with torch.inference_mode():  # the one mode that may write to any member's tensor
-            _deliver(calls)
+        if not header.endswith(NO_VALUES):
+            with torch.inference_mode():  # the one mode that may write to any member's tensor
+                _deliver(calls)
         for rank in self.ranks:
             scheduler.wake(rank)
         return out

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 import torch.distributed as dist
-from harness import run, total
+from harness import run, take_meta_for_a_gpu, total
 from torch import nn
 from torch.testing import assert_close
 
@@ -85,7 +85,8 @@ def test_the_timeout_is_read_from_nccl():
 
 def test_the_check_compares_on_the_host_and_tells_the_devices_apart():
     def body(_):
-        with nccl_alone(POPTORCH_SHARD_CHECK="1"):
+        with nccl_alone(POPTORCH_SHARD_CHECK="1") as patch:
+            take_meta_for_a_gpu(patch)
             group = C.world()
             for x in (torch.ones(2 + group.rank, device="meta"), torch.ones(2, device="meta" if group.rank else "cpu")):
                 with pytest.raises(ps.ReplicaMismatchError, match=r"replicas? 1.*: all_reduce of float32 .*on the GPU"):

@@ -12,6 +12,7 @@ from collections import Counter
 import pytest
 import torch
 import torch.distributed as dist
+from harness import take_meta_for_a_gpu
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten
 
@@ -80,8 +81,7 @@ def second_step(data, tensor, **options):
         mesh = ps.Mesh.from_shape((data, tensor), ("data", "tensor"))
         with torch.device("meta"):
             model = ps.parallelize(transformers.LlamaForCausalLM(config), mesh)
-        torch.overrides.resolve_name(torch.add)  # torch lists the attributes once, and must see the real ones
-        patch.setattr(torch.Tensor, "is_meta", False)  # from here on, the library takes them for a GPU's
+        take_meta_for_a_gpu(patch)
         step = ps.training_model(model, torch.optim.AdamW(model.parameters()), mesh, max_grad_norm=1.0, **options)
         ids = torch.randint(VOCAB, (ROWS, LENGTH))
         for _ in range(2):
@@ -127,9 +127,10 @@ def test_a_step_with_a_data_axis(data, tensor, is_told):
 
 @pytest.mark.parametrize("replicas", [8, 64])
 def test_sequence_parallel_layers_gather_and_scatter_once(replicas):
-    with replica(3, replicas), Traffic() as traffic:
+    with replica(3, replicas) as patch, Traffic() as traffic:
         options = {"replication_factor": replicas, "sequence_dim": 1, "device": "meta", "bias": False}
         up, down = ps.nn.ColumnParallelLinear(6, INNER, **options), ps.nn.RowParallelLinear(INNER, 6, **options)
+        take_meta_for_a_gpu(patch)
         down(up(torch.empty(2, LENGTH, 6, device="meta", requires_grad=True))).sum().backward()
     whole = 4 * 2 * LENGTH * replicas * 6
     # Backward gathers the output's gradient, and the input again, of which only a shard was saved.
@@ -138,7 +139,8 @@ def test_sequence_parallel_layers_gather_and_scatter_once(replicas):
 
 
 def test_a_collective_on_a_device_keeps_backward_on_its_thread():
-    with replica(0, 8):
+    with replica(0, 8) as patch:
+        take_meta_for_a_gpu(patch)
         for device, is_handed_over in [("cpu", True), ("meta", False)]:
             ps.collectives.all_reduce_cross_replica_sum(torch.ones(2, device=device, requires_grad=True), 8)
             assert torch.autograd.is_multithreading_enabled() == is_handed_over
