@@ -3,6 +3,8 @@
 Threads share whatever a function captures, and a shared parameter would collect every replica's gradient. So
 all that leads from the function to a module, an optimizer or a tensor that requires grad is copied too. The
 rest stays shared, which lets a test collect results in a list.
+
+A copied function gets a copy of its globals. So the functions that use an assigned global are all copied, or none is.
 """
 
 from __future__ import annotations
@@ -14,12 +16,13 @@ import inspect
 import sys
 import sysconfig
 import types
-from typing import Any, Callable, Iterable
+from typing import Any, Callable, ContextManager, Iterable
 
 import torch
 
 from ..compat import mark_as_copy
 from ..errors import ShardTypeError
+from .assigned import assigned_by, warning_of
 
 _LIBRARIES = (sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"))
 
@@ -89,12 +92,21 @@ class Copier:
                     if id(inner) not in self._shared:
                         self._shared[id(inner)] = inner
                         unseen.append(inner)
+        functions = [value for value in self._shared.values() if isinstance(value, types.FunctionType)]
+        self._assigned = assigned_by([each for each in functions if _is_users(each.__globals__.get("__name__"))])
+        for each in self._assigned:
+            for user in each.users:
+                holders.setdefault(id(user), []).extend(each.users)
         self._own: list[Any] = []
         while leading:
             value = leading.pop()
             if id(value) in self._shared:
                 self._own.append(self._shared.pop(id(value)))
                 leading += holders.get(id(value), ())
+
+    def watching_globals(self) -> ContextManager[None]:
+        """Around a run, to warn where its globals do not behave as on processes."""
+        return warning_of(self._assigned, lambda fn: id(fn) not in self._shared)
 
     def __call__(self) -> tuple[Callable[..., Any], tuple[Any, ...]]:
         # deepcopy leaves functions alone unless its memo has their copies, so those are made first, empty.

@@ -17,7 +17,8 @@ from weakref import WeakKeyDictionary
 import cloudpickle
 import torch
 
-from ..compat import OPERATOR_TYPES, CopiedName, forget_graphs, mark_as_copy
+from ..compat import OPERATOR_TYPES, CopiedName, forget_graphs, is_compiled_function, mark_as_copy
+from ..errors import ShardTypeError
 from .job import Job
 
 __all__ = ["dump_job", "dumps", "load_job", "loads", "serve_child_processes"]
@@ -48,6 +49,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         super().__init__(file)
         self.from_script: list[Any] = []  # the script's top-level classes and functions that were met
         self.copied_classes: list[type] = []  # those that a replica cannot import
+        self.compiled: str | None = None  # the name of the last compiled function that had to be copied
 
     def reducer_override(self, value: Any) -> Any:
         if _is_definition(value) and value.__module__ == "__main__" and value.__qualname__.isidentifier():
@@ -61,6 +63,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             reduced = super().reducer_override(value)
             if reduced is not NotImplemented and issubclass(type(value), type) and value.__module__ != "builtins":
                 self.copied_classes.append(value)
+            if reduced is not NotImplemented and is_compiled_function(value):
+                self.compiled = value.__name__
             return reduced
         data, file = value.detach(), io.BytesIO()
         if data.layout is torch.strided and data.untyped_storage().nbytes() > data.numel() * data.element_size():
@@ -129,7 +133,17 @@ def dump_job(job: Job) -> bytes:
     """Pickle a job, and after it the lists of the definitions and globals that were copied for it."""
     file = io.BytesIO()
     pickler = _Pickler(file)
-    pickler.dump((job, pickler.from_script, pickler.copied_classes, pickler.globals_ref))
+    try:
+        pickler.dump((job, pickler.from_script, pickler.copied_classes, pickler.globals_ref))
+    except Exception as error:
+        way_out = "make such objects in fn"
+        if pickler.compiled is not None:
+            way_out = (
+                f"{pickler.compiled!r} is compiled already, so pass the plain function and call torch.compile in fn"
+            )
+        raise ShardTypeError(
+            f"cannot pickle fn and its arguments for the replica processes ({error}); {way_out}"
+        ) from error
     return file.getvalue()
 
 

@@ -22,7 +22,7 @@ from typing import Any
 from ..backends.channel import POLL_SECONDS
 from ..backends.connect import usable_cores
 from ..backends.departures import Departures
-from ..errors import ReplicaLostError, ReplicaMismatchError, ShardTypeError, name_replicas
+from ..errors import ReplicaLostError, ReplicaMismatchError, name_replicas
 from .job import Failure, Job, compare_calls, raise_first_cause
 from .pickling import dump_job, loads
 from .supervisor import Stop
@@ -76,12 +76,7 @@ class Processes:
 
     def run(self, job: Job) -> list[Any]:
         """Every replica's result."""
-        try:
-            data = dump_job(job)
-        except Exception as error:
-            raise ShardTypeError(
-                f"cannot pickle fn and its arguments for the replica processes ({error}); make such objects in fn"
-            ) from error
+        data = dump_job(job)
         with self._running:
             try:
                 if any(link.poll() for link in self._links):  # one has died since the last job

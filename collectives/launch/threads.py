@@ -47,7 +47,8 @@ class Threads:
 
         simulations.append(simulation)
         try:
-            simulation.scheduler.run(main)
+            with copier.watching_globals():
+                simulation.scheduler.run(main)
         finally:
             simulations.remove(simulation)
         if failures:

@@ -5,7 +5,7 @@ import types
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import python
+from harness import python, run
 from torch import nn
 
 import poptorch_shard as ps
@@ -78,3 +78,13 @@ def test_a_model_kept_on_the_group_is_compiled_once():
         pool.run(build)
         for value in (1.0, 2.0, 3.0):
             assert pool.run(step, Batch(x=torch.tensor([value, -value]))) == [([value, 0.0], 1)]
+
+
+@pytest.mark.skipif(not ps.collectives.compat.CAN_COMPILE, reason="an older torch may pickle it")
+def test_a_function_that_is_compiled_already_is_refused_by_name():
+    @torch.compile(backend="aot_eager")
+    def doubled(x):
+        return 2 * x
+
+    with pytest.raises(ps.ShardError, match=r"'doubled' is compiled already.*call torch\.compile in fn"):
+        run(lambda group: doubled(torch.ones(1)), 2, backend="shm")

@@ -144,3 +144,54 @@ os.write(1, b"%d %d\\n" % (attempt, total))
     env = {"GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}
     result = python("-m", "torch.distributed.run", *launch, tmp_path / "job.py", env=env)
     assert (result.returncode, result.stdout) == (0, "2 2\n" * 2), result.stderr
+
+
+SETTING, WEIGHT = None, torch.ones(1, requires_grad=True)
+SEEN_BY_A_METHOD = None
+
+
+def set_setting(value):
+    global SETTING
+    SETTING = value
+
+
+def get_setting():
+    return SETTING
+
+
+class Reader:
+    def read(self):
+        return SEEN_BY_A_METHOD
+
+
+def assigns_for_a_helper(group):
+    global SETTING
+    SETTING = group.rank * WEIGHT.item()
+    total(group)
+    return get_setting()
+
+
+def has_a_helper_assign(group):
+    set_setting(group.rank)
+    total(group)
+    return SETTING * WEIGHT.item()
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("body", [assigns_for_a_helper, has_a_helper_assign])
+def test_a_simulated_replicas_functions_agree_on_its_own_global(body):
+    assert run(body, 3) == [0, 1, 2] and SETTING is None
+
+
+def test_the_simulator_warns_of_a_global_that_is_not_a_replicas_own(monkeypatch):
+    def assigns_for_a_method(group):
+        global SEEN_BY_A_METHOD
+        SEEN_BY_A_METHOD = WEIGHT
+        return Reader().read()
+
+    monkeypatch.setitem(globals(), "SETTING", None)  # to be put back
+    with pytest.warns(RuntimeWarning, match="share the global 'SETTING'.*attribute of the group"):
+        assert run(lambda group: set_setting(7) or get_setting(), 3) == [7] * 3
+    assert SETTING == 7
+    with pytest.warns(RuntimeWarning, match="methods do not see .* 'SEEN_BY_A_METHOD'"):
+        run(assigns_for_a_method, 3)
