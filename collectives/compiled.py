@@ -50,9 +50,6 @@ def _cut_of(dim: int | None, sizes: list[int] | None, starts: list[int], wrap: b
     return None if sizes is None else Cut(dim, tuple(sizes) or None, (), tuple(starts), wrap)
 
 
-_uncut = lru_cache(maxsize=None)(Collective)
-
-
 def _define(name: str, arguments: str, run: Callable[..., Tensor], fake: Callable[..., Tensor]) -> Any:
     """An op with no derivative. `torch.library.custom_op` would add wrappers that cost a token a tenth more."""
     qualified = f"poptorch_shard::{name}"
@@ -78,7 +75,7 @@ _collective_op = _define(
 _uncut_op = _define(  # the arguments of the op above would cost a token 2% more
     "uncut_collective",
     "Tensor x, str group, str name",
-    lambda x, group, name: resolve(_planned(group)).move(_uncut(name), x).contiguous(),
+    lambda x, group, name: resolve(_planned(group)).move(Collective(name), x).contiguous(),
     lambda x, *_: x.new_empty(x.shape),
 )
 _host_op = _define(

@@ -102,7 +102,7 @@ class ActiveGroup(Group):
     @eager
     def move(self, collective: Collective, x: Tensor, out: Tensor | None = None) -> Tensor:
         """Run a collective outside autograd. `out` must be one that `can_fill`."""
-        pair, channel = PAIRS[collective.name], self._host if x.is_cpu or x.is_meta else self._device
+        pair, channel = PAIRS[collective.name], self._channel_of(x)
         if not pair.op:
             return pair.local(x, collective, self.size, self.rank)
         result: Tensor | None
@@ -120,7 +120,7 @@ class ActiveGroup(Group):
 
         If `x` `is_spare`, nothing else reads it, and an all-reduce may put its result there.
         """
-        channel = self._host if x.is_cpu or x.is_meta else self._device
+        channel = self._channel_of(x)
         out = x if is_spare and collective.name == "all_reduce" and x.is_contiguous() else None
         if not channel.overlaps:  # so defer it, which saves memory
             return partial(self.move, collective, x, out)
@@ -132,7 +132,7 @@ class ActiveGroup(Group):
 
     def can_overlap(self, x: Tensor) -> bool:
         """Whether a transfer of `x` goes on by itself once it is started."""
-        return (self._host if x.is_cpu or x.is_meta else self._device).overlaps
+        return self._channel_of(x).overlaps
 
     def count_calls(self) -> int:
         """A number that grows with each call, on any group, that joins this member to another, now or in backward."""
@@ -204,6 +204,10 @@ class ActiveGroup(Group):
         if not PAIRS[name].op:
             raise error
         self.refuse(x, PAIRS[name].op, error)
+
+    def _channel_of(self, x: Tensor) -> Channel:
+        """A meta tensor goes by the host, where it meets the calls of members that have values."""
+        return self._host if x.is_cpu or x.is_meta else self._device
 
     def _channels_for(self, x: object) -> list[Channel]:
         device = getattr(x, "device", None)

@@ -64,9 +64,9 @@ class ShmChannel(Channel):
         self._shortcuts: dict[tuple[Collective, Shape, torch.dtype], Shortcut] = {}
 
     def run_again(self, collective: Collective, x: Tensor, out: Tensor | None) -> Tensor | None:
-        recognises, run = self.latest.get(collective, NO_SHORTCUT)
         if count_dispatch_modes():
             return None
+        recognises, run = self.latest.get(collective, NO_SHORTCUT)
         if not recognises(x):  # a quick way past these lines
             shortcut = None if tracer_of(x) else self._shortcuts.get((collective, x.shape, x.dtype))
             if shortcut is None or not is_bytes(x):
