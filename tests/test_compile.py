@@ -182,7 +182,7 @@ def test_the_graphs_hold_the_products_on_either_kernel(monkeypatch):
         torch.compiler.reset()
         compiler = aot_autograd(fw_compiler=note)  # not an argument, which each replica would copy
         run(lambda group, compiler=compiler: same_as_eager(group, chunked_matmul, compiler), 3)
-        assert sum(name.endswith("collective.default") for name in seen) == 6
+        assert seen.count("poptorch_shard.collective.default") == 6
         assert prefers or "addmm" in "".join(seen)
         assert product in seen
 

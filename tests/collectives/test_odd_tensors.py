@@ -1,25 +1,17 @@
 """Tensors whose values do not lie at their address, or that have none."""
 
 import contextlib
+from functools import partial
 
 import pytest
 import torch
 from harness import CPU_BACKENDS, run, total
+from test_out import CALLS
 from torch._subclasses import FakeTensorMode
 from torch.testing import assert_close
 from torch.utils._pytree import tree_map
 
 import poptorch_shard as ps
-from poptorch_shard import collectives as C
-
-# Each with its result from all inputs for one rank.
-CALLS = {
-    C.all_reduce_cross_replica_sum: lambda xs, r: xs.sum(0),
-    C.all_gather_cross_replica: lambda xs, r: xs,
-    C.reduce_scatter_cross_replica_sum: lambda xs, r: xs.sum(0)[r],
-    C.all_to_all_single_cross_replica: lambda xs, r: xs[:, r],
-    C.broadcast_cross_replica: lambda xs, r: xs[0],
-}
 
 
 class Wrapper(torch.Tensor):
@@ -43,7 +35,8 @@ class Wrapper(torch.Tensor):
 def test_a_subclass_that_wraps_its_values(backend, width):
     def body(group):
         xs = torch.randn(3, 3, width, generator=torch.Generator().manual_seed(0))
-        for call, dense in CALLS.items():
+        for function, options, dense in CALLS:
+            call = partial(function, **options)
             x, expected = xs[group.rank], dense(xs, group.rank)
             for given in (x, x, Wrapper(x), Wrapper(x) if group.rank == 1 else x):
                 assert_close(call(given, group), expected)
@@ -65,7 +58,8 @@ def test_tensors_without_values_give_a_shape_on_all_replicas_or_an_error(backend
             with contextlib.nullcontext() if kind == "meta" else FakeTensorMode(allow_non_fake_inputs=True):
                 yield real.to("meta") if kind == "meta" else torch.ones(3, 5) if kind == "fake" else real
 
-        for call, dense in CALLS.items():
+        for function, options, dense in CALLS:
+            call = partial(function, **options)
             for _ in range(3):  # so that it has a shortcut
                 call(real, group)
             with valueless() as x:

@@ -90,9 +90,9 @@ def test_a_bad_out_is_refused_and_leaves_the_group_usable(backend, n):
         assert not frozen.any()
         with pytest.raises(ps.ShardError, match="pass no out"):
             reduce(x, group, insert_in_grad_graph=True, out=x)
-        return reduce(x, group)
+        return reduce(x, group).tolist()
 
-    assert_close(run(body, 2, backend=backend), [torch.full((n,), 2.0)] * 2)
+    assert run(body, 2, backend=backend) == [[2] * n] * 2
 
 
 @pytest.mark.parametrize("backend", CPU_BACKENDS)

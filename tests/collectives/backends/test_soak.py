@@ -39,7 +39,7 @@ def soak(world, rounds):
             plan_transfer.cache_clear()
             for each in filter(None, groups):
                 if each.backend == "shm":
-                    each._host._forget_routes()
+                    each._host._routes.clear()
                     each._host._rounds._views.clear()
             gc.collect()
             files = min(time.sleep(0.01) or len(os.listdir("/proc/self/fd")) for _ in range(5))  # a poll may hold one
