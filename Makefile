@@ -71,5 +71,5 @@ bench: .venv/bench-ready
 
 .venv-latest/ready: setup.cfg
 	test -d .venv-latest || $(PYTHON) -m venv .venv-latest
-	.venv-latest/bin/pip install -q --upgrade torch transformers -e ".[test,models]"
+	.venv-latest/bin/pip install -q --upgrade torch transformers trl sentence-transformers -e ".[test,models]"
 	touch $@

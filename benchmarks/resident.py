@@ -72,11 +72,9 @@ def load(group: ps.collectives.Group, folder: Path, ours: bool) -> tuple[int, fl
 
 def trainer(sizes: dict[str, int], mesh: ps.Mesh) -> tuple[Any, torch.optim.Optimizer]:
     """A model from the meta device, after two steps."""
-    from torch.distributed.fsdp import fully_shard
-
     model, ids = ps.parallelize(llama(sizes), mesh), torch.randint(64, (2, 16))
     for module in (*model.model.layers, model) if mesh.size("data") > 1 else ():
-        fully_shard(module, mesh=mesh.to_device_mesh()["data"])
+        ps.fully_shard(module, mesh)
     optimizer = torch.optim.AdamW(ps.materialize(model).parameters())
     step = ps.training_model(model, optimizer, mesh, max_grad_norm=1.0)
     assert step(ids, labels=ids) != step(ids, labels=ids)

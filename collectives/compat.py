@@ -18,7 +18,6 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.autograd import forward_ad
-from torch.utils._mode_utils import no_dispatch
 from torch.utils._pytree import tree_map
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -436,9 +435,6 @@ def resetter_of(module: nn.Module) -> Any:
 
 # Modules' and parameters' own tables. Checked on torch 2.0 and 2.13.
 
-BECOMES_PARAMETER = "_is_param"  # set on a tensor that is to pass for an nn.Parameter
-# Set on a module. Without it, Dynamo in torch 2.0 runs a built-in module's replaced `forward` only while tracing.
-COMPILE_FROM_SOURCE = "torchdynamo_force_dynamic"
 without_torch_function = torch._C.DisableTorchFunctionSubclass
 backward_pass_id = torch._C._current_graph_task_id
 
@@ -464,14 +460,9 @@ def other_hooks(module: nn.Module) -> list[str]:
     return [kind for table, kind in _MODULE_HOOKS.items() if getattr(module, table)]
 
 
-def gradient_hooks(x: Tensor) -> dict[int, Any]:
-    """The tensor's own table of what `register_hook` added, in the order in which they run."""
-    return x._backward_hooks or {}
-
-
-def count_gradient_hooks(x: Tensor) -> int:
-    """The number of hooks that run before or, from torch 2.1, after the gradient of `x` is accumulated."""
-    return len(gradient_hooks(x)) + len(getattr(x, "_post_accumulate_grad_hooks", None) or ())
+def has_gradient_hooks(x: Tensor) -> bool:
+    """Whether any hook runs before or, from torch 2.1, after the gradient of `x` is accumulated."""
+    return bool(x._backward_hooks or getattr(x, "_post_accumulate_grad_hooks", None))
 
 
 def members_of(module: nn.Module) -> Iterator[tuple[str, Any, Callable[[nn.Module, str, Any], None]]]:
@@ -483,11 +474,6 @@ def members_of(module: nn.Module) -> Iterator[tuple[str, Any, Callable[[nn.Modul
     yield from ((name, value, nn.Module.add_module) for name, value in module._modules.items())
     torchs = {*vars(nn.Module()), "_compiled_call_impl"}
     yield from ((name, value, object.__setattr__) for name, value in vars(module).items() if name not in torchs)
-
-
-def set_parameter_table(module: nn.Module, table: dict[str, Any]) -> None:
-    """Replace the dict of the module's parameters. `fully_shard` and `to_empty` write to it directly."""
-    module._parameters = table
 
 
 def after_state_dict(module: nn.Module, hook: Callable[..., None]) -> None:
@@ -505,51 +491,8 @@ def block_of(x: Tensor) -> Tensor:
     return getattr(x, "_local_tensor", x)
 
 
-# What torch does with a state dict's values. Checked on torch 2.0 and 2.13.
-
-# By the module of torch that calls it and a tensor's method, what the call is for.
-_PURPOSES = {
-    ("torch.distributed.checkpoint.default_planner", "size"): "compare with the saved size",
-    ("torch.distributed.checkpoint.planner_helpers", "size"): "plan as if replicated",
-    ("torch.distributed.checkpoint._state_dict_stager", "new_empty"): "stage",
-    ("torch.distributed._state_dict_utils", "copy_"): "stage",
-    ("torch.nn.modules.module", "copy_"): "load",
-}
-
-
-def purpose_of(func: Callable[..., Any]) -> str | None:
-    """For a `__torch_function__`: why torch calls `func`, if it is one of the calls above."""
-    frame: Any = sys._getframe(1)
-    while frame.f_back and frame.f_code.co_name == "__torch_function__":  # modes, such as torch.device, add theirs
-        frame = frame.f_back
-    return _PURPOSES.get((frame.f_globals.get("__name__"), getattr(func, "__name__", "")))
-
-
-def _callers_variable(module: str, name: str) -> Any:
-    frames = traceback.walk_stack(sys._getframe()) if module in sys.modules else ()
-    inside = (frame.f_locals for frame, _ in frames if frame.f_globals.get("__name__") == module)
-    return next((variables[name] for variables in inside if name in variables), None)
-
-
 def running_nodes() -> list[Any]:
     """The nodes of the autograd Functions whose `backward` this thread is in."""
     frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
     owners = (frame.f_locals.get("self") for frame in frames if frame.f_globals is vars(torch.autograd.function))
     return [owner for owner in owners if isinstance(owner, torch.autograd.function.BackwardCFunction)]
-
-
-def wants_full_state() -> bool:
-    """Whether torch's `get_state_dict`, `set_state_dict` or the like is calling, with `full_state_dict=True`."""
-    return bool(getattr(_callers_variable("torch.distributed.checkpoint.state_dict", "info"), "full_state_dict", False))
-
-
-def writes_one_box_per_key() -> bool:
-    """Whether torch.distributed.checkpoint is calling to write safetensors, where a key's last box wins."""
-    chosen = _callers_variable("torch.distributed.checkpoint.filesystem", "serialization_format")
-    return getattr(chosen, "name", None) == "SAFETENSORS"
-
-
-def as_plain(kind: type[Tensor], nest: Any) -> Any:
-    """`nest` with a plain alias for each tensor of the subclass `kind`, made where no dispatch mode can refuse it."""
-    with without_torch_function(), no_dispatch():
-        return tree_map(lambda x: x.as_subclass(Tensor) if isinstance(x, kind) else x, nest)

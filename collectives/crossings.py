@@ -5,12 +5,16 @@ from __future__ import annotations
 import weakref
 from collections import deque
 from itertools import islice
-from typing import Any, Container, Iterable, Iterator
+from typing import Any, Callable, Container, Iterable, Iterator
 
 from torch import Tensor, nn
 
 from .compat import backward_pass_id, running_nodes
 from .runtime import Ranks, Runtime
+
+# Each is called with the autograd node of every new collective. That has its `group`, and its `replicated_inputs`: the
+# places of those inputs whose gradient it makes equal on all members. Behind the others, work differs between them.
+on_collective: list[Callable[[Any], None]] = []
 
 _NEAREST = 200  # how many nodes are searched for a parameter
 

@@ -15,6 +15,7 @@ from typing import Any, Callable, TypeVar, cast
 from torch import Tensor
 
 from .compat import is_compiling, version_of
+from .group import ActiveGroup
 
 T = TypeVar("T")
 
@@ -28,6 +29,11 @@ def _compiled() -> Any:
 def in_graph(function: Callable[..., T], *args: Any) -> T:
     """For Dynamo: note a call of a module-level function, of tensors, plain values, a group and rows of the table."""
     return cast(T, _compiled().in_graph(function, args))
+
+
+def group_for_graph(group: ActiveGroup) -> ActiveGroup:
+    """For the second stage: the form of a running group whose transfers are ops."""
+    return cast(ActiveGroup, _compiled().CompiledGroup(group._key, group.size, group.rank))
 
 
 def onednn_op(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

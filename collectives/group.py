@@ -13,7 +13,7 @@ from .backends.channel import Channel, exchange_values
 from .backends.channel import Pending as Pending
 from .backends.transfer import Transfer, plan_transfer
 from .compat import eager, has_tangent, is_profiling, note_change, run_backward_on_this_thread, tracer_of
-from .crossings import Crossings, crossings_among, crossings_in, share_members
+from .crossings import Crossings, crossings_among, crossings_in, on_collective, share_members
 from .cuts import dtype_name
 from .errors import ShardError, ShardTypeError, ShardValueError
 from .outs import can_fill, check_out, check_writable
@@ -25,6 +25,7 @@ Partition = Tuple[Ranks, ...]  # all the groups that one call has made
 NO_FORWARD_MODE = "collectives have no forward-mode derivative; use backward or torch.autograd.grad"
 _PLAIN = (Tensor, torch.nn.Parameter)
 _MOVE_ONLY_IN_BACKWARD = {name for name in MOVE_IN_BACKWARD if not PAIRS[name].op}
+_TAKE_REPLICATED = {"fan_out", "slice", "to_partial", "keep"}
 _FIELDS = {"rank", "size", "ranks", "backend", "_runtime", "_partition", "_key", "_host", "_device"}
 
 
@@ -149,6 +150,12 @@ class ActiveGroup(Group):
         return exchange_values(self._host, value)
 
     @eager
+    def meet(self, what: str) -> None:
+        """Wait until all members are about to do `what`. All raise if some do anything else, on every back end."""
+        if self.size > 1:
+            self._host.meet(what)
+
+    @eager
     def from_first(self, x: Tensor) -> Tensor:
         """The first member's small CPU tensor `x`. `record()` does not list it."""
         first: Tensor = self._host.run(self._transfer(Collective("broadcast", src=0), x), x)
@@ -257,11 +264,18 @@ def note_crossing(node: Any, group: ActiveGroup) -> None:
         crossings_in(group._runtime, group.ranks).note_backward(node)
 
 
+def note_node(node: Any, group: ActiveGroup, replicated_inputs: Sequence[int]) -> None:
+    """For the `forward` of a Function that communicates. See `crossings.on_collective`."""
+    node.group, node.replicated_inputs = group, replicated_inputs  # backward may run on a thread that knows no replica
+    for watcher in on_collective:
+        watcher(node)
+
+
 class _Differentiable(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, collective: Collective, group: ActiveGroup) -> Tensor:
-        ctx.collective, ctx.group = collective, group  # backward may run on a thread that knows no replica
-        ctx.thread = forward_thread(x, group)
+        ctx.collective, ctx.thread = collective, forward_thread(x, group)
+        note_node(ctx, group, (0,) if collective.name in _TAKE_REPLICATED else ())
         if collective.name in _MOVE_ONLY_IN_BACKWARD and type(group) is ActiveGroup:
             crossings_in(group._runtime, group.ranks).promised += 1
         return group.move(collective, x)

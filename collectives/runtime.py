@@ -118,6 +118,11 @@ def is_connected() -> bool:
     return runtime is not None and runtime.size in runtime.groups
 
 
+def is_replicas_thread() -> bool:
+    """Whether this is the thread on which a replica makes its calls, and not one that it has started."""
+    return thread.runtime is not None or threading.current_thread() is threading.main_thread()
+
+
 def note_failed_step(ranks: Ranks) -> None:
     """Tell the channels among `ranks` that this replica dropped out of a step, so its next call may be wrong."""
     for channel in current().channels:

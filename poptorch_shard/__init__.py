@@ -10,6 +10,9 @@ from .hf.loading import load
 from .layout.mesh import Mesh
 from .layout.placements import Partial, Replicate, Shard
 from .layout.spec import ShardSpec, TensorMeta, compute_sharding_shapes_from_chunking_global_shape
+from .parameters.fully_shard import fully_shard
+from .parameters.split import SplitTensor, to_local
+from .parameters.state_dicts import load_local_state_dict
 from .plans.describe import describe
 from .plans.parallelize import parallelize
 from .proxy import autograd_proxy
@@ -19,7 +22,7 @@ from .tensor.visualize import visualize
 from .training.gradients import clip_grad_norm_, reduce_gradients
 from .training.step import inference_model, training_model
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "Mesh",
@@ -33,6 +36,7 @@ __all__ = [
     "ShardError",
     "ShardSpec",
     "ShardTensor",
+    "SplitTensor",
     "TensorMeta",
     "autograd_proxy",
     "clip_grad_norm_",
@@ -41,9 +45,11 @@ __all__ = [
     "describe",
     "distance_matrix",
     "full_state_dict",
+    "fully_shard",
     "hf",
     "inference_model",
     "load",
+    "load_local_state_dict",
     "materialize",
     "nn",
     "parallelize",
@@ -53,6 +59,7 @@ __all__ = [
     "shard_tensor",
     "sharded",
     "testing",
+    "to_local",
     "training_model",
     "visualize",
 ]

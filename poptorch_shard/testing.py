@@ -12,15 +12,17 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from .checkpoint.shares import dense_value
 from .collectives.cuts import host_bytes
 from .collectives.errors import ShardValueError, check_count
 from .collectives.group import Group
 from .collectives.launch.pool import run_replicas
 from .collectives.membership import world
 from .layout.mesh import Mesh, exchange_over
-from .nn import fsdp
-from .nn.record import record_of
 from .nn.styles import Style
+from .parameters import fsdp
+from .parameters.agreement import compared_already
+from .parameters.record import record_of
 from .plans.parallelize import parallelize
 from .plans.pretrained import has_pretrained
 from .plans.start import attach_streams
@@ -130,20 +132,17 @@ def _measure(group: Group, trial: _Trial, shard: bool, dropout: bool) -> _Result
     args = inputs if isinstance(inputs, (tuple, list)) else () if isinstance(inputs, Mapping) else (inputs,)
     batch = Batch(tuple(args), dict(inputs) if isinstance(inputs, Mapping) else {})
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-    with nullcontext() if dropout or not trial.training else _WithoutDropout(trial.data_replicas > 1):
+    with compared_already(), nullcontext() if dropout or not trial.training else _WithoutDropout(
+        trial.data_replicas > 1
+    ):
         if trial.data_replicas > 1:
             results = _through_steps(model, batch, optimizer, mesh, trial)
         else:
             results = _from_random_gradients(model, batch, optimizer)
-    specs = record_of(model).specs
-
-    def dense(parameter: Tensor, value: Tensor | None) -> Tensor | None:
-        return specs[parameter].gather(value) if value is not None and parameter in specs else value
-
-    results.update({f"the gradient of {name}": dense(p, p.grad) for name, p in model.named_parameters()})
+    results.update({f"the gradient of {name}": p.grad for name, p in model.named_parameters()})
     results.update({f"the gradient of {path}": x.grad for path, x in tracked.items()})
-    results.update({f"the updated {name}": dense(p, p) for name, p in model.named_parameters()})
-    return {name: None if value is None else value.detach().cpu() for name, value in results.items()}
+    results.update({f"the updated {name}": p for name, p in model.named_parameters()})
+    return {name: None if value is None else dense_value(value, None) for name, value in results.items()}
 
 
 def _outputs(output: Any) -> dict[str, Any]:

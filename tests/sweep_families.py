@@ -23,7 +23,7 @@ from small_models import architectures, possible_inputs, small_model
 from tqdm import tqdm
 
 import poptorch_shard as ps
-from poptorch_shard.nn.record import record_of
+from poptorch_shard.parameters.record import record_of
 
 MATCHES, WARNS, REFUSED, UNBUILT, WRONG = "matches", "matches, with a warning", "refused", "not buildable", "wrong"
 SECONDS_TO_BUILD = 20

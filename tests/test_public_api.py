@@ -62,7 +62,7 @@ def lines_of(name, value):
             bases = [base for base in value.__mro__[1:] if base not in Exception.__mro__]
             head = name + (parameters(value) if inspect.isfunction(value.__init__) else "")
         else:
-            bases = [base for base in value.__mro__[1:-1] if not is_ours(base)]
+            bases = [base for base in value.__mro__[1:-1] if not is_ours(base) and "TensorBase" not in base.__name__]
             head = name + parameters(value)
         yield ", ".join([f"{head}: class", *(f"is a {base.__name__}" for base in bases)])
         for member in members(value):

@@ -32,7 +32,7 @@ def test_assert_replicas_agree_names_the_parameter_on_all_replicas():
     def body(group, name):
         model = ps.parallelize(build(), ps.Mesh.from_shape((2, 2), ("data", "tensor")), plan())
         ps.testing.assert_replicas_agree(model)
-        model.get_parameter(name).data[0] += 1e-12 * (group.rank == 3)
+        ps.to_local(model.get_parameter(name)).data[0] += 1e-12 * (group.rank == 3)
         with pytest.raises(AssertionError) as raised:
             ps.testing.assert_replicas_agree(model)
         return str(raised.value).partition(". ")[0]

@@ -84,13 +84,22 @@ class Channel:
 
     def leave_out(self, reason: str) -> None:
         """Take a collective's turn without data, so that members learn whether they all give `reason`."""
+        self._take_turn(reason, self._leave_out)
+
+    def meet(self, what: str) -> None:
+        """As `leave_out`, but wait for the others, and raise unless all give `what`."""
+        self._take_turn(what, self._meet_others)
+
+    def _take_turn(self, header: str, action: Any) -> None:
         transfer = Transfer(ALL_REDUCE, (0,), torch.uint8, self.size, self.rank)
-        transfer.header = reason
-        self.run(transfer, torch.empty(0, dtype=torch.uint8, device="cpu"), None, self._leave_out)
+        transfer.header = header
+        self.run(transfer, torch.empty(0, dtype=torch.uint8, device="cpu"), None, action)
 
     def _leave_out(self, transfer: Transfer, x: Tensor, out: None) -> None:
-        """A back end that compares no headers must override this."""
+        """A back end that compares no headers must override this, and `_meet_others`."""
         self._run(transfer, x, out)
+
+    _meet_others = _leave_out
 
     def step_failed(self) -> None:
         """Note that this replica dropped out of a training step, so its next call may meet the wrong one."""

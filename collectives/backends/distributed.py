@@ -107,6 +107,28 @@ class DistributedChannel(Channel):
             self._left_out = True
             self._refusals.write(self.calls, transfer.header)
 
+    def _meet_others(self, transfer: Transfer, x: Tensor, out: None) -> None:
+        """No transfer uses gloo's all-gather, which so cannot pair with another call's bytes. Both would just wait."""
+        header, call = self._header(transfer), self.calls
+        if self.compares_headers:
+            return self._compare_headers(header)
+        if self._left_out:
+            self._wait_until_in_step(header)
+
+        def check_others() -> None:
+            if any(self._arrivals(rank, 0) == call for rank in self.ranks):  # only those in a transfer report that
+                self._refusals.write(call, header)
+                raise ReplicaLostError(f"others wait in another call while this replica waits in {header}")
+
+        with torch.inference_mode(False):
+            mine = torch.frombuffer(bytearray(encode_header(header)), dtype=torch.uint8).to(self._device(x))
+            rows = [torch.empty_like(mine) for _ in self.ranks]
+            work = dist.all_gather(rows, mine, group=self.process_group, async_op=True)
+        self._wait(work, not mine.is_cpu, call, header, check_others)
+        if not all(torch.equal(row, mine) for row in rows):
+            headers = dict(zip(self._order, (decode_header(bytes(row.tolist())) for row in rows)))
+            raise mismatch(self.ranks, [headers[position] for position in range(self.size)])
+
     def _wait_until_in_step(self, header: str) -> None:
         """Return once all members have left out the calls that this one has."""
         start = time.monotonic()
@@ -190,7 +212,7 @@ class DistributedChannel(Channel):
 
         return work, result
 
-    def _wait(self, work: Any, on_gpu: bool, call: int, header: str) -> None:
+    def _wait(self, work: Any, on_gpu: bool, call: int, header: str, while_waiting: Any = None) -> None:
         if work is None:  # it ran on the current stream
             return
         if on_gpu:  # orders the current stream after the transfer; the host goes on
@@ -205,7 +227,7 @@ class DistributedChannel(Channel):
             except RuntimeError:
                 if work.is_completed():
                     break
-            self._report_arrival(call)
+            while_waiting() if while_waiting else self._report_arrival(call)
             self._check_peers(call, header, made=call)
             if time.monotonic() - start > self._timeout:
                 raise timed_out(self._missing(call), self._timeout, header)

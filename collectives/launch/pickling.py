@@ -58,6 +58,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return _look_up, place
         if type(value) in (torch.TypedStorage, torch.UntypedStorage):  # as in a subclass of Tensor
             return _load, value.__reduce__()[1]
+        if isinstance(value, torch.Tensor) and hasattr(value, "__reduce_as_it_is__"):  # its `__reduce__` is for files
+            return value.__reduce_as_it_is__()
         # Plain pickling drops `.grad`, fails for newer dtypes, and sends all the storage behind a view.
         if type(value) not in (torch.Tensor, torch.nn.Parameter):
             reduced = super().reducer_override(value)

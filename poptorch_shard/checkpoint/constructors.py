@@ -10,8 +10,8 @@ from typing import Mapping
 from torch import Tensor, nn
 
 from ..collectives import compat
-from ..nn.patches import note_of
-from ..nn.record import full_name
+from ..parameters.patches import note_of
+from ..parameters.record import full_name
 from ..plans.meta import named_tensors
 from .restore import some
 

@@ -14,8 +14,8 @@ from ..collectives.errors import ReplicaLostError, ReplicaMismatchError, ShardEr
 from ..collectives.membership import world
 from ..collectives.runtime import thread
 from ..layout.mesh import Mesh, as_line, exchange_over, is_running, whole_mesh
-from ..nn import fsdp
-from ..nn.record import record_of
+from ..parameters import fsdp
+from ..parameters.record import record_of
 from .atomic import wait_for
 
 T = TypeVar("T")

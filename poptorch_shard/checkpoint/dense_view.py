@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from ..collectives import compat
 from ..nn.layers import ParallelLayer
-from ..nn.patches import disguised, note_of
+from ..parameters.patches import disguised, note_of
 
 
 class OnDemand(OrderedDict):  # type: ignore[type-arg]

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..nn.record import device_of
+from ..parameters.record import device_of
 from .crew import Crew
 from .format import reading_metadata
 

@@ -17,10 +17,11 @@ from torch.overrides import TorchFunctionMode
 from ..collectives import compat
 from ..collectives.cuts import slices
 from ..collectives.errors import ShardValueError
-from ..nn import fsdp
-from ..nn.adapters import adapter_configs, is_peft
-from ..nn.empty import is_unset, mark_unset
-from ..nn.record import full_name, record_of
+from ..parameters import fsdp
+from ..parameters.adapters import adapter_configs, is_peft
+from ..parameters.empty import is_unset, mark_unset
+from ..parameters.record import full_name, record_of
+from ..parameters.split import users_attributes
 from ..plans.meta import named_tensors
 from ..plans.pretrained import is_pretrained
 from .crew import Crew
@@ -155,7 +156,7 @@ class _Walk:
             dense = dense.data  # which counts its writes from 0
             if isinstance(tensor, nn.Parameter):
                 dense = nn.Parameter(dense, tensor.requires_grad)
-            vars(dense).update(vars(tensor))
+            vars(dense).update(users_attributes(tensor))
             vars(dense).pop(compat.SKIP_INITIALISER, None)
             self._dense[tensor] = dense
         return self._dense[tensor]

@@ -9,13 +9,14 @@ from typing import Any, Callable, Iterable, Iterator, TypeVar
 import torch
 from torch import Tensor, nn
 
+from ..collectives.compat import has_gradient_hooks
 from ..collectives.errors import ShardTypeError, ShardValueError
 from ..layout.mesh import torch_device
-from ..nn import fsdp
-from ..nn.empty import left_empty, mark_unset, note_empty
-from ..nn.patches import mark_replaced, note_of, replace_tensors
-from ..nn.record import record_of
-from ..nn.summing import has_users_hooks
+from ..parameters import fsdp
+from ..parameters.empty import left_empty, mark_unset, note_empty
+from ..parameters.patches import mark_replaced, note_of, replace_tensors
+from ..parameters.record import record_of
+from ..parameters.split import users_attributes
 from ..plans.meta import has_meta, named_tensors, refuse_sizing_only
 from .constructors import lost_values, writes_so_far
 from .crew import Crew
@@ -42,7 +43,7 @@ def materialize(model: M, init: Callable[[nn.Module], object] | None = None) -> 
     ...         model = torch.nn.Sequential(torch.nn.Linear(2, 3, bias=False))
     ...     ps.parallelize(model, ps.Mesh([0, 1]), {"0": ps.nn.Column()})
     ...     ps.materialize(model, lambda module: [torch.nn.init.eye_(p) for p in module.parameters(recurse=False)])
-    ...     return model[0].weight.tolist()
+    ...     return ps.to_local(model[0].weight).tolist()
     >>> ps.run_replicas(shard, 2)
     [[[1.0, 0.0], [0.0, 1.0]], [[0.0, 0.0]]]
     """
@@ -98,7 +99,7 @@ def allocated(crew: Crew, model: nn.Module, optimizer: Any = None) -> Iterator[F
         return
     refuse_sizing_only(model)
     _refuse_plain_attributes(model)
-    if hooked := [name for tensor, name in names.items() if has_users_hooks(tensor)]:
+    if hooked := [name for tensor, name in names.items() if has_gradient_hooks(tensor)]:
         raise ShardValueError(
             f"{hooked[0]} has hooks on its gradient, which it would lose; add them once it has values"
         )
@@ -142,7 +143,7 @@ def _like(old: Tensor, device: torch.device) -> Tensor:
     new = torch.empty_like(old, device=device)
     if isinstance(old, nn.Parameter):
         new = nn.Parameter(new, old.requires_grad)
-    vars(new).update({**vars(old), **vars(new)})
+    vars(new).update({**users_attributes(old), **vars(new)})
     return new
 
 

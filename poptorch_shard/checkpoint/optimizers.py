@@ -9,9 +9,8 @@ from torch import Tensor, nn
 
 from ..collectives.cuts import itemsize
 from ..collectives.errors import ShardValueError
-from ..nn.fsdp import is_fully_sharded
-from ..nn.parameters import check_optimizer
-from ..nn.record import record_of
+from ..parameters.fsdp import is_fully_sharded, local_part
+from ..parameters.shards import check_optimizer
 from ..training import ipu
 from .format import OPTIMIZER, reading_metadata
 from .reader import Reader
@@ -35,7 +34,7 @@ def _named_groups(model: nn.Module, optimizer: Optimizer) -> list[dict[str, nn.P
 
 def describe_optimizer(model: nn.Module, optimizer: Optimizer, shares: dict[str, Share]) -> dict[str, Any]:
     """The optimizer's part of the metadata. Adds its tensors to `shares`."""
-    specs, groups = record_of(model).specs, []
+    groups = []
     state: dict[str, dict[str, Any]] = {}
     for members, group in zip(_named_groups(model, optimizer), optimizer.param_groups):
         settings = {
@@ -49,14 +48,13 @@ def describe_optimizer(model: nn.Module, optimizer: Optimizer, shares: dict[str,
                     entry[field] = {"value": encode(value, what)}
                     continue
                 elementwise = value.shape == parameter.shape
-                if value.ndim and not elementwise and (parameter in specs or is_fully_sharded(parameter)):
+                if value.ndim and not elementwise and is_fully_sharded(parameter):
                     raise ShardValueError(
                         f"{what} is not elementwise, so it has no dense form; "
                         "leave out optimizer, or use one such as AdamW"
                     )
                 entry[field] = {"elementwise": elementwise}
-                spec = specs.get(parameter) if elementwise else None
-                shares[_key(name, field)] = share_of(what, value.to_dense(), spec)
+                shares[_key(name, field)] = share_of(what, value.to_dense(), None)
     return {"class": type(optimizer).__name__, "groups": groups, "state": state}
 
 
@@ -78,7 +76,7 @@ class OptimizerLoader:
         own = _named_groups(model, optimizer)
         if saved is None:
             raise ShardValueError("it was saved without an optimizer; leave out optimizer to load the weights")
-        self._optimizer, self._file, self._specs = optimizer, file, record_of(model).specs
+        self._optimizer, self._file = optimizer, file
         self._state: dict[str, Any] = {"state": {}, "param_groups": optimizer.state_dict()["param_groups"]}
         self._pending: list[_Pending] = []
         with reading_metadata():
@@ -97,7 +95,7 @@ class OptimizerLoader:
     def nbytes(self) -> int:
         """About how much `read` reads."""
         shaped = [(self._file.tensors[key].dtype, like) for _, _, key, like in self._pending if like is not None]
-        return sum(itemsize(dtype) * like.numel() for dtype, like in shaped)
+        return sum(itemsize(dtype) * local_part(like).numel() for dtype, like in shaped)
 
     def read(self) -> Iterator[int]:
         """Read this replica's share of the state, in the place of the old one. Yields the bytes of each piece."""
@@ -105,10 +103,10 @@ class OptimizerLoader:
         for fields, field, key, parameter in self._pending:
             shape, dtype, _, _ = self._file.tensors[key]
             if parameter is None:
-                fields[field], spec = torch.empty(shape, dtype=dtype, device="cpu"), None
+                fields[field] = torch.empty(shape, dtype=dtype, device="cpu")
             else:
-                fields[field], spec = torch.empty_like(parameter, dtype=dtype), self._specs.get(parameter)
-            yield from share_of(key, fields[field], spec).fill(self._file, key)
+                fields[field] = torch.empty_like(parameter, dtype=dtype)
+            yield from share_of(key, fields[field], None).fill(self._file, key)
 
     def finish(self) -> None:
         """Hand what was read to the optimizer."""
@@ -118,10 +116,10 @@ class OptimizerLoader:
         if "value" in entry:
             fields[field] = decode(entry["value"], self._file.read)
             return
-        shape, dense = self._file.tensors[key].shape, share_of(key, parameter, self._specs.get(parameter)).shape
+        shape, dense = self._file.tensors[key].shape, tuple(parameter.shape)
         if entry["elementwise"] and shape != dense:
             raise ShardValueError(f"{key} has shape {shape}, and its parameter {dense}; leave out optimizer")
-        if shape and not entry["elementwise"] and (parameter in self._specs or is_fully_sharded(parameter)):
+        if shape and not entry["elementwise"] and is_fully_sharded(parameter):
             raise ShardValueError(f"{key} is not elementwise and cannot be sharded; leave out optimizer")
         self._pending.append(_Pending(fields, field, key, parameter if shape and entry["elementwise"] else None))
 

@@ -9,7 +9,7 @@ from typing import Iterable, Iterator
 
 from torch import Tensor
 
-from ..nn.fsdp import local_part
+from ..parameters.fsdp import local_part
 
 _POPULATE_WRITE = 23  # from Linux 5.14; only advice, which older ones refuse
 

@@ -18,7 +18,10 @@ from torch.nn.parameter import is_lazy
 from ..collectives import compat
 from ..collectives.cuts import Shape, itemsize
 from ..collectives.errors import ShardValueError
-from ..nn.patches import note_of, undone_on_error
+from ..parameters.fsdp import holding_of, local_part
+from ..parameters.holding import Holding
+from ..parameters.patches import undone_on_error
+from ..parameters.split import SplitTensor
 from .container import pieces
 from .crew import Crew
 from .format import OPTIMIZER, VALUES, Contents, is_ours, reading_metadata
@@ -71,7 +74,6 @@ class ModelLoader:
         self._by_loader: dict[str, list[str]] = {prefix: [] for prefix, module in modules if _is_loader(module)}
         self._setters = {prefix + compat.EXTRA_STATE for prefix, module in modules if _takes_extra_state(module)}
         self._in_place: dict[int, tuple[Share, str]] = {}  # with its key, by the tensor's id
-        self._whole: dict[int, Tensor] = {}  # what the current loader was given uncut, by id
         self._missing: list[str] = []
         self._unexpected: list[str] = []
         self._errors: list[str] = []
@@ -143,7 +145,7 @@ class ModelLoader:
             elif name not in self._setters:
                 self._unexpected.append(name)
             if is_tensor and state.first_names[name] == name and not is_lazy(target):
-                self.nbytes += target.numel() * itemsize(self._file.tensors[self.keys[name]].dtype)
+                self.nbytes += local_part(target).numel() * itemsize(self._file.tensors[self.keys[name]].dtype)
         return doubts
 
     def _check_shape(self, name: str, shape: Shape) -> None:
@@ -172,7 +174,6 @@ class ModelLoader:
             given = {}
             self._crew.work(self._stage(prefix, given))
         if given is not None:
-            self._cut_renamed(module, prefix, given)
             notes = dict(self._metadata.get(plain, DEFAULT_METADATA))
             compat.load_own_state(module, given, prefix, notes, self._missing, self._unexpected, self._errors)
         elif _takes_extra_state(module):
@@ -189,9 +190,8 @@ class ModelLoader:
             hook(module, compat.IncompatibleKeys(self._missing, self._unexpected))
 
     def _stage(self, prefix: str, given: dict[str, Any]) -> Iterator[int]:
-        """Read a loader's state dict into `given`: shards under the names of shards, and all else whole."""
+        """Read a loader's state dict into `given`: split under the names of split weights, and all else whole."""
         state, plain = self._state, plain_name(prefix)
-        self._whole.clear()
         for name in self._by_loader[plain]:
             own_name = state.own_names.get(name, prefix + name[len(plain) :])
             entry: Any = state.entries.get(name)
@@ -200,20 +200,14 @@ class ModelLoader:
                 continue
             shape, dtype, _, _ = self._file.tensors[self.keys[name]]
             spec = state.specs.get(entry) if isinstance(entry, Tensor) else None
-            given[own_name] = value = torch.empty(shape if spec is None else entry.shape, dtype=dtype, device="cpu")
-            self._whole.update({} if spec else {id(value): value})
-            yield from share_of(name, value, spec).fill(self._file, self.keys[name])
-
-    def _cut_renamed(self, module: nn.Module, prefix: str, given: dict[str, Any]) -> None:
-        """Cut the whole tensors to which a loader has given the names of `module`'s shards."""
-        for name, spec in note_of(module).specs.items():
-            if (value := self._whole.get(id(given.get(prefix + name)))) is not None:
-                if value.shape != spec.shape:
-                    raise ShardValueError(
-                        f"it is a checkpoint of another model: {prefix}{name} has shape {tuple(value.shape)} there "
-                        f"and {tuple(spec.shape)} here"
-                    )
-                given[prefix + name] = spec.shard(value)
+            if spec is None:
+                given[own_name] = value = torch.empty(shape, dtype=dtype, device="cpu")
+            else:
+                holding = holding_of(entry) or Holding.here(spec)
+                given[own_name] = value = SplitTensor(
+                    torch.empty(holding.local_shape, dtype=dtype, device="cpu"), holding
+                )
+            yield from share_of(name, value, None).fill(self._file, self.keys[name])
 
     def _mismatches(self) -> tuple[list[str], list[str]]:
         """The names that only the model has, and those that only the file has."""

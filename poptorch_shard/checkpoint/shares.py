@@ -11,7 +11,7 @@ from ..collectives.cuts import Box, Shape, with_extent
 from ..collectives.errors import ShardTypeError, ShardValueError
 from ..layout.parameter_spec import ParameterSpec, held_positions
 from ..layout.spec import boxes_at
-from ..nn import fsdp
+from ..parameters import fsdp
 from .container import overlap, within
 from .reader import Reader
 
@@ -38,6 +38,8 @@ def share_of(name: str, local: Tensor, spec: ParameterSpec | None) -> Share:
         raise ShardValueError(f"{name} is lazy and holds no values yet; call the model once first")
     if local.is_meta:
         raise ShardValueError(f"{name} is on the meta device and holds no values; call ps.load or ps.materialize first")
+    if (holding := fsdp.holding_of(local)) is not None:
+        spec, local = holding.spec, fsdp.shard_in(local)
     shape, window, local = tuple(local.shape), fsdp.local_box(local), fsdp.local_part(local).detach()
     if local.layout is not torch.strided or local.is_quantized or hasattr(local, "to_local"):
         raise ShardTypeError(f"{name} is a sparse, quantized or distributed tensor; a checkpoint holds only plain ones")
@@ -69,6 +71,8 @@ def _moved(box: Box, dim: int, shift: int) -> Box:
 
 def dense_value(local: Any, spec: ParameterSpec | None) -> Tensor:
     """A dense copy, on the CPU, of a parameter or buffer. Collective."""
+    if fsdp.holding_of(local) is not None:
+        return local.detach().full_tensor().cpu()  # type: ignore[no-any-return]
     value: Tensor = local.detach().full_tensor() if fsdp.is_fully_sharded(local) else local.detach()
     return (
         value.to("cpu", copy=True, memory_format=torch.contiguous_format) if spec is None else spec.gather(value).cpu()

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 from ..collectives.compat import CHECKPOINTED_PREFIX, COMPILED_PREFIX, metadata_of
 from ..collectives.errors import ShardValueError
-from ..nn import fsdp
-from ..nn.record import record_of
+from ..parameters import fsdp
+from ..parameters.record import record_of
 from ..plans.meta import refuse_meta
 from .format import VALUES, Contents
 from .shares import Share, share_of

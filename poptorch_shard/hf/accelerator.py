@@ -14,7 +14,7 @@ from ..collectives.functions import apply
 from ..collectives.membership import resolve
 from ..collectives.pairs import ALL_REDUCE, Collective
 from ..layout.mesh import Mesh, exchange_over
-from ..nn.record import device_of
+from ..parameters.record import device_of
 from ..training.gradients import clip_grad_norm_
 from . import compat
 from .loaders import Batches, Place, dealt
@@ -65,12 +65,6 @@ class MeshAccelerator(compat.base_class("accelerate", "Accelerator")):  # type: 
     def total(self, x: Tensor) -> Tensor:
         """The sum over the data replicas."""
         return x if self._data is None else apply(ALL_REDUCE, x, self._data)
-
-    def prepare(self, *objects: Any, **options: Any) -> Any:
-        """Leave no mark on a model, so that a plain Trainer that gets it later is still refused."""
-        prepared = super().prepare(*objects, **options)
-        compat.forget_preparation(self._model)
-        return prepared
 
     def prepare_model(self, model: nn.Module, *_: object, **__: object) -> Any:
         """Add mixed precision and compilation, once."""

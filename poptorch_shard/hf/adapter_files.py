@@ -18,7 +18,7 @@ from ..checkpoint.restore import list_names, some
 from ..checkpoint.state import ModelState, plain_name
 from ..checkpoint.writer import Entry, write
 from ..collectives.errors import ShardValueError
-from ..nn.adapters import adapter_configs, is_peft
+from ..parameters.adapters import adapter_configs, is_peft
 from ..plans.adapted import check_method
 from ..plans.wrappers import core_of
 from ..training import ipu

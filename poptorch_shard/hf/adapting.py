@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from ..checkpoint.crew import Crew
 from ..checkpoint.meta import allocated
 from ..collectives.errors import ShardError, ShardTypeError, ShardValueError
-from ..nn.adapters import is_peft
-from ..nn.patches import replace_tensors
+from ..parameters.adapters import is_peft
+from ..parameters.patches import replace_tensors
 from ..plans.adapted import check_initialiser, check_method
 from ..plans.meta import named_tensors
 from ..plans.wrappers import bare

@@ -179,6 +179,16 @@ def plain_optimizer(optimizer: Any) -> Any:
     return plain_optimizer(optimizer.optimizer) if isinstance(optimizer, AcceleratedOptimizer) else optimizer
 
 
+def has_own_format(trainer: Any) -> bool:
+    """Whether the trainer's class replaces the method that writes a model's folder."""
+    return type(trainer)._save is not base_class("transformers", "Trainer")._save
+
+
+def save_in_own_format(trainer: Any, folder: str) -> None:
+    """Call that method."""
+    trainer._save(folder)
+
+
 def count_labels(trainer: Any, batch: Any) -> Tensor | None:
     """What Trainer would pass as `num_items_in_batch` for this batch alone."""
     count: Tensor | None = trainer._get_num_items_in_batch([batch], trainer.args.device)

@@ -21,8 +21,8 @@ from ..checkpoint.state import ModelState
 from ..checkpoint.writer import Entry, write
 from ..collectives.cuts import Box, dtype_name
 from ..collectives.errors import ShardTypeError, ShardValueError, check_count
-from ..nn.adapters import is_peft
-from ..nn.fsdp import fully_sharded_modules
+from ..parameters.adapters import is_peft
+from ..parameters.fsdp import fully_sharded_modules
 from ..training import ipu
 from . import compat
 from .adapter_files import has_adapters, save_adapters

@@ -6,13 +6,14 @@ weighted by its share of that batch (`parts.py`), so losses and gradients are th
 
 from __future__ import annotations
 
-import math
 import os
 import random
 import warnings
 from collections import deque
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
+from functools import partial
 from itertools import islice
+from tempfile import TemporaryDirectory
 from typing import Any, Iterator
 
 import numpy
@@ -24,16 +25,16 @@ from ..collectives.group import ActiveGroup
 from ..collectives.membership import resolve
 from ..collectives.runtime import current
 from ..layout.mesh import exchange_over
-from ..nn.layers import VocabParallelEmbedding
-from ..nn.parameters import check_optimizer
-from ..nn.record import device_of, record_of
 from ..nn.streams import private_random
+from ..parameters.adapters import is_peft
+from ..parameters.patches import disguised
+from ..parameters.record import device_of
+from ..parameters.shards import check_optimizer
 from ..plans.checks import forward_name
 from ..plans.wrappers import core_of
 from ..training.batches import Batch
 from ..training.gradients import reduce_gradients
 from ..training.guards import Guard
-from ..training.optimizers import check_fit
 from ..training.weighting import Total
 from . import compat
 from .accelerator import MeshAccelerator
@@ -85,10 +86,9 @@ class Trainer(compat.base_class("transformers", "Trainer")):  # type: ignore[mis
     # Training
 
     def create_optimizer(self, model: Any = None) -> Any:
-        """Make the optimizer, and check that it suits shards."""
+        """Make the optimizer, and check that it holds the model's parameters."""
         optimizer = super().create_optimizer(model)
         check_optimizer(self.model, optimizer)
-        check_fit(self.model, compat.plain_optimizer(optimizer))
         return optimizer
 
     def get_total_train_batch_size(self, args: Any) -> int:
@@ -153,13 +153,8 @@ class Trainer(compat.base_class("transformers", "Trainer")):  # type: ignore[mis
         self._guard(Batch((), dict(inputs)))
 
     def floating_point_ops(self, inputs: Any) -> int:
-        """Trainer's estimate for the dense model, which leaves out its embeddings."""
-        if not super().floating_point_ops(inputs) or self._rows == 0:
-            return 0
-        specs, tables = record_of(self.model).specs, (nn.Embedding, VocabParallelEmbedding)
-        counted = set(self.model.parameters()) - {m.weight for m in self.model.modules() if isinstance(m, tables)}
-        tokens: int = inputs[getattr(self.model, "main_input_name", "input_ids")].numel()
-        return 6 * tokens * sum(math.prod(specs[p].shape if p in specs else p.shape) for p in counted)
+        """Trainer's estimate, without a stand-in batch."""
+        return 0 if self._rows == 0 else int(super().floating_point_ops(inputs))
 
     def store_flos(self) -> None:
         """Add up the operations of the data replicas."""
@@ -188,7 +183,9 @@ class Trainer(compat.base_class("transformers", "Trainer")):  # type: ignore[mis
         from transformers.trainer import TRAINING_ARGS_NAME
 
         folder = self.args.output_dir if output_dir is None else output_dir
-        if self._has_folder_format():
+        if compat.has_own_format(self):
+            self._save_own_format(folder)
+        elif self._has_folder_format():
             save_pretrained(self.model, folder)
         else:
             if self.args.should_save:
@@ -201,6 +198,21 @@ class Trainer(compat.base_class("transformers", "Trainer")):  # type: ignore[mis
         self.accelerator.wait_for_everyone()
         if self.args.push_to_hub and not _internal_call:
             self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
+
+    def _save_own_format(self, folder: str) -> None:
+        """For a subclass that writes its own folder, in which each transformers model finds its dense weights to write.
+
+        That code may run the model too, as for a model card. So all replicas run it, the others in a passing folder.
+        """
+        with ExitStack() as stack:
+            for module in (each for each in self.model.modules() if "save_pretrained" in vars(each)):
+                method = partial(type(module).save_pretrained, module)
+                if compat.unwrapped(module) is module or is_peft(module, "model"):
+                    method = partial(method, state_dict=files.full_state_dict(module))
+                stack.enter_context(disguised(module, type(module), {"save_pretrained": method}))
+            compat.save_in_own_format(
+                self, folder if self.args.should_save else stack.enter_context(TemporaryDirectory())
+            )
 
     def _has_folder_format(self) -> bool:
         return has_adapters(self.model) or compat.unwrapped(self.model) is not None

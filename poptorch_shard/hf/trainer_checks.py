@@ -9,14 +9,14 @@ from torch import nn
 
 from ..collectives.errors import ReplicaMismatchError, ShardTypeError, ShardValueError
 from ..layout.mesh import Mesh
-from ..nn.record import record_of
+from ..parameters.record import record_of
 from ..plans.meta import refuse_meta
 from ..training.gradients import data_mesh, reduces_in_backward
 
 # Settings that must be off, and why.
 _REFUSED = {
     ("fsdp", "deepspeed", "parallelism_config"): "the model's mesh says how it is split",
-    ("fp16",): "its loss scaling would skip a step on only some replicas; use bf16",
+    ("fp16",): "its loss scaling has not been checked on a mesh; use bf16",
     ("auto_find_batch_size",): "only some replicas may run out of memory",
     ("use_liger_kernel",): "those kernels take a shard for the whole weight",
     ("save_on_each_node", "enable_jit_checkpoint"): "all replicas write one checkpoint together",

@@ -14,8 +14,8 @@ from ..checkpoint.crew import Crew
 from ..checkpoint.restore import some
 from ..collectives.errors import ShardError, ShardValueError
 from ..layout.mesh import Mesh
-from ..nn.record import device_of
 from ..nn.styles import Style
+from ..parameters.record import device_of
 from ..plans.parallelize import parallelize
 from ..plans.wrappers import bare
 from . import compat

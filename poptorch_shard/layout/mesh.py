@@ -376,6 +376,19 @@ def as_line(replication_factor: Replicas) -> Mesh:
     return mesh
 
 
+def line_to_plain(line: Mesh) -> list[Any]:
+    """A 1-D mesh as JSON values."""
+    return [line.ranks, line.names, line.device_type, line._groups[0].partition]
+
+
+def line_from_plain(values: Sequence[Any]) -> Mesh:
+    """The inverse of `line_to_plain`. It makes no group, and so needs no other replica."""
+    (ranks, names, device_type, partition), mesh = values, Mesh.__new__(Mesh)
+    mesh._describe(ranks, (len(ranks),), names, device_type)
+    mesh._groups = (PlannedGroup(tuple(map(tuple, partition)), device_type == "ipu"),)
+    return mesh
+
+
 def exchange_over(mesh: Mesh, value: Any) -> list[Any]:
     """Every member's small JSON `value`, in the order of `mesh.ranks`."""
     values = [value]

@@ -63,6 +63,9 @@ class ParameterSpec(ShardSpec):
     def _stored(self, shard: Tensor) -> Tensor:
         return shard.T if self.transposed else shard
 
+    def __deepcopy__(self, memo: object) -> ParameterSpec:
+        return self
+
     def __reduce__(self) -> tuple[Any, ...]:
         return ParameterSpec, (self.mesh, tuple(self.shape), self.split.dim, self.split.sections, self.transposed)
 

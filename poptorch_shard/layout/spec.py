@@ -123,7 +123,7 @@ class ShardSpec:
         """The mesh, under DTensor's name."""
         return self.mesh
 
-    @property
+    @cached_property
     def shape(self) -> torch.Size:
         """The whole tensor's shape."""
         return torch.Size(self._meta.shape)

@@ -1,11 +1,11 @@
 """Sharded layers, and the styles that a plan for `ps.parallelize` is made of."""
 
+from ..parameters.shards import shard_parameter
 from ..sharded.attention import ring_attention
 from .heads import Heads
 from .layers import ColumnParallelLinear, RowParallelLinear, VocabParallelEmbedding
 from .linear_loss import linear_cross_entropy
 from .loss import cross_entropy
-from .parameters import shard_parameter
 from .streams import shared_random
 from .styles import Column, Row, Vocab, sum_gradients
 

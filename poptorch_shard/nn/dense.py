@@ -7,17 +7,26 @@ from torch import Tensor, nn
 
 from ..collectives.compat import MODULE_METHODS, hooks_of, members_of, other_hooks, own_parameters
 from ..collectives.errors import ShardTypeError
-from .adapters import class_name
-from .fsdp import fully_sharded_modules, is_fully_sharded
-from .patches import is_ours
+from ..parameters.adapters import class_name
+from ..parameters.fsdp import fully_sharded_modules, is_fully_sharded
+from ..parameters.patches import is_ours
+from ..parameters.split import SplitTensor
 
 # What a sharded layer has under the same name and with the same meaning as a dense one.
-_REBUILT = ("weight", "bias", "in_features", "out_features", "num_embeddings", "embedding_dim", "padding_idx")
+_REBUILT = (
+    *("weight", "bias", "in_features", "out_features", "num_embeddings", "embedding_dim", "padding_idx"),
+    *("max_norm", "norm_type", "scale_grad_by_freq", "sparse"),
+)
 
 
 def is_plain(module: nn.Module, kind: type[nn.Module]) -> bool:
     """Whether `module` computes just what `kind` does."""
     return isinstance(module, kind) and type(module).forward is kind.forward
+
+
+def dense_class(module: nn.Module) -> type:
+    """`nn.Linear`, `nn.Embedding` or Conv1D: the class that gave a plain layer its `forward`."""
+    return next(kind for kind in reversed(type(module).__mro__) if vars(kind).get("forward") is type(module).forward)
 
 
 def features(module: nn.Module) -> tuple[int, int, bool]:
@@ -53,10 +62,12 @@ def _weight(module: nn.Module, carrying_hooks: bool = False) -> nn.Parameter:
     weight = own_parameters(module).get("weight")
     if weight is None:
         raise ShardTypeError(f"this {type(module).__name__} is pruned or parametrized; make that permanent first")
+    if isinstance(weight, SplitTensor):
+        raise ShardTypeError(f"the weight of this {type(module).__name__} is split already; start from a dense one")
     if is_fully_sharded(weight) or fully_sharded_modules(module):
         raise ShardTypeError(
             f"fully_shard or DTensor has split this {type(module).__name__} already; call ps.parallelize first, then "
-            'fully_shard over mesh.to_device_mesh()["data"]'
+            "ps.fully_shard"
         )
     _refuse_quantised(module, stores_integers=False)
     hooks = ["forward hooks"] * bool(hooks_of(module, "forward") and not carrying_hooks) + other_hooks(module)

@@ -19,8 +19,9 @@ from ..collectives.pairs import ALL_REDUCE, FAN_OUT, Collective
 from ..layout.mesh import Mesh
 from ..layout.parameter_spec import ParameterSpec, holds_every_shard
 from ..layout.placements import even_sizes
-from .forwards import call_with, wrap_forward
-from .parameters import set_shard, shard_of
+from ..parameters.classes import call_with
+from ..parameters.shards import own_shard, set_shard, shard_of
+from .forwards import wrap_forward
 
 DOWN, DOWN_BIAS = "down_proj", "down_proj_bias"
 _ALIGNMENT = 8  # features. torch's grouped product needs rows of a multiple of 16 bytes.
@@ -74,9 +75,10 @@ class Experts:
 def _forward(
     module: Any, _: None, mesh: Mesh, parts: list[_Hidden], has_bias: bool, alignment: int, /, *args: Any, **kwargs: Any
 ) -> Tensor:
-    width = getattr(module, DOWN).shape[parts[0].dim]
-    missing = -width % alignment if width else alignment
-    tensors = {part.name: _padded(getattr(module, part.name), part, missing) for part in parts} if missing else {}
+    tensors = {part.name: own_shard(module, part.name, gets_new_gradient=True) for part in parts}
+    width = tensors[DOWN].shape[parts[0].dim]
+    if missing := -width % alignment if width else alignment:
+        tensors = {part.name: _padded(tensors[part.name], part, missing) for part in parts}
     if has_bias:  # one replica adds it, and all get its gradient
         tensors[DOWN_BIAS] = apply(Collective("to_partial", src=0), getattr(module, DOWN_BIAS), mesh)
     args, kwargs = tuple(_entering(x, mesh) for x in args), {name: _entering(x, mesh) for name, x in kwargs.items()}

@@ -1,13 +1,13 @@
-"""Running a module's own `forward` inside one of ours, or with other tensors in the place of its parameters."""
+"""Running a module's own `forward` inside one of ours."""
 
 from __future__ import annotations
 
 from functools import partial
 from typing import Any, Callable
 
-from torch import Tensor, nn
+from torch import nn
 
-from .patches import override
+from ..parameters.patches import override
 
 
 class _Forward(partial):  # type: ignore[type-arg]
@@ -31,16 +31,3 @@ def wrap_forward(module: nn.Module, function: Callable[..., Any], *settings: obj
 def call_inner(module: Any, inner: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """What `module` did before `wrap_forward`."""
     return type(module).forward(module, *args, **kwargs) if inner is None else inner(*args, **kwargs)
-
-
-def call_with(module: Any, tensors: dict[str, Tensor], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """The `forward` of the module's class, which finds `tensors` under their names. The module does not change."""
-    return type(module).forward(_View(module, tensors) if tensors else module, *args, **kwargs)
-
-
-class _View:
-    def __init__(self, module: nn.Module, tensors: dict[str, Tensor]) -> None:
-        self._module, self._tensors = module, tensors
-
-    def __getattr__(self, name: str) -> Any:
-        return self._tensors[name] if name in self._tensors else getattr(self._module, name)

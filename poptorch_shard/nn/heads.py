@@ -12,9 +12,9 @@ from torch import Tensor, nn
 
 from ..collectives.errors import ShardTypeError, ShardValueError
 from ..layout.mesh import Mesh, is_running
+from ..parameters.patches import around_calls, override
 from .layers import ColumnParallelLinear, RowParallelLinear
 from .multihead import ParallelMultiheadAttention
-from .patches import around_calls, override
 
 _Shares = Sequence[Fraction]  # each replica's part of the heads
 _is_compiling = getattr(getattr(torch, "compiler", None), "is_compiling", bool)  # from torch 2.3

@@ -19,13 +19,14 @@ from ..collectives.pairs import FAN_OUT, summing
 from ..layout.mesh import as_line
 from ..layout.parameter_spec import ParameterSpec
 from ..layout.placements import chunk_sizes, even_sizes
+from ..parameters.classes import extend, takes_own_shards
+from ..parameters.patches import add_to_note
+from ..parameters.shards import own_shard, set_shard, shard_of
 from ..sharded.chunks import OUT, X
 from ..sharded.kernel import linear
 from ..sharded.product import Schedule, autocast, product
 from ..sharded.siblings import sibling_linear
-from .dense import carry_members, check_embedding, features
-from .parameters import set_shard, shard_of
-from .patches import add_to_note
+from .dense import carry_members, check_embedding, dense_class, features
 
 L = TypeVar("L", bound="ParallelLayer")
 _Sizes = Sequence[Shape]  # for each section of a dim, each member's share
@@ -55,9 +56,10 @@ class ParallelLayer(nn.Module):
     # Not a forward hook, which a direct call of `forward` would skip, and a subclass's would run before.
     on_output: Listener | None = None
     num_chunks = 1
+    __repr__ = nn.Module.__repr__  # and not that of the dense class, of which each is an instance too
 
     def __init__(self, replication_factor: Replicas, sequence_dim: int | None, num_chunks: int = 1) -> None:
-        super().__init__()
+        nn.Module.__init__(self)
         self.num_chunks = check_count("num_chunks", num_chunks)
         self.mesh, self.sequence_dim = as_line(replication_factor), sequence_dim
 
@@ -73,6 +75,7 @@ class ParallelLayer(nn.Module):
         """Whether the replicas' outputs differ."""
         return self.sequence_dim is not None
 
+    @takes_own_shards
     @compilable
     def forward(self, input: Tensor) -> Tensor:
         if is_compiling() and self.on_output is not None and self.on_output.breaks_graph(self):
@@ -90,30 +93,31 @@ class ParallelLayer(nn.Module):
             add_to_note(self, dense=layer)
         spec = ParameterSpec(self.mesh, dense.shape, dim, sections, transposed)
         set_shard(self, name, shard_of(dense, name, spec), spec)
+        extend(self, dense=dense_class(layer))
         self.shares = spec.split
 
-    def _group(self, x: Tensor, width: int | None = None) -> ActiveGroup:
-        """The group, after checking the input, whose last dim must have `width` (-1: this replica's share)."""
-        group = resolve(self.mesh)
+    def _start(self, x: Tensor, width: int | None = None) -> tuple[ActiveGroup, Tensor]:
+        """The group and the weight's shard. The input's last dim must have `width` (-1: this replica's share)."""
+        group, weight = resolve(self.mesh), own_shard(self, "weight", gets_new_gradient=True)
         check_tensors(group, type(self).__name__, input=x)
-        if self.weight.is_meta and not x.is_meta:
+        if weight.is_meta and not x.is_meta:
             raise ShardValueError(
                 f"the weight of this {type(self).__name__}({self.extra_repr()}) is on the meta device and holds no "
                 "values; call ps.load or ps.materialize first"
             )
-        if self.weight.ndim != 2:
+        if weight.ndim != 2:
             raise ShardValueError(
                 f"this {type(self).__name__} holds the stacked shards of an IPU mesh; "
                 "call the model through ps.training_model or ps.inference_model"
             )
-        width = self.weight.shape[1] if width == -1 else width
+        width = weight.shape[1] if width == -1 else width
         if width is not None and x.shape[-1:] != (width,):
             problem = ShardValueError(
                 f"the input has shape {tuple(x.shape)}, but this replica needs a last dim of {width}; a row "
                 "layer must follow a column layer with the same unit, or have input_is_sharded=False"
             )
             group.refuse(x, f"{type(self).__name__}({self.extra_repr()})", problem)
-        return group
+        return group, weight
 
     def _sequence_cut(self, x: Tensor, group: ActiveGroup, *, held: bool) -> Cut | None:
         """How the sequence is split, given an activation that has a share of it or all of it."""
@@ -125,8 +129,8 @@ class ParallelLayer(nn.Module):
             raise ShardValueError(f"sequence_dim={self.sequence_dim} is the feature dim of shape {tuple(shape)}")
         return Cut(dim, group.member_lengths(shape[dim], x) if held else chunk_sizes(shape[dim], group.size))
 
-    def _product(self, x: Tensor, group: ActiveGroup, transferred: int, cut: Cut | None) -> Tensor:
-        (x, weight), schedule = autocast(x, self.weight), Schedule(group, transferred, cut, self.num_chunks)
+    def _product(self, x: Tensor, weight: Tensor, group: ActiveGroup, transferred: int, cut: Cut | None) -> Tensor:
+        (x, weight), schedule = autocast(x, weight), Schedule(group, transferred, cut, self.num_chunks)
         return product(x, weight.T, schedule) if x.ndim > 1 else product(x[None], weight.T, schedule)[0]
 
 
@@ -188,27 +192,27 @@ class ColumnParallelLinear(ParallelLayer):
         return not self.gather_output
 
     def _forward(self, x: Tensor) -> Tensor:
-        group = self._group(x, self.in_features)
+        (group, weight), bias = self._start(x, self.in_features), own_shard(self, "bias")
         if self.sequence_dim is None and not group.needs_gradient(x):
-            y = linear(x, self.weight, self.bias)
+            y = linear(x, weight, bias)
         elif self.num_chunks > 1:
-            y = self._product(x, group, X, self._sequence_cut(x, group, held=True))
-            y = y if self.bias is None else y + self.bias.to(y.dtype)
+            y = self._product(x, weight, group, X, self._sequence_cut(x, group, held=True))
+            y = y if bias is None else y + bias.to(y.dtype)
         else:
-            y = self._beside_siblings(x, group)
+            y = self._beside_siblings(x, weight, bias, group)
         if not self.gather_output:
-            return self.shares.mask(y, self.weight, group)
+            return self.shares.mask(y, weight, group)
         whole = self.shares.gather(y, -1, group)
         if self.on_gather is not None:
             self.on_gather(whole, y)
         return whole
 
-    def _beside_siblings(self, x: Tensor, group: ActiveGroup) -> Tensor:
-        (weight,) = autocast(self.weight)
+    def _beside_siblings(self, x: Tensor, weight: Tensor, bias: Tensor | None, group: ActiveGroup) -> Tensor:
+        (weight,) = autocast(weight)
         kind = weight.dtype, self.sequence_dim, torch.is_grad_enabled()
         entered = None if self.siblings is None else self.siblings.recall(x, kind)
         own, cut, whole = entered or Entered(autocast(x)[0], self._sequence_cut(x, group, held=True), None)
-        bias = None if self.bias is None else self.bias.to(weight.dtype)
+        bias = None if bias is None else bias.to(weight.dtype)
         y, whole = sibling_linear(own, weight, bias, whole, group, cut)
         if entered is None and self.siblings is not None:
             self.siblings.keep(x, kind, Entered(own, cut, whole))
@@ -255,13 +259,14 @@ class RowParallelLinear(ParallelLayer):
         carry_members(dense, self)
 
     def _forward(self, input: Tensor) -> Tensor:
-        group, sharded = self._group(input, -1 if self.input_is_sharded else self.in_features), self.input_is_sharded
-        x = self.shares.mask(input, self.weight, group) if sharded else self.shares.slice(input, -1, group)
+        sharded = self.input_is_sharded
+        group, weight = self._start(input, -1 if sharded else self.in_features)
+        x = self.shares.mask(input, weight, group) if sharded else self.shares.slice(input, -1, group)
         cut = self._sequence_cut(x, group, held=False)
         if torch.is_grad_enabled() or self.num_chunks > 1:
-            y = self._product(x, group, OUT, cut)
+            y = self._product(x, weight, group, OUT, cut)
         else:
-            y = apply(summing(cut), linear(x, self.weight), group)
+            y = apply(summing(cut), linear(x, weight), group)
         if self.bias is None:
             return y
         return y + (self.bias if cut is None else apply(FAN_OUT, self.bias, group)).to(y.dtype)
@@ -275,6 +280,8 @@ class VocabParallelEmbedding(ParallelLayer):
 
     With `sequence_dim`, the output is left split along that dim.
     """
+
+    max_norm, norm_type, scale_grad_by_freq, sparse = None, 2.0, False, False
 
     def __init__(
         self,
@@ -307,11 +314,11 @@ class VocabParallelEmbedding(ParallelLayer):
         return layer
 
     def _forward(self, input: Tensor) -> Tensor:
-        group = self._group(input)
+        group, weight = self._start(input)
         group.on_host(_check_ids, input, self.num_embeddings)  # else it gives zeros
-        rows, mine = own_indices(input, self.shares.sections[0], self.weight, group)
+        rows, mine = own_indices(input, self.shares.sections[0], weight, group)
         # An empty shard sums to a row of zeros, through which backward still reaches it.
-        found = F.embedding(rows, self.weight if len(self.weight) else self.weight.sum(0, keepdim=True))
+        found = F.embedding(rows, weight if len(weight) else weight.sum(0, keepdim=True))
         if self.padding_idx is not None:
             found = torch.where((input == self.padding_idx).unsqueeze(-1), found.detach(), found)
         found = found.masked_fill(~mine.unsqueeze(-1), 0)

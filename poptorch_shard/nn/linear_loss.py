@@ -22,6 +22,7 @@ from ..collectives.functions import check_tensors
 from ..collectives.graphs import in_graph
 from ..collectives.membership import Replicas, resolve
 from ..collectives.pairs import FAN_OUT
+from ..parameters.split import to_local
 from ..sharded.kernel import linear, matmul, weight_gradient
 from ..sharded.product import autocast, without_autocast
 from .loss import Targets, cross_entropy
@@ -46,7 +47,8 @@ def linear_cross_entropy(
     """`F.cross_entropy` of `F.linear(hidden, weight, bias)`, without the memory for its logits.
 
     `hidden`, `(..., width)`, and `target`, `(...)`, are replicated, and so is the loss. `weight` and `bias` are
-    this replica's rows: consecutive classes, in shares of any size. The loss of 16-bit inputs is float32.
+    this replica's rows: consecutive classes, in shares of any size, or a column layer's own. The loss of 16-bit
+    inputs is float32.
 
     >>> def loss(group):
     ...     weight = torch.tensor([[0.0], [1.0]]) + 2 * group.rank
@@ -54,6 +56,7 @@ def linear_cross_entropy(
     >>> ps.run_replicas(loss, 2)
     [tensor(0.4402), tensor(0.4402)]
     """
+    weight, bias = to_local(weight), None if bias is None else to_local(bias)
     given = {"hidden": hidden, "weight": weight, "target": target, **({} if bias is None else {"bias": bias})}
     check_tensors(group := resolve(replication_factor), "linear_cross_entropy", **given)
     hidden, weight = autocast(hidden, weight)

@@ -6,8 +6,7 @@
 | row, with a split input         | split, as W is   | whole            | is added to the term, before the one sum  |
 | replicated input and output     | whole            | whole            | is added by peft itself                   |
 
-So the forward pass has no more collectives than without LoRA. The layer stays peft's, with its names and methods, and
-the local `B A` is the update of the local `W`, which is all that merging needs.
+So the forward pass has no more collectives than without LoRA. The layer stays peft's, with its names and methods.
 """
 
 from __future__ import annotations
@@ -24,11 +23,12 @@ from ..collectives.functions import apply
 from ..collectives.membership import resolve
 from ..collectives.pairs import ALL_REDUCE, FAN_OUT
 from ..layout.parameter_spec import ParameterSpec
+from ..parameters.adapters import class_name, is_peft, is_plain_lora
+from ..parameters.classes import extend, own_class, takes_own_shards
+from ..parameters.patches import add_to_note, override
+from ..parameters.shards import set_shard, shard_of
 from ..sharded.kernel import linear
-from .adapters import class_name, is_peft, is_plain_lora
 from .layers import ColumnParallelLinear, RowParallelLinear, VocabParallelEmbedding
-from .parameters import set_shard, shard_of
-from .patches import note_of, override
 from .streams import shared_random
 
 Update = Callable[[Tensor, Tensor], Tensor]  # adds the adapters' updates for a local input to the local output
@@ -39,6 +39,7 @@ _BY_HAND = "leave it out of the adapter's targets, or give the layers inside it 
 class AdaptedColumn(ColumnParallelLinear):
     """A column layer that takes its adapters' update, so that its hooks see the output with that."""
 
+    @takes_own_shards
     def forward(self, input: Tensor, update: Update | None = None) -> Tensor:
         y = super().forward(input)
         return y if update is None else _without_padding(self, update(input, y))
@@ -47,11 +48,13 @@ class AdaptedColumn(ColumnParallelLinear):
 class AdaptedRow(RowParallelLinear):
     """A row layer that adds its adapters' update to its term, so that one sum serves both."""
 
+    @takes_own_shards
     def forward(self, input: Tensor, update: Update | None = None) -> Tensor:
-        if update is None or input.shape[-1:] != self.weight.shape[1:]:  # the plain layer explains a wrong shape
+        if update is None:
             return super().forward(input)
+        group, weight = self._start(input, -1)
         x = _without_padding(self, input)
-        y = apply(ALL_REDUCE, update(x, linear(x, self.weight)), self.mesh)
+        y = apply(ALL_REDUCE, update(x, linear(x, weight)), group)
         if self.on_output is not None:
             self.on_output(self)
         return y if self.bias is None else y + self.bias.to(y.dtype)
@@ -85,27 +88,20 @@ def check_variant(adapter: str, variant: object) -> None:
 def follow_base(layer: Any, base: nn.Module) -> nn.Module:
     """Give the LoRA `layer` the sharded form of its base layer, and split its adapters to match. Returns `layer`."""
     known: Any = base
-    if type(base) not in (ColumnParallelLinear, RowParallelLinear, VocabParallelEmbedding):
+    if own_class(base) not in (ColumnParallelLinear, RowParallelLinear, VocabParallelEmbedding):
         raise ShardTypeError(f"LoRA cannot follow the way in which this {class_name(base)} is split; {_BY_HAND}")
     if known.sequence_dim is not None:
         raise ShardValueError(f"a LoRA layer cannot take sequence_dim; {_BY_HAND}")
     if known.num_chunks > 1 and getattr(base, "input_is_sharded", False):
         raise ShardValueError(f"a LoRA row layer sums its term in one piece, so it cannot take num_chunks; {_BY_HAND}")
     layer.base_layer = base
+    add_to_note(layer, follows_base=True)
     if known.output_is_split or getattr(base, "input_is_sharded", False):
-        base.__class__ = AdaptedColumn if known.output_is_split else AdaptedRow
+        extend(base, own=AdaptedColumn if known.output_is_split else AdaptedRow)
         override(layer, "forward", partial(_forward, layer))
-        override(layer, "fan_in_fan_out", False)  # a Conv1D's shard is stored as nn.Linear's is
-    else:
-        override(layer, "get_delta_weight", partial(_own_delta, layer))
     for name in layer.lora_A:
         split_adapter(layer, name)
     return layer  # type: ignore[no-any-return]
-
-
-def follows_base(layer: nn.Module) -> bool:
-    """Whether `follow_base` has prepared `layer`."""
-    return isinstance(layer.base_layer, (AdaptedColumn, AdaptedRow)) or "get_delta_weight" in vars(layer)
 
 
 def split_adapter(layer: Any, adapter: str) -> None:
@@ -116,12 +112,6 @@ def split_adapter(layer: Any, adapter: str) -> None:
         for name, dense in own_parameters(factor).items():
             spec = ParameterSpec(base.mesh, dense.shape, dim, base.shares.sections)
             set_shard(factor, name, shard_of(dense, name, spec), spec)
-    elif layer.lora_bias[adapter] and "bias" in note_of(base).specs:
-        raise ShardValueError("lora_bias=True cannot be merged into a layer that gathers its output; turn it off")
-
-
-def _own_delta(layer: Any, adapter: str) -> Tensor:
-    return note_of(layer.base_layer).specs["weight"].shard(type(layer).get_delta_weight(layer, adapter))
 
 
 def _forward(layer: Any, x: Tensor, adapter_names: Sequence[str] | None = None) -> Any:

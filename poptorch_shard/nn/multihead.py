@@ -19,10 +19,10 @@ from ..layout.mesh import Mesh
 from ..layout.parameter_spec import ParameterSpec, holds_every_shard
 from ..layout.placements import even_sizes
 from ..layout.sections import Sections
+from ..parameters.shards import set_shard, shard_of
 from ..sharded.kernel import linear
 from .dense import is_plain
 from .layers import ParallelLayer, RowParallelLinear
-from .parameters import set_shard, shard_of
 
 # The parameters that are split: the dim that holds the heads, and its number of sections.
 _SPLIT = {

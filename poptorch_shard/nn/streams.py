@@ -28,8 +28,9 @@ from ..collectives.group import ActiveGroup
 from ..collectives.membership import Replicas, resolve, world
 from ..collectives.runtime import current
 from ..layout.mesh import Mesh
+from ..parameters.fsdp import local_part
+from ..parameters.patches import add_to_note, around_calls, note_of
 from .layers import ParallelLayer
-from .patches import add_to_note, around_calls, note_of
 
 _CPU = torch.default_generator
 _REMEMBERED = 1024  # regions, for checkpoints that start inside one and recompute its end
@@ -209,7 +210,7 @@ class Streams:
         may_draw = layer.training or self._may_draw
         if is_compiling():
             if may_draw:
-                _switch(_to_private if layer.output_is_split else _to_shared, self._mesh, layer.weight)
+                _switch(_to_private if layer.output_is_split else _to_shared, self._mesh, local_part(layer.weight))
         elif not (may_draw and layer.output_is_split):
             _leave_eagerly()
         else:
@@ -239,7 +240,7 @@ def _switch(how: Callable[[ActiveGroup, Tensor], None], replicas: Replicas, weig
 
 def _any_weight(model: nn.Module) -> Tensor:
     weight = next(model.parameters(), None)
-    return torch.empty(0, device="cpu") if weight is None else weight
+    return torch.empty(0, device="cpu") if weight is None else local_part(weight)
 
 
 @eager

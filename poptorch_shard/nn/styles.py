@@ -10,12 +10,12 @@ from torch import nn
 from ..collectives.membership import Replicas
 from ..layout.mesh import Mesh, as_line
 from ..layout.placements import chunk_sizes
-from .adapters import is_peft
+from ..parameters.adapters import is_peft
+from ..parameters.record import holders
+from ..parameters.summing import sum_own_gradients
 from .dense import features
 from .layers import ColumnParallelLinear, ParallelLayer, RowParallelLinear, VocabParallelEmbedding
 from .lora import check_layer, follow_base
-from .record import holders
-from .summing import sum_own_gradients
 
 Style = Callable[[Any, Mesh], nn.Module]
 

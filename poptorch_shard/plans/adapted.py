@@ -12,10 +12,10 @@ from ..collectives.errors import ShardTypeError, ShardValueError
 from ..layout.mesh import Mesh
 from ..layout.parameter_spec import holds_every_shard
 from ..nn import lora
-from ..nn.adapters import adapter_configs, is_peft
 from ..nn.layers import ColumnParallelLinear, RowParallelLinear
-from ..nn.patches import note_of, override, watcher_of
 from ..nn.styles import Style, sum_gradients
+from ..parameters.adapters import adapter_configs, is_peft
+from ..parameters.patches import note_of, override
 from .paths import ancestors, naming
 from .start import broadcast_weights
 
@@ -102,7 +102,7 @@ def _is_sharded(module: nn.Module) -> bool:
 
 
 def _is_summed(module: nn.Module) -> bool:
-    return any(watcher_of(each, None) is not None for each in module.modules())
+    return any(note_of(each).summed_over is not None for each in module.modules())
 
 
 def finish(model: nn.Module, mesh: Mesh, line: Mesh) -> None:
@@ -116,42 +116,10 @@ def finish(model: nn.Module, mesh: Mesh, line: Mesh) -> None:
             )
     for layer in layers:
         _share_masks(layer)
-        if lora.follows_base(layer) or not _is_sharded(layer):
+        if note_of(layer).follows_base or not _is_sharded(layer):
             override(layer, "update_layer", partial(_add_adapter, layer, mesh, line))
         if holds_every_shard(mesh):
             override(layer, "merge", _refuse_merge_on_ipu)
-    for tuner in (module for module in model.modules() if is_peft(module, "tuner") and line.size() > 1):
-        override(tuner, "inject_adapter", partial(_inject_adapter, tuner))
-        if hasattr(tuner, "add_weighted_adapter"):
-            override(tuner, "add_weighted_adapter", partial(_add_weighted_adapter, tuner))
-
-
-def _inject_adapter(tuner: Any, /, model: Any, adapter_name: str, *args: Any, **kwargs: Any) -> None:
-    """peft finds "all-linear" by the layers' classes, and so would pass over sharded ones that have no adapter yet."""
-    head = getattr(model, "get_output_embeddings", lambda: None)()
-    missed = [
-        path
-        for path, module in model.named_modules()
-        if isinstance(module, (ColumnParallelLinear, RowParallelLinear)) and module is not head
-        if not path.endswith(".base_layer")
-    ]
-    if missed and tuner.peft_config[adapter_name].target_modules == "all-linear":
-        raise ShardValueError(
-            f'"all-linear" cannot reach {missed[0]} and {len(missed) - 1} more layers, which are sharded already and '
-            "have no adapter; add this adapter before ps.parallelize"
-        )
-    type(tuner).inject_adapter(tuner, model, adapter_name, *args, **kwargs)
-
-
-def _add_weighted_adapter(
-    tuner: Any, /, adapters: Any, weights: Any, adapter_name: str, combination_type: str = "svd", **options: Any
-) -> None:
-    if len(adapters) > 1 and combination_type not in ("linear", "cat"):
-        raise ShardValueError(
-            f"combination_type={combination_type!r} would factor or prune each replica's shard by itself; use "
-            '"linear" or "cat", or combine the adapters before ps.parallelize'
-        )
-    type(tuner).add_weighted_adapter(tuner, adapters, weights, adapter_name, combination_type, **options)
 
 
 def _share_masks(layer: Any) -> None:
@@ -168,13 +136,13 @@ def _share_masks(layer: Any) -> None:
 
 def _add_adapter(layer: Any, mesh: Mesh, line: Mesh, /, adapter: str, *args: Any, config: Any, **kwargs: Any) -> None:
     """Stands in for `update_layer`, by which `add_adapter` and `load_adapter` give the layer a dense adapter."""
-    if lora.follows_base(layer):
+    if note_of(layer).follows_base:
         check_initialiser(config)
         lora.check_variant(adapter, layer.resolve_lora_variant(config=config))
     old = set(layer.parameters())
     type(layer).update_layer(layer, adapter, *args, config=config, **kwargs)
     broadcast_weights(nn.ParameterList(p for p in layer.parameters() if p not in old), mesh)
-    if lora.follows_base(layer) and adapter in layer.lora_A:
+    if note_of(layer).follows_base and adapter in layer.lora_A:
         lora.split_adapter(layer, adapter)
     elif _is_summed(layer):
         sum_gradients(layer, line)

@@ -20,11 +20,13 @@ from ..layout.parameter_spec import ParameterSpec, holds_every_shard
 from ..layout.placements import even_sizes
 from ..layout.sections import Sections
 from ..nn.dense import features
-from ..nn.forwards import call_with, wrap_forward
+from ..nn.forwards import wrap_forward
 from ..nn.heads import add_blank_head, blank_head, drop_blank_head, own_position
-from ..nn.parameters import set_shard, shard_of
-from ..nn.patches import around_calls, override
 from ..nn.styles import Column, Row
+from ..parameters.classes import call_with
+from ..parameters.patches import around_calls, override
+from ..parameters.shards import own_shard, set_shard, shard_of
+from ..parameters.split import to_local
 from . import families
 from .checks import as_linear
 
@@ -166,7 +168,7 @@ class Attention:
 
 
 def _with_blank_heads(module: nn.Module, _: None, widths: dict[str, int], /, *args: Any, **kwargs: Any) -> Any:
-    return call_with(module, {name: blank_head(getattr(module, name), n) for name, n in widths.items()}, args, kwargs)
+    return call_with(module, {name: blank_head(own_shard(module, name), n) for name, n in widths.items()}, args, kwargs)
 
 
 def _pass_through(module: nn.Module, name: str, change: Callable[[nn.Module, Any], Any]) -> None:
@@ -197,5 +199,5 @@ def _own_biases(mesh: Mesh, shares: Sections, may_be_merged: bool, module: nn.Mo
         return _own_biases(mesh, shares, False, module, bias.unflatten(0, (-1, heads))).flatten(0, 1)
     if ndim != 4 or bias.shape[1] != heads or heads == 1:
         return _for_all_heads(mesh, module, bias)
-    own = shares.slice_constant(bias, 1, next(module.parameters()), resolve(mesh))
+    own = shares.slice_constant(bias, 1, to_local(next(module.parameters())), resolve(mesh))
     return own if own.shape[1] else blank_head(own.movedim(1, -1), max(shares.sizes)).movedim(-1, 1).to(own.dtype)

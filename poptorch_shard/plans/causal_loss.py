@@ -17,7 +17,9 @@ from ..layout.mesh import Mesh, is_running
 from ..nn.layers import ColumnParallelLinear
 from ..nn.linear_loss import linear_cross_entropy
 from ..nn.loss import cross_entropy
-from ..nn.patches import around_calls, override
+from ..parameters.classes import own_class
+from ..parameters.patches import around_calls, override
+from ..parameters.shards import own_shard
 from .families import CAUSAL_LOSS_TYPES
 from .unmade_logits import UnmadeLogits
 
@@ -66,10 +68,13 @@ class CausalLoss:
         if isinstance(logits, UnmadeLogits) and logits.hidden is not None:
             hidden, head = logits.hidden.flatten(0, -2), logits.head
             options.update(vocab_size=vocab_size, bias=head.bias)
-            loss = linear_cross_entropy(hidden, head.weight, target, head.mesh, **options).float()
+            weight = own_shard(head, "weight", gets_new_gradient=True)
+            loss = linear_cross_entropy(hidden, weight, target, head.mesh, **options).float()
         elif self._last is not None and self._last[0] is logits and self._last[1] == stamp_of(logits):
             local = self._last[2]
-            if type(self.head) is not ColumnParallelLinear:  # `fully_shard` needs the gradient to come by the output
+            if (
+                own_class(self.head) is not ColumnParallelLinear
+            ):  # `fully_shard` needs the gradient to come by the output
                 local = self.head.shares.slice(logits, -1, resolve(self.head.mesh))
             local = local.flatten(0, -2).float()
             loss = cross_entropy(local, target, self.head.mesh, vocab_size=vocab_size, **options)

@@ -9,10 +9,9 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from ..collectives.compat import Dropout, has_forward_hooks, own_modules, own_parameters
+from ..collectives.compat import Dropout, has_forward_hooks, has_gradient_hooks, own_modules, own_parameters
 from ..collectives.errors import ShardError, ShardTypeError
 from ..nn.dense import features
-from ..nn.summing import has_users_hooks
 from . import families
 
 # torch's activations that act on each feature by itself. Any other may mix the features of different replicas.
@@ -54,7 +53,7 @@ def check_linear(name: str, module: nn.Module) -> tuple[int, int]:
 def check_parameters(module: nn.Module) -> None:
     """Raise if the module's own parameters cannot be replaced with shards."""
     for name, parameter in own_parameters(module).items():
-        if has_users_hooks(parameter):
+        if has_gradient_hooks(parameter):
             raise ShardTypeError(f"its {name} has hooks on its gradient")
 
 

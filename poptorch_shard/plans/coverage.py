@@ -8,7 +8,7 @@ import warnings
 from torch import Tensor, nn
 
 from ..nn.layers import VocabParallelEmbedding
-from ..nn.record import record_of
+from ..parameters.record import record_of
 
 _SMALL_TABLE = 1 << 20  # elements. No plan splits a table of positions, and in a toy model that outweighs the blocks.
 

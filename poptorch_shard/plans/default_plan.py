@@ -15,9 +15,9 @@ from ..collectives.compat import own_modules, own_parameters
 from ..collectives.errors import ShardError, ShardTypeError, ShardValueError
 from ..layout.mesh import Mesh
 from ..nn.dense import can_split, check_methods, features, is_plain
-from ..nn.patches import override
-from ..nn.record import full_name
 from ..nn.styles import Style, Vocab, sum_gradients
+from ..parameters.patches import override
+from ..parameters.record import full_name
 from . import families
 from .by_heads import Attention, LatentKey, Linear
 from .causal_loss import split_causal_loss

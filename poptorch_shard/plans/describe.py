@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from ..collectives.runtime import current
 from ..layout.mesh import Mesh
 from ..layout.parameter_spec import ParameterSpec
-from ..nn import fsdp
-from ..nn.record import record_of
+from ..parameters import fsdp
+from ..parameters.record import record_of
 
 _MOST_RANKS_NAMED = 4
 

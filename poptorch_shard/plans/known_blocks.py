@@ -13,8 +13,8 @@ from ..collectives.compat import own_modules
 from ..collectives.errors import ShardTypeError
 from ..nn.dense import can_split
 from ..nn.experts import DOWN_BIAS, Experts
-from ..nn.record import full_name
 from ..nn.styles import Style, sum_gradients
+from ..parameters.record import full_name
 from . import families
 from .by_heads import Attention, HeadTable, Linear, MultiQuery
 from .checks import check_activations, check_linear, check_own_code, check_parameters, forward_name

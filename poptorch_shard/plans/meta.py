@@ -11,8 +11,8 @@ from ..collectives.compat import count_writes, own_tensors, plain_attributes, sh
 from ..collectives.errors import ShardValueError
 from ..layout.mesh import Mesh, is_running
 from ..layout.parameter_spec import holds_every_shard
-from ..nn.empty import follow_to_empty, left_empty, note_empty
-from ..nn.patches import add_to_note, around_calls, note_of, override
+from ..parameters.empty import follow_to_empty, left_empty, note_empty
+from ..parameters.patches import add_to_note, around_calls, note_of, override
 from .pretrained import is_pretrained
 
 

@@ -10,18 +10,20 @@ from torch import nn
 from ..collectives.compat import own_parameters
 from ..collectives.errors import ShardTypeError, ShardValueError
 from ..layout.mesh import Axis, Mesh, as_mesh, torch_device
-from ..nn.adapters import is_peft
-from ..nn.data_parallel import refuse_early_wrappers, warn_of_trainer
 from ..nn.heads import Heads
 from ..nn.layers import ParallelLayer
-from ..nn.parameters import set_shard
-from ..nn.patches import add_to_note, around_calls, mark_replaced, note_of, override, undone_on_error
-from ..nn.record import conflict, full_name, holders, record_of
-from ..nn.state_dicts import check_before_loading
 from ..nn.styles import Column, Row, Style, Vocab
+from ..parameters.adapters import is_peft
+from ..parameters.data_parallel import refuse_early_wrappers
+from ..parameters.patches import add_to_note, mark_replaced, note_of, override, undone_on_error
+from ..parameters.record import conflict, full_name, holders, record_of
+from ..parameters.shards import name_shards, set_shard
+from ..parameters.state_dicts import check_before_loading
 from . import adapted
+from .by_heads import LatentKey
 from .coverage import warn_if_mostly_whole
 from .default_plan import default_plan
+from .first_calls import watch_replicas
 from .hints import add_hints, check_sequence_dims
 from .meta import (
     count_meta_writes,
@@ -62,9 +64,9 @@ def parallelize(model: M, mesh: Mesh, plan: Mapping[str, Style] | None = None, *
     >>> def shard(group):
     ...     mlp = torch.nn.Sequential(torch.nn.Linear(4, 6), torch.nn.GELU(), torch.nn.Linear(6, 4))
     ...     ps.parallelize(mlp, ps.Mesh([0, 1]), {"0": ps.nn.Column(), "2": ps.nn.Row()})
-    ...     return mlp[0].weight.shape
+    ...     return mlp[0].weight.shape, ps.to_local(mlp[0].weight).shape
     >>> ps.run_replicas(shard, 2)[0]
-    torch.Size([3, 4])
+    (torch.Size([6, 4]), torch.Size([3, 4]))
     """
     if not isinstance(model, nn.Module):
         raise ShardTypeError(f"parallelize takes an nn.Module, got {type(model).__name__}")
@@ -77,6 +79,8 @@ def parallelize(model: M, mesh: Mesh, plan: Mapping[str, Style] | None = None, *
     # Any other style of a user's is given peft's layer itself, and decides what becomes of the adapters.
     followed = None if plan is None else [path for path, style in styles.items() if isinstance(style, _LAYER_STYLES)]
     layers = adapted.layers_to_follow(model, styles, followed)
+    # That style changes a whole layer's output, which must hold the adapters' update by then.
+    layers = {path: layer for path, layer in layers.items() if not isinstance(styles.get(path), LatentKey)}
     before, writes = list(holders(model)), count_meta_writes(model)
     with undone_on_error(model) as old_values:
         broadcast_weights(model, mesh, old_values)
@@ -107,9 +111,10 @@ def parallelize(model: M, mesh: Mesh, plan: Mapping[str, Style] | None = None, *
     if has_meta(model):
         note_meta_writes(model, writes)
         refuse_use_while_meta(model)
-    if line.size() > 1:
-        around_calls(model, before=warn_of_trainer)
+    name_shards(model)
     attach_streams(core)
+    for each in roots:
+        watch_replicas(each, mesh, line)
     return model
 
 

@@ -10,8 +10,8 @@ from ..collectives.errors import ShardTypeError
 from ..nn.heads import Heads
 from ..nn.layers import ParallelLayer
 from ..nn.multihead import check_attention
-from ..nn.patches import override
 from ..nn.styles import Column, Row, Style, sum_gradients
+from ..parameters.patches import override
 from .checks import check_activation, check_linear, check_own_code, check_parameters
 
 LAYERS = (nn.TransformerEncoderLayer, nn.TransformerDecoderLayer)

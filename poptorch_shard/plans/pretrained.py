@@ -7,7 +7,8 @@ from typing import Any, Mapping
 from torch import Tensor, nn
 
 from ..collectives.errors import ShardValueError
-from ..nn.record import record_of
+from ..parameters.fsdp import holding_of
+from ..parameters.record import record_of
 
 IGNORED_LABEL = -100
 
@@ -37,7 +38,9 @@ def save_if_dense(module: Any, *args: Any, state_dict: Mapping[str, Tensor] | No
     """Stands in for `save_pretrained`, which would write one replica's shards as if they were the model."""
     specs = record_of(module).specs
     dense = {name: specs[p].shape for name, p in module.named_parameters(remove_duplicate=False) if p in specs}
-    if state_dict is None or any(state_dict[name].shape != dense[name] for name in dense.keys() & state_dict):
+    if state_dict is None or any(
+        state_dict[name].shape != dense[name] or holding_of(state_dict[name]) for name in dense.keys() & state_dict
+    ):
         raise ShardValueError(
             "save_pretrained would write one replica's shards. Call ps.hf.save_pretrained(model, folder) on all "
             "replicas, or use ps.save"

@@ -7,16 +7,14 @@ import zlib
 import torch
 from torch import Tensor, nn
 
-from ..collectives.compat import own_parameters
 from ..collectives.errors import ShardValueError, mismatch
 from ..collectives.functions import apply
 from ..collectives.pairs import Collective
 from ..layout.mesh import Mesh, exchange_over, is_running
 from ..layout.parameter_spec import holds_every_shard
-from ..nn.fsdp import is_fully_sharded
-from ..nn.patches import add_to_note
-from ..nn.record import record_of
 from ..nn.streams import Streams
+from ..parameters.fsdp import is_fully_sharded, local_part
+from ..parameters.record import record_of
 from .meta import is_for_sizing, named_tensors
 from .pretrained import is_pretrained
 
@@ -34,7 +32,7 @@ def attach_streams(model: nn.Module) -> None:
 def broadcast_weights(model: nn.Module, mesh: Mesh, old_values: list[tuple[Tensor, Tensor]] | None = None) -> None:
     """Give all replicas the first one's parameters and buffers, except along the axis that shards one.
 
-    `parallelize` passes `old_values`, to undo this on an error. The parameters then count as replicated.
+    `parallelize` passes `old_values`, to undo this on an error.
     """
     specs = record_of(model).specs
     tensors = {name: tensor for name, tensor in named_tensors(model) if not is_fully_sharded(tensor)}
@@ -48,14 +46,12 @@ def broadcast_weights(model: nn.Module, mesh: Mesh, old_values: list[tuple[Tenso
     summaries = exchange_over(mesh, f"a model of {len(shapes)} tensors whose names, shapes and dtypes hash to {digest}")
     if len(set(summaries)) > 1:
         raise mismatch(mesh.ranks, summaries)
-    for module in model.modules() if old_values is not None else ():
-        if own := own_parameters(module):
-            add_to_note(module, replicated={name: p.shape for name, p in own.items() if p not in specs})
     for line in (mesh[axis] for axis in range(mesh.ndim) if mesh.shape[axis] > 1):
         for tensor in (tensor for tensor in tensors.values() if not tensor.is_meta):
             if tensor not in specs or set(specs[tensor].mesh.ranks) != set(line.ranks):
-                first = apply(Collective("broadcast", src=0), tensor.detach(), line)
-                if not torch.equal(first, tensor):
+                first = apply(Collective("broadcast", src=0), own := local_part(tensor).detach(), line)
+                if not torch.equal(first, own):
                     if old_values is not None:
                         old_values.append((tensor, tensor.data))
-                    tensor.data = torch.empty_like(tensor).copy_(first)
+                    tensor.data = new = torch.empty_like(tensor)
+                    local_part(new).copy_(first)

@@ -17,7 +17,8 @@ from torch.overrides import resolve_name
 from ..collectives.compat import hooks_of, is_compiled_in_place, map_nested
 from ..collectives.errors import ShardError
 from ..nn.layers import ColumnParallelLinear
-from ..nn.patches import overridden
+from ..parameters.classes import own_class
+from ..parameters.patches import overridden
 from ..sharded.product import autocast
 
 # What the stand-in answers by itself.
@@ -50,7 +51,12 @@ class UnmadeLogits(Tensor):
 def skippable_head(model: Any) -> ColumnParallelLinear | None:
     """The output layer, if only transformers' own code and ours sees its result on the way to the step."""
     head = getattr(vars(model).get("_loss_function"), "head", None)  # which a `CausalLoss` has
-    if type(head) is not ColumnParallelLinear or not head.gather_output or head.sequence_dim is not None:
+    if (
+        head is None
+        or own_class(head) is not ColumnParallelLinear
+        or not head.gather_output
+        or head.sequence_dim is not None
+    ):
         return None
     return head if "forward" not in vars(head) and hides_logits(model) else None
 

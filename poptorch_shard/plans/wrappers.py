@@ -11,8 +11,8 @@ from typing import Iterator
 from torch import nn
 
 from ..collectives.compat import COMPILED_PREFIX, own_modules, own_tensors, shallow_copy
-from ..nn.adapters import is_peft
-from ..nn.record import full_name
+from ..parameters.adapters import is_peft
+from ..parameters.record import full_name
 from .pretrained import has_pretrained, is_pretrained
 
 _COMPILED = COMPILED_PREFIX.rstrip(".")

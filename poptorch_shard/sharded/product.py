@@ -30,7 +30,15 @@ from ..collectives.cuts import WIDER, Cut, with_extent
 from ..collectives.errors import ShardTypeError
 from ..collectives.functions import apply
 from ..collectives.graphs import in_graph
-from ..collectives.group import NO_FORWARD_MODE, ActiveGroup, Pending, check_graph_thread, forward_thread, note_crossing
+from ..collectives.group import (
+    NO_FORWARD_MODE,
+    ActiveGroup,
+    Pending,
+    check_graph_thread,
+    forward_thread,
+    note_crossing,
+    note_node,
+)
 from ..collectives.pairs import ALL_REDUCE, FAN_OUT, MOVE_IN_BACKWARD, Collective, entering, summing
 from .chunks import AXES, OUT, Chunk, X, Y, plan_chunks, put, take
 from .kernel import add_product, linear, matmul, may_need_function
@@ -136,6 +144,9 @@ class _Product(torch.autograd.Function):
     ) -> Tensor:
         ctx.schedule, ctx.role = schedule, role
         ctx.thread = forward_thread(_given((x, y), X if role != X else Y), schedule.group)
+        given = [each for each in (X, Y, OUT) if each != role]
+        is_replicated = schedule.cut is None and schedule.transferred != role
+        note_node(ctx, schedule.group, (given.index(schedule.transferred),) if is_replicated else ())
         ctx.save_for_backward(x, y, g)
         return not_a_view(_finish(_contract((x, y, g), schedule, (role,))[role], schedule))
 

@@ -19,7 +19,7 @@ from torch import Tensor
 from ..collectives.compat import backward_pass_id, eager, is_compiling, not_a_view
 from ..collectives.cuts import Cut
 from ..collectives.graphs import in_graph
-from ..collectives.group import ActiveGroup, Pending, check_graph_thread, forward_thread, note_crossing
+from ..collectives.group import ActiveGroup, Pending, check_graph_thread, forward_thread, note_crossing, note_node
 from ..collectives.pairs import entering, summing
 from .kernel import linear, matmul, weight_gradient
 from .product import is_slight
@@ -46,7 +46,8 @@ class _Enter(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, group: ActiveGroup, cut: Cut | None) -> Pair:
-        ctx.group, ctx.cut, ctx.thread = group, cut, forward_thread(x, group)
+        ctx.cut, ctx.thread = cut, forward_thread(x, group)
+        note_node(ctx, group, (0,) if cut is None else ())
         ctx.gathered, ctx.put_off = None, {}  # the layers fill these; the second by backward pass
         outputs = x.detach() if cut is None else group.move(entering(cut), x), weight.detach()
         ctx.mark_non_differentiable(*(out for out, wanted in zip(outputs, ctx.needs_input_grad) if not wanted))
@@ -75,8 +76,8 @@ class _Sibling(torch.autograd.Function):
     def forward(
         ctx: Any, whole: Tensor, weight: Tensor, bias: Tensor | None, x: Tensor, group: ActiveGroup, cut: Cut | None
     ) -> Tensor:
-        ctx.group, ctx.cut, ctx.entry = group, cut, whole.grad_fn
-        ctx.thread = forward_thread(x, group)
+        ctx.cut, ctx.entry, ctx.thread = cut, whole.grad_fn, forward_thread(x, group)
+        note_node(ctx, group, (2 if bias is None else 3,))  # `x` gets no gradient from here
         ctx.is_first = whole.grad_fn is not None and weight.grad_fn is whole.grad_fn
         ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight)
         return not_a_view(linear(whole, weight, bias))

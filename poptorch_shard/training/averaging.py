@@ -18,10 +18,10 @@ from ..collectives.group import ActiveGroup
 from ..collectives.membership import resolve
 from ..collectives.pairs import ALL_REDUCE, Collective
 from ..layout.mesh import Mesh
-from ..nn import fsdp
-from ..nn.record import record_of
-
-BUCKET_BYTES = 16 << 20
+from ..parameters import fsdp
+from ..parameters.agreement import BUCKET_BYTES, local_gradient
+from ..parameters.record import record_of
+from ..parameters.split import with_shard
 
 
 @torch.no_grad()
@@ -138,17 +138,18 @@ class Average:
     @torch.no_grad()
     def _start(self, bucket: list[Tensor], share: float) -> None:
         """Move the bucket's gradients into one tensor, and begin its sum in place. The results are views of it."""
-        dtype, sizes = bucket[0].dtype, [parameter.numel() for parameter in bucket]
+        shards = [fsdp.local_part(parameter) for parameter in bucket]
+        dtype, sizes = bucket[0].dtype, [shard.numel() for shard in shards]
         # Narrow floats round at each step, so equal shares cost them one division. float16's sum could overflow.
         divisor = self._group.size if dtype in WIDER else 1
-        flat = bucket[0].new_empty(sum(sizes), dtype=torch.float32 if dtype == torch.float16 else dtype)
-        places = [place.view(parameter.shape) for parameter, place in zip(bucket, flat.split(sizes))]
+        flat = shards[0].new_empty(sum(sizes), dtype=torch.float32 if dtype == torch.float16 else dtype)
+        places = [place.view(shard.shape) for shard, place in zip(shards, flat.split(sizes))]
         for parameter, place in zip(bucket, places):
-            grad = parameter.grad
-            if grad is not None and not grad.is_sparse:
+            grad = None if parameter.grad is None or parameter.grad.is_sparse else local_gradient(parameter)
+            if grad is not None:
                 self._taken.add(parameter)
                 parameter.grad = None
-            if grad is None or grad.is_sparse or not share:  # it may be NaN, if this replica's loss counted nothing
+            if grad is None or not share:  # it may be NaN, if this replica's loss counted nothing
                 place.zero_()
             else:
                 torch.mul(grad.to(flat.dtype), share * divisor, out=place)
@@ -159,9 +160,9 @@ class Average:
             total = pending()
             if divisor > 1:
                 total.div_(divisor)
-            for parameter, place in zip(bucket, places):
-                fits = parameter.is_contiguous() and flat.dtype == dtype
-                self._sums[parameter] = place if fits else torch.empty_like(parameter).copy_(place)
+            for parameter, shard, place in zip(bucket, shards, places):
+                own = place if shard.is_contiguous() and flat.dtype == dtype else torch.empty_like(shard).copy_(place)
+                self._sums[parameter] = with_shard(parameter, own)
 
         self._in_flight.append(finish)
         if not self._group.can_overlap(flat):

@@ -14,7 +14,7 @@ from typing import Any, Callable, Iterator, Mapping
 
 from torch import nn
 
-from ..nn.patches import disguised
+from ..parameters.patches import disguised
 
 _NAME = "poptorch_shard_context"
 

@@ -30,12 +30,13 @@ from ..collectives.membership import resolve
 from ..collectives.pairs import ALL_REDUCE, FAN_OUT, Collective
 from ..layout.mesh import Mesh
 from ..layout.placements import even_sizes
-from ..nn import fsdp
 from ..nn.layers import ParallelLayer
 from ..nn.loss import on_loss
-from ..nn.patches import disguised
-from ..nn.record import record_of
 from ..nn.streams import Streams, private_random
+from ..parameters import fsdp
+from ..parameters.agreement import FIRST_CALLS, THEN_EVERY
+from ..parameters.patches import disguised
+from ..parameters.record import record_of
 from ..plans.pretrained import IGNORED_LABEL, is_pretrained
 from ..plans.unmade_logits import hides_logits, is_watched
 from ..plans.wrappers import core_of, is_compiled
@@ -57,7 +58,6 @@ from .context_survey import (
     with_main,
     wrap,
 )
-from .guards import FIRST_CALLS, THEN_EVERY
 
 _TEXT = ("input_ids", "inputs_embeds", "attention_mask", "position_ids", "token_type_ids")
 _NO_CACHE = "call the model itself to generate, which does not split the sequence"

@@ -7,7 +7,7 @@ from typing import Any, Iterable
 from torch import nn
 
 from ..collectives.compat import is_compiled_in_place
-from ..nn.adapters import adapter_configs
+from ..parameters.adapters import adapter_configs
 from .compat_changes import POSITIONAL_VARIANTS, adapter_state, global_hooks, users_hooks
 from .context_attention import refusal
 

@@ -19,9 +19,9 @@ from ..collectives.compat import BatchNorm, own_tensors
 from ..collectives.errors import ShardError
 from ..collectives.membership import resolve
 from ..layout.mesh import Mesh
-from ..nn import fsdp
-from ..nn.patches import disguised
-from ..nn.record import device_of
+from ..parameters import fsdp
+from ..parameters.patches import disguised
+from ..parameters.record import device_of
 from ..plans.families import CAUSAL_LOSS_TYPES
 from ..plans.pretrained import is_pretrained
 from . import compat_transformers as compat

@@ -16,10 +16,9 @@ from ..collectives.membership import resolve
 from ..collectives.pairs import ALL_REDUCE, MAXIMUM
 from ..collectives.runtime import current
 from ..layout.mesh import Axis, Mesh, as_mesh, axis_index
-from ..nn import fsdp
-from ..nn.record import device_of, record_of
+from ..parameters import fsdp
+from ..parameters.record import device_of, record_of
 from .averaging import average as average
-from .equalising import equalise_gradients
 from .weighting import check_weight
 
 _LONGEST_SUM = 1 << 14  # elements
@@ -60,14 +59,15 @@ def data_mesh(model: nn.Module, mesh: Mesh, data_axis: Axis | None, context_axis
         ranks = theirs.mesh.flatten().tolist()
         if len(ranks) > 1 and set(ranks) not in [set(line.ranks) for line in (data, context) if line is not None]:
             axes = f"the data axis {data_axis!r}"
-            ways = 'mesh.to_device_mesh()["data"]'
+            ways = 'axis="data"'
             if context is not None:
                 axes += f" or the context axis {context_axis!r}"
                 ways = "one axis alone: " + " or ".join(
-                    f'mesh.to_device_mesh()["{axis}"]' for axis in [data_axis] * named + [context_axis]
+                    f'axis="{axis}"' for axis in [data_axis] * named + [context_axis]
                 )
             raise ShardValueError(
-                f"fully_shard has split the model over ranks {ranks}, which are not {axes} of {mesh}; give it {ways}"
+                f"fully_shard has split the model over ranks {ranks}, which are not {axes} of {mesh}; "
+                f"give ps.fully_shard {ways}"
             )
     return data if data is not None and data.size() > 1 else None
 
@@ -76,8 +76,6 @@ def reduce_gradients(
     model: nn.Module, mesh: Mesh | None = None, *, data_axis: Axis | None = "data", weight: float | Tensor | None = None
 ) -> None:
     """Average the gradients over the data axis. Call it after `backward`, and before clipping.
-
-    It also removes any rounding by which a replicated weight's gradient differs along the tensor axis.
 
     Args:
         mesh: by default the one that the model was sharded on.
@@ -118,7 +116,6 @@ def reduce_gradients(
         each.forget(model.parameters())
     if data is not None:
         average(model, data, 1 / len(weights) if mine is None else mine / (sum(weights) or 1))
-    equalise_gradients(model)
 
 
 def reduces_in_backward(model: nn.Module) -> bool:
@@ -138,7 +135,7 @@ def clip_grad_norm_(model: nn.Module, max_norm: float) -> Tensor:
     """Scale the gradients so that the dense model's would have a 2-norm of at most `max_norm`.
 
     Returns the norm before that, equal on all replicas. Replicated and tied parameters count once.
-    torch's function of this name would use each replica's own norm, and make replicated weights drift.
+    It gives what torch's function of this name does, and also works under `ps.fully_shard`.
     """
     if not isinstance(model, nn.Module):
         raise ShardValueError("clip_grad_norm_ takes the model, which knows the layouts, not its parameters")

@@ -21,10 +21,11 @@ from ..collectives.pairs import ALL_REDUCE
 from ..collectives.runtime import note_failed_step
 from ..layout.mesh import Mesh
 from ..layout.placements import even_sizes
-from ..nn import fsdp
-from ..nn.patches import add_to_note, note_of
-from ..nn.record import device_of
 from ..nn.streams import leave, private_random
+from ..parameters import fsdp
+from ..parameters.agreement import Shared, compared_already
+from ..parameters.patches import add_to_note, note_of
+from ..parameters.record import device_of
 from ..plans import pretrained
 from ..plans.meta import UntilFilled
 from ..plans.start import attach_streams, broadcast_weights
@@ -32,7 +33,6 @@ from ..plans.unmade_logits import skipping_logits
 from .averaging import Average, rescale
 from .batches import Batch
 from .context import Context
-from .equalising import equalise_gradients
 from .gradients import clip_grad_norm_, reduces_in_backward
 from .guards import Guard
 from .inputs import Inputs
@@ -119,10 +119,11 @@ class Training(_Step):
                 loss, total = self._accumulate(inputs, parts)
             if self._context_line is not None:
                 Average(model, self._context_line).finish(1 / self._context_line.size())
-            equalise_gradients(model)
+            Shared.of(model).compare_gradients()  # the other axes have just been summed
             if self._update.max_grad_norm is not None:
                 self.grad_norm = clip_grad_norm_(model, self._update.max_grad_norm)
-            self._update.optimizer.step()
+            with compared_already():
+                self._update.optimizer.step()
         return loss if total else loss + math.nan  # a mean over nothing
 
     def _accumulate(self, inputs: Inputs, parts: list[tuple[Batch, int]]) -> tuple[Tensor, float]:

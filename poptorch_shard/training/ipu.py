@@ -14,8 +14,8 @@ from ..collectives.compat import BatchNorm, Dropout, is_compiled_in_place
 from ..collectives.compat_poptorch import group_weight, has_state_to_upload, steps_per_call
 from ..collectives.errors import ShardError, ShardTypeError, ShardValueError
 from ..collectives.ipu import tied_to
-from ..nn.record import record_of
-from ..nn.summing import summed_in_graph
+from ..parameters.record import record_of
+from ..parameters.summing import summed_everywhere
 from ..plans.meta import refuse_meta
 from ..plans.pretrained import has_pretrained
 from ..plans.wrappers import is_compiled
@@ -203,7 +203,7 @@ class Training(_Executor):
             mode = OnDevice({id(on_host[name]): x for name, x in {**named, **fixed}.items()})
             watcher = TraceWatcher(part) if parts > 1 else None
             with substituted(model, fixed), watcher or nullcontext(), mode:
-                with summed_in_graph(model):
+                with summed_everywhere(model):
                     output = model(*part.args, **part.kwargs)
                 loss = loss_of(output, loss_fn, first)
             form, counts = watcher.weigh(loss, output) if watcher else (Form(), [])

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from ..collectives.compat import BatchNorm, count_writes, own_tensors, without_torch_function
 from ..collectives.errors import ShardValueError
-from ..nn.record import full_name
+from ..parameters.record import full_name
 from .compat_ipu import traced_attributes
 
 _DEPTH = 3  # as in `self.config.rope["theta"]`

@@ -35,6 +35,11 @@ def check_supported(poptorch: Any, optimizer: Optimizer, max_grad_norm: float | 
     name, family = type(optimizer).__name__, _family(optimizer)
     if family is None and not isinstance(optimizer, poptorch.optim.LAMB):
         raise ShardValueError(f"{name} is not supported on the IPU; use SGD, Adam, AdamW or RMSprop")
+    if family is None and has_tensor_axis:
+        raise ShardValueError(
+            f"on the IPU, {name} would take the norm of each shard, and not of the weight; use SGD, Adam, AdamW or "
+            "RMSprop with a tensor axis"
+        )
     for key in ("maximize", "amsgrad", *("decoupled_weight_decay",) * (family == "Adam")):
         if any(group.get(key) for group in optimizer.param_groups):
             raise ShardValueError(f"{key}=True is not supported on the IPU, whose {name} lacks it; turn it off")

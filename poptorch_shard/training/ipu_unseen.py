@@ -8,8 +8,7 @@ from typing import Iterator
 from torch import nn
 from torch.optim import Optimizer
 
-from ..collectives.compat import hooks_of, without_torch_function
-from ..nn.summing import has_users_hooks
+from ..collectives.compat import has_gradient_hooks, hooks_of, without_torch_function
 from .compat_ipu import has_step_hooks
 
 OWN_BACKWARD = (
@@ -25,7 +24,7 @@ _OWN_UPDATE = (
 def code_left_out(model: nn.Module, optimizer: Optimizer) -> Iterator[str]:
     """A warning for each kind of such code."""
     with without_torch_function():
-        hooked = [name for name, x in model.named_parameters() if x.requires_grad and has_users_hooks(x)]
+        hooked = [name for name, x in model.named_parameters() if x.requires_grad and has_gradient_hooks(x)]
     if hooked:
         yield f"{hooked[0]} has a gradient hook, {OWN_BACKWARD}"
     for path, module in model.named_modules():

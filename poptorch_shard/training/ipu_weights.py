@@ -21,7 +21,7 @@ from torch import Tensor, nn
 from ..collectives.compat import count_writes, own_tensors, without_torch_function
 from ..collectives.compat_poptorch import upload_state_again, uses_ipu_model
 from ..collectives.errors import ShardValueError
-from ..nn.record import full_name
+from ..parameters.record import full_name
 from .compat_ipu import count_views
 
 _residents: weakref.WeakSet[Resident] = weakref.WeakSet()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import warnings
 from typing import Any, Callable, Protocol
 
@@ -10,13 +11,12 @@ from torch import Tensor, nn
 
 from ..collectives.errors import ShardTypeError, ShardValueError, check_count
 from ..layout.mesh import Axis, Mesh, as_mesh
-from ..nn.fsdp import reshard
-from ..nn.parameters import check_optimizer
-from ..nn.record import record_of
+from ..parameters.fsdp import reshard
+from ..parameters.record import record_of
+from ..parameters.shards import check_optimizer
 from ..plans.pretrained import has_pretrained
 from . import host, ipu
 from .gradients import check_max_norm, data_mesh
-from .optimizers import check_fit
 from .settings import Setting, Update
 
 
@@ -64,7 +64,11 @@ def training_model(
         check_max_norm("max_grad_norm", max_grad_norm)
     reshard(model)
     check_optimizer(model, optimizer)
-    check_fit(model, optimizer)
+    closure = inspect.signature(optimizer.step).parameters.get("closure")
+    if closure is not None and closure.default is closure.empty:
+        raise ShardValueError(
+            f"{type(optimizer).__name__} needs a closure, to evaluate the loss many times in a step; use your own loop"
+        )
     kind, setting = _set_up(model, mesh, data_axis, batch, loss_weight, options, context_axis)
     step: TrainingStep = kind.Training(setting, Update(optimizer, loss_fn, max_grad_norm, steps))
     return step

@@ -12,7 +12,6 @@ from harness import FIXTURES, SLOW_SHM, run
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from torch import nn
-from torch.nn.utils import prune
 from torch.testing import assert_close
 from toy_model import Toy, batch, build, plan, train_dense
 
@@ -89,7 +88,7 @@ def test_sections_are_saved_dense_and_split_anew(tmp_path):
     def load(_):
         model = fused(torch.zeros(8))
         assert ps.load(model, tmp_path / "file") is None
-        return model[0].weight.flatten().tolist()
+        return model[0].weight.to_local().flatten().tolist()
 
     run(lambda _: ps.save(fused(torch.arange(8.0)), tmp_path / "file"), 2)
     assert load_file(tmp_path / "file")["0.weight"].flatten().tolist() == list(range(8))
@@ -207,21 +206,14 @@ def test_a_failed_save_leaves_the_previous_checkpoint(tmp_path, fault):
     assert os.listdir(tmp_path) == ["file"]
 
 
-@pytest.mark.parametrize(
-    ("change", "words"),
-    [
-        (lambda model: prune.identity(model.mlp[0], "weight"), "mlp.0.weight has been pruned"),
-        (lambda model: model._register_state_dict_hook(lambda _, s, *__: {k: v + 0 for k, v in s.items()}), "hook"),
-    ],
-)
-def test_a_shard_is_never_taken_for_a_whole_weight(tmp_path, change, words):
+def test_a_state_dict_hook_that_replaces_shards_is_refused(tmp_path):
     ps.save(build(), tmp_path / "file")
 
     def body(_):
         model, _, _ = sharded((1, 2))
-        change(model)
+        model._register_state_dict_hook(lambda _, s, *__: {k: v + 0 for k, v in s.items()})
         for call in (ps.save, ps.load, lambda model, _: ps.full_state_dict(model)):
-            with pytest.raises(ps.ShardError, match=words):
+            with pytest.raises(ps.ShardError, match="hook"):
                 call(model, tmp_path / "file")
 
     run(body, 2)

@@ -117,8 +117,8 @@ def test_full_state_dict_means_dense(tmp_path):
         optimizer = torch.optim.Adam(other.parameters())
         set_torchs(other, optimizer, state, full_state_dict=True, broadcast_from_rank0=True)
         stepped(other, optimizer)
-        shards = {key: value + 0 for key, value in model.state_dict().items()}
-        with pytest.raises(ps.ShardError, match="needs embed.weight in its dense shape"):
+        shards = {key: ps.to_local(value) for key, value in model.state_dict().items()}
+        with pytest.raises(ps.ShardError, match="embed.weight .* one replica's shard"):
             set_torchs(model, optimizer, {"model": shards}, full_state_dict=True, broadcast_from_rank0=True)
         return ps.full_state_dict(other)
 
@@ -127,18 +127,24 @@ def test_full_state_dict_means_dense(tmp_path):
 
 @recent
 @pytest.mark.slow
-def test_what_has_no_place_in_a_dense_tensor_is_refused(tmp_path):
-    def body(_):
-        layer = ps.nn.ColumnParallelLinear(3, 8, replication_factor=2, sections=(4, 4))
-        layer(torch.ones(3)).sum().backward()
+def test_factored_state_is_dense_and_a_writer_of_one_box_is_refused(tmp_path):
+    def factored(layer):
+        layer(torch.arange(3.0)).square().sum().backward()
         (optimizer := torch.optim.Adafactor(layer.parameters())).step()
-        optimizer.load_state_dict(optimizer.state_dict())
-        with pytest.raises(dcp.CheckpointException, match="cannot place state.0.row_var"):
-            save(optimizer.state_dict(), tmp_path)
-        with pytest.raises(dcp.CheckpointException, match="one of the 2 parts"):
+        return optimizer.state_dict()["state"]
+
+    def body(_):
+        layer = ps.nn.ColumnParallelLinear.from_dense(whole, replication_factor=2, sections=(4, 4))
+        save(factored(layer), tmp_path / "state")
+        with pytest.raises(dcp.CheckpointException, match="only one of the parts of a fused weight"):
             dcp.save(layer.state_dict(), storage_writer=dcp.HuggingFaceStorageWriter(str(tmp_path)))
 
+    whole = torch.nn.Linear(3, 8)
     run(body, 2, backend="gloo")
+    expected = factored(whole)
+    loaded = {index: {name: torch.zeros_like(x) for name, x in fields.items()} for index, fields in expected.items()}
+    dcp.load(loaded, checkpoint_id=tmp_path / "state")
+    assert_close(loaded, expected)
 
 
 @pytest.mark.skipif(torch.__version__ >= "2.5", reason="from then on it asks a tensor where it lies")

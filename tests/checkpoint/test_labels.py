@@ -18,10 +18,6 @@ import poptorch_shard as ps
 HAS_ASSIGN = torch.__version__ >= "2.1"
 
 
-class Other(torch.Tensor):
-    """Another library's subclass."""
-
-
 def reloaded(state):
     torch.save(state, file := io.BytesIO())
     file.seek(0)
@@ -34,12 +30,12 @@ def mapped(fn):
 
 def doubled_and_halved_in_place(state):
     state = reloaded(state)
-    state.update(mapped(lambda x: x * 2 / 2)(state))
+    state.update(mapped(lambda x: x * 2 / 2)(state))  # only the dict's own labels are left
     return state
 
 
 def first_release(state):
-    return mapped(lambda x: x + 0)(state)
+    return mapped(ps.to_local)(state)
 
 
 def pair(seed=0):
@@ -67,13 +63,13 @@ WAYS = {
 @pytest.mark.parametrize("way", WAYS.values(), ids=list(WAYS))
 @pytest.mark.parametrize("strict", [True, False])
 def test_only_the_replica_that_saved_a_dict_takes_it(way, strict):
-    saved = run(lambda _: split_pair().state_dict(), 2)[0]
+    saved = run(lambda _: way(split_pair().state_dict()), 2)[0]
 
     def body(group):
         model = split_pair(seed=1)
         if group.rank:
             with pytest.raises(ps.ShardError, match=r"1.weight .* position 0 of 2 .* position 1 of 2 .* ps\.save"):
-                model.load_state_dict(way(saved), strict)
+                model.load_state_dict(saved, strict)
         model.load_state_dict(way(split_pair().state_dict()), strict)
         return ps.full_state_dict(model)
 
@@ -131,14 +127,16 @@ def test_data_replicas_take_each_others_dicts():
 
 @pytest.mark.parametrize("replicas", [1, 3])
 @pytest.mark.parametrize("assign", [False, True][: 1 + HAS_ASSIGN])
-@pytest.mark.filterwarnings("error:nothing tells")
-def test_dense_dicts_are_cut_and_unlabelled_ones_go_by_their_shapes(replicas, assign):
+def test_dense_dicts_are_cut_and_plain_shards_need_the_call_for_them(replicas, assign):
     def body(_):
         results = []
         for state in (dense().state_dict(), alone, sharded().state_dict(), first_release(sharded().state_dict())):
             model = sharded(1)
-            model.load_state_dict(state, **({"assign": True} if assign else {}))
-            assert all(type(p) is nn.Parameter and not vars(p) for p in model.parameters())
+            if len(results) == 3:
+                ps.load_local_state_dict(model, state)
+            else:
+                model.load_state_dict(state, **({"assign": True} if assign else {}))
+            assert type(model.head.weight) is ps.SplitTensor and type(model.norm.weight) is nn.Parameter
             results.append((model(inputs()), ps.full_state_dict(model)))
         part = sharded(1).square
         part.load_state_dict(dense().square.state_dict())
@@ -153,27 +151,47 @@ def test_a_lone_square_transposed_weight():
     def body(group):
         original = Conv1D(4, 4)
         layer = ps.nn.ColumnParallelLinear.from_dense(original, replication_factor=group)
-        with pytest.raises(RuntimeError, match="stored transposed"):
-            Conv1D(4, 4).load_state_dict(layer.state_dict())
-        with pytest.warns(UserWarning, match="taken for this replica's shard"):
-            layer.load_state_dict(first_release(layer.state_dict()))
+        for state in (layer.state_dict(), reloaded(layer.state_dict())):
+            (other := Conv1D(4, 4)).load_state_dict(state)
+            assert_close(other.state_dict(), original.state_dict())
+        layer.load_state_dict(original.state_dict())
+        ps.load_local_state_dict(layer, first_release(layer.state_dict()))
         assert_close(ps.full_state_dict(layer), original.state_dict())
 
     run(body, 1)
 
 
-def test_one_replicas_dict_loads_into_the_dense_model_and_shards_do_not():
-    model = pair(1)
-    model.load_state_dict(run(lambda _: split_pair(0, ps.Mesh([0])).state_dict(), 1)[0])
+def test_a_dense_model_takes_the_dict_while_its_replicas_run_and_never_a_shard():
+    def body(_):
+        (model := pair(1)).load_state_dict(split_pair().state_dict())
+        return model.state_dict()
+
+    assert_close(run(body, 2), [pair().state_dict()] * 2)
+    (model := pair(1)).load_state_dict(run(lambda _: split_pair(0, ps.Mesh([0])).state_dict(), 1)[0])
     assert_close(model.state_dict(), pair().state_dict())
     with pytest.raises(RuntimeError, match="size mismatch"):
+        model.load_state_dict(run(lambda _: reloaded(split_pair().state_dict()), 2)[0], strict=False)
+    with pytest.raises(RuntimeError, match="its replicas are not running.*ps.full_state_dict"):
         model.load_state_dict(run(lambda _: split_pair().state_dict(), 2)[0], strict=False)
+
+
+def test_a_model_takes_the_dict_of_one_with_another_plan():
+    def body(_):
+        model = ps.parallelize(pair(1), ps.Mesh([0, 1]), {"1": ps.nn.Row(input_is_sharded=False)})
+        model.load_state_dict(split_pair().state_dict())
+        return ps.full_state_dict(model)
+
+    assert_close(run(body, 2), [pair().state_dict()] * 2)
 
 
 def test_an_ipu_mesh_takes_dense_dicts_and_its_own_and_gives_them_to_any_count():
     model = sharded(1, ps.Mesh([0, 1, 2], device_type="ipu"))
-    for state in (dense().state_dict(), reloaded(model.state_dict()), first_release(model.state_dict()))[::-1]:
+    other = sharded(0, ps.Mesh([0, 1, 2], device_type="ipu"))
+    ps.load_local_state_dict(model, first_release(other.state_dict()))
+    assert_close(ps.full_state_dict(model), dense().state_dict(), rtol=0, atol=0)
+    for state in (dense(2).state_dict(), other.state_dict(), dense(2).state_dict(), reloaded(other.state_dict())):
         model.load_state_dict(state)
+        assert_close(ps.full_state_dict(model), dict(state), rtol=0, atol=0)
     assert_close(ps.full_state_dict(model), dense().state_dict(), rtol=0, atol=0)
 
     def body(_):
@@ -189,21 +207,19 @@ def test_values_are_tensors_that_share_the_parameters_memory(tmp_path):
     def body(group):
         model = split_pair()
         value = model.state_dict()["1.weight"]
-        assert value.size() == value.shape == (2, 3) and not value.requires_grad
-        assert repr(value) == repr(model[1].weight.detach())
+        assert value.shape == (4, 3) and not value.requires_grad and "1.weight" in repr(value)
         assert model.state_dict(keep_vars=True)["1.weight"] is model[1].weight
-        assert type(value + 1) is type(value[0]) is type(value.new_empty(2)) is torch.Tensor
-        assert type(nn.Parameter(value)) is nn.Parameter
-        assert_close(value * value.detach().as_subclass(Other), model[1].weight.square().as_subclass(Other))
+        assert type(value + 1) is type(nn.Parameter(value)) is ps.SplitTensor
         copy.deepcopy(value).zero_()
         assert model[1].weight.all()
         value.fill_(7)
-        assert model[1].weight.eq(7).all() and value.numpy().sum() == 42
+        assert model[1].weight.eq(7).all() and value.numpy().sum() == 84
         assert_close(torch.func.functional_call(model, model.state_dict(), torch.ones(3)), model(torch.ones(3)))
-        block = ps.shard_tensor(value, ps.Mesh([0, 1]), [ps.Replicate()])
-        assert_close(block.full_tensor(), model[1].weight)
-        save_file(model.state_dict(), tmp_path / f"{group.rank}")
-        assert_close(load_file(tmp_path / f"{group.rank}"), model.state_dict())
+        with pytest.raises(ps.ShardError, match=r"1.weight is split over replicas.*ps\.save"):
+            save_file(model.state_dict(), tmp_path / f"{group.rank}")
+        save_file(first_release(model.state_dict()), tmp_path / f"{group.rank}")
+        ps.load_local_state_dict(other := split_pair(1), load_file(tmp_path / f"{group.rank}"))
+        assert_close(ps.full_state_dict(other), ps.full_state_dict(model))
 
     run(body, 2)
 
@@ -212,7 +228,7 @@ def test_values_are_tensors_that_share_the_parameters_memory(tmp_path):
 def test_compiled_code_takes_the_values():
     value = run(lambda _: split_pair(), 2)[1].state_dict()["1.weight"]
     doubled = torch.compile(lambda x: x.clone() * 2, backend="aot_eager")(value)
-    assert_close(doubled, pair()[1].weight[2:] * 2)
+    assert_close(doubled.to_local(), pair()[1].weight[2:] * 2)
 
 
 def test_the_label_in_a_file():
@@ -241,11 +257,11 @@ def test_an_optimizers_dict_is_checked_and_cut_too(replicas):
             model = copy.deepcopy(sharded())
             optimizer = torch.optim.Adam(model.parameters())
             if replicas > 1:
-                with pytest.raises(ps.ShardError, match=r"exp_avg of parameter \d .* position .* ps\.save"):
+                with pytest.raises(ps.ShardError, match=r"exp_avg of embed.weight .* position .* ps\.save"):
                     optimizer.load_state_dict(saved[group.rank - 1])
             optimizer.load_state_dict(state)
             stepped(model, optimizer).state_dict()
-            assert {type(x) for fields in optimizer.state.values() for x in fields.values()} == {torch.Tensor}
+            assert type(optimizer.state[model.fused.weight]["exp_avg"]) is ps.SplitTensor
             results.append(ps.full_state_dict(model))
         return results
 

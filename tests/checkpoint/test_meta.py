@@ -54,7 +54,7 @@ def test_materialize_gives_the_dense_models_weights_for_the_first_replicas_seed(
     def body(group):
         model = on_meta(mlp, MLP, shape)
         torch.manual_seed(group.rank)
-        assert ps.materialize(model) is model and all(type(p) is nn.Parameter for p in model.parameters())
+        assert ps.materialize(model) is model and all(isinstance(p, nn.Parameter) for p in model.parameters())
         return ps.full_state_dict(model)
 
     torch.manual_seed(0)
@@ -242,7 +242,10 @@ def test_describe_sizes_a_job_with_no_replicas_running():
 
     def body(_):
         model = ps.parallelize(make(), ps.Mesh.from_shape((2, 2), NAMES), plan())
-        return [4 * sum(p.numel() for p in model.parameters() if p.requires_grad or every) for every in (True, False)]
+        return [
+            4 * sum(ps.to_local(p).numel() for p in model.parameters() if p.requires_grad or every)
+            for every in (True, False)
+        ]
 
     model = on_meta(make, plan(), (2, 2))
     found, real = totals(ps.describe(model, quiet=True)), run(body, 4)
@@ -258,14 +261,12 @@ def test_describe_sizes_a_job_with_no_replicas_running():
 @pytest.mark.parametrize(("backend", "shape"), [("gloo", (2, 2)), ("gloo", (3, 1))])
 def test_fully_shard_from_meta_to_dense_files_and_back(tmp_path, backend, shape):
     def start(mesh):
-        from torch.distributed.fsdp import fully_shard
-
         with torch.device("meta"):
             model = build()
         if shape[1] > 1:
             ps.parallelize(model, mesh, {**plan(), "attention.q": ps.nn.Column(unit=4, sections=(12,))})
         for module in (model.attention, model):
-            fully_shard(module, mesh=mesh.to_device_mesh()["data"])
+            ps.fully_shard(module, mesh)
         return model
 
     def body(group):

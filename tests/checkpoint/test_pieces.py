@@ -158,9 +158,8 @@ def test_replicas_that_hold_different_state_are_refused(tmp_path):
         optimizer.step()
         with pytest.raises(ps.ShardError, match="first replica has optimizer/embed.weight/exp_avg.*this one none"):
             ps.save(model, tmp_path / "file", None if group.rank else optimizer)
-        model.mlp[0].bias.data = torch.ones(9)
-        with pytest.raises(ps.ShardError, match="mlp.0.bias has been resized"):
-            ps.save(model, tmp_path / "file")
+        with pytest.raises(ps.ShardError, match="mlp.0.bias is split.*Resize it before"):
+            model.mlp[0].bias.data = torch.ones(9)
 
     run(body, 2)
     assert not os.listdir(tmp_path)

@@ -121,7 +121,10 @@ def test_a_hook_may_rename_and_what_it_leaves_unmatched_changes_nothing(tmp_path
     old = {f"old.{name}": value for name, value in source.items()}
     wrong = {
         "lacks more": {**old, "more": torch.ones(1)},
-        r"0.weight has shape \(2, 2\) there": {**old, "old.0.weight": torch.ones(2, 2)},  # a shard's shape
+        r"0.weight .* shape \(2, 2\) of one replica's shard": {
+            **old,
+            "old.0.weight": torch.ones(2, 2),
+        },  # a shard's shape
         "size mismatch for 1.bias": {**old, "old.1.bias": torch.ones(4)},
     }
     for index, tensors in enumerate([old, *wrong.values()]):

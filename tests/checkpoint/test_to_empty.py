@@ -43,10 +43,8 @@ def test_load_and_materialize_fill_what_it_left(tmp_path, backend):
     def start():
         if backend == "simulator":
             return on_meta()
-        from torch.distributed.fsdp import fully_shard
-
         mesh = ps.Mesh.from_shape((2, 2), ("data", "tensor"))
-        return fully_shard(on_meta(mesh), mesh=mesh.to_device_mesh()["data"])
+        return ps.fully_shard(on_meta(mesh), mesh)
 
     def body(_):
         loaded, made, usual = start().to_empty(device="cpu"), start().to_empty(device="cpu"), start()

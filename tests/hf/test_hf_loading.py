@@ -226,7 +226,7 @@ def test_each_replica_reads_only_its_slices_in_small_pieces(tmp_path, monkeypatc
     def body(group):
         model = ps.hf.from_pretrained(Causal, tmp_path / "in", line(), plan, dtype=torch.float32)
         ps.hf.save_pretrained(model, tmp_path / "out")
-        return sum(p.numel() for p in model.parameters())
+        return sum(ps.to_local(p).numel() for p in model.parameters())
 
     monkeypatch.setattr(Reader, "read_into", counting)
     assert run(body, 3) == counts
@@ -352,12 +352,10 @@ def test_processes_load_train_and_save(tmp_path, backend):
         mesh = ps.Mesh.from_shape((2, 2), ("data", "tensor"))
         model = ps.hf.from_pretrained(AutoModelForCausalLM, folder / "in", mesh)
         if backend == "gloo":  # then the data axis splits the weights too
-            from torch.distributed.fsdp import fully_shard
-
             with torch.device("meta"):
                 model = ps.parallelize(AutoModelForCausalLM.from_config(model.config), mesh)
             for module in (*model.model.layers, model):
-                fully_shard(module, mesh=mesh.to_device_mesh()["data"])
+                ps.fully_shard(module, mesh)
             ps.load(model, folder / "in")
         ps.training_model(model, torch.optim.SGD(model.parameters(), lr=0.1), mesh)(ids, labels=ids)
         ps.hf.save_pretrained(model, folder / "out")

@@ -15,7 +15,7 @@ from torch.testing import assert_close
 import poptorch_shard as ps
 
 pytest.importorskip("accelerate")
-pytestmark = pytest.mark.filterwarnings("ignore:.*pin_memory", "error:accelerate or Trainer has prepared")
+pytestmark = pytest.mark.filterwarnings("ignore:.*pin_memory")
 
 NAMES = ("data", "tensor")
 

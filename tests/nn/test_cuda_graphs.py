@@ -83,7 +83,7 @@ def block(generator, draws_in_split_work):
     model = Block(nn.Linear(4, 7), Draw(generator, draws_in_split_work), nn.Linear(7, 5), Draw(generator, True))
     expected = model(torch.ones(2, 4)).detach()
     ps.parallelize(model, ps.Mesh([0, 1, 2]), {"0": ps.nn.Column(), "2": ps.nn.Row()})
-    model[0].weight = OnGpu(model[0].weight.detach())
+    model[0]._parameters["weight"] = OnGpu(ps.to_local(model[0].weight).detach())
     return model, expected
 
 

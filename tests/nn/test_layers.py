@@ -92,7 +92,7 @@ def test_sequence_parallelism(length, dim):
 def test_a_row_layer_adds_its_bias_once(backend):
     def body(group):
         layer = RowParallelLinear(4, 2, replication_factor=2)
-        layer.load_state_dict({"weight": torch.ones(2, 2), "bias": torch.tensor([100.0, 200.0])})
+        layer.load_state_dict({"weight": torch.ones(2, 4), "bias": torch.tensor([100.0, 200.0])})
         out = layer(torch.tensor([[1.0, 2.0]]) + 2 * group.rank)
         out.sum().backward()
         return out.tolist(), layer.bias.grad.tolist()
@@ -105,7 +105,7 @@ def test_sections_are_split_one_by_one():
         model = nn.Sequential(nn.Linear(1, 12, bias=False))
         model[0].weight.data = torch.arange(12.0)[:, None]
         ps.parallelize(model, ps.Mesh([0, 1]), {"0": ps.nn.Column(sections=(4, 4, 4))})
-        return model[0].weight.flatten().tolist(), ps.full_state_dict(model)["0.weight"].flatten().tolist()
+        return model[0].weight.to_local().flatten().tolist(), ps.full_state_dict(model)["0.weight"].flatten().tolist()
 
     assert run(body, 2) == [([0, 1, 4, 5, 8, 9], list(range(12))), ([2, 3, 6, 7, 10, 11], list(range(12)))]
 
@@ -209,8 +209,8 @@ def test_the_two_default_roundings():
         chunked = [VocabParallelEmbedding(7, 1, replication_factor=3), *model[2:]]
         block = ps.shard_tensor(torch.ones(7), mesh, [ps.Shard(0)]).to_local()
         return (
-            {layer.weight.numel() for layer in (*even, *model[:2])},
-            {len(block), *(layer.weight.numel() for layer in chunked)},
+            {layer.weight.to_local().numel() for layer in (*even, *model[:2])},
+            {len(block), *(layer.weight.to_local().numel() for layer in chunked)},
         )
 
     even, chunked = zip(*run(body, 3))

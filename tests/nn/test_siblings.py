@@ -70,9 +70,10 @@ def test_two_derivatives_match_dense(mix, frozen, dim):
         expected = differentiate(reference, x, upstream)
         assert_close(differentiate(model, own(x), own(upstream)), tuple(map(own, expected)))
         for name in "qkv":
-            theirs = getattr(reference, name).weight.grad
+            ours, theirs = (getattr(each, name).weight.grad for each in (model, reference))
             assert_close(
-                getattr(model, name).weight.grad, theirs if theirs is None else theirs.split([3, 2, 2])[group.rank]
+                ours if ours is None else ours.to_local(),
+                theirs if theirs is None else theirs.split([3, 2, 2])[group.rank],
             )
 
     run(body, 3)

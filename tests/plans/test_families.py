@@ -101,7 +101,9 @@ def test_three_steps_the_share_and_a_checkpoint(tmp_path, case):
         assert_close([step(**inputs) for _ in range(3)], expected, rtol=1e-5, atol=1e-6)
         assert_close(ps.full_state_dict(model), dense.state_dict(), rtol=0, atol=1e-5)
         ps.save(model, tmp_path / "file")
-        return sum(p.numel() for p in model.parameters()) / dense.num_parameters(), ps.full_state_dict(model)
+        return sum(ps.to_local(p).numel() for p in model.parameters()) / dense.num_parameters(), ps.full_state_dict(
+            model
+        )
 
     def load(_):
         ps.load(model := ps.parallelize(make(case), line()), tmp_path / "file")

@@ -63,7 +63,9 @@ def test_the_users_code_gets_all_features_from_the_same_shards(change):
         return model
 
     def shapes(_):
-        return [[p.shape for p in ps.parallelize(each, line()).parameters()] for each in (make(), tiny(family))]
+        return [
+            [ps.to_local(p).shape for p in ps.parallelize(each, line()).parameters()] for each in (make(), tiny(family))
+        ]
 
     with pytest.warns(UserWarning, match="gathers its features on every replica"):
         ps.testing.assert_matches_dense(make, BATCH, 3, tolerance=1e-5)

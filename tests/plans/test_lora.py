@@ -1,7 +1,6 @@
 """LoRA through peft: a plan for the bare model shards the adapters too."""
 
 import copy
-import warnings
 
 import pytest
 import torch
@@ -41,7 +40,7 @@ def logits(model, **options):
 
 
 def local_shapes(model):
-    return {name: parameter.shape for name, parameter in model.named_parameters()}
+    return {name: ps.to_local(parameter).shape for name, parameter in model.named_parameters()}
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -147,7 +146,7 @@ def block(targets=("gate", "up", "side", "down"), **options):
 )
 def test_a_users_plan(plan):
     def body(_):
-        return ps.parallelize(block(), line(), plan).up.lora_B.default.weight.shape[0]
+        return ps.parallelize(block(), line(), plan).up.lora_B.default.weight.to_local().shape[0]
 
     ps.testing.assert_matches_dense(block, X, 3, plan)
     assert run(body, 3) == [3, 2, 2]
@@ -325,7 +324,6 @@ TIED = config(["embed_tokens", "lm_head"], ensure_weight_tying=True)
         (block, {"up": Column(sequence_dim=0)}, "up: a LoRA layer cannot take sequence_dim"),
         (block, {"up": Column(), "down": Row(num_chunks=2)}, "down: a LoRA row layer .* cannot take num_chunks"),
         (block, {"up": Column(), "*.up.lora_B.default": Row()}, "styles to both"),
-        (lambda: block(lora_bias=True), {"up": Column(gather_output=True)}, "lora_bias=True cannot be merged"),
     ],
 )
 def test_what_cannot_be_sharded_is_refused_by_name(make, plan, message):
@@ -339,27 +337,48 @@ def test_what_cannot_be_sharded_is_refused_by_name(make, plan, message):
     run(body, 2)
 
 
-def test_peft_after_parallelize_gets_the_way_out():
+LATE = {
+    "all-linear": lambda model: peft.get_peft_model(model, config()),
+    "by name": lambda model: peft.get_peft_model(model, config(["q_proj"])),
+    "an embedding": lambda model: peft.get_peft_model(model, config(["embed_tokens"])),
+    "another method": lambda model: peft.get_peft_model(model, peft.IA3Config()),
+    "add_adapter": lambda model: model.add_adapter(config()),
+}
+SECOND = {
+    "other layers": config(),
+    "target_parameters": config([], target_parameters=["up_proj.weight"]),
+    "trainable tokens": config(["q_proj"], trainable_token_indices=[1, 20]),
+}
+
+
+@pytest.mark.parametrize("late", LATE)
+def test_peft_after_parallelize_gets_the_way_out(late):
+    with pytest.raises(ps.ShardError, match="sharded already. Give it its first adapter before ps.parallelize"):
+        run(lambda _: LATE[late](ps.parallelize(tiny("llama"), line())), 2)
+
+
+@pytest.mark.parametrize("second", SECOND)
+def test_a_second_adapter_that_cannot_follow_is_refused(second):
     def body(_):
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            peft.get_peft_model(model := ps.parallelize(Block(), ps.Mesh([0]), PLAN), config(task_type=None))
-        assert model.side.lora_A and "Apply peft before ps.parallelize" in str(caught[0].message)
+        ps.parallelize(adapted("llama", ["q_proj"]), line()).add_adapter("b", copy.deepcopy(SECOND[second]))
 
-    run(body, 1)
+    with pytest.raises(ps.ShardError, match="sharded already"):
+        run(body, 2)
 
 
-@pytest.mark.parametrize("how", ["linear", "cat"])
-def test_adapters_are_combined_only_in_ways_that_shards_allow(how):
+def test_resizing_the_embeddings_after_sharding_is_refused():
+    with pytest.raises(ps.ShardError, match="embed_tokens.weight is split.*Resize it before ps.parallelize"):
+        run(lambda _: ps.parallelize(tiny("llama"), line()).resize_token_embeddings(50, mean_resizing=False), 2)
+
+
+@pytest.mark.parametrize("how", ["linear", "cat", "svd", "ties", "magnitude_prune"])
+def test_adapters_are_combined_as_in_the_dense_model(how):
     def combined(group):
         model = adapted("llama", ["q_proj", "down_proj"])
         model.add_adapter("b", config(["q_proj", "down_proj"], init_lora_weights=False))
         if group is not None:
-            with pytest.raises(ps.ShardError, match="'svd' would factor or prune"):
-                ps.parallelize(model, line()).add_weighted_adapter(["default", "b"], [1, 1], "c")
-            with pytest.raises(ps.ShardError, match='"all-linear" cannot reach .*k_proj'):
-                model.add_adapter("d", config())
-        model.add_weighted_adapter(["default", "b"], [0.7, 0.4], "c", combination_type=how)
+            ps.parallelize(model, line())
+        model.add_weighted_adapter(["default", "b"], [0.7, 0.4], "c", combination_type=how, density=0.5)
         model.set_adapter("c")
         return logits(model), sorted(model.peft_config)
 
@@ -367,3 +386,57 @@ def test_adapters_are_combined_only_in_ways_that_shards_allow(how):
     for own in run(combined, 3):
         assert_close(own[0], values)
         assert own[1] == names
+
+
+def test_a_bias_is_merged_into_a_layer_that_gathers():
+    def merged(group):
+        model = block(lora_bias=True)
+        if group is not None:
+            ps.parallelize(model, line(), {"up": Column(gather_output=True)})
+        return model.eval().merge_and_unload()(X).detach()
+
+    assert_close(run(merged, 3), [merged(None)] * 3)
+
+
+def lora_fa(model):
+    return peft.optimizers.create_lorafa_optimizer(model, r=3, lora_alpha=5, lr=0.01)
+
+
+def riemannian(model):
+    return peft.optimizers.create_riemannian_optimizer(model, torch.optim.SGD, lr=0.01)
+
+
+def restarted(model):
+    torch.manual_seed(3)
+    for layer in model.modules():
+        if isinstance(layer, peft.tuners.lora.LoraLayer):
+            layer.reset_lora_parameters("default", True)
+    return torch.optim.SGD(model.parameters(), lr=0.1)
+
+
+@pytest.mark.parametrize("optimizer_of", [lora_fa, riemannian, restarted])
+def test_pefts_own_optimizers_and_initialisers_give_the_dense_update(optimizer_of):
+    pytest.importorskip("peft.optimizers")
+
+    def trained(group):
+        model = adapted("llama", ["q_proj", "down_proj"])
+        optimizer = optimizer_of(model if group is None else ps.parallelize(model, line()))
+        for _ in range(2):
+            optimizer.zero_grad()
+            model(**BATCH).loss.backward()
+            optimizer.step()
+        return ps.full_state_dict(model)
+
+    assert_close(run(trained, 3), [trained(None)] * 3, rtol=1e-5, atol=1e-6)  # transformers' loss is float32
+
+
+LATENT = {"kv_lora_rank": 4, "q_lora_rank": 5, "qk_rope_head_dim": 2, "qk_nope_head_dim": 4, "v_head_dim": 6}
+
+
+@pytest.mark.parametrize("family", ["deepseek_v3", "minicpm3"])
+def test_an_adapter_on_the_layer_that_makes_the_shared_rotary_key(family):
+    def make():
+        torch.manual_seed(0)
+        return peft.get_peft_model(tiny(family, num_key_value_heads=4, **LATENT), config(["kv_a_proj_with_mqa"]))
+
+    ps.testing.assert_matches_dense(make, BATCH, 3, tolerance=1e-5)

@@ -50,7 +50,7 @@ def test_it_starts_from_the_first_replicas_weights_and_keeps_flags():
         model.mlp[0].weight.requires_grad_(False)
         assert ps.parallelize(model, ps.Mesh.from_shape((2, 2), ("data", "tensor")), plan()) is model
         assert not model.mlp[0].weight.requires_grad and not model.mlp[0].training
-        assert all(type(parameter) is nn.Parameter for parameter in model.parameters())
+        assert all(isinstance(parameter, nn.Parameter) for parameter in model.parameters())
         twin = pickle.loads(pickle.dumps(copy.deepcopy(model)))
         assert_close(twin(*batch(0)), model(*batch(0)))
         return ps.full_state_dict(twin)
@@ -65,7 +65,7 @@ def test_a_tied_weight_stays_one_parameter(backend):
         model[0].weight = model[1].weight = nn.Parameter(torch.tensor([[1.0, 0], [0, 1], [1, 1], [2, 0]]))
         ps.parallelize(model, line(), {"*": Vocab()})
         model(torch.tensor([0, 3])).sum().backward()
-        return [parameter.grad.tolist() for parameter in model.parameters()]
+        return [parameter.grad.to_local().tolist() for parameter in model.parameters()]
 
     assert run(body, 2, backend=backend) == [[[[7, 2], [3, 0]]], [[[3, 0], [7, 2]]]]
 

@@ -121,7 +121,7 @@ def test_a_transformer_is_halved_and_comes_from_meta_and_a_checkpoint(tmp_path):
         with torch.no_grad():  # where torch would take its fused path, with nested tensors
             masks = {"src_key_padding_mask": PADDING, "memory_key_padding_mask": PADDING}
             assert_close(pickle.loads(pickle.dumps(loaded))(x, x, **masks), dense(x, x, **masks))
-        return sum(p.numel() for p in model.parameters()) / sum(p.numel() for p in dense.parameters())
+        return sum(ps.to_local(p).numel() for p in model.parameters()) / sum(p.numel() for p in dense.parameters())
 
     assert max(run(body, 2)) < 0.6
 

@@ -59,7 +59,7 @@ COMPILED = [compiled, compiled_parts, lambda model: compiled(with_lora(model)), 
 
 
 def shapes(model):
-    return [parameter.shape for name, parameter in model.named_parameters() if "lora_" not in name]
+    return [ps.to_local(parameter).shape for name, parameter in model.named_parameters() if "lora_" not in name]
 
 
 @pytest.mark.parametrize("wrap", WRAPPERS + COMPILED)
@@ -93,9 +93,9 @@ def test_a_wrappers_own_plan_counts():
 
     def body(_):
         layer = ps.parallelize(Planned(tiny("llama", intermediate_size=200)), line()).inner.model.layers[0]
-        return type(layer.mlp.up_proj), type(layer.self_attn.q_proj)
+        return isinstance(layer.mlp.up_proj, ps.nn.ColumnParallelLinear), type(layer.self_attn.q_proj)
 
-    assert run(body, 2) == [(ps.nn.ColumnParallelLinear, nn.Linear)] * 2
+    assert run(body, 2) == [(True, nn.Linear)] * 2
 
 
 def test_a_layer_that_is_compiled_by_itself_is_refused():

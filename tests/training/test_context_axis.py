@@ -215,10 +215,8 @@ def test_lora(shape):
 @pytest.mark.parametrize(("shape", "axis"), [((2, 2, 1), "data"), ((2, 2, 1), "context"), ((1, 2, 2), "context")])
 def test_fully_shard(shape, axis):
     def wrap(model, mesh):
-        from torch.distributed.fsdp import fully_shard
-
         for module in (*model.model.layers, model):
-            fully_shard(module, mesh=mesh.to_device_mesh()[axis])
+            ps.fully_shard(module, mesh, axis=axis)
 
     check(model_of, padded(), shape, "gloo", wrap, accumulation_steps=2)
 

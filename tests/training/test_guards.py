@@ -11,7 +11,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import poptorch_shard as ps
-from poptorch_shard.training import guards
+from poptorch_shard.parameters import agreement
 
 NAMES = ("data", "tensor")
 X = torch.randn(8, 4, generator=torch.Generator().manual_seed(0))
@@ -62,7 +62,7 @@ def test_different_batches(kind, batch_of, options, words):
 
 
 def test_batches_are_compared_on_the_first_calls_and_then_now_and_then(monkeypatch):
-    monkeypatch.setattr(guards, "THEN_EVERY", 7)
+    monkeypatch.setattr(agreement, "THEN_EVERY", 7)
 
     def body(group):
         mesh, failed = ps.Mesh([0, 1]), []
@@ -78,16 +78,6 @@ def test_batches_are_compared_on_the_first_calls_and_then_now_and_then(monkeypat
     assert run(body, 2) == [[1, 2, 3, 7, 14]] * 2
 
 
-def test_weights_that_drift_get_one_warning():
-    def body(_):
-        mesh, model = ps.Mesh([0, 1]), nn.Sequential(nn.Linear(4, 6), nn.PReLU(), nn.Linear(6, 4))
-        step = stepper(ps.parallelize(model, mesh, {"0": ps.nn.Column(), "2": ps.nn.Row()}), mesh)
-        return [step(X) for _ in range(4)]
-
-    found = messages(body, 2)
-    assert len(found) == 2 and all("1.weight is replicated, but has come to differ" in text for text in found)
-
-
 def test_a_model_whose_input_is_split_still_trains():
     def body(group):
         mesh = ps.Mesh([0, 1])
@@ -96,8 +86,7 @@ def test_a_model_whose_input_is_split_still_trains():
 
     torch.manual_seed(0)
     expected = (nn.Linear(4, 3)(X) - 1).square().mean()
-    with pytest.warns(UserWarning, match="different batches"):
-        assert_close(run(body, 2), [expected] * 2)
+    assert_close(run(body, 2), [expected] * 2)
 
 
 def test_a_tensor_group_may_evaluate_by_itself():
@@ -122,12 +111,12 @@ def test_initialising_after_parallelize():
     words = r"2.bias is replicated, but differs between replicas 0.*One value is \S+ and \S+$"
     raises_on_all(lambda g: initialised_late(g, g.rank)(X), 2, words)
 
-    def body(group):
-        step = initialised_late(group, 5)
-        step(X), step(X)
-
-    found = messages(body, 2)
-    assert len(found) == 2 and all("the shards of 0.weight start with the same values" in text for text in found)
+    losses = run(lambda group: initialised_late(group, 5)(X), 2)
+    dense = nn.Sequential(nn.Linear(4, 6), nn.Tanh(), nn.Linear(6, 4), nn.LayerNorm(4))
+    torch.manual_seed(5)
+    for parameter in dense.parameters():
+        nn.init.normal_(parameter)
+    assert_close(losses, [(dense(X) - 1).square().mean()] * 2)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64], ids=str)
@@ -136,7 +125,7 @@ def test_one_changed_value_is_found_on_either_axis(name, pair, dtype):
     def body(group):
         mesh = ps.Mesh.from_shape((2, 2), NAMES)
         model = mlp(mesh).to(dtype)
-        model.get_parameter(name).data.view(-1)[-1] *= 1 + 0.01 * (group.rank == 3)
+        ps.to_local(model.get_parameter(name)).data.view(-1)[-1] *= 1 + 0.01 * (group.rank == 3)
         stepper(model, mesh)(X.to(dtype))
 
     raises_on_all(body, 4, f"{name} is replicated, but differs between {pair}")
@@ -151,8 +140,7 @@ def by_hand(group, bias):
 
 def test_layers_built_from_different_seeds():
     raises_on_all(lambda group: by_hand(group, True), 2, "1.bias is replicated.*same torch.manual_seed")
-    found = messages(lambda group: by_hand(group, False), 2)
-    assert len(found) == 2 and all("2.weight differs" in text and "shard_parameter" in text for text in found)
+    raises_on_all(lambda group: by_hand(group, False), 2, "2.weight is replicated, but differs.*shard_parameter")
 
 
 def test_a_sound_model_gets_no_warning():
@@ -286,14 +274,9 @@ def test_sparse_gradients_give_the_dense_update(kind, rows):
 
 
 def test_optimizers_that_cannot_run_are_refused_by_name():
-    class Adafactor(torch.optim.SGD):
-        pass
-
     def body(_):
         mesh = ps.Mesh([0, 1, 2])
         model = ps.parallelize(nn.Sequential(nn.Linear(4, 2)), mesh, {"0": ps.nn.Column(gather_output=True)})
-        with pytest.raises(ps.ShardError, match=r"Adafactor.*0.weight has an empty one.*\(1, 1, 0\)"):
-            ps.training_model(model, getattr(torch.optim, "Adafactor", Adafactor)(model.parameters(), lr=0.1), mesh)
         with pytest.raises(ps.ShardError, match="LBFGS needs a closure"):
             ps.training_model(model, torch.optim.LBFGS(model.parameters()), mesh)
 

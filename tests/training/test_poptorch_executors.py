@@ -197,9 +197,9 @@ def test_optimizers_that_poptorch_lacks_are_refused(poptorch, make, words):
         ps.training_model(model, make(model.parameters()), mesh)
 
 
-def test_the_warning_about_lamb_advises_only_what_the_ipu_has(poptorch):
+def test_lamb_is_refused_on_shards(poptorch):
     _, model, mesh = pair()
-    with pytest.warns(UserWarning, match="LAMB is not elementwise.*SGD, Adam, AdamW and RMSprop are exact"):
+    with pytest.raises(ps.ShardError, match="LAMB would take the norm of each shard.*SGD, Adam, AdamW or RMSprop"):
         ps.training_model(model, poptorch.optim.LAMB(model.parameters()), mesh)
 
 

@@ -75,7 +75,7 @@ class Block(nn.Module):
         with ps.nn.shared_random():
             side = x.mean(-1, keepdim=True)
         y = self.down(hidden) + side
-        if isinstance(self.head, nn.Linear):
+        if not isinstance(self.head, ps.nn.ColumnParallelLinear):
             return F.cross_entropy(self.head(y).mT, target)
         return ps.nn.linear_cross_entropy(
             y, self.head.weight, target, MESH["tensor"], vocab_size=8, bias=self.head.bias

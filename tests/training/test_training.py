@@ -77,8 +77,8 @@ def test_the_norm_counts_replicated_gradients_once():
     def body(group):
         model = nn.ParameterDict({"split": nn.Parameter(torch.zeros(2)), "whole": nn.Parameter(torch.zeros(1))})
         ps.nn.shard_parameter(model, "split", ps.Mesh([0, 1]), ps.Shard(0))
-        model["split"].grad, model["whole"].grad = torch.tensor([3.0 + group.rank]), torch.tensor([12.0])
-        return ps.clip_grad_norm_(model, 6.5).item(), model["split"].grad.item(), model["whole"].grad.item()
+        model["split"].grad, model["whole"].grad = torch.tensor([3.0, 4.0]), torch.tensor([12.0])
+        return ps.clip_grad_norm_(model, 6.5).item(), model["split"].grad.to_local().item(), model["whole"].grad.item()
 
     assert run(body, 2) == [pytest.approx((13, 1.5, 6)), pytest.approx((13, 2, 6))]
 
@@ -110,7 +110,7 @@ def test_all_replicas_get_a_norm_that_overflowed_on_one(backend, value):
     def body(group):
         model = nn.ParameterDict({"split": nn.Parameter(torch.zeros(3)), "whole": nn.Parameter(torch.zeros(1))})
         ps.nn.shard_parameter(model, "split", ps.Mesh([0, 1, 2]), ps.Shard(0))
-        model["split"].grad, model["whole"].grad = torch.ones(1), torch.tensor([value if group.rank == 1 else 1.0])
+        model["split"].grad, model["whole"].grad = torch.ones(3), torch.tensor([value if group.rank == 1 else 1.0])
         return ps.clip_grad_norm_(model, 1.0)
 
     assert_close(run(body, 3, backend=backend), [torch.tensor(value)] * 3, equal_nan=True)
@@ -198,8 +198,5 @@ def test_bad_set_ups():
         step = ps.training_model(model, adam(model), mesh, data_axis="batch", loss_fn=lambda out: out[0])
         with pytest.raises(ps.ShardError, match=r"one element, got a tensor of shape \(2, 5, 11\)"):
             step(*batch(0))
-        if group.rank == 0:
-            with pytest.warns(UserWarning, match="Lamb is not elementwise"):
-                ps.training_model(model, Lamb(model.parameters(), lr=0.1), mesh, data_axis=0)
 
     run(body, 4)

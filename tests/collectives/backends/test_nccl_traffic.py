@@ -20,7 +20,7 @@ import poptorch_shard as ps
 from poptorch_shard.collectives import runtime
 from poptorch_shard.collectives.backends.channel import Channel
 from poptorch_shard.collectives.backends.nccl import NcclChannel
-from poptorch_shard.training import guards
+from poptorch_shard.parameters import agreement
 
 fake_pg = pytest.importorskip("torch.testing._internal.distributed.fake_pg")
 transformers = pytest.importorskip("transformers")
@@ -46,7 +46,7 @@ def replica(rank, size):
     try:
         with pytest.MonkeyPatch.context() as patch, torch.autograd.set_multithreading_enabled(True):
             patch.setattr(runtime.thread, "runtime", runtime.Runtime(rank, size, connect))
-            patch.setattr(guards, "FIRST_CALLS", 0)  # it reads checksums in the first steps, and every hundredth
+            patch.setattr(agreement, "FIRST_CALLS", 0)  # it reads checksums in the first steps, and every hundredth
             yield patch
     finally:
         dist.destroy_process_group()
@@ -111,7 +111,7 @@ def tensor_axis_calls(members, tokens):
 def test_a_step_over_a_tensor_axis(replicas):
     traffic = second_step(1, replicas)
     assert traffic.calls == tensor_axis_calls(replicas, ROWS * LENGTH)
-    assert traffic.readers == []
+    assert traffic.readers == ["agreement.py"]  # whether the replicas agree, before the update
 
 
 @pytest.mark.parametrize(("data", "tensor"), [(2, 4), (4, 16)])
@@ -122,7 +122,9 @@ def test_a_step_with_a_data_axis(data, tensor, is_told):
     gradients_and_loss = Counter([("allreduce", data, 4 * own), ("allreduce", data, 4)])
     assert traffic.calls == tensor_axis_calls(tensor, ROWS // data * LENGTH) + gradients_and_loss
     # Unless it is told, the step must learn how many labels the loss has counted, to weigh the data replicas.
-    assert len(traffic.readers) <= (0 if is_told else 4) and set(traffic.readers) <= {"weighting.py", "pretrained.py"}
+    *counting, last = traffic.readers
+    assert len(counting) <= (0 if is_told else 4) and set(counting) <= {"weighting.py", "pretrained.py"}
+    assert last == "agreement.py"
 
 
 @pytest.mark.parametrize("replicas", [8, 64])

@@ -81,11 +81,13 @@ def test_fully_shard_is_refused_over_the_tensor_axis_and_right_over_the_data_axi
 
         def split(seed, axis):
             plan = {"0": ps.nn.Column(), "1": ps.nn.sum_gradients, "2": ps.nn.Row()}
-            return fully_shard(ps.parallelize(make(seed), mesh, plan), mesh=mesh.to_device_mesh()[axis])
+            return ps.fully_shard(ps.parallelize(make(seed), mesh, plan), mesh, axis=axis)
 
         mesh, x = ps.Mesh.from_shape((2, 2), ("data", "tensor")), torch.linspace(-2, 3, 12).view(4, 3).double()
         with pytest.raises(ps.ShardError, match="fully_shard spans"):
             split(0, "tensor")
+        with pytest.raises(ps.ShardError, match="torch's fully_shard would undo the split of 0.weight.*ps.fully_shard"):
+            fully_shard(ps.parallelize(make(0), mesh, {"0": ps.nn.Column()}), mesh=mesh.to_device_mesh()["data"])
         model, other, expected = split(0, "data"), split(1, "data"), make(0)
         for each, rows in ((model, x.chunk(2)[mesh["data"].rank]), (expected, x)):
             each(rows).square().mean().backward()
@@ -98,8 +100,8 @@ def test_fully_shard_is_refused_over_the_tensor_axis_and_right_over_the_data_axi
         other.load_state_dict(torch.load(tmp_path / f"{group.rank}"))
         other.load_state_dict(copy.deepcopy(model.state_dict()))
         assert_close(other(x), expected(x))
-        assert model.state_dict()["0.weight"].full_tensor().shape == (4, 3)
-        with pytest.raises(dcp.CheckpointException, match="fully_shard has split again"):
+        assert model.state_dict()["0.weight"].full_tensor().shape == (8, 3)
+        with pytest.raises(dcp.CheckpointException, match="split over the tensor axis and again"):
             dcp.save(model.state_dict(), checkpoint_id=tmp_path / "folder")
 
     run(body, 4, backend="gloo")
@@ -130,32 +132,34 @@ def test_transformers_trainer_under_torchrun(tmp_path):
     assert "ps.hf.Trainer" in done.stdout
 
 
-def test_a_trainer_that_sees_no_other_replica_gets_a_warning():
+def test_accelerate_that_sees_no_other_replica_clips_as_for_the_dense_model():
     accelerate = pytest.importorskip("accelerate")
 
-    def body(_):
-        model = ps.parallelize(nn.Sequential(nn.Linear(4, 6)), ps.Mesh([0, 1]), {"0": ps.nn.Column()})
-        accelerate.Accelerator(cpu=True).prepare(model)(torch.ones(1, 4))
+    def trained(group):
+        accelerator, model = accelerate.Accelerator(cpu=True), dense() if group is None else sharded()
+        model, optimizer = accelerator.prepare(model, torch.optim.SGD(model.parameters(), lr=0.1))
+        accelerator.backward(loss_of(model(inputs())))
+        norm = accelerator.clip_grad_norm_(model.parameters(), 0.5)
+        optimizer.step()
+        return norm, ps.full_state_dict(model)
 
-    with pytest.warns(UserWarning, match="clip by the norm of one replica's shards.*ps.hf.Trainer"):
-        run(body, 2)
+    assert_close(run(trained, 3), [trained(None)] * 3)
 
 
 @has_fsdp
 @pytest.mark.slow
 def test_fully_shard_at_the_wrong_time_is_named():
     def body(_):
-        from torch.distributed.fsdp import fully_shard
-
         mesh, plan = ps.Mesh.from_shape((2, 1), ("data", "tensor")), {"0": ps.nn.Column()}
         early, model = (nn.Sequential(nn.Linear(3, 8)) for _ in range(2))
-        with pytest.raises(ps.ShardError, match="call ps.parallelize first, then fully_shard"):
-            ps.parallelize(fully_shard(early, mesh=mesh.to_device_mesh()["data"]), mesh, plan)
+        with pytest.raises(ps.ShardError, match="call ps.parallelize first, then ps.fully_shard"):
+            ps.parallelize(ps.fully_shard(early, mesh), mesh, plan)
         before = torch.optim.SGD(ps.parallelize(model, mesh, plan).parameters(), lr=0.1)
         with torch.no_grad():
-            fully_shard(model, mesh=mesh.to_device_mesh()["data"])(torch.ones(3))
-        for optimizer in (torch.optim.SGD(model.parameters(), lr=0.1), before):
-            with pytest.raises(ps.ShardError, match=r"right after fully_shard.*reshard\(\)"):
-                ps.training_model(model, optimizer, mesh)
+            ps.fully_shard(model, mesh, reshard_after_forward=False)(torch.ones(3))
+        with pytest.raises(ps.ShardError, match=r"right after fully_shard.*reshard\(\)"):
+            ps.training_model(model, torch.optim.SGD(model.parameters(), lr=0.1), mesh)
+        with pytest.raises(ps.ShardError, match="build the optimizer after ps.fully_shard"):
+            before.step()
 
     run(body, 2, backend="gloo")

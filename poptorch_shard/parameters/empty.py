@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from ..collectives.compat import own_tensors
 from .fsdp import local_part, reshard
 from .patches import add_to_note, around_to_empty, note_of, replace_tensors
+from .split import users_attributes
 
 _UNSET_BYTE = 0xA5  # fills what is not a float, which gets NaN
 
@@ -69,7 +70,9 @@ def _to_empty(to_empty: Callable[..., nn.Module], model: nn.Module, /, **options
     reshard(model)
     modules = list(model.modules()) if options.get("recurse", True) else [model]
     tables = [table for module in modules for table in own_tensors(module)]
-    places = [(table, name, old, dict(vars(old))) for table in tables for name, old in table.items() if old is not None]
+    places = [
+        (table, name, old, users_attributes(old)) for table in tables for name, old in table.items() if old is not None
+    ]
     to_empty(model, **options)
     firsts: dict[Tensor, Tensor] = {}  # torch gives each holder of a tied tensor a new one of its own
     ties = {table[name]: firsts.setdefault(old, table[name]) for table, name, old, _ in places}

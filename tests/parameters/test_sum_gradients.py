@@ -102,16 +102,54 @@ def compiled(model):
 )
 @pytest.mark.parametrize("read", ["list", "called and read"])
 def test_it_follows_the_model(read, change):
-    if change is compiled and read == "called and read" and CAN_COMPILE:  # a graph hides which part it has summed
-        torch.compiler.reset()
-        with pytest.raises(ps.ShardError, match="used both by its compiled module and by other split work"):
-            check(lambda: Model(read), change)
-    else:
-        check(lambda: Model(read), change)
+    check(lambda: Model(read), change)
 
 
-def test_a_penalty_on_a_called_modules_weight_counts_once():
-    check(lambda: Model("called twice"), penalty=True)
+class Penalised(Model):
+    """Uses a parameter in split work and in replicated work, which may come at any time and share a part."""
+
+    def forward(self, x):
+        weight = self.act.weight
+        scale, before = weight.exp(), x * weight
+        hidden = self.up(before)
+        between = weight.square() + (x * scale).mean()
+        return self.down(self.middle(hidden * scale) * weight) + between + scale.sin() + self.scales[0].square()
+
+
+@pytest.mark.parametrize("read", READS)
+@pytest.mark.parametrize("second", [False, True])
+def test_replicated_uses_count_once_wherever_they_are(read, second):
+    check(lambda: Penalised(read), penalty=True, second=second)
+
+
+@pytest.mark.skipif(not CAN_COMPILE, reason="needs collectives in a graph")
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+def test_they_do_so_in_one_graph_too(backend):
+    torch.compiler.reset()
+    check(
+        lambda: Penalised("called and read"), lambda m: torch.compile(m, backend=backend, fullgraph=True), penalty=True
+    )
+
+
+def test_a_frozen_column_layer_still_makes_split_work():
+    def make():
+        model = Model("child's weight")
+        model.up.requires_grad_(False)
+        return model
+
+    check(make, penalty=True)
+
+
+def test_terms_that_happen_to_be_equal_are_summed():
+    def body(group):
+        model = nn.ModuleDict({"scales": nn.ParameterList([nn.Parameter(torch.ones(1))])})
+        ps.nn.sum_gradients(model, group)
+        ps.collectives.all_reduce_cross_replica_sum(2 * model.scales[0], group).backward()
+        ps.collectives.all_reduce_cross_replica_sum(model.scales[0], group).backward()
+        return model.scales[0].grad.item()
+
+    assert run(body, 3) == [9] * 3
 
 
 def test_a_called_module_costs_one_sum_and_a_users_hook_sees_the_total():
@@ -120,10 +158,10 @@ def test_a_called_module_costs_one_sum_and_a_users_hook_sees_the_total():
         scales[0].register_hook(lambda gradient: seen.append(gradient.item()))
         ps.nn.sum_gradients(nn.Sequential(act, scales), group)
         with ps.collectives.record() as calls:
-            (act(-torch.ones(2)) + scales[0]).sum().backward()
+            ps.collectives.all_reduce_cross_replica_sum((act(-torch.ones(2)) + scales[0]).sum(), group).backward()
         return len(calls), act.weight.grad.item(), seen
 
-    assert run(body, 3) == [(2, -6, [6])] * 3
+    assert run(body, 3) == [(3, -6, [6])] * 3
 
 
 def test_a_failed_parallelize_leaves_no_sum():
@@ -149,3 +187,17 @@ def test_in_a_poptorch_trace(read):
         step = ps.training_model(model, poptorch.optim.SGD(model.parameters(), lr=0.1), mesh, loss_fn=loss_fn)
         step(X.float())
         assert_close(ps.full_state_dict(model), expected.state_dict())
+
+
+def test_a_penalty_on_a_norm_of_each_head_of_a_loaded_model(tmp_path):
+    """In `train()`, transformers takes away any `forward` that was set on such a norm."""
+    from hf_models import IDS, Causal, line, tiny
+
+    def gradient(model):
+        weight = model.train().model.layers[0].self_attn.q_norm.weight
+        (model(IDS, labels=IDS).loss + weight.square().sum()).backward()
+        return weight.grad
+
+    tiny("qwen3").save_pretrained(tmp_path)
+    found = run(lambda _: gradient(ps.hf.from_pretrained(Causal, tmp_path, line())), 3)
+    assert_close(found, [gradient(Causal.from_pretrained(tmp_path))] * 3)

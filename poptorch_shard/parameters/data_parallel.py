@@ -1,4 +1,4 @@
-"""Refuses torch's data parallelism among replicas that hold different shards, which it would take for copies."""
+"""Checks what wraps a sharded model. torch's data parallelism would take different shards for copies."""
 
 from __future__ import annotations
 
@@ -9,13 +9,13 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 
-from ..collectives.compat import is_compiling
+from ..collectives.compat import is_compiling, own_modules
 from ..collectives.errors import ShardValueError, name_replicas
 from ..collectives.membership import as_planned
 from ..layout.mesh import Mesh, lines, whole_mesh
 from .adapters import is_peft
 from .patches import around_calls, note_of
-from .record import full_name
+from .record import full_name, known_models
 
 
 def check_copies(tool: str, ranks: Iterable[int], line: Mesh, what: str, argument: str) -> None:
@@ -39,23 +39,30 @@ def _shards(model: nn.Module) -> dict[str, Mesh]:
     }
 
 
-def check_wrapper(wrapper: nn.Module, _: str, model: nn.Module | None) -> None:
+def check_parent(wrapper: nn.Module, name: str, model: nn.Module | None) -> None:
     """Runs as `wrapper` takes its child: in DDP's constructor, that is before it communicates or changes a weight."""
-    if is_compiling():  # a slice of a ModuleList comes here, and a graph would depend on all of `sys.modules`
+    if is_compiling() or model is None:  # a slice of a ModuleList comes here, and a graph would depend on all we read
         return
-    if isinstance(wrapper, DistributedDataParallel) and model is not None:
+    if wrapper not in known_models and (note_of(model).specs or model in known_models):
+        known_models.add(wrapper)
+    if isinstance(wrapper, DistributedDataParallel):
         ranks = dist.get_process_group_ranks(wrapper.process_group)
         shards = reversed(_shards(model).items())
         argument = 'process_group=mesh.to_device_mesh().get_group("data")'
-        for line, name in {line: name for name, line in shards if name not in wrapper.parameters_to_ignore}.items():
-            check_copies("DistributedDataParallel", ranks, line, name, argument)
-    elif isinstance(wrapper, DataParallel) and model is not None and any(m.size() > 1 for m in _shards(model).values()):
+        for line, path in {line: path for path, line in shards if path not in wrapper.parameters_to_ignore}.items():
+            check_copies("DistributedDataParallel", ranks, line, path, argument)
+            if line.size() > 1:
+                warnings.warn(
+                    "DistributedDataParallel gathers each split gradient, and keeps a dense copy of it. "
+                    "ps.reduce_gradients and ps.training_model average the shards, in less time and memory",
+                    stacklevel=1,
+                )
+    elif isinstance(wrapper, DataParallel) and any(line.size() > 1 for line in _shards(model).values()):
         around_calls(wrapper, before=_check_devices)  # it has not chosen them yet
-    elif is_peft(wrapper, "tuner") and model is not None and _shards(model):
-        warnings.warn(
-            "peft cannot add adapters to layers that are sharded already: it refuses them by name, and passes over "
-            'them for "all-linear". Apply peft before ps.parallelize, or use ps.hf.from_pretrained(..., adapter=)',
-            stacklevel=2,
+    elif is_peft(wrapper, "layer") and name == "base_layer" and name not in own_modules(wrapper) and _shards(model):
+        raise ShardValueError(
+            f"peft cannot wrap this {type(model).__name__}, which is sharded already. Give it its first adapter before "
+            "ps.parallelize, or with ps.hf.from_pretrained(..., adapter=)"
         )
 
 
@@ -64,17 +71,6 @@ def _check_devices(wrapper: DataParallel[nn.Module], *_: object) -> None:
         raise ShardValueError(
             f"DataParallel would run this replica's shards on the devices {wrapper.device_ids} at once, and mix up "
             "their collectives. Give each replica one device, and use a data axis with ps.training_model"
-        )
-
-
-def warn_of_trainer(model: nn.Module, *_: object) -> None:
-    """Runs before a sharded model. Where accelerate sees no other replica it adds no DDP, and so gets no error."""
-    if model.training and "_is_accelerate_prepared" in model.__dict__:
-        warnings.warn(
-            "accelerate or Trainer has prepared this sharded model. They clip by the norm of one replica's shards, "
-            "which gives a wrong update. Train with ps.hf.Trainer or ps.training_model, or clip only with "
-            "ps.clip_grad_norm_",
-            stacklevel=1,
         )
 
 

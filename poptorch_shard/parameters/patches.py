@@ -3,14 +3,13 @@
 | On                               | Patch                           | For                                          |
 | -------------------------------- | ------------------------------- | -------------------------------------------- |
 | a module                         | a `Note`                        | the model's record (`record.py`)             |
+| a module with shards or sums     | a subclass (`classes.py`)       | what its `forward` finds; `to` and ties      |
 | a module that holds shards       | hooks around its state dict     | labelling, checking and cutting values       |
 | a parallelized model             | a hook before loading           | checking all of a state dict first           |
-| a module with shards or sums     | a `WatchedTable` of parameters  | following them through copies and swaps      |
 | a parameter that a shard took    | a mark, and an optimizer hook   | refusing an optimizer that was built early   |
 | a model, and pretrained parts    | hooks before and after a call   | random streams (`streams.py`)                |
+| a parallelized model             | a hook before a call            | comparing its first inputs                   |
 | the parent of column layers      | a hook after a call             | one sum of their input's gradient            |
-| a module under `sum_gradients`   | `forward`, a flag for Dynamo    | summing its parameters' gradients            |
-| a parameter of such a module     | a gradient hook                 | the same, where other code reads it          |
 | `nn.DataParallel` around shards  | a hook before a call            | refusing several devices                     |
 | a transformers model             | `save_pretrained`               | refusing to write shards as the model        |
 | a causal language model          | `loss_function`, and a hook     | the loss from local logits                   |
@@ -25,21 +24,23 @@
 | peft's layers and its tuner      | methods that add or merge       | following the shards (`plans/adapted.py`)    |
 | `nn.TransformerEncoderLayer`     | `activation_relu_or_gelu`       | leaving the path that reads weights itself   |
 
-Once a process holds a shard, torch itself gets three more. None affects models and optimizers that hold none.
+Once a process holds a shard, torch itself gets these. None changes the results of models that hold none.
 
-| `nn.Module`                      | a hook on adopting a child      | refusing DDP over a tensor axis              |
+| `nn.Module`                      | a hook on adopting a child      | knowing wrappers (`data_parallel.py`)        |
 | `nn.Module`                      | `to_empty`                      | knowing what has no values (`empty.py`)      |
-| `Optimizer`                      | `state_dict`, `load_state_dict` | the same as on a module                      |
+| `nn.Parameter`                   | assigning to `data`             | a split value, whose memory it would share   |
+| `Optimizer`                      | a hook before a step            | comparing the replicas (`agreement.py`)      |
+| `Optimizer`                      | `load_state_dict`               | the same as on a module                      |
+| `get_state_dict`                 | its function that gathers       | `full_state_dict=True`                       |
 """
 
 from __future__ import annotations
 
 import copy
 import functools
-import weakref
-from collections import OrderedDict
+import sys
 from contextlib import contextmanager
-from typing import Any, Callable, ClassVar, Iterator, Mapping, NamedTuple
+from typing import Any, Callable, Iterator, Mapping, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -50,8 +51,11 @@ from ..collectives import compat
 from ..collectives.errors import ShardValueError
 from ..layout.mesh import Mesh
 from ..layout.parameter_spec import ParameterSpec
+from .compat import DATA, GATHER_STATE, STATE_DICT_MODULE
+from .holding import Holding
 
 _NOTE, _REPLACED = "_poptorch_shard", "_replaced_by_shard"
+LENT = "_poptorch_shard_lent_"  # before the name of a parameter that a tensor hides while `forward` runs
 
 
 class Note(NamedTuple):
@@ -63,7 +67,9 @@ class Note(NamedTuple):
     streams: tuple[Any, ...] = ()
     dense: nn.Module | None = None  # if it was sharded on the meta device, what it was before, for initialisers
     is_for_sizing: bool = False  # whether that was done with no replicas running
-    replicated: Mapping[str, torch.Size] = {}  # its parameters that `parallelize` made equal, with their shapes then
+    summed_over: Mesh | None = None  # if it is under `sum_gradients`
+    follows_base: bool = False  # for a LoRA layer: whether its base layer is sharded
+    holdings: Mapping[str, Holding] = {}  # of the parameters that `fully_shard` has split again
     writes: Mapping[str, int] = {}  # how often each of its meta tensors had been written to before `parallelize`
     is_emptied: bool = False  # whether `to_empty` may have left its tensors without values
 
@@ -83,58 +89,6 @@ def is_ours(attribute: str) -> bool:
     return attribute in (_NOTE, _REPLACED)
 
 
-Watcher = Callable[[Tensor], None]
-
-
-class WatchedTable(OrderedDict):  # type: ignore[type-arg]
-    """A module's table of parameters, which shows each to a watcher before taking it in.
-
-    Parameters lose their hooks and attributes to `deepcopy`, `to_empty`, `assign=True` and `fully_shard`. All of
-    those pass through here. `watchers` are by name, and the one under None gets the other parameters.
-    """
-
-    alive: ClassVar[weakref.WeakValueDictionary[int, WatchedTable]] = weakref.WeakValueDictionary()
-
-    def __init__(self, parameters: Any = (), watchers: Mapping[str | None, Watcher] | None = None) -> None:
-        self.watchers = dict(watchers or {})
-        super().__init__(parameters)
-        self.alive[id(self)] = self
-
-    def __setitem__(self, name: str, parameter: Tensor | None) -> None:
-        watcher = self.watchers.get(name, self.watchers.get(None))
-        if watcher is not None and parameter is not None:
-            watcher(parameter)
-        super().__setitem__(name, parameter)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return WatchedTable, (list(self.items()), self.watchers)
-
-
-def watch(module: nn.Module, name: str | None, watcher: Watcher) -> None:
-    """Show `watcher` the parameter `name` (None: all that have no watcher), and whatever takes its place."""
-    table = compat.own_tensors(module)[0]
-    if not isinstance(table, WatchedTable):
-        compat.set_parameter_table(module, table := WatchedTable(table))
-    table.watchers[name] = watcher
-    table.update({key: table[key] for key in (table if name is None else {name} & table.keys())})
-
-
-def watcher_of(module: nn.Module, name: str | None) -> Watcher | None:
-    """What `watch` was given."""
-    table = compat.own_tensors(module)[0]
-    return table.watchers.get(name) if isinstance(table, WatchedTable) else None
-
-
-def hook_gradient(parameter: Tensor, hook: Callable[[Tensor], Tensor | None]) -> None:
-    """Run `hook` before the parameter's other gradient hooks, even if it is frozen for now."""
-    trains = parameter.requires_grad
-    handle = parameter.requires_grad_().register_hook(hook)
-    parameter.requires_grad_(trains)
-    hooks = compat.gradient_hooks(parameter)
-    for key in [key for key in hooks if key != handle.id]:
-        hooks[key] = hooks.pop(key)
-
-
 def around_state_dict(
     module: nn.Module, loading: Callable[..., None], saved: Callable[..., None] | None = None
 ) -> None:
@@ -145,15 +99,34 @@ def around_state_dict(
 
 
 @functools.lru_cache(maxsize=None)
-def around_optimizer_state(loading: Callable[[Any, Any], Any], saved: Callable[[Any, Any], Any]) -> None:
-    """Pass every optimizer's state dict through functions of `(optimizer, state)`.
+def before_loading_optimizers(fit: Callable[[Any, Any], Any]) -> None:
+    """Pass the state dict that any optimizer loads through `fit(optimizer, state)`.
 
-    torch's hooks for this are each optimizer's own, and we first meet an optimizer at its step, after it has loaded.
+    torch's hooks for this are each optimizer's own. We first meet one at its step, when casts have dropped the labels.
     """
     kind: Any = torch.optim.Optimizer
-    save, load = kind.state_dict, kind.load_state_dict
-    kind.state_dict = functools.wraps(save)(lambda self: saved(self, save(self)))
-    kind.load_state_dict = functools.wraps(load)(lambda self, state_dict: load(self, loading(self, state_dict)))
+    load = kind.load_state_dict
+    kind.load_state_dict = functools.wraps(load)(lambda self, state_dict: load(self, fit(self, state_dict)))
+
+
+def before_gathering_states(gather: Callable[[Any], Any]) -> None:
+    """Have `get_state_dict(full_state_dict=True)`, which knows only DTensors, call `gather` first, if imported."""
+    home, name = sys.modules.get(STATE_DICT_MODULE), GATHER_STATE
+    if (own := getattr(home, name, None)) is not None and not hasattr(own, "__wrapped__"):
+        setattr(home, name, functools.wraps(own)(lambda state, **options: own(gather(state), **options)))
+
+
+@functools.lru_cache(maxsize=None)
+def before_steps(hook: Callable[..., Any]) -> None:
+    """Run `hook(optimizer, args, kwargs)` before the step of any optimizer."""
+    register_optimizer_step_pre_hook(hook)
+
+
+@functools.lru_cache(maxsize=None)
+def before_setting_data(change: Callable[[Any], Any]) -> None:
+    """Pass what is assigned to a plain parameter's `data` through `change`. torch would crash on a wrapper subclass."""
+    kind: Any = nn.Parameter
+    kind.data = property(DATA.__get__, lambda self, value: DATA.__set__(self, change(value)))
 
 
 @functools.lru_cache(maxsize=None)
@@ -225,7 +198,7 @@ def replace_tensors(model: nn.Module, new: Mapping[Tensor, Tensor], optimizer: A
 def mark_replaced(parameter: nn.Parameter, name: str, how: str = "sharded", by: str = "ps.parallelize") -> None:
     """Make any optimizer that still holds `parameter` raise, rather than update a weight that nothing uses."""
     parameter.__dict__.setdefault(_REPLACED, (name, how, by))
-    _watch_optimizers()
+    before_steps(refuse_stale)
 
 
 def is_replaced(parameter: nn.Parameter) -> bool:
@@ -233,12 +206,7 @@ def is_replaced(parameter: nn.Parameter) -> bool:
     return hasattr(parameter, _REPLACED)
 
 
-@functools.lru_cache(maxsize=None)
-def _watch_optimizers() -> None:
-    register_optimizer_step_pre_hook(lambda optimizer, *_: refuse_stale(optimizer))
-
-
-def refuse_stale(optimizer: torch.optim.Optimizer) -> None:
+def refuse_stale(optimizer: torch.optim.Optimizer, *_: object) -> None:
     """Raise if `optimizer` holds a parameter that has since been sharded."""
     for parameter in (parameter for group in optimizer.param_groups for parameter in group["params"]):
         if is_replaced(parameter):
@@ -251,27 +219,26 @@ def refuse_stale(optimizer: torch.optim.Optimizer) -> None:
 
 @contextmanager
 def undone_on_error(model: nn.Module) -> Iterator[list[tuple[Tensor, Tensor]]]:
-    """Restores attributes, gradient hooks, devices and dtypes, and the tensors that the block lists with old values."""
+    """Restores classes, attributes, devices and dtypes, and the tensors that the block lists with old values."""
     saved = [
-        (module, {k: copy.copy(v) if isinstance(v, (dict, set)) else v for k, v in module.__dict__.items()})
+        (module, type(module), {k: copy.copy(v) if isinstance(v, (dict, set)) else v for k, v in vars(module).items()})
         for module in model.modules()
     ]
-    hooks = {parameter: set(compat.gradient_hooks(parameter)) for parameter in model.parameters()}
+    parameters = list(model.parameters())
     # `Module.to` gives a parameter and its gradient other data, in place.
-    filled = [p for p in hooks if not nn.parameter.is_lazy(p)]
+    filled = [p for p in parameters if not nn.parameter.is_lazy(p)]
     unmoved = [(x, x.detach()) for parameter in filled for x in (parameter, parameter.grad) if x is not None]
     old_values: list[tuple[Tensor, Tensor]] = []
     try:
         yield old_values
     except BaseException:
-        for module, attributes in saved:
+        for module, kind, attributes in saved:
+            module.__class__ = kind
             module.__dict__.clear()
             module.__dict__.update(attributes)
         moved = [(x, old) for x, old in unmoved if (x.device, x.dtype) != (old.device, old.dtype)]
         for tensor, value in [*reversed(old_values), *moved]:
             tensor.data = value
-        for parameter, known in hooks.items():
+        for parameter in parameters:
             parameter.__dict__.pop(_REPLACED, None)
-            for key in compat.gradient_hooks(parameter).keys() - known:
-                del compat.gradient_hooks(parameter)[key]
         raise

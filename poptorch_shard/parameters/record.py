@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from typing import Any, Iterator, NamedTuple
 
 import torch
@@ -10,8 +11,9 @@ from torch import Tensor, nn
 from ..collectives.compat import own_parameters
 from ..collectives.errors import ShardValueError
 from ..layout.mesh import Mesh, whole_mesh
-from ..layout.parameter_spec import ParameterSpec
+from ..layout.parameter_spec import ParameterSpec, holds_every_shard
 from .patches import Note, note_of
+from .split import SplitTensor
 
 
 class ModelRecord(NamedTuple):
@@ -30,10 +32,13 @@ def record_of(model: nn.Module) -> ModelRecord:
     specs: dict[Tensor, ParameterSpec] = {}
     for path, module in model.named_modules():
         notes.append(note_of(module))
-        for name, spec in notes[-1].specs.items():
-            parameter = own_parameters(module).get(name)
-            if parameter is None:  # under a new name it would pass for a replicated one
-                raise ShardValueError(
+        own = own_parameters(module)
+        split = {name: x.spec for name, x in own.items() if isinstance(x, SplitTensor)}
+        for name, spec in {**notes[-1].specs, **split}.items():
+            if (parameter := own.get(name)) is None:
+                if not holds_every_shard(spec.mesh):
+                    continue
+                raise ShardValueError(  # there it is plain, and under a new name would pass for a replicated one
                     f"the shard {full_name(path, name)} has been pruned, parametrized or removed, so its layout is "
                     "lost; make that permanent first, as prune.remove and remove_parametrizations do"
                 )
@@ -43,6 +48,27 @@ def record_of(model: nn.Module) -> ModelRecord:
     axes = list(dict.fromkeys([*(note.axis for note in notes if note.axis), *(spec.mesh for spec in specs.values())]))
     mesh = next((note.mesh for note in notes if note.mesh), whole_mesh(axes[0]) if axes else None)
     return ModelRecord(mesh, axes, specs, [each for note in notes for each in note.streams])
+
+
+class _KnownModels:
+    """The models that are known to run on a mesh, for code that is given only parameters."""
+
+    def __init__(self) -> None:
+        self._models: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
+        self.changes = 0
+
+    def add(self, model: nn.Module) -> None:
+        self._models[id(model)] = model
+        self.changes += 1
+
+    def __contains__(self, model: object) -> bool:
+        return id(model) in self._models
+
+    def __iter__(self) -> Iterator[nn.Module]:
+        return iter(list(self._models.values()))
+
+
+known_models = _KnownModels()
 
 
 def holders(model: nn.Module) -> Iterator[tuple[str, nn.Module, str, nn.Parameter]]:

@@ -1,7 +1,7 @@
 """Parameters that torch's `fully_shard` has split further, over the data axis.
 
-Between calls such a parameter is a DTensor, whose whole is the tensor group member's shard: the record's spec
-still describes that. Inside a call it is the plain shard again.
+Between calls such a parameter is a DTensor. If the tensor axis splits it too, it is a `SplitTwice`, around the DTensor
+whose whole is that axis' shard. Inside a call, the module's table has the plain shard.
 """
 
 from __future__ import annotations
@@ -12,13 +12,17 @@ import platform
 import sys
 from typing import Any, Sequence
 
+import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from ..collectives.cuts import Box
+from ..collectives.cuts import Box, slices
+from ..collectives.errors import ShardValueError
 from ..collectives.runtime import current
 from ..layout.mesh import Mesh
 from ..layout.placements import chunk_sizes
+from .holding import Holding
+from .split import SplitTensor
 
 _M_MMAP_THRESHOLD = -3  # from glibc's malloc.h
 
@@ -56,10 +60,33 @@ def is_spread_over(x: Any, ranks: Sequence[int]) -> bool:
     return is_fully_sharded(x) and set(ranks) <= set(x.device_mesh.mesh.flatten().tolist())
 
 
+def holding_of(x: Tensor) -> Holding | None:
+    """Which shard on the tensor axis `x` holds, if it is split and knows that. A view holds none."""
+    holding = getattr(x, "_holding", None)
+    return holding if isinstance(holding, Holding) and not getattr(x, "_has_window", False) else None
+
+
+def shard_in(x: Any) -> Tensor:
+    """What the tensor axis leaves to this replica: a plain tensor, or a DTensor. It is outside autograd's graph."""
+    shard: Tensor = x if holding_of(x) is None else x._local.detach() if isinstance(x, SplitTensor) else x.shard()
+    return shard
+
+
 def local_part(x: Any) -> Tensor:
     """The plain tensor that this replica holds of `x`, in the same memory."""
-    local: Tensor = x.detach().to_local() if is_fully_sharded(x) else x
+    shard: Any = shard_in(x)
+    local: Tensor = shard.detach().to_local() if is_fully_sharded(shard) else shard
     return local
+
+
+def split_again(shard: Tensor, parameter: Any, name: str) -> Tensor:
+    """A value for a parameter that is split twice, from the tensor axis' `shard` of it."""
+    if not is_fully_sharded(parameter):
+        raise ShardValueError(f"{name} in this state dict was split by fully_shard; apply that to this model first")
+    if not is_fully_sharded(shard):
+        whole, shard = shard, torch.empty_like(parameter.shard(), dtype=shard.dtype)
+        local_part(shard).copy_(whole[slices(local_box(shard))])
+    return parameter.of(shard, parameter._holding)  # type: ignore[no-any-return]
 
 
 def splitting_groups(x: Any) -> tuple[Any, ...]:

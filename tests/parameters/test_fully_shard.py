@@ -1,4 +1,6 @@
-"""Steps on a model whose data axis also splits its state, through torch's `fully_shard`."""
+"""Steps on a model whose data axis also splits its state, through `ps.fully_shard`."""
+
+import io
 
 import pytest
 import torch
@@ -22,11 +24,9 @@ def padded(step, rows):
 
 
 def fully_sharded(mesh, parts="all", axis="data"):
-    from torch.distributed.fsdp import fully_shard
-
     model = ps.parallelize(build(), mesh, plan()) if mesh.size("tensor") > 1 else build()
     for module in (model.attention, model.mlp[0], model)[: 3 if parts == "all" else 2]:
-        fully_shard(module, mesh=mesh.to_device_mesh()[axis])
+        ps.fully_shard(module, mesh, axis=axis)
     return model
 
 
@@ -93,12 +93,10 @@ def test_a_causal_models_head_can_be_a_unit_of_its_own():
         return tiny("llama", tie_word_embeddings=False).train()
 
     def body(_):
-        from torch.distributed.fsdp import fully_shard
-
         mesh = ps.Mesh.from_shape((2, 2), NAMES)
         model = ps.parallelize(make(), mesh)
         for module in (model.lm_head, model):
-            fully_shard(module, mesh=mesh.to_device_mesh()["data"])
+            ps.fully_shard(module, mesh)
         step = ps.training_model(model, adam(model), mesh)
         return [step(ids, labels=ids) for _ in range(3)]
 
@@ -110,3 +108,56 @@ def test_a_causal_models_head_can_be_a_unit_of_its_own():
         optimizer.step()
         expected.append(loss.detach())
     assert_close(run(body, 4, backend="gloo"), [expected] * 4)
+
+
+@pytest.mark.slow
+def test_a_weight_that_is_split_both_ways_never_passes_for_the_whole():
+    def body(_):
+        mesh = ps.Mesh.from_shape((2, 2), NAMES)
+        model, seen = fully_sharded(mesh), []
+        model.mlp[1].register_forward_hook(lambda *_: seen.append(model.mlp[3].weight.norm()))  # while it is gathered
+        (model(*batch(0))[1] + seen[0]).backward()
+        weight = model.mlp[3].weight
+        for call in (
+            weight.norm,
+            lambda: weight.T,
+            lambda: weight + torch.ones(6, 7),
+            lambda: torch.nn.init.normal_(weight),
+            lambda: torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0),
+            torch.optim.Adafactor(model.parameters()).step,
+        ):
+            with pytest.raises(ps.ShardError, match="weight, which is split over the tensor axis and again"):
+                call()
+        shapes = [parameter.shape for parameter in model.parameters()]
+        return shapes, seen[0].detach(), (2 * weight).detach().full_tensor(), weight.grad.full_tensor()
+
+    weight = (dense := build()).mlp[3].weight
+    (dense(*batch(0))[1] + weight.norm()).backward()
+    expected = [parameter.shape for parameter in dense.parameters()], weight.norm(), 2 * weight, weight.grad
+    assert_close(run(body, 4, backend="gloo"), [expected] * 4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("options", [{}, {"foreach": True}, {"fused": True}], ids=str)
+def test_each_replica_resumes_from_its_own_dicts(options):
+    def step(model, optimizer, index):
+        optimizer.zero_grad()
+        model(*batch(index))[1].backward()
+        optimizer.step()
+
+    def body(_):
+        models = [fully_sharded(ps.Mesh.from_shape((2, 2), NAMES)) for _ in range(2)]
+        first, second = (torch.optim.AdamW(each.parameters(), lr=0.01, eps=1e-4, **options) for each in models)
+        step(models[0], first, 0)
+        torch.save([models[0].state_dict(), first.state_dict()], file := io.BytesIO())
+        weights, state = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+        assert type(weights["head.weight"]).__name__ == "DTensor"  # as earlier releases wrote it
+        assert weights["head.weight"].shape[0] in (5, 6) and weights["head.weight"]._local_tensor.poptorch_shard
+        models[1].load_state_dict(weights), second.load_state_dict(state)
+        step(models[1], second, 1)
+        return ps.full_state_dict(models[1])
+
+    optimizer = adam(dense := build())
+    for index in range(2):
+        step(dense, optimizer, index)
+    assert_close(run(body, 4, backend="gloo"), [dense.state_dict()] * 4)

@@ -1,0 +1,309 @@
+"""Compares what replicas must agree on: before each optimizer step, the gradients of the parameters that they share.
+
+One small exchange of checksums settles the usual case. Tensors whose bits differ are compared by value. Some of
+CUDA's kernels add in any order, so after a difference of rounding all take the first replica's. A larger one raises.
+"""
+
+from __future__ import annotations
+
+import functools
+import weakref
+import zlib
+from contextlib import contextmanager
+from typing import Any, Callable, Container, Iterator, Mapping, NamedTuple, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from ..collectives.compat import eager
+from ..collectives.cuts import WIDER, host_bytes
+from ..collectives.errors import ReplicaMismatchError
+from ..collectives.group import ActiveGroup
+from ..collectives.membership import resolve
+from ..collectives.pairs import MAXIMUM, Collective
+from ..collectives.runtime import current
+from ..layout.mesh import Mesh, is_running
+from . import fsdp
+from .patches import before_steps
+from .record import known_models, record_of
+from .split import SplitTensor, dense_of
+
+FIRST_CALLS, THEN_EVERY = 3, 100  # for the checks that read more than gradients
+BUCKET_BYTES = 16 << 20
+_SMALL = 1 << 16  # elements, up to which a checksum also depends on their order
+_INTS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+# What counts as rounding: this much of a tensor's norm, plus this much of the largest one's, for a gradient that is
+# nothing but rounding, such as a key bias's. A GPU may have worked in 16 bits, whatever the dtype is.
+_COARSE, _FINE = (2e-2, 1e-4), (1e-4, 1e-6)
+
+_TENSOR_CAUSES = (
+    "Usual causes: it is used between a column and a row layer, and needs ps.nn.sum_gradients; the replicas of a "
+    "tensor group got different batches or labels; dropout in a side branch needs ps.nn.shared_random(); the replicas "
+    "started from different weights; or it is a shard of your own, which needs ps.nn.shard_parameter"
+)
+_DATA_CAUSES = (
+    "Call ps.reduce_gradients(model) between backward and the optimizer's step. If these replicas are meant to train "
+    'apart, give their mesh axis another name than "data"'
+)
+_WEIGHT_CAUSES = (
+    "Initialise or load it before ps.parallelize, or after the same torch.manual_seed on all replicas, and give all "
+    "the same optimizer settings. If it is a shard of your own, say so with ps.nn.shard_parameter"
+)
+_FROZEN = "Freeze the same parameters on all replicas, and give their optimizers the same ones"
+
+
+class _Facts(NamedTuple):
+    """What a replica tells of a tensor."""
+
+    is_missing: bool
+    is_marked: bool
+    numel: int | None  # None unless the replicas share it
+    checksum: int | None
+
+
+class Shared(NamedTuple):
+    """Parameters by name, and the lines of replicas along which they are compared."""
+
+    parameters: Mapping[str, Tensor]
+    tensor_lines: Sequence[Mesh]  # which share all but the split parameters
+    copy_lines: Sequence[Mesh] = ()  # which share the shards too
+
+    @classmethod
+    def of(cls, model: nn.Module, *copy_lines: Mesh | None) -> Shared:
+        """Those of a model."""
+        return cls(dict(model.named_parameters()), record_of(model).axes, list(filter(None, copy_lines)))
+
+    def compare_gradients(self) -> None:
+        """Make equal what differs by rounding. Raise on all replicas for anything more."""
+
+        def explain(name: str, who: str, line: Mesh, is_missing: bool) -> str:
+            if is_missing:
+                return f"{name} has a gradient on only one of {who}. {_FROZEN}, and run the same code on all"
+            causes = _DATA_CAUSES if line in self.copy_lines else _TENSOR_CAUSES
+            return f"the gradient of {name} differs between {who}, which share that parameter. {causes}"
+
+        gradients = {name: local_gradient(p) for name, p in self.parameters.items()}
+        self._compare(gradients, (), explain, is_exact=False, expects_rounding=self.tensor_lines)
+
+    def compare_weights(self, trained: Container[Tensor], is_exact: bool) -> None:
+        """The same for the parameters themselves, and for whether they train."""
+
+        def explain(name: str, who: str, _: Mesh, is_missing: bool) -> str:
+            if is_missing:
+                return f"{name} trains on only one of {who}, or has another shape. {_FROZEN}"
+            return f"{name} is replicated, but differs between {who}. {_WEIGHT_CAUSES}"
+
+        weights = {n: None if nn.parameter.is_lazy(p) else fsdp.local_part(p) for n, p in self.parameters.items()}
+        marked = {name for name, p in self.parameters.items() if p.requires_grad and p in trained}
+        self._compare(weights, marked, explain, is_exact)
+
+    @torch.no_grad()
+    def _compare(
+        self,
+        values: dict[str, Any],
+        marked: Container[str],
+        explain: Callable[..., str],
+        is_exact: bool,
+        expects_rounding: Container[Mesh] = (),
+    ) -> None:
+        """Along the lines that `expects_rounding`, a GPU's tensors get no checksums, which would mean another wait."""
+        lines = [line for line in (*self.tensor_lines, *self.copy_lines) if line.size() > 1 and is_running(line)]
+        problem = None
+        for line in lines:
+            shared = {n: x for n, x in values.items() if x is not None and _is_shared(self.parameters[n], line)}
+            sums = _checksums({n: x for n, x in shared.items() if x.is_cpu or line not in expects_rounding})
+            mine = [
+                _Facts(x is None, n in marked, x.numel() if n in shared else None, sums.get(n))
+                for n, x in values.items()
+            ]
+            if found := _first_difference(resolve(line), values, mine, is_exact):
+                name, rank, example = found
+                words = explain(name, f"replicas {line.ranks[0]} and {rank}", line, example is None)
+                problem = problem or words + (example or "")
+        raise_on_all(problem, lines)
+
+
+def raise_on_all(problem: str | None, lines: Sequence[Mesh]) -> None:
+    """Raise what any line of replicas has found, on those of the other lines too."""
+    for line in lines if len(lines) > 1 else ():
+        problem = next(filter(None, resolve(line).exchange(problem)), None)
+    if problem is not None:
+        raise ReplicaMismatchError(problem)
+
+
+def _is_shared(parameter: Tensor, line: Mesh) -> bool:
+    holding = fsdp.holding_of(parameter)
+    is_split = holding is not None and set(holding.spec.mesh.ranks) == set(line.ranks)
+    return not is_split and not fsdp.is_spread_over(parameter, line.ranks)
+
+
+def local_gradient(parameter: Tensor) -> Any:
+    """The numbers of the gradient that this replica holds, in their own memory, or None."""
+    grad = None if nn.parameter.is_lazy(parameter) else parameter.grad
+    if grad is not None and grad.is_sparse:
+        parameter.grad = grad = grad.coalesce()
+        return grad.values()
+    if grad is not None and fsdp.holding_of(parameter) is None and isinstance(grad, SplitTensor):
+        parameter.grad = grad = dense_of(grad)  # it came from an elementwise operation with a split weight
+    return None if grad is None else fsdp.local_part(grad)
+
+
+def _checksums(tensors: dict[str, Tensor]) -> dict[str, int]:
+    """A sum of integers is the same in any order, and so on any device. A GPU is waited for once."""
+    sums, pending = {}, {}
+    for name, x in tensors.items():
+        if x.is_meta or x.layout is not torch.strided:
+            sums[name] = 0
+        elif x.is_cpu and x.numel() <= _SMALL:
+            sums[name] = zlib.crc32(host_bytes(x))
+        else:
+            real = torch.view_as_real(x.resolve_conj()) if x.is_complex() else x.detach()
+            ints = _INTS[real.element_size()]
+            pending[name] = real.view(ints).sum(dtype=ints).long()
+    if pending:
+        device = next(iter(pending.values())).device
+        sums.update(zip(pending, torch.stack([each.to(device) for each in pending.values()]).tolist()))
+    return sums
+
+
+def _first_difference(
+    group: ActiveGroup, values: dict[str, Any], mine: list[_Facts], is_exact: bool
+) -> tuple[str, int, str | None] | None:
+    """A tensor's name, a replica on which it is not the first one's, and an example if only its values differ."""
+    names, tensors = list(values), list(values.values())
+    unsure = {i: group.ranks[-1] for i, facts in enumerate(mine) if facts.numel and facts.checksum is None}
+    if len(set(group.exchange(zlib.crc32(repr(mine).encode())))) > 1:
+        (names, first), *others = group.exchange([names, mine])
+        for rank, (their_names, theirs) in zip(group.ranks[1:], others):
+            for index in range(max(len(first), len(theirs))):
+                if index >= min(len(first), len(theirs)) or first[index][:-1] != theirs[index][:-1]:
+                    return (names if index < len(names) else their_names)[index], rank, None
+                if first[index] != theirs[index]:
+                    unsure.setdefault(index, rank)
+    faults = sorted(unsure)
+    if faults and not is_exact:
+        faults = _take_first_if_close(group, {i: tensors[i] for i, facts in enumerate(mine) if facts.numel}, faults)
+    if not faults:
+        return None
+    told = group.exchange(list(map(repr, tensors[faults[0]].flatten()[:16].tolist())))
+    pairs = [(rank, a, b) for rank, theirs in zip(group.ranks, told) for a, b in zip(told[0], theirs) if a != b]
+    rank, example = (pairs[0][0], ". One value is {1} and {2}".format(*pairs[0])) if pairs else (unsure[faults[0]], "")
+    return names[faults[0]], rank, example
+
+
+def _take_first_if_close(group: ActiveGroup, tensors: dict[int, Tensor], unsure: list[int]) -> list[int]:
+    """Give those of the `unsure` tensors that differ only by rounding the first replica's bits. Returns the others."""
+    device = tensors[unsure[0]].device
+    largest = torch.stack([_norm(x).to(device) for x in tensors.values()]).nan_to_num(0, 0).max()
+    order: list[int] = []
+    verdicts: list[Tensor] = []
+    for bucket in _buckets(tensors, unsure):
+        own = [tensors[index] for index in bucket]
+        sizes = [x.numel() for x in own]
+        flat = torch.cat([x.flatten() for x in own], out=own[0].new_empty(sum(sizes)))  # which keeps autocast away
+        flat = group.move(Collective("broadcast", src=0), flat)
+        firsts = [first.view(x.shape) for first, x in zip(flat.split_with_sizes(sizes), own)]
+        gaps, mine, theirs = (
+            torch.stack(list(map(_norm, each))) for each in (map(torch.sub, own, firsts), own, firsts)
+        )
+        of_its_own, of_the_largest = _FINE if flat.is_cpu and flat.dtype not in WIDER else _COARSE
+        is_close = gaps <= of_its_own * theirs + of_the_largest * largest.to(flat.device)
+        is_close |= ~mine.isfinite() & ~theirs.isfinite()  # an overflow, which is for a scaler to deal with
+        are_faults = group.move(MAXIMUM, (~is_close).float()) > 0
+        for x, first, is_fault in zip(own, firsts, are_faults):
+            x.copy_(torch.where(is_fault, x, first))
+        order, verdicts = order + bucket, [*verdicts, ~are_faults.to(device)]
+    agree = torch.cat(verdicts)
+    return [] if agree.all() else sorted(index for index, agrees in zip(order, agree.tolist()) if not agrees)
+
+
+def _norm(x: Tensor) -> Tensor:
+    norm: Tensor = torch.linalg.vector_norm(x, dtype=WIDER.get(x.dtype))
+    return norm.float()
+
+
+def _buckets(tensors: dict[int, Tensor], indices: list[int]) -> Iterator[list[int]]:
+    for kind in dict.fromkeys((tensors[index].dtype, tensors[index].device) for index in indices):
+        bucket, filled = [], 0
+        for index in (index for index in indices if (tensors[index].dtype, tensors[index].device) == kind):
+            bucket.append(index)
+            filled += tensors[index].numel() * tensors[index].element_size()
+            if filled >= BUCKET_BYTES:
+                yield bucket
+                bucket, filled = [], 0
+        if bucket:
+            yield bucket
+
+
+# In a user's loop
+
+
+class _Watched:
+    """What is known of an optimizer's parameters, for as long as those and the known models stay the same."""
+
+    def __init__(self, parameters: list[Tensor], key: object, steps: int) -> None:
+        self.key, self.steps = key, steps
+        names: dict[Tensor, str] = dict.fromkeys(parameters, "")
+        holdings = list(filter(None, map(fsdp.holding_of, parameters)))
+        tensor_lines, data_lines = [holding.spec.mesh for holding in holdings], []
+        for model in known_models:
+            if own := [(name, p) for name, p in model.named_parameters() if p in names]:
+                names.update({p: name for name, p in own if len(name) > len(names[p])})
+                record = record_of(model)
+                tensor_lines += record.axes
+                data_lines += [record.mesh["data"]] if record.mesh and "data" in (record.mesh.names or ()) else []
+        lines = {frozenset(line.ranks): line for line in tensor_lines}
+        copies = {frozenset(line.ranks): line for line in data_lines if frozenset(line.ranks) not in lines}
+        named: dict[str, Tensor] = {}
+        for index, (p, name) in enumerate(names.items()):
+            named[name if name and name not in named else f"parameter {index} of the optimizer"] = p
+        self.shared = Shared(named, *([each[key] for key in sorted(each, key=sorted)] for each in (lines, copies)))
+
+    def compare(self) -> None:
+        for line in (*self.shared.tensor_lines, *self.shared.copy_lines):
+            if is_running(line):
+                resolve(line).meet("an optimizer's step, which all replicas of a sharded model must take together")
+        if not self.steps % THEN_EVERY:
+            self.shared.compare_weights((), is_exact=not self.steps)
+        self.shared.compare_gradients()
+        self.steps += 1
+
+
+_watched: weakref.WeakKeyDictionary[Any, _Watched] = weakref.WeakKeyDictionary()
+
+
+def compare_at_steps() -> None:
+    """From now on, compare before any optimizer updates a parameter of a sharded model."""
+    before_steps(_before_step)
+
+
+@eager
+def _before_step(optimizer: torch.optim.Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    key, watched = (known_models.changes, *map(id, parameters)), _watched.get(optimizer)
+    if watched is None or watched.key != key:
+        watched = _watched[optimizer] = _Watched(parameters, key, watched.steps if watched else 0)
+    if not (watched.shared.tensor_lines or watched.shared.copy_lines) or current().state.get("has compared"):
+        return None
+    closure = args[1] if len(args) > 1 else kwargs.get("closure")
+    if not callable(closure):
+        return watched.compare()
+    closure = functools.partial(_closure, closure, watched)
+    return ((args[0], closure, *args[2:]), kwargs) if len(args) > 1 else (args, {**kwargs, "closure": closure})
+
+
+def _closure(closure: Callable[[], Any], watched: _Watched) -> Any:
+    loss = closure()
+    watched.compare()
+    return loss
+
+
+@contextmanager
+def compared_already() -> Iterator[None]:
+    """Around an optimizer's step whose caller has made the comparison."""
+    state = current().state
+    state["has compared"] = True
+    try:
+        yield
+    finally:
+        state["has compared"] = False

@@ -1,0 +1,118 @@
+"""Gives one module a subclass of its class, which its copies and pickles keep.
+
+Other libraries remove or replace a `forward` that is set on the module, and a direct call skips hooks. A class lasts.
+"""
+
+from __future__ import annotations
+
+import functools
+from typing import Any, Callable, Mapping, NamedTuple
+
+from torch import Tensor, nn
+
+from ..collectives.compat import F, compilable, own_parameters
+from .compat import NEW_OBJECT
+from .patches import LENT
+
+_PARTS, _LENDS_NOTHING = "_made_of", "_takes_own_shards"
+
+
+class _Parts(NamedTuple):
+    mixins: tuple[type, ...]
+    own: Any
+    dense: tuple[type, ...]  # the class that a sharded layer stands in for, if any
+
+
+def extend(module: nn.Module, *mixins: type, own: type | None = None, dense: type | None = None) -> None:
+    """Put `mixins` before the module's own class, and `dense` after it. `own` replaces that class.
+
+    A mixin's `_for_forward(name, parameter)` may give a tensor for `forward` to find under the parameter's name.
+    """
+    old = _parts_of(type(module))
+    added = tuple(mixin for mixin in mixins if not isinstance(module, mixin))
+    bases = old.dense if dense is None or isinstance(module, dense) else (dense,)
+    if (parts := _Parts((*added, *old.mixins), own or old.own, bases)) != old:
+        module.__class__ = _class_of(parts)
+
+
+def own_class(module: nn.Module) -> type:
+    """The module's class, without what `extend` has added."""
+    return _parts_of(type(module)).own  # type: ignore[no-any-return]
+
+
+def takes_own_shards(forward: F) -> F:
+    """Marks a `forward` that asks for its shards, and so needs none in the place of its parameters."""
+    setattr(forward, _LENDS_NOTHING, True)
+    return forward
+
+
+def _parts_of(kind: type) -> _Parts:
+    return vars(kind).get(_PARTS) or _Parts((), kind, ())
+
+
+@functools.lru_cache(maxsize=None)
+def _class_of(parts: _Parts) -> Any:
+    own = parts.own
+
+    @functools.wraps(own.forward)
+    def forward(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        names = lend(self, {})
+        try:
+            return own.forward(self, *args, **kwargs)
+        finally:
+            take_back(self, names)
+
+    def reduce(self: nn.Module, protocol: int) -> Any:
+        make, args, *rest = own.__reduce_ex__(self, max(protocol, 2))
+        return (_blank, (tuple(parts),), *rest) if make is NEW_OBJECT and args == (kind,) else (make, args, *rest)
+
+    members = {"__module__": own.__module__, "__qualname__": own.__qualname__, "__reduce_ex__": reduce, _PARTS: parts}
+    if not hasattr(own.forward, _LENDS_NOTHING):
+        members["forward"] = forward
+    kind: Any = type(own)(own.__name__, (*parts.mixins, own, *parts.dense), members)
+    return kind
+
+
+def _blank(parts: tuple[Any, ...]) -> Any:
+    """Users' files name this function, so it stays."""
+    return object.__new__(_class_of(_Parts(*parts)))
+
+
+class Lender(nn.Module):
+    """The base of the mixins."""
+
+    def _for_forward(self, name: str, parameter: Tensor) -> Tensor | None:
+        """What the module's `forward` should find in the place of one of its parameters, if anything."""
+        return None
+
+
+@compilable
+def lend(module: Any, given: Mapping[str, Tensor]) -> list[str]:
+    """Hide parameters behind the `given` tensors and those of the module's mixins. Returns their names."""
+    attributes, names = module.__dict__, []
+    for name, parameter in own_parameters(module).items():
+        if name not in attributes:
+            tensor = given[name] if name in given else module._for_forward(name, parameter)
+            if tensor is not None:
+                attributes[name] = tensor
+                attributes[LENT + name] = True
+                names.append(name)
+    return names
+
+
+@compilable
+def take_back(module: nn.Module, names: list[str]) -> None:
+    """Undo `lend`."""
+    for name in names:
+        module.__dict__.pop(name, None)
+        module.__dict__.pop(LENT + name, None)
+
+
+def call_with(module: Any, tensors: Mapping[str, Tensor], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """The `forward` of the module's class, which finds `tensors` in the place of the parameters of those names."""
+    forward: Callable[..., Any] = type(module).forward
+    names = lend(module, tensors)
+    try:
+        return forward(module, *args, **kwargs)
+    finally:
+        take_back(module, names)

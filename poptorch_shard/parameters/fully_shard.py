@@ -1,0 +1,85 @@
+"""`fully_shard`: torch's FSDP2, for a model that may be split over a tensor axis too."""
+
+from __future__ import annotations
+
+from typing import Any, TypeVar
+
+from torch import Tensor, nn
+
+from ..collectives.compat import own_parameters, own_tensors
+from ..collectives.errors import ShardTypeError
+from ..layout.mesh import Axis, Mesh, as_mesh
+from . import fsdp
+from .classes import Lender, extend
+from .data_parallel import check_copies
+from .patches import add_to_note, is_ours, mark_replaced, note_of
+from .split import SplitTensor, from_local, users_attributes
+
+M = TypeVar("M", bound="nn.Module | list[nn.Module]")
+_PLAIN = "_as_given_to_fsdp"
+
+
+def fully_shard(module: M, mesh: Mesh, *, axis: Axis = "data", **options: Any) -> M:
+    """Split the module's parameters, their gradients and their optimizer state over one more axis. Returns `module`.
+
+    It is torch's `fully_shard` over that axis, and `options` are that function's. Call it after `ps.parallelize`, on
+    each block and then on the model, and build the optimizer afterwards.
+    """
+    roots: list[Any] = module if isinstance(module, list) else [module]
+    if not all(isinstance(root, nn.Module) for root in roots):
+        raise ShardTypeError(f"fully_shard takes a module or a list of them, got {module!r:.60}")
+    mesh = as_mesh(mesh)
+    line = mesh if mesh.ndim == 1 else mesh[axis]
+    device_mesh = line.to_device_mesh()
+    from torch.distributed.fsdp import fully_shard as torchs
+
+    ignored = options.get("ignored_params") or set()
+    places = [
+        (holder, name, parameter)
+        for holder in dict.fromkeys(each for root in roots for each in root.modules())
+        for name, parameter in own_parameters(holder).items()
+        if isinstance(parameter, SplitTensor) and parameter not in ignored
+    ]
+    for other, name in {split.spec.mesh: split._holding.name for *_, split in reversed(places)}.items():
+        check_copies("fully_shard", line.ranks, other, name, 'axis="data"')
+    if places:  # torch leaves the outermost module gathered, and its `parameters()` would then be plain shards
+        options.setdefault("reshard_after_forward", True)
+    for holder, name, split in places:
+        extend(holder, _SplitAgain)
+        add_to_note(holder, holdings={**note_of(holder).holdings, name: split._holding})
+        own_tensors(holder)[0][name] = _plain(split)
+    try:
+        torchs(roots if isinstance(module, list) else roots[0], mesh=device_mesh, **options)
+    finally:
+        for holder, name, split in places:
+            if fsdp.is_fully_sharded(own_parameters(holder)[name]):
+                mark_replaced(split, split._holding.name, "split again", "ps.fully_shard")
+            else:
+                own_tensors(holder)[0][name] = split
+    return module
+
+
+def _plain(split: SplitTensor) -> Any:
+    """The shard as a parameter. All holders of a tied weight get the same one, also in later calls."""
+    if _PLAIN not in vars(split):
+        attributes = {key: value for key, value in users_attributes(split).items() if not is_ours(key)}
+        vars(vars(split).setdefault(_PLAIN, nn.Parameter(split._local, split.requires_grad))).update(attributes)
+    return vars(split)[_PLAIN]
+
+
+class _SplitAgain(Lender):
+    """FSDP gives such a module DTensors between calls, and plain shards inside them. Neither may pass for the whole."""
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        from .twice import SplitTwice
+
+        holding = note_of(self).holdings.get(name)
+        if holding is not None and fsdp.is_fully_sharded(value) and not isinstance(value, SplitTwice):
+            SplitTwice.convert(value, holding)
+        super().__setattr__(name, value)
+
+    def __getattr__(self, name: str) -> Any:
+        value: Tensor = super().__getattr__(name)  # type: ignore[assignment]
+        holding = note_of(self).holdings.get(name)
+        is_shard = holding is not None and type(value) is nn.Parameter and value.shape == holding.local_shape
+        return from_local(value, holding) if is_shard and holding is not None else value

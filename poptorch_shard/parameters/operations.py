@@ -1,0 +1,433 @@
+"""What torch's operators do with a `SplitTensor`. Each gets one of a few rules, which is found at its first call.
+
+| The operator                            | Its rule                                                        |
+| --------------------------------------- | --------------------------------------------------------------- |
+| is elementwise, also over lists         | runs on the shards                                              |
+| reduces all elements to one             | reduces each shard, and then their results                      |
+| draws random numbers of the same shape  | draws the dense tensor's, and keeps the shard                   |
+| makes a view                            | notes where that lies, and moves nothing                        |
+| is any other                            | gathers the rows that it reads, and puts back what it changes   |
+"""
+
+from __future__ import annotations
+
+import math
+from functools import lru_cache, partial
+from typing import Any, NoReturn, Sequence
+
+import torch
+from torch import Tensor
+
+from ..collectives.compat import is_in_graph, map_nested, note_change
+from ..collectives.cuts import WIDER, Cut, itemsize
+from ..collectives.errors import ShardTypeError
+from ..collectives.pairs import Collective
+from . import compat
+from .holding import Holding
+from .split import Rule, SplitTensor, Window, alias, is_split_as
+
+Arguments = Sequence[Any]
+Keywords = Any
+
+# These only copy or fill, and so are right for the padded stack of an IPU mesh too.
+_COPYING = {"_to_copy", "clone", "_pin_memory", "empty_like", "zeros_like"}
+# Elementwise, but without torch's tag for that in some or all versions.
+_ELEMENTWISE = {*_COPYING, "copy", "fill", "zero", "ones_like", "full_like", "masked_fill", "floor_divide"}
+_FUSED = {"_fused_adam", "_fused_adamw", "_fused_sgd", "_fused_adagrad"}
+_DRAWS = {
+    *("normal_", "uniform_", "bernoulli_", "random_", "exponential_", "cauchy_", "log_normal_", "geometric_"),
+    *("rand_like", "randn_like", "randint_like"),
+}
+_STACK = Collective("all_gather", join=Cut())
+_LONGEST_SUM = 1 << 14  # elements. A longer norm in float32 loses digits on the CPU.
+
+
+def is_elementwise(op: Any) -> bool:
+    """Whether each element of the results depends only on that element of the arguments."""
+    namespace, name = compat.name_of(op)
+    name = name.replace("_foreach_", "").rstrip("_")
+    if namespace != "aten" or name in ("equal", "max", "min") or torch.Tag.nondeterministic_seeded in op.tags:
+        return False
+    if name in _ELEMENTWISE or name in _FUSED:
+        return True
+    packet = getattr(torch.ops.aten, name, None)
+    return packet is not None and any(torch.Tag.pointwise in getattr(packet, each).tags for each in packet.overloads())
+
+
+def _find_rule(op: Any) -> Rule:
+    namespace, name = compat.name_of(op)
+    if namespace == "c10d":
+        return partial(_communicate, op)
+    if namespace == "aten" and name in _RULES:
+        return partial(_RULES[name], op)
+    if compat.is_composite(op):
+        return lambda args, kwargs: op.decompose(*args, **kwargs)
+    if torch.Tag.inplace_view in op.tags:
+        return partial(_refuse_reshaping, op)
+    if op.is_view:
+        return partial(_view, op)
+    if is_elementwise(op):
+        return partial(_each_elementwise if name.startswith(("_foreach_", "_fused_")) else _elementwise, op)
+    return partial(_on_dense, op)
+
+
+class _Rules(dict):  # type: ignore[type-arg]
+    def __missing__(self, op: Any) -> Rule:
+        rule = self[op] = _find_rule(op)
+        return rule
+
+
+_written = lru_cache(maxsize=None)(compat.written_arguments)
+
+
+def _targets(op: Any, args: Arguments, kwargs: Keywords) -> list[Any]:
+    """The arguments that `op` changes."""
+    return [args[place] if place < len(args) else kwargs.get(name) for place, name in _written(op)]
+
+
+def _tensors_in(values: Any) -> list[Tensor]:
+    found: list[Tensor] = []
+    map_nested(lambda x: found.append(x) if isinstance(x, Tensor) else None, values)
+    return found
+
+
+def _note_change(local: Tensor) -> None:
+    """Autograd has saved the shard, and not the wrapper whose change it sees by itself."""
+    if type(local) is Tensor and not local.is_inference():
+        note_change(local)
+
+
+# Any operator
+
+
+def _on_dense(op: Any, args: Arguments, kwargs: Keywords, targets: Any = None, run: Any = None) -> Any:
+    """Run `op` on dense copies. Views of one tensor share a copy, as they would share memory."""
+    splits = {id(x): x for x in _tensors_in((args, kwargs)) if isinstance(x, SplitTensor)}
+    changed = {id(x) for x in _tensors_in(_targets(op, args, kwargs) if targets is None else targets)}
+    families: dict[int, list[SplitTensor]] = {}
+    for x in splits.values():
+        families.setdefault(id(x._local), []).append(x)
+    dense, writes = {}, []
+    for family in families.values():
+        holding, local, skipped = _rows_under(family)
+        rows = holding.gather(local, compat.name_of(op)[1].strip("_"))
+        dense.update({id(x): _window_in(rows, x, skipped) for x in family})
+        if any(id(x) in changed for x in family):
+            writes.append((holding, local, rows, family[0]._local))
+    plain_args, plain_kwargs = map_nested(lambda x: dense.get(id(x), x), (args, kwargs))
+    out = (run or op)(*plain_args, **plain_kwargs)
+    for key in changed & splits.keys():
+        if dense[key].shape != splits[key].shape:
+            _refuse_reshaping(op, [splits[key]], {})
+    for holding, local, rows, whole in writes:
+        local.copy_(holding.cut(rows))
+        _note_change(whole)
+    originals = {id(dense[key]): splits[key] for key in changed & splits.keys()}
+    return map_nested(lambda x: originals.get(id(x), x), out)
+
+
+def _rows_under(family: list[SplitTensor]) -> tuple[Holding, Tensor, int]:
+    """The rows that these views of one tensor lie in: their holding, their shard, and the bytes before them."""
+    holding, local = family[0]._holding, family[0]._local
+    row = math.prod(holding.spec.shape[1:]) * local.element_size()
+    if holding.position is None or type(local) is not Tensor or not row or not all(x._has_window for x in family):
+        return holding, local, 0
+    starts, stops = [], []
+    for x in family:
+        span = 1 + sum((size - 1) * stride for size, stride in zip(x.shape, x.stride())) if x.numel() else 0
+        starts.append(int(x.storage_offset()) * x.element_size() // row)
+        stops.append(-(-(int(x.storage_offset()) + span) * x.element_size() // row))
+    stop = min(max(stops), holding.spec.shape[0])
+    start = min(*starts, stop)
+    if any(x.element_size() > local.element_size() for x in family):  # which a row may not be a multiple of
+        return holding, local, 0
+    return *holding.rows(local, start, stop), start * row
+
+
+def _window_in(rows: Tensor, x: SplitTensor, skipped: int) -> Tensor:
+    if not x._has_window:
+        return rows.view(rows.shape)
+    flat = rows.view(-1) if x.dtype == rows.dtype else rows.view(-1).view(x.dtype)
+    return flat.as_strided(x.shape, x.stride(), x.storage_offset() - skipped // x.element_size())
+
+
+def _communicate(op: Any, args: Arguments, kwargs: Keywords) -> Any:
+    """torch.distributed's collectives fill their first argument, later, and their schemas do not say so."""
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        out = op(*args, **kwargs)
+        if (work := out[-1] if isinstance(out, tuple) else out) is not None:
+            compat.wait_for(work)
+        return out
+
+    return _on_dense(op, args, kwargs, args[0], run)
+
+
+def _full_tensor(op: Any, args: Arguments, kwargs: Keywords) -> Any:
+    x = args[0]
+    return _on_dense(op, args, kwargs) if x._has_window or kwargs else x._holding.gather(x._local, "full_tensor")
+
+
+def _refuse_reshaping(op: Any, args: Arguments, _: Keywords) -> NoReturn:
+    name = next(x for x in _tensors_in(args) if isinstance(x, SplitTensor))._holding.name
+    raise ShardTypeError(
+        f"{compat.name_of(op)[1]} would change the shape or the memory of a tensor in place, which cannot be done with "
+        f"{name}, a split weight. Do it before ps.parallelize, or to a copy from full_tensor()"
+    )
+
+
+# Elementwise operators
+
+
+def _holding_for(op: Any, operands: list[Any], targets: list[Any]) -> Holding | None:
+    """The layout in which an elementwise operator can run on shards, if there is one."""
+    first = next((x for x in targets or operands if type(x) is SplitTensor and not x._has_window), None)
+    if first is None:
+        return None
+    holding = first._holding
+    if holding.position is None and compat.name_of(op)[1] not in _COPYING:
+        return None
+    for x in targets or operands:
+        is_cut = isinstance(x, Tensor) and x.ndim and not is_split_as(x, holding)
+        # A plain tensor that needs a gradient may be an activation, whose results should stay plain.
+        if is_cut and (targets or x.requires_grad or not _broadcasts_to(x.shape, first.shape)):
+            return None
+    return holding
+
+
+def _broadcasts_to(shape: Sequence[int], whole: Sequence[int]) -> bool:
+    return len(shape) <= len(whole) and all(size in (1, full) for size, full in zip(shape[::-1], whole[::-1]))
+
+
+def _shard(x: Any, holding: Holding) -> Any:
+    if type(x) is SplitTensor:
+        if not x._has_window and x._holding == holding:
+            return x._local
+        x = _full_tensor(torch.ops.aten.alias_copy.default, [x], {})
+    return holding.cut(x) if isinstance(x, Tensor) and x.ndim else x
+
+
+def _elementwise(op: Any, args: Arguments, kwargs: Keywords) -> Any:
+    targets = _targets(op, args, kwargs)
+    holding = _holding_for(op, [*args, *kwargs.values()], targets)
+    if holding is None or len(targets) > 1:
+        return _on_dense(op, args, kwargs)
+    out = op(*[_shard(x, holding) for x in args], **{name: _shard(x, holding) for name, x in kwargs.items()})
+    if targets:
+        _note_change(targets[0]._local)
+        return targets[0]
+    return SplitTensor(out, holding) if isinstance(out, Tensor) else tuple(SplitTensor(x, holding) for x in out)
+
+
+def _each_elementwise(op: Any, args: Arguments, kwargs: Keywords) -> Any:
+    """The same for an operator over lists, which may hold plain tensors too."""
+    count, targets = len(args[0]), [each for each in _targets(op, args, kwargs) if each]
+    lists = [each for each in args if isinstance(each, (list, tuple)) and len(each) == count]
+    holdings = []
+    for index in range(count):
+        operands = [each[index] for each in lists]
+        holdings.append(_holding_for(op, operands, [each[index] for each in targets]))
+        if holdings[-1] is None and any(type(x) is SplitTensor for x in operands):
+            return _one_by_one(op, args, kwargs) if count > 1 else _on_dense(op, args, kwargs)
+    if any(type(x) is SplitTensor for x in (*args, *kwargs.values())):
+        return _on_dense(op, args, kwargs)
+
+    def shards(values: Any) -> Any:
+        if not any(values is each for each in lists):
+            return values
+        return [x if holding is None else _shard(x, holding) for x, holding in zip(values, holdings)]
+
+    out = op(*map(shards, args), **kwargs)
+    for x in (x for each in targets for x in each if type(x) is SplitTensor):
+        _note_change(x._local)
+    return out and [x if holding is None else SplitTensor(x, holding) for x, holding in zip(out, holdings)]
+
+
+def _one_by_one(op: Any, args: Arguments, kwargs: Keywords) -> Any:
+    """So that only one entry of the lists is gathered at a time."""
+
+    def entry(values: Any, index: int) -> Any:
+        is_list = isinstance(values, (list, tuple)) or (type(values) is Tensor and values.ndim)
+        return values[index : index + 1] if is_list else values
+
+    outs = [op(*(entry(values, index) for values in args), **kwargs) for index in range(len(args[0]))]
+    return None if outs[0] is None else [out[0] for out in outs]
+
+
+def _new(op: Any, args: Arguments, kwargs: Keywords) -> Any:
+    """`new_zeros` and its like. One of the same shape is split in the same way, as an optimizer's state should be."""
+    x, shape, *rest = args
+    is_strided = compat.name_of(op)[1] == "new_empty_strided"
+    if x._has_window or tuple(shape) != x.shape or (is_strided and tuple(rest[0]) != x.stride()):
+        return op(x._local.new_empty((), dtype=x.dtype), shape, *rest, **kwargs)
+    return SplitTensor(
+        op(x._local, x._local.shape, *([x._local.stride()] if is_strided else rest), **kwargs), x._holding
+    )
+
+
+def _draw(op: Any, args: Arguments, kwargs: Keywords) -> Any:
+    """Each replica draws all numbers, so that the generator goes on as it would after the dense tensor."""
+    x, *rest = args
+    if type(x) is not SplitTensor or x._has_window or _tensors_in((rest, kwargs)):
+        return _on_dense(op, args, kwargs)
+    drawn = x._holding.cut(op(x._local.new_empty(x.shape), *rest, **kwargs))
+    if not _written(op):
+        return SplitTensor(drawn.clone(memory_format=torch.contiguous_format), x._holding)
+    x._local.copy_(drawn)
+    _note_change(x._local)
+    return x
+
+
+# Views
+
+
+def _view(op: Any, args: Arguments, kwargs: Keywords) -> Any:
+    x, *rest = args
+    # Only the strides matter. In a graph the sizes may be symbols, which need the compiler's own kind of tensor.
+    device = "meta" if type(x._local) is Tensor else x.device
+    size = math.prod(x.spec.shape) * x._local.element_size() // itemsize(x.dtype)
+    stand_in = x._local.new_empty(size, dtype=x.dtype, device=device).as_strided(
+        x.shape, x.stride(), x.storage_offset()
+    )
+    whole = Window.of(SplitTensor(x._local, x._holding))
+
+    def wrap(view: Tensor) -> Tensor:
+        return SplitTensor(x._local, x._holding, None if Window.of(view) == whole else Window.of(view))
+
+    return _as_view_of(x, lambda: map_nested(wrap, op(stand_in, *rest, **kwargs)))
+
+
+def _as_view_of(x: Tensor, make: Any) -> Any:
+    """A view shares its base's count of changes, which a tensor that is made in inference mode cannot."""
+    if not torch.is_inference_mode_enabled() or x.is_inference():
+        return make()
+    with torch.inference_mode(False):
+        return make()
+
+
+def _alias(_: Any, args: Arguments, __: Keywords) -> Any:
+    return _as_view_of(args[0], partial(alias, args[0], args[0]._local))
+
+
+def _become_view(op: Any, args: Arguments, kwargs: Keywords) -> Any:
+    """Such as `t_`. A parameter must stay the whole tensor."""
+    x = args[0]
+    if isinstance(x, torch.nn.Parameter) or type(x._local) is not Tensor:
+        _refuse_reshaping(op, args, kwargs)
+    with compat.on_wrapper_itself():
+        op(*args, **kwargs)
+    x._has_window = Window.of(x) != Window.of(SplitTensor(x._local, x._holding))
+    return x
+
+
+def _lazy_sign(op: Any, args: Arguments, _: Keywords) -> Any:
+    """A view that conjugates or negates becomes a copy."""
+    return torch.conj_physical(args[0]) if compat.name_of(op)[1] == "_conj" else torch.neg(args[0])
+
+
+# Reductions
+
+
+def _can_reduce(x: Any) -> bool:
+    """Whether `x` has a shard with values, and other replicas have the rest."""
+    if type(x) is not SplitTensor or x._has_window or x._holding.is_whole or not x.numel():
+        return False
+    return not x.is_meta and not compat.is_fake(x._local)
+
+
+def _stacked(x: SplitTensor, own: Tensor, doing: str) -> Tensor:
+    """Every replica's `own`, along a new first dim."""
+    return x._holding.meet(doing, x._local).move(_STACK, own)
+
+
+def _of_filled(x: SplitTensor, stacked: Tensor) -> Tensor:
+    """Without the entries of replicas whose shard of `x` is empty."""
+    sizes = x.spec.split.sizes
+    return stacked if all(sizes) else torch.stack([stacked[i] for i, size in enumerate(sizes) if size])
+
+
+def _reduce(op: Any, args: Arguments, kwargs: Keywords) -> Any:
+    named, name, x = compat.named_arguments(op, args, kwargs), compat.name_of(op)[1], args[0]
+    dims = named.get("dim")
+    dims = range(x.ndim) if dims is None or (dims == [] and name not in ("any", "all")) else dims
+    if not _can_reduce(x) or isinstance(dims, int) or len(_tensors_in((args, kwargs))) > 1:
+        return _on_dense(op, args, kwargs)
+    if sorted(dim if dim >= 0 else dim + x.ndim for dim in dims) != list(range(x.ndim)):
+        return _on_dense(op, args, kwargs)
+    if name == "linalg_vector_norm":
+        (out,) = _norms([x], named.get("ord", 2), named.get("dtype"))
+    else:
+        dtype = op(x._local.new_ones((1,) * x.ndim), *args[1:], **kwargs).dtype  # which also checks the arguments
+        adds = name in ("sum", "mean", "nansum")
+        options = {"dtype": WIDER.get(dtype, dtype)} if adds else {}
+        local = x._local if x._local.numel() else x._local.new_zeros(1)
+        own = getattr(torch, "sum" if name == "mean" else name)(local, **options)
+        out = getattr(torch, "sum" if adds else name)(_of_filled(x, _stacked(x, own, name)), **options)
+        out = (out / x.numel() if name == "mean" else out).to(dtype)
+    return out.view((1,) * x.ndim) if named.get("keepdim") else out
+
+
+def _norms(tensors: Sequence[Any], order: float, dtype: torch.dtype | None) -> list[Tensor]:
+    """The norm of each. Those of one axis and kind share one collective."""
+    norm = partial(torch.linalg.vector_norm, ord=order)
+    combine = partial(torch.sum if order == 0 else norm, dim=0)
+    outs: list[Any] = [None if _can_reduce(x) else norm(x, dtype=dtype) for x in tensors]
+    batches: dict[Any, list[int]] = {}
+    for index, x in enumerate(tensors):
+        if outs[index] is None:
+            batches.setdefault((x.spec.mesh, x.dtype, x.device), []).append(index)
+    for indices in batches.values():
+        first, own = tensors[indices[0]], []
+        narrow = dtype or first.dtype
+        for local in (tensors[index]._local for index in indices):
+            by_rows = local.is_cpu and local.numel() > _LONGEST_SUM and not is_in_graph(local)
+            local = local if local.numel() else local.new_zeros(1)
+            part = norm(local, dim=-1 if by_rows else None, dtype=WIDER.get(narrow, dtype))
+            own.append(combine(part.flatten()) if by_rows else part)
+        stacked = _stacked(first, torch.stack(own), "a norm")
+        for index, parts in zip(indices, stacked.unbind(1)):
+            outs[index] = combine(_of_filled(tensors[index], parts)).to(narrow if narrow in WIDER else parts.dtype)
+    return outs
+
+
+def _each_norm(op: Any, args: Arguments, kwargs: Keywords) -> Any:
+    named = compat.named_arguments(op, args, kwargs)
+    if "out" in named:
+        return _on_dense(op, args, kwargs)
+    return _norms(args[0], named.get("ord", 2), named.get("dtype"))
+
+
+def _unscale(op: Any, args: Arguments, kwargs: Keywords) -> None:
+    """`GradScaler`'s check. An overflow on one replica counts for all."""
+    grads, found, *rest = args
+    splits = [x for x in grads if type(x) is SplitTensor]
+    if any(x._has_window for x in splits):
+        return _on_dense(op, args, kwargs)  # type: ignore[no-any-return]
+    op([x._local if type(x) is SplitTensor else x for x in grads], found, *rest, **kwargs)
+    for x in {x.spec.mesh: x for x in splits if _can_reduce(x)}.values():
+        found.copy_(_stacked(x, found, "GradScaler").amax(0))
+
+
+# Questions that need no values
+
+
+def _of_shard(op: Any, args: Arguments, kwargs: Keywords) -> Any:
+    return op(*(x._local if type(x) is SplitTensor else x for x in args), **kwargs)
+
+
+_RULES: dict[str, Any] = {
+    **dict.fromkeys(("detach", "alias"), _alias),
+    **dict.fromkeys(("t_", "transpose_", "squeeze_", "unsqueeze_", "as_strided_"), _become_view),
+    **dict.fromkeys(("_conj", "_neg_view"), _lazy_sign),
+    **dict.fromkeys(("new_empty", "new_empty_strided", "new_zeros", "new_ones", "new_full"), _new),
+    **dict.fromkeys(_DRAWS, _draw),
+    **dict.fromkeys(("sum", "nansum", "mean", "max", "min", "amax", "amin", "any", "all"), _reduce),
+    **dict.fromkeys(("is_pinned", "record_stream", "_has_compatible_shallow_copy_type"), _of_shard),
+    "linalg_vector_norm": _reduce,
+    "_foreach_norm": _each_norm,
+    "_amp_foreach_non_finite_check_and_unscale_": _unscale,
+    "alias_copy": _full_tensor,
+    "detach_": lambda _, args, __: args[0],
+    "is_same_size": lambda _, args, __: args[0].shape == args[1].shape,
+}
+SplitTensor._rules = _Rules()

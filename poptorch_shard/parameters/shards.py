@@ -1,0 +1,206 @@
+"""Making a module's parameter hold a shard, and how such a module differs from others."""
+
+from __future__ import annotations
+
+from typing import Any, Callable
+
+import torch
+from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
+
+from ..collectives.compat import has_gradient_hooks, own_parameters, own_tensors
+from ..collectives.errors import ShardTypeError, ShardValueError
+from ..collectives.runtime import current
+from ..layout.mesh import Mesh, as_line
+from ..layout.parameter_spec import ParameterSpec, holds_every_shard
+from ..layout.placements import Placement, Shard
+from ..layout.spec import ShardSpec, meta_of, sizes_at
+from . import compat, fsdp
+from .agreement import compare_at_steps
+from .classes import Lender, extend
+from .data_parallel import check_parent
+from .empty import follow_to_empty
+from .holding import Holding
+from .patches import (
+    LENT,
+    add_to_note,
+    before_adopting,
+    before_setting_data,
+    is_ours,
+    is_replaced,
+    mark_replaced,
+    note_of,
+    refuse_stale,
+)
+from .record import conflict
+from .split import SplitTensor, cut_for_autograd, dense_of, shard_for_autograd, users_attributes
+from .state_dicts import follow_state_dicts, track_state_dict
+
+
+def set_shard(module: nn.Module, name: str, parameter: nn.Parameter, spec: ParameterSpec) -> None:
+    """Give `module` a parameter that holds a shard."""
+    _patch_torch()
+    if not note_of(module).specs:
+        track_state_dict(module)
+    extend(module, HoldsShards)
+    module.register_parameter(name, parameter)
+    add_to_note(module, specs={**note_of(module).specs, name: spec})
+
+
+def _patch_torch() -> None:
+    follow_to_empty()
+    follow_state_dicts()
+    compare_at_steps()
+    before_adopting(check_parent)
+    before_setting_data(dense_of)
+
+
+def shard_of(dense: nn.Parameter, name: str, spec: ParameterSpec) -> nn.Parameter:
+    """The parameter to take the place of `dense`, with its attributes and its share of any gradient."""
+    if has_gradient_hooks(dense):
+        raise ShardTypeError(f"the {name} has hooks on its gradient, which its shard would lose; register them later")
+    if isinstance(dense, SplitTensor):
+        raise ShardValueError(f"the {name} is split already, as {dense.spec}; start from a dense one")
+    holding = Holding.here(spec, f"a {name} of shape {tuple(spec.shape)}")
+
+    def split(x: Tensor) -> Tensor:  # PopTorch replaces the class of each parameter
+        return spec.shard(x) if holds_every_shard(spec.mesh) else SplitTensor(spec.shard(x), holding)
+
+    shard = nn.Parameter(split(dense), dense.requires_grad)
+    vars(shard).update({key: value for key, value in vars(dense).items() if not is_ours(key)})
+    if dense.grad is not None:
+        shard.grad = split(dense.grad.to_dense())
+    return shard
+
+
+def name_shards(model: nn.Module) -> None:
+    """Have messages call the model's split parameters by their names in it."""
+    for name, parameter in model.named_parameters():
+        if isinstance(parameter, SplitTensor):
+            parameter._holding.name = name
+
+
+def own_shard(module: nn.Module, name: str, gets_new_gradient: bool = False) -> Any:
+    """The plain shard of one of the module's parameters, to compute with. See `shard_for_autograd`."""
+    x = getattr(module, name)
+    if type(x) is SplitTensor and not x._has_window:
+        return shard_for_autograd(x, gets_new_gradient)
+    spec = note_of(module).specs.get(name)
+    if x is None or spec is None or holds_every_shard(spec.mesh) or LENT + name in vars(module):
+        return x
+    # `functional_call` or a parametrization has put a dense tensor there.
+    return cut_for_autograd(x, Holding.here(spec)) if x.shape == spec.shape else x
+
+
+class HoldsShards(Lender):
+    """A module with split parameters. Its `forward` finds the plain shards under their names."""
+
+    def _for_forward(self, name: str, parameter: Tensor) -> Tensor | None:
+        return own_shard(self, name) if name in note_of(self).specs else super()._for_forward(name, parameter)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        old = own_tensors(self)[0].get(name) if isinstance(value, Tensor) else None
+        if isinstance(old, SplitTensor) and fsdp.is_fully_sharded(value):
+            raise ShardTypeError(
+                f"torch's fully_shard would undo the split of {old._holding.name} over the tensor axis. Build the "
+                "model again, and call ps.fully_shard(module, mesh) in its place"
+            )
+        if isinstance(old, SplitTensor) and not (isinstance(value, SplitTensor) and value.spec == old.spec):
+            raise ShardValueError(
+                f"{old._holding.name} is split, as {old.spec}, and cannot be replaced with a tensor of shape "
+                f"{tuple(value.shape)} that is not. Resize or tie it before ps.parallelize; for new values, use copy_"
+            )
+        super().__setattr__(name, value)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        _patch_torch()  # this may be another process
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> Any:
+        """Has torch convert the plain shards. It would swap a `SplitTensor` for a new one, without its hooks."""
+        table = own_tensors(self)[0]
+        splits = {name: x for name, x in table.items() if isinstance(x, SplitTensor)}
+        plain = {name: _as_plain(x) for name, x in splits.items()}
+        table.update(plain)
+        try:
+            return compat.convert(self, HoldsShards, fn, *args, **kwargs)
+        finally:
+            for name, split in splits.items():
+                table[name] = _converted(split, table[name], in_place=table[name] is plain[name])
+
+
+def _as_plain(x: SplitTensor) -> nn.Parameter:
+    plain = nn.Parameter(x._local, x.requires_grad)
+    plain.grad = x.grad._local.detach() if isinstance(x.grad, SplitTensor) else None
+    return plain
+
+
+def _converted(old: SplitTensor, plain: Tensor, in_place: bool) -> Tensor:
+    value = SplitTensor(plain.detach(), old._holding)
+    if in_place:
+        new: Tensor = old
+        old.data = value
+    else:
+        new = nn.Parameter(value, plain.requires_grad)
+        vars(new).update(users_attributes(old))
+    new.grad = None if plain.grad is None else SplitTensor(plain.grad, old._holding)
+    return new
+
+
+def shard_parameter(module: nn.Module, name: str, mesh: Mesh, placement: Placement) -> None:
+    """Split the dense parameter `name` of your own layer over a 1-D mesh.
+
+    Inside the layer's `forward` that attribute is this replica's plain shard, and the layer must do its own
+    communication. Everywhere else it is a `SplitTensor`. For the IPU, uneven shards are padded with zeros.
+
+    >>> def shard(group):
+    ...     act = torch.nn.PReLU(5)
+    ...     ps.nn.shard_parameter(act, "weight", ps.Mesh([0, 1]), ps.Shard(0))
+    ...     return len(act.weight), len(ps.to_local(act.weight))
+    >>> ps.run_replicas(shard, 2)
+    [(5, 3), (5, 2)]
+    """
+    own, specs, mesh = own_parameters(module), note_of(module).specs, as_line(mesh)
+    if name not in own:
+        raise ShardValueError(f"{type(module).__name__} has no parameter {name!r}; it has {list(own)}")
+    if name in specs:
+        raise ShardValueError(f"{type(module).__name__}.{name} is already sharded, as {specs[name]}")
+    dense = own[name]
+    spec = ShardSpec(mesh, [placement], meta_of(dense.shape, dense.dtype))
+    (placement,) = spec.placements
+    if placement.is_partial():
+        raise ShardValueError(
+            "a parameter cannot be Partial; for a replicated one whose gradient needs summing, "
+            "use ps.nn.sum_gradients(module, mesh)"
+        )
+    if isinstance(placement, Shard):
+        spec = ParameterSpec(mesh, dense.shape, placement.dim, [sizes_at(spec, 0, (0,))])
+        made: Any = current().state.setdefault("shards", WeakIdKeyDictionary())
+        if dense not in made or not is_replaced(dense):  # the latter after a `parallelize` that failed
+            made[dense] = name, spec, shard_of(dense, name, spec)
+        first, known, shard = made[dense]  # a tied weight's other holder gets the same shard
+        if known != spec:
+            raise conflict(first, known, name, spec)
+        set_shard(module, name, shard, spec)
+        mark_replaced(dense, name)
+
+
+def check_optimizer(model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
+    """Raise unless `optimizer` updates parameters of `model` alone."""
+    if not hasattr(optimizer, "param_groups"):
+        raise ShardValueError(f"expected a torch optimizer, got {optimizer!r}")
+    refuse_stale(optimizer)
+    own = set(model.parameters())
+    for group in optimizer.param_groups:
+        for parameter in group["params"]:
+            if parameter not in own and fsdp.fully_sharded_modules(model):
+                raise ShardValueError(
+                    f"the optimizer holds a parameter of shape {tuple(parameter.shape)} that is not the model's as "
+                    "fully_shard has split it. Build the optimizer right after fully_shard; after a forward pass with "
+                    "no backward, first call reshard() on the model, whose parameters are then still gathered"
+                )
+            if parameter not in own:
+                raise ShardValueError(
+                    f"the optimizer holds a parameter of shape {tuple(parameter.shape)} that is not the model's; "
+                    "build it from model.parameters(), after ps.parallelize"
+                )

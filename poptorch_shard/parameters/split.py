@@ -1,0 +1,320 @@
+"""`SplitTensor`: a tensor with a weight's dense shape and values, of which this replica stores only its shard.
+
+`operations.py` says what torch's operators do with it. A view of one is a `SplitTensor` too. It keeps its base's
+shard, and its own sizes, strides and offset say where it lies in the dense tensor.
+"""
+
+from __future__ import annotations
+
+import copy
+from multiprocessing.reduction import ForkingPickler
+from typing import Any, Callable, ClassVar, NamedTuple, NoReturn, cast
+
+import torch
+from torch import Tensor, nn
+
+from ..collectives.compat import is_compiling
+from ..collectives.errors import ShardTypeError, ShardValueError
+from ..collectives.graphs import in_graph
+from ..layout.parameter_spec import ParameterSpec
+from . import compat
+from .boxes import Checkpointable
+from .holding import USE_SAVE, Holding
+from .labels import from_text, labelled, saving, to_text
+
+Rule = Callable[[Any, Any], Any]  # of an operator's arguments and keyword arguments
+
+# The attributes that make up a SplitTensor. Any other is a user's.
+_OWN = ("_local", "_holding", "_has_window", compat.IS_PARAMETER)
+
+
+class Window(NamedTuple):
+    """Where a view lies in the contiguous dense tensor, counted in elements of its own dtype."""
+
+    shape: Any
+    strides: Any
+    offset: Any
+    dtype: torch.dtype
+
+    @classmethod
+    def of(cls, view: Tensor) -> Window:
+        """That of `view` in its memory."""
+        return cls(tuple(view.shape), view.stride(), view.storage_offset(), view.dtype)
+
+
+class SplitTensor(Checkpointable, Tensor):
+    """A split parameter, or its gradient, optimizer state or state-dict value. It acts as the dense tensor.
+
+    Elementwise operations run on the shard. Others communicate, so all replicas of the tensor axis must run them.
+
+    >>> def inspect(group):
+    ...     weight = ps.nn.ColumnParallelLinear(2, 5, replication_factor=group).weight
+    ...     torch.nn.init.ones_(weight)
+    ...     return tuple(weight.shape), tuple(weight.to_local().shape), weight.sum().item()
+    >>> ps.run_replicas(inspect, 2)
+    [((5, 2), (3, 2), 10.0), ((5, 2), (2, 2), 10.0)]
+    """
+
+    _local: Tensor
+    _holding: Holding
+    _has_window = False
+    _rules: ClassVar[dict[Any, Rule]]  # by operator
+    __torch_function__ = compat.NO_TORCH_FUNCTION
+
+    def __new__(cls, local: Tensor, holding: Holding, window: Window | None = None) -> SplitTensor:
+        if window is None:
+            self = compat.wrapper(cls, local, holding.spec.shape)
+        else:
+            self = compat.strided_wrapper(cls, local.device, *window)
+            self._has_window = True
+        self._local, self._holding = local, holding
+        return cast(SplitTensor, self)
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        return cls._rules[func](args, kwargs or {})
+
+    @property
+    def spec(self) -> ParameterSpec:
+        """How the dense tensor is split: its `mesh`, `placements` and `shape`."""
+        return self._holding.spec
+
+    def to_local(self) -> Tensor:
+        """This replica's shard, as a plain tensor in the same memory. Gradients flow back through it."""
+        return to_local(self)
+
+    def full_tensor(self) -> Tensor:
+        """The dense tensor, as a plain copy. All replicas must call this. Gradients flow back through it."""
+        return torch.alias_copy(self)
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
+        what = f"a view of {self._holding.name}" if self._has_window else self._holding.name
+        return f"SplitTensor({what}, shape={tuple(self.shape)}, {self.spec}, local={self._local!r})"
+
+    # What torch does without an operator
+
+    @property
+    def grad(self) -> Tensor | None:
+        """Split as this tensor is, even if it came from an operation on the dense one."""
+        grad: Tensor | None = compat.GRAD.__get__(self)
+        if grad is None or (type(grad) is SplitTensor and not grad._has_window) or self._has_window:
+            return grad
+        self.grad = grad
+        return self.grad
+
+    @grad.setter
+    def grad(self, value: Tensor | None) -> None:
+        if value is not None and not self._has_window:
+            self._check_shape("a gradient", value)
+            value = split_like(self, value)
+        compat.GRAD.__set__(self, value)
+
+    @property
+    def data(self) -> Tensor:
+        """As for any tensor. What is assigned must have the dense shape, and this replica keeps its shard of it."""
+        return alias(self, self._local.data)
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        self._check_shape("data", value)
+        new = split_like(self, value.detach())
+        compat.DATA.__set__(self, new)
+        self._local = new._local
+
+    def _check_shape(self, what: str, value: Tensor) -> None:
+        if value.shape != self.shape or self._has_window:
+            raise ShardValueError(
+                f"{self._holding.name} is split, with the dense shape {tuple(self.shape)}, and cannot take {what} of "
+                f"shape {tuple(value.shape)}. Resize it before ps.parallelize; to set a shard, copy into ps.to_local(x)"
+            )
+
+    def tolist(self) -> Any:
+        return dense_of(self).tolist()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        """A copy of the dense values, which is read-only since a change would be lost."""
+        array = self.full_tensor().numpy(force=force)
+        array.flags.writeable = False
+        return array
+
+    def share_memory_(self) -> SplitTensor:
+        self._local.share_memory_()
+        return self
+
+    def is_shared(self) -> bool:
+        return bool(self._local.is_shared())
+
+    def storage(self, *_: object, **__: object) -> NoReturn:
+        """Refused, since no memory holds the dense tensor. safetensors asks for it."""
+        raise ShardTypeError(
+            f"{self._holding.name} is split over replicas, so no memory holds it whole. To save it, {USE_SAVE}, or "
+            "ps.hf.save_pretrained. Otherwise take its full_tensor() on all replicas, or ps.to_local for this shard"
+        )
+
+    __dlpack__ = storage
+
+    # Copying and pickling
+
+    def __copy__(self) -> Tensor:
+        return _with_attributes(alias(self, self._local), self.requires_grad, None, _attributes(self))
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        if not self.is_leaf:
+            raise RuntimeError("only tensors that are leaves of the graph can be copied deeply; detach this one first")
+        local, holding, window, *rest = self.__reduce_as_it_is__()[1]
+        new = memo[id(self)] = SplitTensor(copy.deepcopy(local, memo), copy.copy(holding), window)
+        return _with_attributes(new, *copy.deepcopy(rest, memo))
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """A parameter comes back as it was. Any other is written as a plain shard with a label."""
+        if self._has_window or (self._holding.is_whole and not isinstance(self, nn.Parameter)):
+            return dense_of(self).__reduce_ex__(protocol)
+        saving(self._holding, self._local)
+        if isinstance(self, nn.Parameter):
+            return _load_parameter, (self._local, to_text(self._holding), self.requires_grad, _attributes(self))
+        return labelled(self._local, self._holding).__reduce_ex__(protocol)
+
+    def __reduce_as_it_is__(self) -> tuple[Any, ...]:
+        """For passing it to another process, which unlike saving needs no other replica."""
+        window = Window.of(self) if self._has_window else None
+        grad = self.grad if self.is_leaf and not isinstance(self, nn.Parameter) else None
+        return _rebuild, (self._local, self._holding, window, self.requires_grad, grad, _attributes(self))
+
+    # For torch.compile. Simulated replicas share their graphs, so those hold no position.
+
+    def __tensor_flatten__(self) -> tuple[list[str], Any]:
+        return ["_local"], (self._holding.spec, Window.of(self) if self._has_window else None)
+
+    @staticmethod
+    def __tensor_unflatten__(inner: dict[str, Tensor], notes: Any, *_: object) -> SplitTensor:
+        return SplitTensor(inner["_local"], Holding.here(notes[0]), notes[1])
+
+    def __coerce_same_metadata_as_tangent__(self, notes: Any, kind: type | None = None) -> Tensor | None:
+        return self.full_tensor() if kind is Tensor else None
+
+
+def _attributes(x: SplitTensor) -> dict[str, Any]:
+    return {name: value for name, value in vars(x).items() if name not in _OWN[:-1]}
+
+
+def _with_attributes(x: Tensor, requires_grad: bool, grad: Tensor | None, attributes: dict[str, Any]) -> Tensor:
+    x.requires_grad_(requires_grad).grad = grad
+    vars(x).update(attributes)
+    return x
+
+
+def _rebuild(local: Tensor, holding: Holding, window: Window | None, *rest: Any) -> Tensor:
+    return _with_attributes(SplitTensor(local, holding, window), *rest)
+
+
+def _load_parameter(local: Tensor, text: str, requires_grad: bool, attributes: dict[str, Any]) -> Tensor:
+    """Users' files name this function, so it stays."""
+    return _rebuild(local, from_text(text), None, requires_grad, None, attributes)
+
+
+def users_attributes(x: Tensor) -> dict[str, Any]:
+    """The attributes of a tensor, without those that make up a split one."""
+    return {name: value for name, value in vars(x).items() if type(x) in (Tensor, nn.Parameter) or name not in _OWN}
+
+
+def alias(x: SplitTensor, local: Tensor) -> SplitTensor:
+    """`x` with another tensor as its shard."""
+    return SplitTensor(local, x._holding, Window.of(x) if x._has_window else None)
+
+
+def with_shard(like: Tensor, local: Tensor) -> Tensor:
+    """`local` as the shard of a tensor that is split as `like` is, if that is."""
+    return SplitTensor(local, like._holding) if isinstance(like, SplitTensor) else local
+
+
+def dense_of(x: Any) -> Any:
+    """The dense copy of a `SplitTensor`, outside autograd's graph. Anything else as it is."""
+    return torch.alias_copy(x.detach()) if isinstance(x, SplitTensor) else x
+
+
+def is_split_as(x: object, holding: Holding) -> bool:
+    """Whether `x` is a whole tensor with that layout."""
+    return type(x) is SplitTensor and not x._has_window and x._holding == holding
+
+
+def split_like(like: SplitTensor, value: Tensor) -> SplitTensor:
+    """A tensor of the dense shape in the layout of `like`, whose strides a fused optimizer counts on."""
+    if not isinstance(value, SplitTensor) or not is_split_as(value, like._holding):
+        value = torch.empty_like(like, dtype=value.dtype, device=value.device).copy_(value.to_dense())
+    assert isinstance(value, SplitTensor)
+    return value
+
+
+def to_local(tensor: Tensor) -> Tensor:
+    """This replica's shard of a `SplitTensor`, in the same memory and differentiable. Any other tensor as it is.
+
+    A transformers `Conv1D`'s shard is stored as an `nn.Linear`'s is, and so transposed.
+    """
+    if not isinstance(tensor, SplitTensor):
+        return tensor
+    if tensor._has_window:
+        raise ShardValueError(
+            f"this is a view of {tensor._holding.name}, and has no shard of its own; call ps.to_local on the weight, "
+            "and take the view of that"
+        )
+    return shard_for_autograd(tensor, False)
+
+
+def shard_for_autograd(x: SplitTensor, gets_new_gradient: bool) -> Tensor:
+    """`to_local`. The shard's gradient is copied, unless the caller knows that nothing else will share its memory."""
+    if is_compiling():
+        return in_graph(shard_for_autograd, x, True)
+    if x.requires_grad and torch.is_grad_enabled():
+        return _ToLocal.apply(x, gets_new_gradient)  # type: ignore[no-any-return, no-untyped-call]
+    return x._local.detach()
+
+
+def from_local(local: Tensor, holding: Holding) -> SplitTensor:
+    """The inverse of `to_local`."""
+    if local.requires_grad and torch.is_grad_enabled():
+        return _FromLocal.apply(local, holding)  # type: ignore[no-any-return, no-untyped-call]
+    return SplitTensor(local.detach(), holding)
+
+
+def cut_for_autograd(x: Tensor, holding: Holding) -> Tensor:
+    """The shard of a split or a replicated tensor of the dense shape, differentiably."""
+    if not is_split_as(x, holding):
+        x = from_local(x.new_empty(holding.local_shape), holding).copy_(x)
+    return to_local(x)
+
+
+class _ToLocal(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: SplitTensor, gets_new_gradient: bool) -> Tensor:
+        ctx._holding, ctx.strides, ctx.is_new = x._holding, x._local.stride(), gets_new_gradient
+        ctx.replicated_inputs = (0,)
+        ctx.set_materialize_grads(False)
+        return x._local.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None) -> Any:
+        if grad is None:
+            return None, None
+        grad = grad if grad.layout is torch.strided else grad.to_dense()
+        # Autograd keeps a gradient without copying it if it seems unshared, and cannot see into the wrapper.
+        if not ctx.is_new or grad.stride() != ctx.strides:
+            grad = grad.new_empty_strided(grad.shape, ctx.strides).copy_(grad)
+        return from_local(grad, ctx._holding), None
+
+
+class _FromLocal(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, local: Tensor, holding: Holding) -> Tensor:
+        ctx._holding = holding
+        return SplitTensor(local.detach(), holding)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        return cut_for_autograd(grad, ctx._holding), None
+
+
+compat.allow_foreach(SplitTensor)
+compat.allow_loading(_load_parameter)
+ForkingPickler.register(
+    SplitTensor, SplitTensor.__reduce_as_it_is__
+)  # `async_save` may hand its copy to another process

@@ -1,0 +1,109 @@
+"""A weight that is split over the tensor axis, and again by `fully_shard`. Only `ps.fully_shard` imports this file.
+
+To torch's FSDP it is the DTensor whose whole is the tensor axis' shard. To all other code it has the dense shape, and
+takes elementwise operations, which is what most optimizers need. It refuses the others.
+"""
+
+from __future__ import annotations
+
+import copy
+from typing import Any, NoReturn
+
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from ..collectives.compat import map_nested
+from ..collectives.errors import ShardValueError
+from . import compat
+from .holding import USE_SAVE, Holding
+from .labels import labelled, saving
+from .operations import is_elementwise
+
+
+class SplitTwice(DTensor):
+    """Such a parameter, its gradient, its optimizer state or its state-dict value."""
+
+    _holding: Holding
+
+    @staticmethod
+    def of(shard: Any, holding: Holding) -> SplitTwice:
+        """The one around a DTensor."""
+        self: SplitTwice = compat.wrapper(SplitTwice, shard, holding.spec.shape)
+        compat.set_parts(self, *compat.parts_of(shard))
+        self._holding = holding
+        return self
+
+    @staticmethod
+    def convert(parameter: Any, holding: Holding) -> None:
+        """Make one of the very parameter that FSDP keeps."""
+        compat.DATA.__set__(parameter, SplitTwice.of(parameter, holding))
+        parameter.__class__, parameter._holding = SplitTwice, holding
+
+    def shard(self) -> Any:
+        """The DTensor."""
+        return compat.dtensor(*compat.parts_of(self))
+
+    def full_tensor(self, **_: object) -> Tensor:
+        """The dense tensor. All replicas must call this."""
+        return self._holding.gather(self.shard().full_tensor(), "full_tensor")
+
+    @property
+    def grad(self) -> Any:
+        return compat.GRAD.__get__(self)
+
+    @grad.setter
+    def grad(self, value: Any) -> None:
+        compat.GRAD.__set__(self, SplitTwice.of(value, self._holding) if type(value) is DTensor else value)
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        call, found = (args, kwargs or {}), []
+        map_nested(lambda x: found.append(x) if isinstance(x, Tensor) else None, call)
+        first, name = next(x for x in found if isinstance(x, SplitTwice)), compat.name_of(func)[1]
+        if name == "_has_compatible_shallow_copy_type":
+            return True
+        is_list = name.startswith(("_foreach_", "_fused_"))
+        fits = is_list or all(getattr(x, "_holding", first._holding) == first._holding for x in found)
+        if not (is_elementwise(func) or name == "detach") or not fits or any(_is_plain(x) for x in found):
+            first.refuse(name)
+        plain_args, plain_kwargs = map_nested(lambda x: x.shard() if isinstance(x, SplitTwice) else x, call)
+        out = func(*plain_args, **plain_kwargs)
+        if written := compat.written_arguments(func):
+            return None if out is None else call[1].get(written[0][1], args[0])
+        if not is_list:
+            return map_nested(lambda x: SplitTwice.of(x, first._holding), out)
+        rows = zip(*(each for each in args if isinstance(each, (list, tuple))))
+        holdings = [next((x._holding for x in row if isinstance(x, SplitTwice)), None) for row in rows]
+        return [x if holding is None else SplitTwice.of(x, holding) for x, holding in zip(out, holdings)]
+
+    def refuse(self, what: str) -> NoReturn:
+        """Raise for something that would see only a part."""
+        raise ShardValueError(
+            f"{what} cannot work on {self._holding.name}, which is split over the tensor axis and again by "
+            "ps.fully_shard. Such a weight takes only elementwise operations, as in AdamW. Clip with "
+            f"ps.clip_grad_norm_, read it with full_tensor(), initialise it with ps.materialize, and {USE_SAVE}"
+        )
+
+    def __create_write_items__(self, *_: object) -> NoReturn:
+        self.refuse("torch.distributed.checkpoint")
+
+    __create_chunk_list__ = __create_write_items__
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        new = SplitTwice.of(self.shard().clone(), copy.copy(self._holding))
+        return nn.Parameter(new, self.requires_grad) if isinstance(self, nn.Parameter) else new
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        block, spec = compat.parts_of(self)
+        saving(self._holding, block)
+        return compat.dtensor(labelled(block, self._holding, elementwise=False), spec).__reduce_ex__(protocol)
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"SplitTwice({self._holding.name}, shape={tuple(self.shape)}, {self._holding.spec}, {self.shard()!r})"
+
+
+def _is_plain(x: Tensor) -> bool:
+    return bool(x.ndim) and not isinstance(x, DTensor)
+
+
+compat.allow_foreach(SplitTwice)

@@ -1,0 +1,108 @@
+"""Compares the inputs of a sharded model's first calls. Its layers would mix different ones with no error."""
+
+from __future__ import annotations
+
+import zlib
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..collectives.compat import compilable, is_compiling, lacks_values, starts_no_graph, tracer_of
+from ..collectives.cuts import host_bytes
+from ..collectives.errors import ReplicaMismatchError
+from ..collectives.group import ActiveGroup
+from ..collectives.membership import resolve
+from ..collectives.runtime import current
+from ..layout.mesh import Mesh, is_running
+from ..nn.layers import ParallelLayer
+from ..parameters import agreement
+from ..parameters.fsdp import holding_of
+from ..parameters.patches import note_of
+from ..parameters.record import known_models
+
+SAME_SAMPLES = (
+    'They share one copy of the model, and so need the same samples. Give a sampler mesh["data"].rank, not the rank '
+    "in the world, and seed random augmentations alike"
+)
+_COMPILED_CALLS = "compared inputs"
+
+
+def watch_replicas(model: nn.Module, mesh: Mesh, line: Mesh) -> None:
+    """Have the replicas of `model` compared at its first calls, and at its optimizer's steps."""
+    if mesh.size() > 1 and is_running(mesh):
+        agreement.compare_at_steps()
+        known_models.add(model)
+        current().state.pop(_COMPILED_CALLS, None)
+        hook = _FirstCalls(line, line.size() > 1 and takes_replicated_input(model))
+        model.register_forward_pre_hook(starts_no_graph(hook), with_kwargs=True)
+
+
+def takes_replicated_input(model: nn.Module) -> bool:
+    """Whether the first sharded layer needs one. If it takes each replica's own share, so may the model."""
+    first = next((module for module in model.modules() if note_of(module).specs), None)
+    if not isinstance(first, ParallelLayer) or getattr(first, "input_is_sharded", False):
+        return False
+    return first.sequence_dim is None or isinstance(first, nn.Embedding) or hasattr(first, "input_is_sharded")
+
+
+def describe_input(x: Tensor) -> str:
+    """Its shape and a checksum."""
+    dense = x.detach() if x.layout is torch.strided else x.detach().to_dense()
+    return f"{tuple(x.shape)} with checksum {0 if x.is_meta else zlib.crc32(host_bytes(dense)):08x}"
+
+
+class _FirstCalls:
+    def __init__(self, line: Mesh, compares: bool) -> None:
+        self._line, self._compares, self._calls = line, compares, 0
+
+    @compilable
+    def __call__(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if is_compiling():  # a graph that read the count would be compiled again for each call
+            for index, x in enumerate(_inputs(args, kwargs).values() if self._compares else ()):
+                resolve(self._line).on_host(_compare_in_graph, x, index)
+        elif self._calls < agreement.FIRST_CALLS and is_running(self._line):
+            if model not in known_models:  # it is a copy
+                known_models.add(model)
+            for holding in filter(None, map(holding_of, model.parameters())):
+                holding.check_position(holding.spec.mesh.rank)
+            if self._compares:
+                _compare(resolve(self._line), _inputs(args, kwargs))
+            self._calls += 1
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _FirstCalls, (self._line, self._compares)
+
+
+def _inputs(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Tensor]:
+    """The first tensor, and all ids and masks. Another of floats may be a replica's own, such as its heads' cache."""
+    named = {**{f"argument {index}": x for index, x in enumerate(args)}, **kwargs}
+    for name, batch in [(name, x) for name, x in named.items() if isinstance(x, dict)]:
+        named.update({f"{name}[{key!r}]": x for key, x in batch.items()})
+    tensors = [(name, x) for name, x in named.items() if type(x) is Tensor]
+    return {name: x for index, (name, x) in enumerate(tensors) if not index or not x.is_floating_point()}
+
+
+def _compare_in_graph(group: ActiveGroup, x: Tensor, index: int) -> None:
+    calls, key = current().state.setdefault(_COMPILED_CALLS, {}), (group.ranks, index)
+    if calls.get(key, 0) < agreement.FIRST_CALLS:
+        _compare(group, {f"tensor argument {index}": x})
+        calls[key] = calls.get(key, 0) + 1
+
+
+def _compare(group: ActiveGroup, inputs: dict[str, Tensor]) -> None:
+    is_captured = any(x.is_cuda and torch.cuda.is_current_stream_capturing() for x in inputs.values())
+    if is_captured or any(lacks_values(x) or tracer_of(x) for x in inputs.values()):
+        return
+    if problem := compare_batches(group, {name: describe_input(x) for name, x in inputs.items()}, SAME_SAMPLES):
+        raise ReplicaMismatchError(problem)
+
+
+def compare_batches(group: ActiveGroup, mine: dict[str, str], advice: str) -> str | None:
+    """The error's message, if the members' descriptions of their inputs differ."""
+    first, *others = group.exchange(mine)
+    for rank, theirs in zip(group.ranks[1:], others):
+        for name in (name for name in {**first, **theirs} if first.get(name) != theirs.get(name)):
+            sides = f"{first.get(name, 'missing')} and {theirs.get(name, 'missing')}"
+            return f"replicas {group.ranks[0]} and {rank} passed different batches: {name} is {sides}. {advice}"
+    return None

@@ -1,0 +1,123 @@
+"""Trainers that build on transformers' own, and read weights themselves, give the dense results on a tensor axis."""
+
+import re
+
+import pytest
+import torch
+from harness import python, run
+from hf_models import line, tiny, transformers
+from lora_models import adapted, peft
+from torch.testing import assert_close
+
+import poptorch_shard as ps
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*pin_memory")
+
+WORDS = ["[UNK]", "[BOS]", "[PAD]", "[EOS]", *(f"w{number}" for number in range(33))]
+SETTINGS = {"use_cpu": True, "report_to": [], "logging_steps": 1, "disable_tqdm": True, "bf16": False, "max_steps": 3}
+SETTINGS.update(learning_rate=0.05, optim="sgd", per_device_train_batch_size=2)
+
+
+def tokenizer():
+    import tokenizers
+
+    inner = tokenizers.Tokenizer(tokenizers.models.WordLevel({word: i for i, word in enumerate(WORDS)}, "[UNK]"))
+    inner.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    special = {"unk_token": "[UNK]", "bos_token": "[BOS]", "pad_token": "[PAD]", "eos_token": "[EOS]"}
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=inner, **special)
+
+
+def texts(*columns):
+    def text(seed):
+        return "".join(f" w{(7 * seed + 5 * place) % 33}" for place in range(2 + seed % 4)) + " "
+
+    rows = [{name: text(3 * row + index) for index, name in enumerate(columns)} for row in range(6)]
+    return pytest.importorskip("datasets").Dataset.from_list(rows)
+
+
+def losses_of(trainer):
+    trainer.train()
+    return [(log["loss"], log["grad_norm"]) for log in trainer.state.log_history if "loss" in log]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("lora", [True, False], ids=["LoRA", "all weights"])
+@pytest.mark.parametrize("method", ["SFT", "DPO"])
+def test_trl(method, lora, tmp_path):
+    pytest.importorskip("trl")
+
+    def make(group):
+        torch.manual_seed(0)
+        model = adapted("llama").float() if lora else tiny("llama")
+        return model if group is None else ps.parallelize(model, line())
+
+    def trained(group):
+        import trl
+
+        kind, model = getattr(trl, f"{method}Trainer"), make(group)
+        kind = kind if group is None else type("Sharded", (kind, ps.hf.Trainer), {})
+        arguments = getattr(trl, f"{method}Config")(str(tmp_path), save_strategy="no", **SETTINGS)
+        data = texts("prompt", "chosen", "rejected") if method == "DPO" else texts("text")
+        reference = {"ref_model": make(group)} if method == "DPO" and not lora else {}
+        trainer = kind(model=model, args=arguments, train_dataset=data, processing_class=tokenizer(), **reference)
+        return losses_of(trainer), ps.full_state_dict(model)
+
+    expected = trained(None)
+    assert len({loss for loss, _ in expected[0]}) == 3
+    assert_close(run(trained, 3, backend="shm"), [expected] * 3, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.slow
+def test_sentence_transformers_trains_resumes_and_saves_a_dense_folder(tmp_path):
+    library = pytest.importorskip("sentence_transformers")
+    tiny("bert", transformers.AutoModel, hidden_dropout_prob=0, attention_probs_dropout_prob=0).save_pretrained(
+        tmp_path / "in"
+    )
+    tokenizer().save_pretrained(tmp_path / "in")
+
+    def trained(group, folder, checkpoint=None):
+        import sentence_transformers as library
+        from sentence_transformers.sentence_transformer.losses import MultipleNegativesRankingLoss
+
+        model, kind = (
+            library.SentenceTransformer(str(tmp_path / "in"), device="cpu"),
+            library.SentenceTransformerTrainer,
+        )
+        if group is not None:
+            ps.parallelize(model, line())
+            kind = type("Sharded", (kind, ps.hf.Trainer), {})
+        arguments = library.SentenceTransformerTrainingArguments(str(folder), save_steps=2, **SETTINGS)
+        trainer = kind(model, arguments, texts("anchor", "positive"), loss=MultipleNegativesRankingLoss(model))
+        trainer.train(checkpoint)
+        trainer.save_model()
+
+    trained(None, tmp_path / "dense")
+    run(trained, 2, tmp_path / "sharded", backend="shm")
+    run(trained, 3, tmp_path / "resumed", str(tmp_path / "sharded" / "checkpoint-2"), backend="shm")
+    folders = [tmp_path / name for name in ("dense", "sharded", "resumed", "in")]
+    dense, *others, start = (library.SentenceTransformer(str(each), device="cpu").state_dict() for each in folders)
+    assert_close(others, [dense] * 2, rtol=1e-4, atol=1e-5)
+    assert any(not torch.allclose(dense[name], start[name], atol=1e-3) for name in dense)
+
+
+@pytest.mark.slow
+def test_plain_trainer_that_sees_no_other_replica(tmp_path):
+    def trained(group):
+        torch.manual_seed(0)
+        model = tiny("llama") if group is None else ps.parallelize(tiny("llama"), line())
+        rows = [{"input_ids": ids, "labels": ids} for ids in torch.arange(3, 33).view(6, 5)]
+        arguments = transformers.TrainingArguments(str(tmp_path), save_strategy="no", **SETTINGS)
+        return losses_of(transformers.Trainer(model, arguments, train_dataset=rows)), ps.full_state_dict(model)
+
+    assert_close(run(trained, 2, backend="shm"), [trained(None)] * 2, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.models
+@pytest.mark.timeout(400)
+def test_the_example_prints_the_dense_losses_of_smollm2(tmp_path):
+    pytest.importorskip("trl")
+    done = python("examples/finetune_trl.py", "--steps=3", "--output", tmp_path, timeout=380)
+    assert done.returncode == 0, done.stderr
+    sharded, dense = zip(*(map(float, row) for row in re.findall(r"^ +\d+ +(\S+) +(\S+)$", done.stdout, re.M)))
+    assert len(dense) == 3 and sharded == pytest.approx(dense, abs=2e-4) and dense[2] < dense[0]
+    assert peft.PeftConfig.from_pretrained(tmp_path).r == 8
