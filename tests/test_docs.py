@@ -15,7 +15,7 @@ from ipu_fixture import poptorch_double
 import poptorch_shard as ps
 from poptorch_shard.collectives.compat import CAN_COMPILE
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"(?:<!-- (.*?) -->\n)?```python\n((?s:.*?))```(?:\n\n```text\n((?s:.*?))```)?")
 
 
@@ -61,7 +61,7 @@ def test_links_lead_somewhere():
             headings = re.findall(r"^#+ (.*)", (page.parent / target).read_text(), re.MULTILINE) if anchor else [""]
             anchors = [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
             assert anchor in anchors, f"{page.name}: {anchor}"
-        assert page.name == "README.md" or f"docs/{page.name}" in PAGES[0].read_text()
+        assert page.name == "README.md" or f"({page.relative_to(ROOT)})" in PAGES[0].read_text()
 
 
 def test_the_table_of_layouts_is_the_planners():

@@ -42,6 +42,15 @@ def allow_loading(function: Callable[..., Any]) -> None:
     getattr(torch.serialization, "add_safe_globals", lambda _: None)([function])
 
 
+def tell_parameters_apart() -> None:
+    """torch 2.0 takes a flagged tensor for any subclass of nn.Parameter, so DDP would think it uninitialised."""
+    setattr(flagged := torch.empty(0, device="cpu"), IS_PARAMETER, True)
+    if isinstance(flagged, nn.UninitializedParameter):
+        meta: Any = type(nn.Parameter)
+        check = meta.__instancecheck__
+        meta.__instancecheck__ = lambda kind, x: (check if kind is nn.Parameter else type.__instancecheck__)(kind, x)
+
+
 def is_fake(x: Tensor) -> bool:
     """Whether `x` is one of the compiler's tensors without values, outside the stage that records ops."""
     return isinstance(x, torch._subclasses.FakeTensor)

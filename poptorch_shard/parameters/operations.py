@@ -418,6 +418,7 @@ def _of_shard(op: Any, args: Arguments, kwargs: Keywords) -> Any:
 _RULES: dict[str, Any] = {
     **dict.fromkeys(("detach", "alias"), _alias),
     **dict.fromkeys(("t_", "transpose_", "squeeze_", "unsqueeze_", "as_strided_"), _become_view),
+    **dict.fromkeys(("set_", "resize_", "resize_as_"), _refuse_reshaping),
     **dict.fromkeys(("_conj", "_neg_view"), _lazy_sign),
     **dict.fromkeys(("new_empty", "new_empty_strided", "new_zeros", "new_ones", "new_full"), _new),
     **dict.fromkeys(_DRAWS, _draw),

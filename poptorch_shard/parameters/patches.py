@@ -119,6 +119,7 @@ def before_gathering_states(gather: Callable[[Any], Any]) -> None:
 @functools.lru_cache(maxsize=None)
 def before_steps(hook: Callable[..., Any]) -> None:
     """Run `hook(optimizer, args, kwargs)` before the step of any optimizer."""
+    compat.keep_step_hooks()
     register_optimizer_step_pre_hook(hook)
 
 

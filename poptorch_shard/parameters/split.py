@@ -313,6 +313,7 @@ class _FromLocal(torch.autograd.Function):
         return cut_for_autograd(grad, ctx._holding), None
 
 
+compat.tell_parameters_apart()
 compat.allow_foreach(SplitTensor)
 compat.allow_loading(_load_parameter)
 ForkingPickler.register(

@@ -148,15 +148,15 @@ def test_factored_state_is_dense_and_a_writer_of_one_box_is_refused(tmp_path):
 
 
 @pytest.mark.skipif(torch.__version__ >= "2.5", reason="from then on it asks a tensor where it lies")
-def test_older_torch_is_refused_on_every_replica(tmp_path):
+def test_older_torch_refuses_to_save_shards_and_loads_dense_weights(tmp_path):
     def body(_):
         model = sharded()
         for state in (model.state_dict(), stepped(model).state_dict()):
-            with pytest.raises(dcp.CheckpointException, match=r"torch 2\.5 or later.*ps\.save"):
+            with pytest.raises(dcp.CheckpointException, match=r"is split over replicas.*ps\.save"):
                 dcp.save_state_dict(state, dcp.FileSystemWriter(tmp_path / "shards"))
         dcp.save_state_dict(dense().state_dict(), dcp.FileSystemWriter(tmp_path / "dense"))
-        with pytest.raises(dcp.CheckpointException, match=r"torch 2\.5 or later"):
-            dcp.load_state_dict(model.state_dict(), dcp.FileSystemReader(tmp_path / "dense"))
+        dcp.load_state_dict(model.state_dict(), dcp.FileSystemReader(tmp_path / "dense"))
+        assert_close(ps.full_state_dict(model), dense().state_dict(), rtol=0, atol=0)
 
     run(body, 2, backend="gloo")
 

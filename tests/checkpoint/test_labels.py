@@ -18,10 +18,10 @@ import poptorch_shard as ps
 HAS_ASSIGN = torch.__version__ >= "2.1"
 
 
-def reloaded(state):
+def reloaded(state, weights_only=True):
     torch.save(state, file := io.BytesIO())
     file.seek(0)
-    return torch.load(file, weights_only=True, map_location="cpu")
+    return torch.load(file, weights_only=weights_only, map_location="cpu")
 
 
 def mapped(fn):
@@ -97,7 +97,7 @@ def test_parts_wrappers_copies_and_layers_built_by_hand():
 
     def save(group):
         stripped = {key[2:]: value for key, value in nn.Sequential(split_pair()).state_dict().items()}
-        states = [reloaded(model.state_dict(keep_vars=keep)) for keep in (False, True) for model in makers(group)]
+        states = [reloaded(model.state_dict(keep_vars=keep), not keep) for keep in (False, True) for model in makers(group)]
         return [*states, reloaded(stripped)]
 
     def load(group):

@@ -44,7 +44,7 @@ def test_parallelize_allocates_nothing_and_gives_the_usual_shapes():
             model = on_meta(Toy, plan())
         assert largest.elements == 0 and all(p.is_meta for p in model.parameters())
         real = ps.parallelize(Toy(), ps.Mesh([0, 1, 2]), plan())
-        return [{name: p.shape for name, p in each.named_parameters()} for each in (model, real)]
+        return [{name: ps.to_local(p).shape for name, p in each.named_parameters()} for each in (model, real)]
 
     assert all(ours == usual for ours, usual in run(body, 3))
 

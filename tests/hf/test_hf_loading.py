@@ -54,7 +54,7 @@ def test_a_folder_round_trips(tmp_path, family):
     def body(group):
         model = ps.hf.from_pretrained(kind, theirs, line(), **options)
         ps.hf.save_pretrained(model, ours, max_shard_size="9KB")
-        assert sum(p.numel() for p in model.parameters()) < dense.num_parameters()
+        assert sum(ps.to_local(p).numel() for p in model.parameters()) < dense.num_parameters()
         return *summary(model), model(IDS).logits.detach()
 
     for own_facts, own_tensors, logits in run(body, 3):

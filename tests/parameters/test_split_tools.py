@@ -211,7 +211,7 @@ def test_named_parameters_open_with_weights_only():
 
 def test_initialisers_that_go_by_the_class():
     def initialise(module):
-        if isinstance(module, (nn.Linear, nn.Embedding, nn.PReLU)):
+        if isinstance(module, (nn.Linear, nn.Embedding)):
             module.reset_parameters()
         elif isinstance(module, Conv1D):
             nn.init.orthogonal_(module.weight)

@@ -99,7 +99,7 @@ def translate_or_transcribe(group, name):
     else:
         model = ps.hf.from_pretrained(kind, name, ps.Mesh.from_shape((-1,)), dtype=torch.float32)
     tokens = model.generate(**inputs, max_new_tokens=16, min_new_tokens=16, do_sample=False)
-    return tokens.tolist(), sum(parameter.numel() for parameter in model.parameters())
+    return tokens.tolist(), sum(ps.to_local(parameter).numel() for parameter in model.parameters())
 
 
 @pytest.mark.parametrize("name", ["google-t5/t5-small", "openai/whisper-tiny"])
