@@ -54,6 +54,7 @@ def _parts_of(kind: type) -> _Parts:
 def _class_of(parts: _Parts) -> Any:
     own = parts.own
 
+    @compilable
     @functools.wraps(own.forward)
     def forward(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         names = lend(self, {})
@@ -108,6 +109,7 @@ def take_back(module: nn.Module, names: list[str]) -> None:
         module.__dict__.pop(LENT + name, None)
 
 
+@compilable
 def call_with(module: Any, tensors: Mapping[str, Tensor], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """The `forward` of the module's class, which finds `tensors` in the place of the parameters of those names."""
     forward: Callable[..., Any] = type(module).forward

@@ -13,7 +13,7 @@ from typing import Any, Callable, ClassVar, NamedTuple, NoReturn, cast
 import torch
 from torch import Tensor, nn
 
-from ..collectives.compat import is_compiling
+from ..collectives.compat import compilable, is_compiling
 from ..collectives.errors import ShardTypeError, ShardValueError
 from ..collectives.graphs import in_graph
 from ..layout.parameter_spec import ParameterSpec
@@ -71,6 +71,7 @@ class SplitTensor(Checkpointable, Tensor):
         return cast(SplitTensor, self)
 
     @classmethod
+    @compilable
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         return cls._rules[func](args, kwargs or {})
 
