@@ -21,7 +21,7 @@ from .collectives.membership import world
 from .layout.mesh import Mesh, exchange_over
 from .nn.styles import Style
 from .parameters import fsdp
-from .parameters.agreement import compared_already
+from .parameters.agreement import without_comparison
 from .parameters.record import record_of
 from .plans.parallelize import parallelize
 from .plans.pretrained import has_pretrained
@@ -132,9 +132,8 @@ def _measure(group: Group, trial: _Trial, shard: bool, dropout: bool) -> _Result
     args = inputs if isinstance(inputs, (tuple, list)) else () if isinstance(inputs, Mapping) else (inputs,)
     batch = Batch(tuple(args), dict(inputs) if isinstance(inputs, Mapping) else {})
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-    with compared_already(), nullcontext() if dropout or not trial.training else _WithoutDropout(
-        trial.data_replicas > 1
-    ):
+    masks = nullcontext() if dropout or not trial.training else _WithoutDropout(trial.data_replicas > 1)
+    with without_comparison(), masks:
         if trial.data_replicas > 1:
             results = _through_steps(model, batch, optimizer, mesh, trial)
         else:
@@ -142,7 +141,7 @@ def _measure(group: Group, trial: _Trial, shard: bool, dropout: bool) -> _Result
     results.update({f"the gradient of {name}": p.grad for name, p in model.named_parameters()})
     results.update({f"the gradient of {path}": x.grad for path, x in tracked.items()})
     results.update({f"the updated {name}": p for name, p in model.named_parameters()})
-    return {name: None if value is None else dense_value(value, None) for name, value in results.items()}
+    return {name: None if value is None else dense_value(value) for name, value in results.items()}
 
 
 def _outputs(output: Any) -> dict[str, Any]:

@@ -54,7 +54,7 @@ def describe_optimizer(model: nn.Module, optimizer: Optimizer, shares: dict[str,
                         "leave out optimizer, or use one such as AdamW"
                     )
                 entry[field] = {"elementwise": elementwise}
-                shares[_key(name, field)] = share_of(what, value.to_dense(), None)
+                shares[_key(name, field)] = share_of(what, value.to_dense())
     return {"class": type(optimizer).__name__, "groups": groups, "state": state}
 
 
@@ -106,7 +106,7 @@ class OptimizerLoader:
                 fields[field] = torch.empty(shape, dtype=dtype, device="cpu")
             else:
                 fields[field] = torch.empty_like(parameter, dtype=dtype)
-            yield from share_of(key, fields[field], None).fill(self._file, key)
+            yield from share_of(key, fields[field]).fill(self._file, key)
 
     def finish(self) -> None:
         """Hand what was read to the optimizer."""

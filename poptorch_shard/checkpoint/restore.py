@@ -207,7 +207,7 @@ class ModelLoader:
                 given[own_name] = value = SplitTensor(
                     torch.empty(holding.local_shape, dtype=dtype, device="cpu"), holding
                 )
-            yield from share_of(name, value, None).fill(self._file, self.keys[name])
+            yield from share_of(name, value).fill(self._file, self.keys[name])
 
     def _mismatches(self) -> tuple[list[str], list[str]]:
         """The names that only the model has, and those that only the file has."""

@@ -32,8 +32,8 @@ class Share(NamedTuple):
             yield from file.read_into(view, key, box)
 
 
-def share_of(name: str, local: Tensor, spec: ParameterSpec | None) -> Share:
-    """The share that `local` holds: a parameter, a buffer or a tensor laid out like one. Whole without a `spec`."""
+def share_of(name: str, local: Tensor, spec: ParameterSpec | None = None) -> Share:
+    """The share that `local` holds: a parameter, a buffer or the like. The IPU's plain shards need a `spec`."""
     if torch.nn.parameter.is_lazy(local):
         raise ShardValueError(f"{name} is lazy and holds no values yet; call the model once first")
     if local.is_meta:
@@ -53,7 +53,7 @@ def share_of(name: str, local: Tensor, spec: ParameterSpec | None) -> Share:
                 f"the shard {name} has been resized from {expected} to {shape}, so its layout is lost; "
                 "resize the model before ps.parallelize"
             )
-        shard, offset = stored.T if spec.transposed else stored, 0
+        shard, offset = spec.stored(stored), 0
         for box, sizes in zip(boxes_at(spec, (member,)), split.sections):
             # `box` lies at `offset` in the shard, of which this replica may hold only the `window`.
             shift = box[split.dim][0] - offset
@@ -69,11 +69,11 @@ def _moved(box: Box, dim: int, shift: int) -> Box:
     return tuple((start + shift, stop + shift) if d == dim else (start, stop) for d, (start, stop) in enumerate(box))
 
 
-def dense_value(local: Any, spec: ParameterSpec | None) -> Tensor:
+def dense_value(local: Any, spec: ParameterSpec | None = None) -> Tensor:
     """A dense copy, on the CPU, of a parameter or buffer. Collective."""
     if fsdp.holding_of(local) is not None:
         return local.detach().full_tensor().cpu()  # type: ignore[no-any-return]
     value: Tensor = local.detach().full_tensor() if fsdp.is_fully_sharded(local) else local.detach()
-    return (
-        value.to("cpu", copy=True, memory_format=torch.contiguous_format) if spec is None else spec.gather(value).cpu()
-    )
+    if spec is not None:
+        return spec.join(value).cpu()
+    return value.to("cpu", copy=True, memory_format=torch.contiguous_format)

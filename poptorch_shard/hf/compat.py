@@ -168,7 +168,7 @@ def isolate(accelerator: Any, device: torch.device) -> None:
 
 
 def forget_preparation(model: nn.Module) -> None:
-    """Take away the mark by which accelerate passes over a model that it has prepared before."""
+    """Take away accelerate's mark, by which a second Trainer would pass over the model."""
     vars(uncompiled(model)).pop("_is_accelerate_prepared", None)
 
 

@@ -16,9 +16,9 @@ from ..training.gradients import data_mesh, reduces_in_backward
 # Settings that must be off, and why.
 _REFUSED = {
     ("fsdp", "deepspeed", "parallelism_config"): "the model's mesh says how it is split",
-    ("fp16",): "its loss scaling has not been checked on a mesh; use bf16",
+    ("fp16",): "this Trainer has no loss scaling; use bf16",
     ("auto_find_batch_size",): "only some replicas may run out of memory",
-    ("use_liger_kernel",): "those kernels take a shard for the whole weight",
+    ("use_liger_kernel",): "those kernels read a weight's memory, which holds only a shard",
     ("save_on_each_node", "enable_jit_checkpoint"): "all replicas write one checkpoint together",
     ("eval_use_gather_object",): "only tensors are gathered",
     (

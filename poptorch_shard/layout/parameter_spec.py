@@ -7,7 +7,7 @@ from typing import Any, Callable, Sequence
 import torch
 from torch import Tensor
 
-from ..collectives.cuts import Box, slices, with_extent
+from ..collectives.cuts import Box, Shape, slices, with_extent
 from ..collectives.membership import resolve
 from .mesh import Mesh, is_running
 from .sections import Sections
@@ -42,25 +42,28 @@ class ParameterSpec(ShardSpec):
     def read(self, values_in: Callable[[Box], Tensor]) -> Tensor:
         """The parameter's value, given a function that reads a box of the dense tensor."""
         pieces = (list(map(values_in, boxes_at(self, (member,)))) for member in held_positions(self.mesh))
-        shards = [self._stored(self.split.assemble(own, self.split.dim)) for own in pieces]
+        shards = [self.stored(self.split.assemble(own, self.split.dim)) for own in pieces]
         return torch.stack(shards) if self.stacked else shards[0].contiguous()
 
     def shard(self, dense: Tensor) -> Tensor:
         """A copy of this replica's share of `dense`."""
         if dense.is_meta:  # with no replicas running, the first one's
-            size = self.split.sizes[self.mesh.rank if is_running(self.mesh) else 0]
-            shape = with_extent(self.shape, self.split.dim, size)[:: -1 if self.transposed else 1]
-            return torch.empty((self.mesh.size(),) * self.stacked + shape, dtype=dense.dtype, device="meta")
+            shape = self.local_shape(self.mesh.rank if is_running(self.mesh) else 0)
+            return torch.empty(shape, dtype=dense.dtype, device="meta")
         return self.read(lambda box: dense.detach()[slices(box)])
 
-    def gather(self, local: Tensor) -> Tensor:
-        """The dense form of the parameter, its gradient or its optimizer state. Collective, off the IPU."""
-        shards = [self._stored(shard.detach()) for shard in (local if self.stacked else [local])]
-        if len(shards) == self.mesh.size():
-            return self.split.to_dense(torch.cat(shards, self.split.dim), self.split.dim).contiguous()
-        return self.split.gather(shards[0], self.split.dim, resolve(self.mesh))
+    def local_shape(self, position: int) -> Shape:
+        """That of a member's parameter, as it is stored."""
+        shape = with_extent(self.shape, self.split.dim, self.split.sizes[position])
+        return (self.mesh.size(),) * self.stacked + shape[:: -1 if self.transposed else 1]
 
-    def _stored(self, shard: Tensor) -> Tensor:
+    def join(self, local: Tensor) -> Tensor:
+        """The dense form of a tensor that holds all shards."""
+        shards = [self.stored(shard.detach()) for shard in (local if self.stacked else [local])]
+        return self.split.to_dense(torch.cat(shards, self.split.dim), self.split.dim).contiguous()
+
+    def stored(self, shard: Tensor) -> Tensor:
+        """A shard with its dims in the stored order, or the reverse."""
         return shard.T if self.transposed else shard
 
     def __deepcopy__(self, memo: object) -> ParameterSpec:

@@ -10,7 +10,7 @@ import functools
 import weakref
 import zlib
 from contextlib import contextmanager
-from typing import Any, Callable, Container, Iterator, Mapping, NamedTuple, Sequence
+from typing import Any, Callable, Container, Iterable, Iterator, Mapping, NamedTuple, Sequence, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -28,9 +28,11 @@ from .patches import before_steps
 from .record import known_models, record_of
 from .split import SplitTensor, dense_of
 
+T = TypeVar("T")
 FIRST_CALLS, THEN_EVERY = 3, 100  # for the checks that read more than gradients
 BUCKET_BYTES = 16 << 20
-_SMALL = 1 << 16  # elements, up to which a checksum also depends on their order
+_SMALL, _SAMPLE = 1 << 16, 1021  # elements: up to which a checksum takes all in order, and else about how many
+_IS_OFF = "without comparison"
 _INTS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 # What counts as rounding: this much of a tensor's norm, plus this much of the largest one's, for a gradient that is
 # nothing but rounding, such as a key bias's. A GPU may have worked in 16 bits, whatever the dtype is.
@@ -56,9 +58,9 @@ class _Facts(NamedTuple):
     """What a replica tells of a tensor."""
 
     is_missing: bool
-    is_marked: bool
+    trains: bool
     numel: int | None  # None unless the replicas share it
-    checksum: int | None
+    checksum: int | None  # last, since all before it must be equal whatever the rounding
 
 
 class Shared(NamedTuple):
@@ -94,14 +96,14 @@ class Shared(NamedTuple):
             return f"{name} is replicated, but differs between {who}. {_WEIGHT_CAUSES}"
 
         weights = {n: None if nn.parameter.is_lazy(p) else fsdp.local_part(p) for n, p in self.parameters.items()}
-        marked = {name for name, p in self.parameters.items() if p.requires_grad and p in trained}
-        self._compare(weights, marked, explain, is_exact)
+        training = {name for name, p in self.parameters.items() if p.requires_grad and p in trained}
+        self._compare(weights, training, explain, is_exact)
 
     @torch.no_grad()
     def _compare(
         self,
         values: dict[str, Any],
-        marked: Container[str],
+        training: Container[str],
         explain: Callable[..., str],
         is_exact: bool,
         expects_rounding: Container[Mesh] = (),
@@ -113,7 +115,7 @@ class Shared(NamedTuple):
             shared = {n: x for n, x in values.items() if x is not None and _is_shared(self.parameters[n], line)}
             sums = _checksums({n: x for n, x in shared.items() if x.is_cpu or line not in expects_rounding})
             mine = [
-                _Facts(x is None, n in marked, x.numel() if n in shared else None, sums.get(n))
+                _Facts(x is None, n in training, x.numel() if n in shared else None, sums.get(n))
                 for n, x in values.items()
             ]
             if found := _first_difference(resolve(line), values, mine, is_exact):
@@ -149,20 +151,25 @@ def local_gradient(parameter: Tensor) -> Any:
 
 
 def _checksums(tensors: dict[str, Tensor]) -> dict[str, int]:
-    """A sum of integers is the same in any order, and so on any device. A GPU is waited for once."""
+    """Of a large tensor's bits, these take the sum, the largest and a sample. A GPU is waited for once.
+
+    The sum, which is the same in any order, notices one changed element. The others notice a factor or another order.
+    """
     sums, pending = {}, {}
     for name, x in tensors.items():
-        if x.is_meta or x.layout is not torch.strided:
+        if x.is_meta or x.layout is not torch.strided or not x.numel():
             sums[name] = 0
         elif x.is_cpu and x.numel() <= _SMALL:
             sums[name] = zlib.crc32(host_bytes(x))
         else:
             real = torch.view_as_real(x.resolve_conj()) if x.is_complex() else x.detach()
-            ints = _INTS[real.element_size()]
-            pending[name] = real.view(ints).sum(dtype=ints).long()
+            bits = real.view(_INTS[real.element_size()]).flatten()
+            totals = torch.stack([bits.sum(dtype=bits.dtype), bits.amax()])
+            pending[name] = torch.cat([totals, bits[:: len(bits) // _SAMPLE | 1]]).long()
     if pending:
         device = next(iter(pending.values())).device
-        sums.update(zip(pending, torch.stack([each.to(device) for each in pending.values()]).tolist()))
+        joined = torch.cat([each.to(device) for each in pending.values()]).cpu()
+        sums.update(zip(pending, map(zlib.crc32, map(host_bytes, joined.split(list(map(len, pending.values())))))))
     return sums
 
 
@@ -195,9 +202,8 @@ def _take_first_if_close(group: ActiveGroup, tensors: dict[int, Tensor], unsure:
     """Give those of the `unsure` tensors that differ only by rounding the first replica's bits. Returns the others."""
     device = tensors[unsure[0]].device
     largest = torch.stack([_norm(x).to(device) for x in tensors.values()]).nan_to_num(0, 0).max()
-    order: list[int] = []
-    verdicts: list[Tensor] = []
-    for bucket in _buckets(tensors, unsure):
+    verdicts: dict[int, Tensor] = {}
+    for bucket in buckets((index, tensors[index], tensors[index].numel()) for index in unsure):
         own = [tensors[index] for index in bucket]
         sizes = [x.numel() for x in own]
         flat = torch.cat([x.flatten() for x in own], out=own[0].new_empty(sum(sizes)))  # which keeps autocast away
@@ -212,9 +218,8 @@ def _take_first_if_close(group: ActiveGroup, tensors: dict[int, Tensor], unsure:
         are_faults = group.move(MAXIMUM, (~is_close).float()) > 0
         for x, first, is_fault in zip(own, firsts, are_faults):
             x.copy_(torch.where(is_fault, x, first))
-        order, verdicts = order + bucket, [*verdicts, ~are_faults.to(device)]
-    agree = torch.cat(verdicts)
-    return [] if agree.all() else sorted(index for index, agrees in zip(order, agree.tolist()) if not agrees)
+        verdicts.update(zip(bucket, are_faults.to(device)))
+    return sorted(index for index, is_fault in zip(verdicts, torch.stack([*verdicts.values()]).tolist()) if is_fault)
 
 
 def _norm(x: Tensor) -> Tensor:
@@ -222,17 +227,18 @@ def _norm(x: Tensor) -> Tensor:
     return norm.float()
 
 
-def _buckets(tensors: dict[int, Tensor], indices: list[int]) -> Iterator[list[int]]:
-    for kind in dict.fromkeys((tensors[index].dtype, tensors[index].device) for index in indices):
-        bucket, filled = [], 0
-        for index in (index for index in indices if (tensors[index].dtype, tensors[index].device) == kind):
-            bucket.append(index)
-            filled += tensors[index].numel() * tensors[index].element_size()
-            if filled >= BUCKET_BYTES:
-                yield bucket
-                bucket, filled = [], 0
-        if bucket:
+def buckets(items: Iterable[tuple[T, Tensor, int]]) -> Iterator[list[T]]:
+    """Groups keys, each given with its tensor and a count of elements, so that a group can move as one tensor."""
+    filling: dict[object, tuple[list[T], int]] = {}
+    for key, x, count in items:
+        kind, size = (x.dtype, x.device), count * x.element_size()
+        bucket, filled = filling.get(kind, ([], 0))
+        if bucket and filled + size > BUCKET_BYTES:
             yield bucket
+            bucket, filled = [], 0
+        bucket.append(key)
+        filling[kind] = bucket, filled + size
+    yield from (bucket for bucket, _ in filling.values())
 
 
 # In a user's loop
@@ -283,7 +289,7 @@ def _before_step(optimizer: torch.optim.Optimizer, args: tuple[Any, ...], kwargs
     key, watched = (known_models.changes, *map(id, parameters)), _watched.get(optimizer)
     if watched is None or watched.key != key:
         watched = _watched[optimizer] = _Watched(parameters, key, watched.steps if watched else 0)
-    if not (watched.shared.tensor_lines or watched.shared.copy_lines) or current().state.get("has compared"):
+    if not (watched.shared.tensor_lines or watched.shared.copy_lines) or current().state.get(_IS_OFF):
         return None
     closure = args[1] if len(args) > 1 else kwargs.get("closure")
     if not callable(closure):
@@ -299,11 +305,11 @@ def _closure(closure: Callable[[], Any], watched: _Watched) -> Any:
 
 
 @contextmanager
-def compared_already() -> Iterator[None]:
-    """Around an optimizer's step whose caller has made the comparison."""
+def without_comparison() -> Iterator[None]:
+    """Around an optimizer's step whose caller makes the comparison."""
     state = current().state
-    state["has compared"] = True
+    old, state[_IS_OFF] = state.get(_IS_OFF), True
     try:
         yield
     finally:
-        state["has compared"] = False
+        state[_IS_OFF] = old

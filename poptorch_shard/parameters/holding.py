@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..collectives.compat import is_in_graph
-from ..collectives.cuts import Shape, with_extent
+from ..collectives.cuts import Shape
 from ..collectives.errors import ReplicaLostError, ReplicaMismatchError, ShardError, ShardValueError
 from ..collectives.graphs import group_for_graph
 from ..collectives.group import ActiveGroup
@@ -56,9 +56,7 @@ class Holding:
     @property
     def local_shape(self) -> Shape:
         """The shard's shape, as it is stored."""
-        spec = self.spec
-        shape = with_extent(spec.shape, spec.split.dim, spec.split.sizes[self.position or 0])
-        return (spec.mesh.size(),) * spec.stacked + shape[:: -1 if spec.transposed else 1]
+        return self.spec.local_shape(self.position or 0)
 
     def check_position(self, position: int) -> None:
         """Raise unless this is the shard of the replica at `position`."""
@@ -93,8 +91,8 @@ class Holding:
         if local.is_meta or is_fake(local) or 0 in spec.shape:
             return local.new_empty(spec.shape)
         if self.is_whole:
-            return spec.gather(local)
-        return spec.split.gather(self._stored(local.detach()), spec.split.dim, self.meet(doing, local)).contiguous()
+            return spec.join(local)
+        return spec.split.gather(spec.stored(local.detach()), spec.split.dim, self.meet(doing, local)).contiguous()
 
     def cut(self, dense: Tensor) -> Tensor:
         """The shard's values in a tensor that broadcasts to the dense shape. It may be a view. Nothing is sent."""
@@ -103,9 +101,9 @@ class Holding:
         if self.position is None:
             return spec.shard(dense)
         if is_in_graph(dense) and not self.is_whole:  # simulated replicas share a graph, which must hold no position
-            return self._stored(split.slice(dense, split.dim, group_for_graph(resolve(spec.mesh))))
+            return spec.stored(split.slice(dense, split.dim, group_for_graph(resolve(spec.mesh))))
         pieces = [dense.narrow(split.dim, *span) for span in split.spans(self.position)]
-        return self._stored(pieces[0] if len(pieces) == 1 else torch.cat(pieces, split.dim))
+        return spec.stored(pieces[0] if len(pieces) == 1 else torch.cat(pieces, split.dim))
 
     def rows(self, local: Tensor, start: int, stop: int) -> tuple[Holding, Tensor]:
         """The holding of the dense tensor's rows from `start` to `stop`, and the view of `local` that has them."""
@@ -124,6 +122,3 @@ class Holding:
             first, count = (sum(sizes[self.position] for sizes in each) for each in (between(0, start), sections))
         part = ParameterSpec(spec.mesh, (stop - start, *spec.shape[1:]), spec.split.dim, sections, spec.transposed)
         return Holding(part, self.position, self.name), local.narrow(int(spec.transposed), first, count)
-
-    def _stored(self, shard: Tensor) -> Tensor:
-        return shard.T if self.spec.transposed else shard

@@ -85,7 +85,8 @@ def _targets(op: Any, args: Arguments, kwargs: Keywords) -> list[Any]:
     return [args[place] if place < len(args) else kwargs.get(name) for place, name in _written(op)]
 
 
-def _tensors_in(values: Any) -> list[Tensor]:
+def tensors_in(values: Any) -> list[Tensor]:
+    """Those in nested tuples, lists and dicts."""
     found: list[Tensor] = []
     map_nested(lambda x: found.append(x) if isinstance(x, Tensor) else None, values)
     return found
@@ -102,8 +103,8 @@ def _note_change(local: Tensor) -> None:
 
 def _on_dense(op: Any, args: Arguments, kwargs: Keywords, targets: Any = None, run: Any = None) -> Any:
     """Run `op` on dense copies. Views of one tensor share a copy, as they would share memory."""
-    splits = {id(x): x for x in _tensors_in((args, kwargs)) if isinstance(x, SplitTensor)}
-    changed = {id(x) for x in _tensors_in(_targets(op, args, kwargs) if targets is None else targets)}
+    splits = {id(x): x for x in tensors_in((args, kwargs)) if isinstance(x, SplitTensor)}
+    changed = {id(x) for x in tensors_in(_targets(op, args, kwargs) if targets is None else targets)}
     families: dict[int, list[SplitTensor]] = {}
     for x in splits.values():
         families.setdefault(id(x._local), []).append(x)
@@ -169,7 +170,7 @@ def _full_tensor(op: Any, args: Arguments, kwargs: Keywords) -> Any:
 
 
 def _refuse_reshaping(op: Any, args: Arguments, _: Keywords) -> NoReturn:
-    name = next(x for x in _tensors_in(args) if isinstance(x, SplitTensor))._holding.name
+    name = next(x for x in tensors_in(args) if isinstance(x, SplitTensor))._holding.name
     raise ShardTypeError(
         f"{compat.name_of(op)[1]} would change the shape or the memory of a tensor in place, which cannot be done with "
         f"{name}, a split weight. Do it before ps.parallelize, or to a copy from full_tensor()"
@@ -268,7 +269,7 @@ def _new(op: Any, args: Arguments, kwargs: Keywords) -> Any:
 def _draw(op: Any, args: Arguments, kwargs: Keywords) -> Any:
     """Each replica draws all numbers, so that the generator goes on as it would after the dense tensor."""
     x, *rest = args
-    if type(x) is not SplitTensor or x._has_window or _tensors_in((rest, kwargs)):
+    if type(x) is not SplitTensor or x._has_window or tensors_in((rest, kwargs)):
         return _on_dense(op, args, kwargs)
     drawn = x._holding.cut(op(x._local.new_empty(x.shape), *rest, **kwargs))
     if not _written(op):
@@ -350,7 +351,7 @@ def _reduce(op: Any, args: Arguments, kwargs: Keywords) -> Any:
     named, name, x = compat.named_arguments(op, args, kwargs), compat.name_of(op)[1], args[0]
     dims = named.get("dim")
     dims = range(x.ndim) if dims is None or (dims == [] and name not in ("any", "all")) else dims
-    if not _can_reduce(x) or isinstance(dims, int) or len(_tensors_in((args, kwargs))) > 1:
+    if not _can_reduce(x) or isinstance(dims, int) or len(tensors_in((args, kwargs))) > 1:
         return _on_dense(op, args, kwargs)
     if sorted(dim if dim >= 0 else dim + x.ndim for dim in dims) != list(range(x.ndim)):
         return _on_dense(op, args, kwargs)

@@ -317,6 +317,4 @@ class _FromLocal(torch.autograd.Function):
 compat.tell_parameters_apart()
 compat.allow_foreach(SplitTensor)
 compat.allow_loading(_load_parameter)
-ForkingPickler.register(
-    SplitTensor, SplitTensor.__reduce_as_it_is__
-)  # `async_save` may hand its copy to another process
+ForkingPickler.register(SplitTensor, SplitTensor.__reduce_as_it_is__)  # for `async_save`

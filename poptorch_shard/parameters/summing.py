@@ -116,11 +116,9 @@ def _follow_inputs(node: Any, group: ActiveGroup | None = None) -> None:
 def _split_inputs(node: Any, group: ActiveGroup) -> Iterator[_Edge]:
     if CAN_COMPILE and compat.is_compiled_node(node):  # it has been followed inside, and may have summed already
         return
-    is_groups = (
-        set(getattr(node, "group", group).ranks) == set(group.ranks) if hasattr(node, "replicated_inputs") else 0
-    )
+    is_crossing = hasattr(node, "replicated_inputs") and set(getattr(node, "group", group).ranks) == set(group.ranks)
     for index, (each, slot) in enumerate(node.next_functions):
-        if each is not None and not (is_groups and index in node.replicated_inputs):
+        if each is not None and not (is_crossing and index in node.replicated_inputs):
             yield _Edge(node, index, each, slot)
 
 

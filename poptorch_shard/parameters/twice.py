@@ -17,7 +17,7 @@ from ..collectives.errors import ShardValueError
 from . import compat
 from .holding import USE_SAVE, Holding
 from .labels import labelled, saving
-from .operations import is_elementwise
+from .operations import is_elementwise, tensors_in
 
 
 class SplitTwice(DTensor):
@@ -57,8 +57,7 @@ class SplitTwice(DTensor):
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        call, found = (args, kwargs or {}), []
-        map_nested(lambda x: found.append(x) if isinstance(x, Tensor) else None, call)
+        found = tensors_in(call := (args, kwargs or {}))
         first, name = next(x for x in found if isinstance(x, SplitTwice)), compat.name_of(func)[1]
         if name == "_has_compatible_shallow_copy_type":
             return True

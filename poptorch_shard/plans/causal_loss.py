@@ -72,9 +72,7 @@ class CausalLoss:
             loss = linear_cross_entropy(hidden, weight, target, head.mesh, **options).float()
         elif self._last is not None and self._last[0] is logits and self._last[1] == stamp_of(logits):
             local = self._last[2]
-            if (
-                own_class(self.head) is not ColumnParallelLinear
-            ):  # `fully_shard` needs the gradient to come by the output
+            if own_class(self.head) is not ColumnParallelLinear:  # `fully_shard` needs the output's gradient
                 local = self.head.shares.slice(logits, -1, resolve(self.head.mesh))
             local = local.flatten(0, -2).float()
             loss = cross_entropy(local, target, self.head.mesh, vocab_size=vocab_size, **options)

@@ -51,12 +51,8 @@ class UnmadeLogits(Tensor):
 def skippable_head(model: Any) -> ColumnParallelLinear | None:
     """The output layer, if only transformers' own code and ours sees its result on the way to the step."""
     head = getattr(vars(model).get("_loss_function"), "head", None)  # which a `CausalLoss` has
-    if (
-        head is None
-        or own_class(head) is not ColumnParallelLinear
-        or not head.gather_output
-        or head.sequence_dim is not None
-    ):
+    is_plain = head is not None and own_class(head) is ColumnParallelLinear
+    if head is None or not is_plain or not head.gather_output or head.sequence_dim is not None:
         return None
     return head if "forward" not in vars(head) and hides_logits(model) else None
 

@@ -11,7 +11,7 @@ from typing import Callable, Iterable, Iterator, Sequence
 import torch
 from torch import Tensor, nn
 
-from ..collectives.cuts import WIDER, Cut, itemsize
+from ..collectives.cuts import WIDER, Cut
 from ..collectives.errors import ReplicaMismatchError, name_replicas
 from ..collectives.functions import apply
 from ..collectives.group import ActiveGroup
@@ -19,8 +19,7 @@ from ..collectives.membership import resolve
 from ..collectives.pairs import ALL_REDUCE, Collective
 from ..layout.mesh import Mesh
 from ..parameters import fsdp
-from ..parameters.agreement import BUCKET_BYTES, local_gradient
-from ..parameters.record import record_of
+from ..parameters.agreement import buckets, local_gradient
 from ..parameters.split import with_shard
 
 
@@ -69,7 +68,7 @@ class Average:
         tables = (module for module in self._model.modules() if isinstance(module, (nn.Embedding, nn.EmbeddingBag)))
         sparse = {table.weight for table in tables if table.sparse}
         parameters = [p for p in reversed(self._named.values()) if p not in sparse]
-        waiting, ready = deque(self._buckets(parameters)), set()
+        waiting, ready = deque(_buckets(parameters)), set()
 
         def arrived(parameter: Tensor) -> None:
             ready.add(parameter)
@@ -109,7 +108,7 @@ class Average:
                 parameter.grad = _sum_sparse(parameter, own, group)
             elif parameter.grad is not None:
                 parameter.grad = parameter.grad.to_dense()
-        for bucket in self._buckets([parameters[index] for index in sorted(dense)]):
+        for bucket in _buckets([parameters[index] for index in sorted(dense)]):
             self._start(bucket, share)
         self._wait()
         for index in set.intersection(*(set(untaken) for _, untaken, _, _ in told)):
@@ -117,23 +116,6 @@ class Average:
         for sums in (self._sums, early):
             for parameter, total in sums.items():
                 parameter.grad = total if parameter.grad is None else total.add_(parameter.grad)
-
-    def _buckets(self, parameters: Sequence[Tensor]) -> Iterator[list[Tensor]]:
-        """By the size of an even share, so that they end at the same parameters all along a tensor axis."""
-        specs = record_of(self._model).specs if parameters else {}
-        filling: dict[object, tuple[list[Tensor], int]] = {}
-        for parameter in parameters:
-            spec, kind = specs.get(parameter), (parameter.dtype, parameter.device)
-            size = (math.prod(spec.shape) // spec.mesh.size() if spec else parameter.numel()) * itemsize(
-                parameter.dtype
-            )
-            bucket, filled = filling.get(kind, ([], 0))
-            if bucket and filled + size > BUCKET_BYTES:
-                yield bucket
-                bucket, filled = [], 0
-            bucket.append(parameter)
-            filling[kind] = bucket, filled + size
-        yield from (bucket for bucket, _ in filling.values())
 
     @torch.no_grad()
     def _start(self, bucket: list[Tensor], share: float) -> None:
@@ -192,3 +174,10 @@ def _sum_sparse(parameter: Tensor, grad: Tensor | None, group: ActiveGroup) -> T
     values = parameter.new_empty(0, *parameter.shape[dims:]) if own is None else own.values()
     indices, values = (apply(Collective("unshard", join=Cut(0, counts)), x, group) for x in (indices, values))
     return torch.sparse_coo_tensor(indices.T, values, parameter.shape, check_invariants=False).coalesce()
+
+
+def _buckets(parameters: Sequence[Tensor]) -> Iterator[list[Tensor]]:
+    """By the size of an even share, so that they end at the same parameters all along a tensor axis."""
+    specs = [holding.spec if holding else None for holding in map(fsdp.holding_of, parameters)]
+    counts = [math.prod(spec.shape) // spec.mesh.size() if spec else p.numel() for p, spec in zip(parameters, specs)]
+    return buckets(zip(parameters, parameters, counts))

@@ -17,6 +17,7 @@ from ..collectives.pairs import ALL_REDUCE, MAXIMUM
 from ..collectives.runtime import current
 from ..layout.mesh import Axis, Mesh, as_mesh, axis_index
 from ..parameters import fsdp
+from ..parameters.agreement import local_gradient
 from ..parameters.record import device_of, record_of
 from .averaging import average as average
 from .weighting import check_weight
@@ -144,10 +145,10 @@ def clip_grad_norm_(model: nn.Module, max_norm: float) -> Tensor:
     specs, device = record_of(model).specs, device_of(model)
     wide = torch.float64 if {p.dtype for p in model.parameters()} & {torch.float64, torch.complex128} else torch.float32
     splits = {p: (*([specs[p].mesh] if p in specs else ()), *fsdp.splitting_groups(p)) for p in model.parameters()}
-    grads = {parameter: fsdp.local_part(parameter.grad) for parameter in splits if parameter.grad is not None}
+    grads = {parameter: local_gradient(parameter) for parameter in splits if parameter.grad is not None}
     by_split: dict[Any, list[Tensor]] = {groups: [] for groups in [(), *splits.values()]}
     for parameter, grad in grads.items():
-        by_split[splits[parameter]].append(grad.coalesce().values() if grad.is_sparse else grad)
+        by_split[splits[parameter]].append(grad)
     squares = {groups: _sum_of_squares(each, wide, device) for groups, each in by_split.items()}
     for groups in squares:
         for group in groups:

@@ -30,9 +30,9 @@ class Guard:
         self, model: nn.Module, data: Mesh | None, local: bool, optimizer: Any = None, context: Mesh | None = None
     ) -> None:
         self._model, self._copies, self._optimizer, self._calls = model, (data, context), optimizer, 0
-        advice = [(line, SAME_SAMPLES * takes_replicated_input(model)) for line in record_of(model).axes]
-        advice += [(data, _ONE_BATCH * (not local)), (context, _WHOLE_SEQUENCES)]  # type: ignore[list-item]
-        # With no advice where the batches may differ.
+        same = SAME_SAMPLES if takes_replicated_input(model) else None  # no advice where the batches may differ
+        advice: list[tuple[Mesh | None, str | None]] = [(line, same) for line in record_of(model).axes]
+        advice += [(data, None if local else _ONE_BATCH), (context, _WHOLE_SEQUENCES)]
         self._lines = [(line, words) for line, words in advice if line is not None and line.size() > 1]
 
     def __call__(self, batch: Batch) -> None:

@@ -23,7 +23,7 @@ from ..layout.mesh import Mesh
 from ..layout.placements import even_sizes
 from ..nn.streams import leave, private_random
 from ..parameters import fsdp
-from ..parameters.agreement import Shared, compared_already
+from ..parameters.agreement import Shared, without_comparison
 from ..parameters.patches import add_to_note, note_of
 from ..parameters.record import device_of
 from ..plans import pretrained
@@ -122,7 +122,7 @@ class Training(_Step):
             Shared.of(model).compare_gradients()  # the other axes have just been summed
             if self._update.max_grad_norm is not None:
                 self.grad_norm = clip_grad_norm_(model, self._update.max_grad_norm)
-            with compared_already():
+            with without_comparison():
                 self._update.optimizer.step()
         return loss if total else loss + math.nan  # a mean over nothing
 

@@ -97,7 +97,9 @@ def test_parts_wrappers_copies_and_layers_built_by_hand():
 
     def save(group):
         stripped = {key[2:]: value for key, value in nn.Sequential(split_pair()).state_dict().items()}
-        states = [reloaded(model.state_dict(keep_vars=keep), not keep) for keep in (False, True) for model in makers(group)]
+        states = [
+            reloaded(model.state_dict(keep_vars=keep), not keep) for keep in (False, True) for model in makers(group)
+        ]
         return [*states, reloaded(stripped)]
 
     def load(group):

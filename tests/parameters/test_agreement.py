@@ -183,3 +183,36 @@ def test_the_first_calls_compare_the_inputs(change):
                 model(own, mask, cache=x)
 
     run(body, 2)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("fault", ["doubled", "negated", "reordered", "constant", "one row doubled", "one element"])
+def test_a_large_gradient_that_differs(fault, dtype):
+    def train(group):
+        model = build(ps.Mesh([0, 1]))
+        model.register_parameter("large", nn.Parameter(torch.zeros(512, 512, dtype=dtype)))
+        grad, row = torch.randn(512, 512).to(dtype), (torch.arange(512) == 7)[:, None]
+        pairs = {
+            "doubled": (grad, grad * 2),
+            "negated": (grad, -grad),
+            "reordered": (grad, grad.flip(0)),
+            "constant": (torch.ones_like(grad), torch.ones_like(grad) * 2),
+            "one row doubled": (grad * row, grad * row * 2),
+            "one element": (grad, grad + 100 * (row & row.T)),
+        }
+        model.large.grad = pairs[fault][group.rank]
+        with pytest.raises(ps.ReplicaMismatchError, match="the gradient of large differs"):
+            torch.optim.SGD(model.parameters(), lr=0.1).step()
+
+    ps.run_replicas(train, 2)
+
+
+def test_clipping_counts_all_of_a_whole_gradient_that_came_from_a_split_weight():
+    def norm(group):
+        model = build(group and ps.Mesh([0, 1, 2]))
+        model.register_parameter("anchor", nn.Parameter(torch.ones(7, 4)))
+        (model[2].weight - model.anchor).square().sum().backward()
+        return ps.clip_grad_norm_(model, 1.0), model.anchor.grad.clone()
+
+    for found in ps.run_replicas(norm, 3):
+        assert_close(found, norm(None))

@@ -10,7 +10,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import poptorch_shard as ps
-from poptorch_shard.training import averaging
+from poptorch_shard.parameters import agreement
 
 
 class Model(nn.Module):
@@ -52,12 +52,12 @@ def test_gradients_match_dense(backend, how, rows):
         assert model.last.weight.grad.stride() == model.last.weight.stride()
 
     def with_small_buckets(group):
-        averaging.BUCKET_BYTES = 100
+        agreement.BUCKET_BYTES = 100
         try:
             body(group)
         finally:
             ps.collectives.all_reduce_cross_replica_sum(torch.ones(()), group)
-            averaging.BUCKET_BYTES = 16 << 20
+            agreement.BUCKET_BYTES = 16 << 20
 
     run(with_small_buckets, 3, backend=backend)
     run(body, 3, backend=backend)
@@ -65,7 +65,7 @@ def test_gradients_match_dense(backend, how, rows):
 
 @pytest.mark.skipif(torch.__version__ < "2.1", reason="it has no hook after a gradient is accumulated")
 def test_the_last_layers_are_summed_before_the_first_has_its_gradient(monkeypatch):
-    monkeypatch.setattr(averaging, "BUCKET_BYTES", 80)
+    monkeypatch.setattr(agreement, "BUCKET_BYTES", 80)
 
     def body(group):
         model, seen = nn.Sequential(*(nn.Linear(4, 4) for _ in range(3))), []

@@ -11,7 +11,8 @@ from toy_model import VOCABULARY, batch, build, plan, train_dense
 
 import poptorch_shard as ps
 from poptorch_shard.collectives import record
-from poptorch_shard.training import averaging, gradients
+from poptorch_shard.parameters import agreement
+from poptorch_shard.training import gradients
 
 NAMES = ("data", "tensor")
 
@@ -52,7 +53,7 @@ def test_steps_and_inference_match_dense(backend, shape, accumulation):
 
 
 def test_a_hand_written_loop_matches_dense(monkeypatch):
-    monkeypatch.setattr(averaging, "BUCKET_BYTES", 600)
+    monkeypatch.setattr(agreement, "BUCKET_BYTES", 600)
     dense = build()
     train_dense(dense, adam(dense), range(2), 0.5)
 
