@@ -11,10 +11,11 @@ import torch.distributed as dist
 from torch import nn
 
 from ..collectives.errors import ReplicaLostError, ReplicaMismatchError, ShardError
-from ..collectives.membership import world
+from ..collectives.membership import resolve, world
 from ..collectives.runtime import thread
 from ..layout.mesh import Mesh, as_line, exchange_over, is_running, whole_mesh
 from ..parameters import fsdp
+from ..parameters.holding import meet
 from ..parameters.record import record_of
 from .atomic import wait_for
 
@@ -102,6 +103,8 @@ class Crew:
         self._outcome = " (the model is now partly loaded)"
 
     def __enter__(self) -> Crew:
+        for line in [self.mesh[axis] for axis in range(self.mesh.ndim)] if self.mesh else ():
+            meet(resolve(line), "ps.save, ps.load or the like (which all replicas of the model must call)")
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:

@@ -104,7 +104,10 @@ def as_extra(value: Any, path: str = "extra") -> Any:
         return [as_extra(item, f"{path}[{index}]") for index, item in enumerate(value)]
     if isinstance(value, (*_PLAIN, numpy.generic)) or (isinstance(value, Tensor) and not value.ndim):
         return value
-    raise ShardTypeError(f"extra must hold JSON values, but {path} is a {type(value).__name__}; try its tolist()")
+    raise ShardTypeError(
+        f"extra must hold JSON values, but {path} is a {type(value).__name__}; try its tolist(), or save weights as a "
+        "model of their own"
+    )
 
 
 def is_json(value: Any) -> bool:

@@ -48,8 +48,9 @@ _DATA_CAUSES = (
     'apart, give their mesh axis another name than "data"'
 )
 _WEIGHT_CAUSES = (
-    "Initialise or load it before ps.parallelize, or after the same torch.manual_seed on all replicas, and give all "
-    "the same optimizer settings. If it is a shard of your own, say so with ps.nn.shard_parameter"
+    "Give all replicas the same learning rate and other optimizer settings. Initialise or load it before "
+    "ps.parallelize, or after the same torch.manual_seed on all. If it is a shard of your own, say so with "
+    "ps.nn.shard_parameter"
 )
 _FROZEN = "Freeze the same parameters on all replicas, and give their optimizers the same ones"
 

@@ -47,7 +47,8 @@ def takes_own_shards(forward: F) -> F:
 
 
 def _parts_of(kind: type) -> _Parts:
-    return vars(kind).get(_PARTS) or _Parts((), kind, ())
+    parts: _Parts | None = getattr(kind, _PARTS, None)  # which a further subclass, such as FSDP's, only inherits
+    return parts if parts is not None and parts.own in kind.__bases__ else _Parts((), kind, ())
 
 
 @functools.lru_cache(maxsize=None)

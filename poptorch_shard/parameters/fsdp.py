@@ -111,6 +111,11 @@ def local_box(x: Tensor) -> Box:
     return tuple(box)
 
 
+def part_of(x: Tensor) -> str:
+    """Which part of the tensor axis' shard this replica holds, in words. Users' files hold these, so they stay."""
+    return ", ".join(f"part {ranks.index(current().rank)} of {len(ranks)} along dim {dim}" for dim, ranks in splits(x))
+
+
 def mesh_of(model: nn.Module) -> Mesh | None:
     """The mesh that `fully_shard` was given, if any."""
     held: Any = next(filter(is_fully_sharded, model.parameters()), None)

@@ -46,6 +46,7 @@ def fully_shard(module: M, mesh: Mesh, *, axis: Axis = "data", **options: Any) -
         options.setdefault("reshard_after_forward", True)
     for holder, name, split in places:
         extend(holder, _SplitAgain)
+        split._holding.data_line = line
         add_to_note(holder, holdings={**note_of(holder).holdings, name: split._holding})
         own_tensors(holder)[0][name] = _plain(split)
     try:

@@ -14,7 +14,7 @@ from ..collectives.errors import ReplicaLostError, ReplicaMismatchError, ShardEr
 from ..collectives.graphs import group_for_graph
 from ..collectives.group import ActiveGroup
 from ..collectives.membership import resolve
-from ..layout.mesh import is_running
+from ..layout.mesh import Mesh, is_running
 from ..layout.parameter_spec import ParameterSpec
 from .compat import is_fake
 
@@ -27,7 +27,10 @@ class Holding:
     Attributes:
         position: of the replica whose shard this is. None on an IPU mesh, where the host holds all, stacked.
         name: the parameter's, for messages.
+        data_line: the replicas over which `ps.fully_shard` has split the shard again, if any.
     """
+
+    data_line: Mesh | None = None
 
     def __init__(self, spec: ParameterSpec, position: int | None, name: str) -> None:
         self.spec, self.position, self.name = spec, position, name
@@ -66,10 +69,10 @@ class Holding:
                 f"{position}. Each replica needs its own copy of a sharded model; to pass one on, {USE_SAVE}"
             )
 
-    def meet(self, doing: str, local: Tensor, way_out: str = "do it on all, or use ps.to_local") -> ActiveGroup:
+    def meet(self, doing: str, local: Tensor, way_out: str = "do it on all") -> ActiveGroup:
         """The group, once all its members are here to do the same thing."""
         mesh = self.spec.mesh
-        what = f"{doing} needs all replicas that hold a shard of {self.name}; {way_out}"
+        what = f"{doing} (which needs all replicas that hold a shard of {self.name}; {way_out})"
         if not is_running(mesh):
             raise ShardValueError(
                 f"{doing} needs all shards of {self.name}, but its replicas are not running. Have them return "
@@ -79,10 +82,7 @@ class Holding:
         if is_in_graph(local):
             return group_for_graph(group)
         self.check_position(group.rank)
-        try:
-            group.meet(what)
-        except (ReplicaMismatchError, ReplicaLostError) as error:
-            raise type(error)(f"only some replicas do this: {what}. They found: {error}") from None
+        meet(group, what)
         return group
 
     def gather(self, local: Tensor, doing: str) -> Tensor:
@@ -122,3 +122,12 @@ class Holding:
             first, count = (sum(sizes[self.position] for sizes in each) for each in (between(0, start), sections))
         part = ParameterSpec(spec.mesh, (stop - start, *spec.shape[1:]), spec.split.dim, sections, spec.transposed)
         return Holding(part, self.position, self.name), local.narrow(int(spec.transposed), first, count)
+
+
+def meet(group: ActiveGroup, what: str) -> None:
+    """Raise unless all members are about to do `what`."""
+    try:
+        group.meet(what)
+    except (ReplicaMismatchError, ReplicaLostError) as error:
+        found = str(error).replace(what, "it")
+        raise type(error)(f"only some replicas reached {what}: {found}") from None

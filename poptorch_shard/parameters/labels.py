@@ -20,6 +20,7 @@ from ..layout.sections import Sections
 from .holding import Holding
 
 ATTRIBUTE = "poptorch_shard"
+WAYS_TO_SAVE = "each must write a file of its own, or all call ps.save(model, path) for one file"
 
 
 class Label(NamedTuple):
@@ -31,6 +32,7 @@ class Label(NamedTuple):
     transposed: bool
     position: int | None  # None for all members' shards, stacked
     elementwise: bool = True  # false for what only belongs to that shard: FSDP's part of it, or a statistic
+    part: str | None = None  # which part FSDP has given to this replica, if that is known
 
     @classmethod
     def of(cls, holding: Holding) -> Label:
@@ -46,7 +48,7 @@ class Label(NamedTuple):
 
     def text(self) -> str:
         """The label as JSON."""
-        return json.dumps(self._asdict())
+        return json.dumps({name: value for name, value in self._asdict().items() if name != "part" or value})
 
     @property
     def split(self) -> Sections:
@@ -102,16 +104,17 @@ def label_of(value: Tensor) -> Label | None:
     return label if label is not None and (not label.elementwise or label.local_shape == value.shape) else None
 
 
-def labelled(local: Tensor, holding: Holding, elementwise: bool = True) -> Tensor:
-    """An alias of the shard with its label."""
-    setattr(alias := local.detach(), ATTRIBUTE, Label.of(holding)._replace(elementwise=elementwise).text())
+def labelled(local: Tensor, holding: Holding, part: str | None = None) -> Tensor:
+    """An alias of the shard, or of FSDP's `part` of it, with its label."""
+    label = Label.of(holding)._replace(elementwise=part is None, part=part)
+    setattr(alias := local.detach(), ATTRIBUTE, label.text())
     return alias
 
 
 def saving(holding: Holding, local: Tensor) -> None:
     """Raise unless the other replicas write their shards too. Else the weights would be lost when the job ends."""
     if not holding.is_whole and is_replicas_thread() and is_running(holding.spec.mesh):
-        holding.meet("torch.save", local, "to write one file, call ps.save(model, path) on all")
+        holding.meet("torch.save", local, WAYS_TO_SAVE)
 
 
 def to_text(holding: Holding) -> str:
@@ -122,5 +125,5 @@ def to_text(holding: Holding) -> str:
 def from_text(text: str) -> Holding:
     """The inverse of `to_text`."""
     text, line, name = json.loads(text)
-    shape, dim, sections, transposed, position, _ = Label.parse(text)
+    shape, dim, sections, transposed, position, *_ = Label.parse(text)
     return Holding(ParameterSpec(line_from_plain(line), shape, dim, sections, transposed), position, name)

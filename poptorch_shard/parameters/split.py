@@ -252,7 +252,8 @@ def to_local(tensor: Tensor) -> Tensor:
     A transformers `Conv1D`'s shard is stored as an `nn.Linear`'s is, and so transposed.
     """
     if not isinstance(tensor, SplitTensor):
-        return tensor
+        is_split_twice = isinstance(getattr(tensor, "_holding", None), Holding)
+        return cast(Any, tensor).to_local() if is_split_twice else tensor
     if tensor._has_window:
         raise ShardValueError(
             f"this is a view of {tensor._holding.name}, and has no shard of its own; call ps.to_local on the weight, "

@@ -109,6 +109,11 @@ def _check(entry: _Entry) -> None:
             f"whose. If each replica has the dict that it made itself, use ps.load_local_state_dict. Otherwise the "
             f"other shards are missing from it, since the dense shape is {own.shape}; {USE_SAVE}"
         )
+    if label and label.part and fsdp.is_fully_sharded(entry.parameter) and label.part != fsdp.part_of(entry.parameter):
+        raise ShardValueError(
+            f"{entry.name} in this state dict is fully_shard's {label.part}, but this replica needs "
+            f"{fsdp.part_of(entry.parameter)}. Each replica must load the dict that it saved; or {USE_SAVE}"
+        )
     if label is None or label.same_shard(own) or (label.is_whole and label.shape == own.shape):
         return
     theirs = fsdp.holding_of(value)

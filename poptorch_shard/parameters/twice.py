@@ -9,14 +9,17 @@ from __future__ import annotations
 import copy
 from typing import Any, NoReturn
 
+import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from ..collectives.compat import map_nested
 from ..collectives.errors import ShardValueError
-from . import compat
-from .holding import USE_SAVE, Holding
-from .labels import labelled, saving
+from ..collectives.membership import resolve
+from ..collectives.runtime import is_replicas_thread
+from . import compat, fsdp
+from .holding import USE_SAVE, Holding, meet
+from .labels import WAYS_TO_SAVE, labelled, saving
 from .operations import is_elementwise, tensors_in
 
 
@@ -44,8 +47,8 @@ class SplitTwice(DTensor):
         return compat.dtensor(*compat.parts_of(self))
 
     def full_tensor(self, **_: object) -> Tensor:
-        """The dense tensor. All replicas must call this."""
-        return self._holding.gather(self.shard().full_tensor(), "full_tensor")
+        """The dense tensor. All replicas must call this. Gradients flow back through it."""
+        return _FullTensor.apply(self)  # type: ignore[no-any-return, no-untyped-call]
 
     @property
     def grad(self) -> Any:
@@ -95,10 +98,24 @@ class SplitTwice(DTensor):
     def __reduce_ex__(self, protocol: Any) -> Any:
         block, spec = compat.parts_of(self)
         saving(self._holding, block)
-        return compat.dtensor(labelled(block, self._holding, elementwise=False), spec).__reduce_ex__(protocol)
+        if (line := self._holding.data_line) is not None and is_replicas_thread():
+            who = f"all replicas that hold a part of {self._holding.name}"
+            meet(resolve(line), f"torch.save (which needs {who}; {WAYS_TO_SAVE})")
+        return compat.dtensor(labelled(block, self._holding, fsdp.part_of(self)), spec).__reduce_ex__(protocol)
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"SplitTwice({self._holding.name}, shape={tuple(self.shape)}, {self._holding.spec}, {self.shard()!r})"
+
+
+class _FullTensor(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: SplitTwice) -> Tensor:
+        ctx.like = x
+        return x._holding.gather(x.shard().full_tensor(), "full_tensor")
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        return fsdp.split_again(ctx.like._holding.cut(grad), ctx.like, ctx.like._holding.name)
 
 
 def _is_plain(x: Tensor) -> bool:

@@ -1,4 +1,7 @@
-"""Compares the inputs of a sharded model's first calls. Its layers would mix different ones with no error."""
+"""Compares the inputs of a sharded model's first calls in each mode, and of every hundredth.
+
+Its layers would mix different ones with no error, and the replicas' gradients may even agree.
+"""
 
 from __future__ import annotations
 
@@ -54,21 +57,22 @@ def describe_input(x: Tensor) -> str:
 
 class _FirstCalls:
     def __init__(self, line: Mesh, compares: bool) -> None:
-        self._line, self._compares, self._calls = line, compares, 0
+        self._line, self._compares = line, compares
+        self._calls: dict[object, int] = {}
 
     @compilable
     def __call__(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        mode = model.training, torch.is_grad_enabled()
         if is_compiling():  # a graph that read the count would be compiled again for each call
             for index, x in enumerate(_inputs(args, kwargs).values() if self._compares else ()):
-                resolve(self._line).on_host(_compare_in_graph, x, index)
-        elif self._calls < agreement.FIRST_CALLS and is_running(self._line):
+                resolve(self._line).on_host(_compare_in_graph, x, index, *map(int, mode))
+        elif _is_due(self._calls, mode) and is_running(self._line):
             if model not in known_models:  # it is a copy
                 known_models.add(model)
             for holding in filter(None, map(holding_of, model.parameters())):
                 holding.check_position(holding.spec.mesh.rank)
             if self._compares:
                 _compare(resolve(self._line), _inputs(args, kwargs))
-            self._calls += 1
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _FirstCalls, (self._line, self._compares)
@@ -83,11 +87,15 @@ def _inputs(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Tensor]:
     return {name: x for index, (name, x) in enumerate(tensors) if not index or not x.is_floating_point()}
 
 
-def _compare_in_graph(group: ActiveGroup, x: Tensor, index: int) -> None:
-    calls, key = current().state.setdefault(_COMPILED_CALLS, {}), (group.ranks, index)
-    if calls.get(key, 0) < agreement.FIRST_CALLS:
+def _is_due(calls: dict[object, int], kind: object) -> bool:
+    """Count one more call of this kind."""
+    count = calls[kind] = calls.get(kind, 0) + 1
+    return count <= agreement.FIRST_CALLS or not count % agreement.THEN_EVERY
+
+
+def _compare_in_graph(group: ActiveGroup, x: Tensor, index: int, *mode: int) -> None:
+    if _is_due(current().state.setdefault(_COMPILED_CALLS, {}), (group.ranks, index, *mode)):
         _compare(group, {f"tensor argument {index}": x})
-        calls[key] = calls.get(key, 0) + 1
 
 
 def _compare(group: ActiveGroup, inputs: dict[str, Tensor]) -> None:

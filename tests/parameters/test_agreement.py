@@ -216,3 +216,17 @@ def test_clipping_counts_all_of_a_whole_gradient_that_came_from_a_split_weight()
 
     for found in ps.run_replicas(norm, 3):
         assert_close(found, norm(None))
+
+
+def test_inputs_are_compared_in_each_mode_and_again_later(monkeypatch):
+    monkeypatch.setattr(agreement, "THEN_EVERY", 6)
+
+    def body(group):
+        model = build(ps.Mesh([0, 1]))
+        for _ in range(5):
+            model.eval()(IDS)
+        for training in (True, False):
+            with pytest.raises(ps.ReplicaMismatchError, match="passed different batches"):
+                model.train(training)(IDS.roll(group.rank))
+
+    run(body, 2)

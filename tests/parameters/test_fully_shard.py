@@ -161,3 +161,33 @@ def test_each_replica_resumes_from_its_own_dicts(options):
     for index in range(2):
         step(dense, optimizer, index)
     assert_close(run(body, 4, backend="gloo"), [dense.state_dict()] * 4)
+
+
+@pytest.mark.slow
+def test_a_penalty_through_full_tensor_and_the_files_of_other_data_replicas():
+    def gradient(model, dense):
+        weight = model.mlp[0].weight
+        (model(*batch(0, 4))[1] + dense(weight).square().sum()).backward()
+        return dense(weight.grad).detach()
+
+    def body(group):
+        mesh = ps.Mesh.from_shape((2, 2), NAMES)
+        model, file = fully_sharded(mesh), io.BytesIO()
+        assert_close(gradient(model, lambda x: x.full_tensor()), gradient(build(), lambda x: x))
+        weight = model.mlp[0].weight
+        assert type(ps.to_local(weight)) is torch.Tensor and ps.to_local(weight).numel() < weight.numel() / 2
+        torch.save(model.state_dict(), file)
+        files = [None] * 4
+        torch.distributed.all_gather_object(files, file.getvalue())
+        with pytest.raises(ps.ShardError, match="is fully_shard's part . of 2 along dim 0, but this replica needs"):
+            model.load_state_dict(torch.load(io.BytesIO(files[group.rank ^ 2]), weights_only=False))
+
+    def save_on_one_data_replica(_):
+        mesh = ps.Mesh.from_shape((2, 2), NAMES)
+        state = fully_sharded(mesh).state_dict()
+        if mesh["data"].rank == 0:
+            torch.save(state, io.BytesIO())
+
+    run(body, 4, backend="gloo")
+    with pytest.raises(ps.ShardError, match="torch.save.*needs all replicas that hold a part of"):
+        ps.run_replicas(save_on_one_data_replica, 4, backend="shm", timeout=30)

@@ -13,9 +13,13 @@ import poptorch_shard as ps
 
 BACKENDS = ["simulator", SLOW_SHM, SLOW_GLOO]  # a failure costs a pool its processes
 ALONE = {
-    "reading": (lambda model: model.down.weight.norm(), "a norm needs all replicas that hold a shard of down.weight"),
+    "reading": (
+        lambda model: model.down.weight.norm(),
+        "a norm .which needs all replicas that hold a shard of down.weight",
+    ),
     "printing": (lambda model: model.fused.bias.tolist(), "needs all replicas that hold a shard of fused.bias"),
     "saving": (lambda model: torch.save(model.state_dict(), io.BytesIO()), r"shard of embed.weight.*ps\.save"),
+    "one file": (lambda model: ps.save(model, "unwritten"), r"ps\.save, .*all replicas of the model must call"),
     "stepping": (lambda model: torch.optim.SGD(model.parameters(), 0.1).step(), "an optimizer's step, which all"),
 }
 
@@ -39,7 +43,7 @@ def test_the_error_names_what_one_replica_did(deed, others, backend):
 def test_replicas_that_read_different_weights_all_raise_and_go_on(backend):
     def body(group):
         model = sharded()
-        with pytest.raises(ps.ReplicaMismatchError, match="(?s)down.weight.*fused.weight"):
+        with pytest.raises(ps.ReplicaMismatchError, match="(?s)(?=.*down.weight).*fused.weight"):
             (model.fused if group.rank else model.down).weight.sum()
         return model.down.weight.sum().detach()
 
@@ -109,4 +113,4 @@ if torch.distributed.get_rank() == 0:
 def test_a_script_that_saves_on_its_first_rank_fails(backend, tmp_path):
     (tmp_path / "script.py").write_text(SCRIPT)
     done = torchrun(2, tmp_path / "script.py", tmp_path / "model.pt", env={"POPTORCH_SHARD_BACKEND": backend})
-    assert done.returncode and "call ps.save(model, path) on all" in done.stderr
+    assert done.returncode and "all call ps.save(model, path)" in done.stderr

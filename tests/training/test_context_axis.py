@@ -276,7 +276,7 @@ def test_a_replica_keeps_its_share_of_the_activations(shape):
     def saved_bytes(group, shape):
         model, sizes = model_of(num_hidden_layers=4, num_attention_heads=8, num_key_value_heads=8, vocab_size=500), {}
         step, ids = step_of(model, shape), torch.arange(256).unsqueeze(0)
-        weights = {p.untyped_storage().data_ptr() for p in model.parameters()}
+        weights = {ps.to_local(p).untyped_storage().data_ptr() for p in model.parameters()}
 
         def note(x):
             sizes[x.untyped_storage().data_ptr()] = x.untyped_storage().nbytes()

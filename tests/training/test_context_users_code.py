@@ -287,7 +287,7 @@ def test_fully_shard_over_both_axes_is_offered_either():
 
         mesh = ps.Mesh.from_shape((2, 2), ("data", "context"))
         model = fully_shard(model_of(), mesh=mesh.to_device_mesh())
-        with pytest.raises(ps.ShardError, match=r'\["data"\] or mesh.to_device_mesh\(\)\["context"\]'):
+        with pytest.raises(ps.ShardError, match='axis="data" or axis="context"'):
             ps.inference_model(model, mesh, context_axis="context")
 
     run(replica, 4, backend="gloo")
