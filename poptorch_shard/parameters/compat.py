@@ -1,4 +1,4 @@
-"""The private names of torch that split parameters need. Checked on torch 2.0, 2.13 and 2.14."""
+"""The private names of torch that split parameters need. Checked on torch 2.0 and 2.13."""
 
 from __future__ import annotations
 
