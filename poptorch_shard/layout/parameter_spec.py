@@ -48,11 +48,11 @@ class ParameterSpec(ShardSpec):
     def shard(self, dense: Tensor) -> Tensor:
         """A copy of this replica's share of `dense`."""
         if dense.is_meta:  # with no replicas running, the first one's
-            shape = self.local_shape(self.mesh.rank if is_running(self.mesh) else 0)
+            shape = self.stored_shape(self.mesh.rank if is_running(self.mesh) else 0)
             return torch.empty(shape, dtype=dense.dtype, device="meta")
         return self.read(lambda box: dense.detach()[slices(box)])
 
-    def local_shape(self, position: int) -> Shape:
+    def stored_shape(self, position: int) -> Shape:
         """That of a member's parameter, as it is stored."""
         shape = with_extent(self.shape, self.split.dim, self.split.sizes[position])
         return (self.mesh.size(),) * self.stacked + shape[:: -1 if self.transposed else 1]

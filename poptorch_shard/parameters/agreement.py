@@ -220,7 +220,8 @@ def _take_first_if_close(group: ActiveGroup, tensors: dict[int, Tensor], unsure:
         for x, first, is_fault in zip(own, firsts, are_faults):
             x.copy_(torch.where(is_fault, x, first))
         verdicts.update(zip(bucket, are_faults.to(device)))
-    return sorted(index for index, is_fault in zip(verdicts, torch.stack([*verdicts.values()]).tolist()) if is_fault)
+    faults = torch.stack([*verdicts.values()])
+    return [] if (~faults).all() else sorted(index for index, is_fault in zip(verdicts, faults.tolist()) if is_fault)
 
 
 def _norm(x: Tensor) -> Tensor:

@@ -59,7 +59,7 @@ class Holding:
     @property
     def local_shape(self) -> Shape:
         """The shard's shape, as it is stored."""
-        return self.spec.local_shape(self.position or 0)
+        return self.spec.stored_shape(self.position or 0)
 
     def check_position(self, position: int) -> None:
         """Raise unless this is the shard of the replica at `position`."""
