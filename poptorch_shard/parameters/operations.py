@@ -177,6 +177,17 @@ def _refuse_reshaping(op: Any, args: Arguments, _: Keywords) -> NoReturn:
     )
 
 
+def _resize_or_set(op: Any, args: Arguments, kwargs: Keywords) -> Any:
+    """Allowed where no split tensor changes its layout."""
+    x, source = args[0], args[1] if len(args) == 2 else None
+    if type(x) is not SplitTensor and compat.name_of(op)[1] == "resize_as_":
+        return x.resize_(args[1].shape)
+    if type(x) is not SplitTensor or not (is_split_as(x, x._holding) and is_split_as(source, x._holding)):
+        _refuse_reshaping(op, args, kwargs)
+    op(x._local, args[1]._local)
+    return x
+
+
 # Elementwise operators
 
 
@@ -419,7 +430,7 @@ def _of_shard(op: Any, args: Arguments, kwargs: Keywords) -> Any:
 _RULES: dict[str, Any] = {
     **dict.fromkeys(("detach", "alias"), _alias),
     **dict.fromkeys(("t_", "transpose_", "squeeze_", "unsqueeze_", "as_strided_"), _become_view),
-    **dict.fromkeys(("set_", "resize_", "resize_as_"), _refuse_reshaping),
+    **dict.fromkeys(("set_", "resize_", "resize_as_"), _resize_or_set),
     **dict.fromkeys(("_conj", "_neg_view"), _lazy_sign),
     **dict.fromkeys(("new_empty", "new_empty_strided", "new_zeros", "new_ones", "new_full"), _new),
     **dict.fromkeys(_DRAWS, _draw),
