@@ -1,6 +1,7 @@
 import functools
 import gc
 import inspect
+import os
 import re
 
 import pytest
@@ -8,6 +9,8 @@ import torch
 from harness import close_pools
 from hypothesis import HealthCheck, settings
 from ipu_fixture import poptorch  # noqa: F401
+
+os.environ.setdefault("USE_HUB_KERNELS", "NO")  # which transformers would download for a GPU
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
