@@ -25,6 +25,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 _BEFORE_2_4 = torch.__version__ < "2.4"
 COMPILED_PREFIX = "_orig_mod."  # what torch.compile's wrapper puts in parameters' names
 CHECKPOINTED_PREFIX = "_checkpoint_wrapped_module."  # likewise `checkpoint_wrapper` and `offload_wrapper`
+CONVOLVE = "_conv_forward"  # the method that a convolution's `forward` calls
 Dropout = nn.modules.dropout._DropoutNd
 BatchNorm = nn.modules.batchnorm._BatchNorm
 map_nested = tree_map  # over the leaves of tuples, lists and dicts
@@ -280,6 +281,11 @@ def multiply_each(tensors: list[Tensor], factor: Tensor) -> None:
 def own_parameters(module: nn.Module) -> dict[str, nn.Parameter]:
     """The parameters directly on `module`, by name. The public way is several times slower."""
     return {name: parameter for name, parameter in module._parameters.items() if parameter is not None}
+
+
+def convolve(module: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """What a convolution's `forward` does, with these in the place of its parameters."""
+    return cast(Tensor, getattr(module, CONVOLVE)(x, weight, bias))
 
 
 def is_compiled_in_place(module: nn.Module) -> bool:

@@ -14,6 +14,7 @@ from .parameters.fully_shard import fully_shard
 from .parameters.split import SplitTensor, to_local
 from .parameters.state_dicts import load_local_state_dict
 from .plans.describe import describe
+from .plans.finding import find_plan
 from .plans.parallelize import parallelize
 from .proxy import autograd_proxy
 from .tensor.scatter import shard_tensor
@@ -44,6 +45,7 @@ __all__ = [
     "compute_sharding_shapes_from_chunking_global_shape",
     "describe",
     "distance_matrix",
+    "find_plan",
     "full_state_dict",
     "fully_shard",
     "hf",

@@ -50,6 +50,7 @@ class _Trial(NamedTuple):
     training: bool
     data_replicas: int
     step_options: dict[str, Any]
+    finds_plan: bool
 
 
 def assert_matches_dense(
@@ -65,6 +66,7 @@ def assert_matches_dense(
     data_replicas: int = 1,
     loss_fn: Callable[[Any], Tensor] | None = None,
     loss_weight: Callable[..., Any] | None = None,
+    as_example: bool = False,
 ) -> None:
     """Check that the model, sharded by `plan`, gives the dense outputs, gradients and one SGD update.
 
@@ -80,6 +82,7 @@ def assert_matches_dense(
         data_replicas: add a data axis of this size, so that there are `data_replicas * replicas` in all. The outputs
             then come from `ps.inference_model`, and the gradients from a step of `ps.training_model`, which gets
             `loss_fn` and `loss_weight`. Pad the rows of the labels differently, to check how parts are weighted.
+        as_example: with no `plan`, pass `inputs` to `ps.parallelize` as its `example_inputs`.
 
     >>> def mlp():
     ...     return torch.nn.Sequential(torch.nn.Linear(4, 7), torch.nn.Tanh(), torch.nn.Linear(7, 5))
@@ -92,7 +95,8 @@ def assert_matches_dense(
     if check_count("data_replicas", data_replicas) == 1 and (loss_fn or loss_weight):
         raise ShardValueError("loss_fn and loss_weight are for the step on a data axis; pass data_replicas=2")
     options = {"loss_fn": loss_fn, "loss_weight": loss_weight}
-    trial, count = _Trial(make_model, inputs, plan, dtype, training, data_replicas, options), data_replicas * replicas
+    trial = _Trial(make_model, inputs, plan, dtype, training, data_replicas, options, as_example)
+    count = data_replicas * replicas
     (expected,) = run_replicas(_measure, 1, trial, False, False)
     if tolerance is None:
         measured = (x for name, x in expected.items() if x is not None and name.startswith(("output", "the loss")))
@@ -117,10 +121,6 @@ def _measure(group: Group, trial: _Trial, shard: bool, dropout: bool) -> _Result
     model.to(device, trial.dtype).train(trial.training)
     shape = (trial.data_replicas, -1) if trial.data_replicas > 1 else (-1,)
     mesh = Mesh.from_shape(shape, ("data", "tensor")[-len(shape) :]) if shard else None
-    if mesh is not None and (trial.plan is not None or not record_of(model).specs):
-        parallelize(model, mesh, trial.plan)
-    elif mesh is not None:
-        attach_streams(model)
     tracked: dict[str, Tensor] = {}
 
     def prepare(x: Tensor, path: str) -> Tensor:
@@ -129,6 +129,10 @@ def _measure(group: Group, trial: _Trial, shard: bool, dropout: bool) -> _Result
         return tracked.setdefault(path, x.detach().to(device, trial.dtype).requires_grad_()).clone()
 
     inputs = map_tensors(prepare, trial.inputs, "inputs")
+    if mesh is not None and (trial.plan is not None or not record_of(model).specs):
+        parallelize(model, mesh, trial.plan, example_inputs=inputs if trial.plan is None and trial.finds_plan else None)
+    elif mesh is not None:
+        attach_streams(model)
     args = inputs if isinstance(inputs, (tuple, list)) else () if isinstance(inputs, Mapping) else (inputs,)
     batch = Batch(tuple(args), dict(inputs) if isinstance(inputs, Mapping) else {})
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)

@@ -178,3 +178,8 @@ def eventually(condition, seconds=60):
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.02)
+
+
+def unchecked(plan):
+    """The plan with a function in it, for a test that looks at a replica's share or wants a wrong result."""
+    return {**plan, "": lambda model, mesh: model}

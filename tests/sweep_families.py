@@ -27,6 +27,7 @@ from poptorch_shard.parameters.record import record_of
 
 MATCHES, WARNS, REFUSED, UNBUILT, WRONG = "matches", "matches, with a warning", "refused", "not buildable", "wrong"
 SECONDS_TO_BUILD = 20
+PARTS = 20
 TOLERANCE = 1e-4  # many models compute their norms or softmax in float32
 
 
@@ -48,12 +49,13 @@ def build(kind):
     raise problem or ValueError("its output is not finite")
 
 
-def shard(group, kind):
+def shard(group, kind, inputs, dtype):
     """Which parameters are split, and the share of the weights that is not, leaving embeddings aside."""
-    model = small_model(kind)
+    model = small_model(kind).to(dtype)
+    inputs = {name: x.to(dtype) if x.is_floating_point() else x for name, x in inputs.items()}
     tables = {module.weight for module in model.modules() if isinstance(module, torch.nn.Embedding)}
     sizes = {name: p.numel() for name, p in model.named_parameters() if p not in tables and p.ndim > 1}
-    specs = record_of(ps.parallelize(model, ps.Mesh.from_shape((-1,)))).specs
+    specs = record_of(ps.parallelize(model, ps.Mesh.from_shape((-1,)), example_inputs=inputs)).specs
     split = {name for name, p in model.named_parameters() if p in specs}
     return split, sum(size for name, size in sizes.items() if name not in split) / sum(sizes.values())
 
@@ -75,13 +77,13 @@ def judge(kind):
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             try:
-                split, whole = ps.run_replicas(shard, 2, kind)[0]
+                split, whole = ps.run_replicas(shard, 2, kind, inputs, dtype)[0]
             except ps.ShardError as error:
                 return REFUSED, str(error), []
         warning = next((str(each.message) for each in caught if "whole on every replica" in str(each.message)), "")
         if whole > 0.5 and not warning:
             return WRONG, f"{whole:.0%} stays whole without a warning", []
-        ps.testing.assert_matches_dense(lambda: dense, inputs, 3, dtype=dtype, tolerance=TOLERANCE)
+        ps.testing.assert_matches_dense(lambda: dense, inputs, 3, dtype=dtype, tolerance=TOLERANCE, as_example=True)
     except Exception as error:
         return WRONG, repr(error), []
     return WARNS if warning else MATCHES, warning, sorted(split & unused)
@@ -105,7 +107,10 @@ def main():
     parser.add_argument("kinds", nargs="*", help="model types to check, even if they have a result; by default, all")
     parser.add_argument("--results", type=Path, default=Path("build/families.jsonl"), help="delete it to start anew")
     parser.add_argument("--seconds", type=float, default=float("inf"), help="start no architecture after this time")
+    parser.add_argument("--part", type=int, help=f"check one part of {PARTS}; any number will do, such as the day's")
     options, start = parser.parse_args(), time.monotonic()
+    if options.part is not None:
+        options.kinds = sorted(architectures())[options.part % PARTS :: PARTS]
     if unknown := set(options.kinds) - set(architectures()):
         parser.error(f"transformers has no model type {', '.join(sorted(unknown))}")
     torch.set_num_threads(1)

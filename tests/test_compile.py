@@ -6,7 +6,7 @@ import types
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import SLOW_GLOO, SLOW_SHM, python, run
+from harness import SLOW_GLOO, SLOW_SHM, python, run, unchecked
 from torch import nn
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
@@ -299,7 +299,7 @@ class Dropping(nn.Module):
 
 
 def dropping():
-    return ps.parallelize(Dropping(), ps.Mesh([0, 1, 2]), {"up": ps.nn.Column(), "down": ps.nn.Row()})
+    return ps.parallelize(Dropping(), ps.Mesh([0, 1, 2]), unchecked({"up": ps.nn.Column(), "down": ps.nn.Row()}))
 
 
 @pytest.mark.parametrize("compiler", COMPILERS)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import device_for, run
+from harness import device_for, run, unchecked
 from torch import nn
 from torch.testing import assert_close
 from toy_model import batch, build, plan, train_dense
@@ -90,7 +90,7 @@ def test_dropout_is_shared_on_replicated_tensors_and_private_on_split_ones(place
     def body(mesh, device):
         model = nn.Sequential(nn.Dropout(), nn.Linear(64, 384), nn.Dropout(), nn.Linear(384, 64), nn.Dropout())
         masks = []
-        for dropout in sharded(model, mesh, {"1": ps.nn.Column(), "3": ps.nn.Row()})[::2]:
+        for dropout in sharded(model, mesh, unchecked({"1": ps.nn.Column(), "3": ps.nn.Row()}))[::2]:
             dropout.register_forward_hook(lambda _, __, y: masks.append(y[:, :64] == 0))
         for _ in range(2):
             model(torch.ones(4, 64, device=device))

@@ -4,7 +4,7 @@ import contextlib
 
 import pytest
 import torch
-from harness import run
+from harness import run, unchecked
 from torch import nn
 from toy_model import build, plan
 
@@ -24,7 +24,7 @@ def test_assert_matches_dense_names_what_differs():
     with pytest.raises(AssertionError, match="the gradient of 0.weight differs.*3 times.*off by the replica count"):
         ps.testing.assert_matches_dense(make, torch.randn(2, 4), 3, {"0": twice})
     with pytest.raises(AssertionError, match="output differs") as raised:
-        ps.testing.assert_matches_dense(make, torch.randn(2, 4), 3, {"1": Column(), "3": Row()})
+        ps.testing.assert_matches_dense(make, torch.randn(2, 4), 3, unchecked({"1": Column(), "3": Row()}))
     assert "replica count" not in str(raised.value)
 
 

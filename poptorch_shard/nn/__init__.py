@@ -7,7 +7,7 @@ from .layers import ColumnParallelLinear, RowParallelLinear, VocabParallelEmbedd
 from .linear_loss import linear_cross_entropy
 from .loss import cross_entropy
 from .streams import shared_random
-from .styles import Column, Row, Vocab, sum_gradients
+from .styles import Column, Row, Split, Vocab, sum_gradients
 
 __all__ = [
     "Column",
@@ -15,6 +15,7 @@ __all__ = [
     "Heads",
     "Row",
     "RowParallelLinear",
+    "Split",
     "Vocab",
     "VocabParallelEmbedding",
     "cross_entropy",

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
-from ..collectives.compat import MODULE_METHODS, hooks_of, members_of, other_hooks, own_parameters
+from ..collectives.compat import CONVOLVE, MODULE_METHODS, hooks_of, members_of, other_hooks, own_parameters
 from ..collectives.errors import ShardTypeError
 from ..parameters.adapters import class_name
 from ..parameters.fsdp import fully_sharded_modules, is_fully_sharded
 from ..parameters.patches import is_ours
 from ..parameters.split import SplitTensor
 
+CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 # What a sharded layer has under the same name and with the same meaning as a dense one.
 _REBUILT = (
     *("weight", "bias", "in_features", "out_features", "num_embeddings", "embedding_dim", "padding_idx"),
@@ -40,6 +43,17 @@ def features(module: nn.Module) -> tuple[int, int, bool]:
         )
     rows, columns = _weight(module).shape
     return (rows, columns, True) if transposed else (columns, rows, False)
+
+
+def channels(module: Any) -> tuple[int, int]:
+    """A convolution's input and output channels."""
+    kind = next((kind for kind in CONVOLUTIONS if is_plain(module, kind)), None)
+    if kind is None or module.groups != 1 or getattr(type(module), CONVOLVE) is not getattr(kind, CONVOLVE):
+        raise ShardTypeError(
+            f"this {class_name(module)} has groups or its own forward, and cannot be split; leave it out of the plan"
+        )
+    outputs, inputs = _weight(module).shape[:2]
+    return inputs, outputs
 
 
 def can_split(embedding: nn.Embedding) -> bool:

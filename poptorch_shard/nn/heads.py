@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+from contextlib import nullcontext
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import partial
-from typing import Any, NoReturn, Sequence
+from typing import Any, Sequence
 
 import torch
 from torch import Tensor, nn
 
-from ..collectives.errors import ShardTypeError, ShardValueError
+from ..collectives.compat import count_dispatch_modes, starts_no_graph
+from ..collectives.errors import ShardTypeError, ShardValueError, check_count
 from ..layout.mesh import Mesh, is_running
-from ..parameters.patches import around_calls, override
+from ..layout.placements import even_sizes
+from ..parameters.compat import on_wrapper_itself
+from ..parameters.patches import add_to_note, around_calls, override
 from .layers import ColumnParallelLinear, RowParallelLinear
 from .multihead import ParallelMultiheadAttention
 
@@ -20,7 +24,7 @@ _Shares = Sequence[Fraction]  # each replica's part of the heads
 _is_compiling = getattr(getattr(torch, "compiler", None), "is_compiling", bool)  # from torch 2.3
 
 
-@dataclass(frozen=True, init=False)
+@dataclass(frozen=True, init=False, repr=False)
 class Heads:
     """A style for an attention module: shrinks the ints `attributes` to this replica's share of the heads.
 
@@ -30,16 +34,24 @@ class Heads:
     Args:
         input_width: whether the input's shape gives the share too, for code such as `B, T, C = x.size()` followed by
             `C // self.n_head`. By default it does if one of `attributes` equals the input's width.
+        count: the number of heads, or of groups of them, that are shared out. It is needed if the module has no column
+            layer of its own, as a `GroupNorm` has none, or several that are split in different ways.
     """
 
     attributes: tuple[str, ...]
     input_width: bool | None
+    count: int | None
 
-    def __init__(self, *attributes: str, input_width: bool | None = None) -> None:
+    def __init__(self, *attributes: str, input_width: bool | None = None, count: int | None = None) -> None:
         if not all(isinstance(name, str) for name in attributes):
             raise ShardTypeError(f'Heads takes the names of attributes, as in Heads("n_head"), got {attributes}')
         object.__setattr__(self, "attributes", attributes)
         object.__setattr__(self, "input_width", input_width)
+        object.__setattr__(self, "count", None if count is None else check_count("count", count))
+
+    def __repr__(self) -> str:
+        options = [f"{name}={value}" for name in ("input_width", "count") if (value := getattr(self, name)) is not None]
+        return f"Heads({', '.join([*map(repr, self.attributes), *options])})"
 
     def __call__(self, module: nn.Module, mesh: Mesh) -> nn.Module:
         if isinstance(module, nn.MultiheadAttention):
@@ -48,9 +60,10 @@ class Heads:
             return ParallelMultiheadAttention.from_dense(module, replication_factor=mesh)
         values = {name: _int_of(module, name) for name in self.attributes}
         columns = [m for m in module.modules() if isinstance(m, ColumnParallelLinear) and not m.gather_output]
-        shares = _shares_of_heads(columns, values)
+        shares = _shares_of_heads(columns, values) if self.count is None else _even_shares(self.count, mesh, values)
         columns = [column for column in columns if _shares_of(column) == shares]
         held = shares[own_position(mesh)]
+        add_to_note(module, splits_heads=bool(columns))
         for name, value in values.items():
             override(module, name, int(value * (held or max(shares))))
         for layer in () if held else module.modules():
@@ -58,13 +71,11 @@ class Heads:
                 add_blank_head(layer, max(layer.shares.sizes))
             elif isinstance(layer, RowParallelLinear) and layer.input_is_sharded and _shares_of(layer) == shares:
                 drop_blank_head(layer)
-        width = columns[0].in_features
+        width = columns[0].in_features if columns else None
         if self.input_width or (self.input_width is None and width in values.values()):
-            if any((width * share).denominator > 1 for share in shares):
+            if width is None or any((width * share).denominator > 1 for share in shares):
                 raise ShardValueError(f"the input's {width} features make no whole heads; leave out input_width")
-            around_calls(module, before=partial(_narrow_input, width, int(width * (held or max(shares)))))
-            for part in list(module.modules())[1:]:
-                around_calls(part, before=_whole_input)
+            narrow_input(module, width, int(width * (held or max(shares))))
         return module
 
 
@@ -87,6 +98,14 @@ def _shares_of(layer: Any) -> _Shares | None:
     """Each replica's part of the layer, if that is the same in all its sections."""
     found = {tuple(Fraction(size, sum(sizes)) for size in sizes) for sizes in layer.shares.sections}
     return found.pop() if len(found) == 1 else None
+
+
+def _even_shares(count: int, mesh: Mesh, values: dict[str, int]) -> _Shares:
+    if any(value % count for value in values.values()):
+        raise ShardValueError(
+            f"not all of {values} are multiples of count={count}; name only those that follow the heads"
+        )
+    return tuple(Fraction(size, count) for size in even_sizes(count, mesh.size()))
 
 
 def _shares_of_heads(columns: list[ColumnParallelLinear], values: dict[str, int]) -> _Shares:
@@ -135,16 +154,16 @@ def _no_features(layer: nn.Module, inputs: tuple[Tensor, ...]) -> Any:
 # What `input_width` does.
 
 
-class _Width(int):
-    """A share of the input's width. It serves for shapes, but a scale that came from it would be wrong."""
+def narrow_input(module: nn.Module, dense: int, own: int) -> None:
+    """Have the module's own code read `own` as the width of a first argument that has `dense` features."""
+    module.register_forward_pre_hook(starts_no_graph(partial(_narrow_input, dense, own)), with_kwargs=True)
+    for part in list(module.modules())[1:]:
+        part.register_forward_pre_hook(starts_no_graph(whole_input), with_kwargs=True)
 
-    def _refuse(self, *_: object, **__: object) -> NoReturn:
-        raise ShardValueError(
-            "under ps.nn.Heads the input's last dim reads as this replica's share, so it cannot give a scale; "
-            "take the scale from the head size, or use Heads(..., input_width=False)"
-        )
 
-    __pow__ = __float__ = __rtruediv__ = __array_ufunc__ = _refuse
+def narrows(hook: object) -> bool:
+    """Whether it is the hook that `narrow_input` has put on its module."""
+    return getattr(hook, "func", None) is _narrow_input
 
 
 class _Narrowed:
@@ -173,7 +192,8 @@ class _NarrowedForDynamo(_Narrowed):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return func(*_whole_input(None, args), **(kwargs or {}))
+        args, kwargs = whole_input(None, args, kwargs or {})
+        return func(*args, **kwargs)
 
     def __add__(self, other: Tensor) -> Tensor:
         return self.whole + other
@@ -185,13 +205,22 @@ class _NarrowedForDynamo(_Narrowed):
         return self.whole[index]
 
 
-def _narrow_input(dense: int, own: int, module: nn.Module, args: tuple[Any, ...]) -> Any:
-    if not args or not isinstance(args[0], Tensor) or args[0].shape[-1:] != (dense,):
-        return args
-    narrowed = _NarrowedForDynamo() if _is_compiling() else args[0].as_subclass(_NarrowedTensor)
-    narrowed.whole, narrowed.width = args[0], own if _is_compiling() else _Width(own)
-    return (narrowed, *args[1:])
+def _narrow_input(dense: int, own: int, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    name = None if args else next(iter(kwargs), None)
+    x = args[0] if args else kwargs.get(name or "")
+    if not isinstance(x, Tensor) or x.shape[-1:] != (dense,):
+        return None
+    narrowed = _NarrowedForDynamo() if _is_compiling() else _as_narrowed(x)
+    narrowed.whole, narrowed.width = x, own
+    return ((narrowed, *args[1:]), kwargs) if name is None else (args, {**kwargs, name: narrowed})
 
 
-def _whole_input(module: object, args: tuple[Any, ...]) -> Any:
-    return tuple(x.whole if isinstance(x, _Narrowed) else x for x in args)
+def _as_narrowed(x: Tensor) -> Any:
+    with on_wrapper_itself() if count_dispatch_modes() else nullcontext():  # which torch 2.0 needs under a mode
+        return x.as_subclass(_NarrowedTensor)
+
+
+def whole_input(module: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """The arguments as they were before `narrow_input`."""
+    named = {name: x.whole if isinstance(x, _Narrowed) else x for name, x in kwargs.items()}
+    return tuple(x.whole if isinstance(x, _Narrowed) else x for x in args), named

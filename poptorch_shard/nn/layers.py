@@ -177,7 +177,7 @@ class ColumnParallelLinear(ParallelLayer):
         _sizes: tuple[int, ...] | None = None,
     ) -> None:
         super().__init__(replication_factor, sequence_dim, num_chunks)
-        sizes = [_sizes] if _sizes else _in_units(out_features, self.mesh.size(), unit, sections)
+        sizes = [_sizes] if _sizes else in_units(out_features, self.mesh.size(), unit, sections)
         dense = _dense or nn.Linear(in_features, out_features, bias, device, dtype)
         self.in_features, self.out_features, transposed = features(dense)
         self.gather_output = gather_output
@@ -226,7 +226,8 @@ class RowParallelLinear(ParallelLayer):
     """`nn.Linear` with its input features split. The replicas' terms are summed, and the bias added once.
 
     Args:
-        unit: as in the column layer before it.
+        unit: as in the column layer before it. With `sections`, it may be one for each.
+        sections: the widths of the input's parts, if that joins the outputs of several column layers.
         input_is_sharded: if false, the input is replicated and each replica takes its features.
         sequence_dim: leave the output split along this dim, as `Shard` would.
         num_chunks: the most pieces in which the output moves, as in the named matmuls.
@@ -241,7 +242,8 @@ class RowParallelLinear(ParallelLayer):
         bias: bool = True,
         *,
         replication_factor: Replicas,
-        unit: int = 1,
+        unit: int | Sequence[int] = 1,
+        sections: Sequence[int] | None = None,
         input_is_sharded: bool = True,
         sequence_dim: int | None = None,
         device: Any = None,
@@ -250,7 +252,7 @@ class RowParallelLinear(ParallelLayer):
         _dense: Any = None,
     ) -> None:
         super().__init__(replication_factor, sequence_dim, num_chunks)
-        sizes = _in_units(in_features, self.mesh.size(), unit)
+        sizes = in_units(in_features, self.mesh.size(), unit, sections)
         dense = _dense or nn.Linear(in_features, out_features, bias, device, dtype)
         self.in_features, self.out_features, transposed = features(dense)
         self.input_is_sharded = input_is_sharded
@@ -328,7 +330,8 @@ class VocabParallelEmbedding(ParallelLayer):
         return f"{self.num_embeddings} as {self.shares.sizes}, {self.embedding_dim}"
 
 
-def _in_units(features: int, members: int, unit: int | Sequence[int], sections: Sequence[int] | None = None) -> _Sizes:
+def in_units(features: int, members: int, unit: int | Sequence[int], sections: Sequence[int] | None = None) -> _Sizes:
+    """For each section, each member's share of its features."""
     widths = [features] if sections is None else [check_count("each of sections", w) for w in sections]
     units = list(unit) if isinstance(unit, Sequence) else [unit] * len(widths)
     if sum(widths) != features or len(units) != len(widths):

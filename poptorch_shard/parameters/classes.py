@@ -10,9 +10,9 @@ from typing import Any, Callable, Mapping, NamedTuple
 
 from torch import Tensor, nn
 
-from ..collectives.compat import F, compilable, own_parameters
+from ..collectives.compat import F, compilable, own_tensors
 from .compat import NEW_OBJECT
-from .patches import LENT
+from .patches import LENT, add_to_note, note_of
 
 _PARTS, _LENDS_NOTHING = "_made_of", "_takes_own_shards"
 
@@ -58,11 +58,7 @@ def _class_of(parts: _Parts) -> Any:
     @compilable
     @functools.wraps(own.forward)
     def forward(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        names = lend(self, {})
-        try:
-            return own.forward(self, *args, **kwargs)
-        finally:
-            take_back(self, names)
+        return _call(own.forward, self, {}, args, kwargs)
 
     def reduce(self: nn.Module, protocol: int) -> Any:
         make, args, *rest = own.__reduce_ex__(self, max(protocol, 2))
@@ -90,10 +86,10 @@ class Lender(nn.Module):
 
 @compilable
 def lend(module: Any, given: Mapping[str, Tensor]) -> list[str]:
-    """Hide parameters behind the `given` tensors and those of the module's mixins. Returns their names."""
+    """Hide parameters and buffers behind the `given` tensors and those of the module's mixins. Returns their names."""
     attributes, names = module.__dict__, []
-    for name, parameter in own_parameters(module).items():
-        if name not in attributes:
+    for name, parameter in [item for table in own_tensors(module) for item in table.items()]:
+        if parameter is not None and name not in attributes:
             tensor = given[name] if name in given else module._for_forward(name, parameter)
             if tensor is not None:
                 attributes[name] = tensor
@@ -113,9 +109,20 @@ def take_back(module: nn.Module, names: list[str]) -> None:
 @compilable
 def call_with(module: Any, tensors: Mapping[str, Tensor], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """The `forward` of the module's class, which finds `tensors` in the place of the parameters of those names."""
-    forward: Callable[..., Any] = type(module).forward
-    names = lend(module, tensors)
+    return _call(type(module).forward, module, tensors, args, kwargs)
+
+
+def _call(forward: Callable[..., Any], module: Any, tensors: Mapping[str, Tensor], args: Any, kwargs: Any) -> Any:
+    lent = [(module, lend(module, tensors)), *[(part, lend(part, {})) for part in note_of(module).lent_parts]]
     try:
         return forward(module, *args, **kwargs)
     finally:
-        take_back(module, names)
+        for part, names in lent:
+            take_back(part, names)
+
+
+def lend_from(module: nn.Module, part: nn.Module) -> None:
+    """Have the `forward` of `module` find the tensors of a `part` as the part's own does."""
+    if part is not module and part not in note_of(module).lent_parts:
+        extend(module, Lender)
+        add_to_note(module, lent_parts=(*note_of(module).lent_parts, part))

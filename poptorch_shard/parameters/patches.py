@@ -9,6 +9,8 @@
 | a parameter that a shard took    | a mark, and an optimizer hook   | refusing an optimizer that was built early   |
 | a model, and pretrained parts    | hooks before and after a call   | random streams (`streams.py`)                |
 | a parallelized model             | a hook before a call            | comparing its first inputs                   |
+| a parallelized model             | a hook before a call            | checking its plan, and users' hooks          |
+| a transformers model             | hooks around a call             | gathering `output_attentions`                |
 | the parent of column layers      | a hook after a call             | one sum of their input's gradient            |
 | `nn.DataParallel` around shards  | a hook before a call            | refusing several devices                     |
 | a transformers model             | `save_pretrained`               | refusing to write shards as the model        |
@@ -20,6 +22,7 @@
 | an optimizer that an IPU runs    | its `state`                     | noticing a save or reset on the host         |
 | a model on the meta device       | a hook, and `generate`          | naming a tensor that has no values           |
 | any module, for its initialiser  | its dense class and attributes  | running code written for the dense model     |
+| a module with a user's hook      | that hook, inside one of ours   | giving it all features (`plans/hooks.py`)    |
 | an attention module              | its counts of heads, a hook     | the replica's share, also of a mask          |
 | peft's layers and its tuner      | methods that add or merge       | following the shards (`plans/adapted.py`)    |
 | `nn.TransformerEncoderLayer`     | `activation_relu_or_gelu`       | leaving the path that reads weights itself   |
@@ -68,6 +71,12 @@ class Note(NamedTuple):
     dense: nn.Module | None = None  # if it was sharded on the meta device, what it was before, for initialisers
     is_for_sizing: bool = False  # whether that was done with no replicas running
     summed_over: Mesh | None = None  # if it is under `sum_gradients`
+    summed_names: tuple[str, ...] | None = None  # if only some of its parameters are
+    lent_parts: tuple[nn.Module, ...] = ()  # modules inside it, whose shards its own `forward` reads
+    follows_layers: bool = False  # whether its own shards only go along with the features of layers
+    splits_heads: bool = False  # whether it is attention that has only this replica's heads
+    has_equal_copies: bool = False  # whether its weights have been compared along a data axis of another name
+    why_whole: str | None = None  # for a layer that a found plan has left out
     follows_base: bool = False  # for a LoRA layer: whether its base layer is sharded
     holdings: Mapping[str, Holding] = {}  # of the parameters that `fully_shard` has split again
     writes: Mapping[str, int] = {}  # how often each of its meta tensors had been written to before `parallelize`

@@ -8,7 +8,7 @@ from typing import Any, Iterator, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ..collectives.compat import own_parameters
+from ..collectives.compat import own_parameters, own_tensors
 from ..collectives.errors import ShardValueError
 from ..layout.mesh import Mesh, whole_mesh
 from ..layout.parameter_spec import ParameterSpec, holds_every_shard
@@ -32,7 +32,7 @@ def record_of(model: nn.Module) -> ModelRecord:
     specs: dict[Tensor, ParameterSpec] = {}
     for path, module in model.named_modules():
         notes.append(note_of(module))
-        own = own_parameters(module)
+        own = {name: x for table in own_tensors(module) for name, x in table.items() if x is not None}
         split = {name: x.spec for name, x in own.items() if isinstance(x, SplitTensor)}
         for name, spec in {**notes[-1].specs, **split}.items():
             if (parameter := own.get(name)) is None:

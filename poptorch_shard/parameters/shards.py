@@ -37,13 +37,18 @@ from .split import SplitTensor, cut_for_autograd, dense_of, shard_for_autograd, 
 from .state_dicts import follow_state_dicts, track_state_dict
 
 
-def set_shard(module: nn.Module, name: str, parameter: nn.Parameter, spec: ParameterSpec) -> None:
-    """Give `module` a parameter that holds a shard."""
+def set_shard(module: nn.Module, name: str, shard: Tensor, spec: ParameterSpec) -> None:
+    """Give `module` a parameter or a buffer that holds a shard. A plain attribute becomes an unsaved buffer."""
     _patch_torch()
     if not note_of(module).specs:
         track_state_dict(module)
     extend(module, HoldsShards)
-    module.register_parameter(name, parameter)
+    if isinstance(shard, nn.Parameter):
+        module.register_parameter(name, shard)
+    elif vars(module).pop(name, None) is not None:
+        module.register_buffer(name, shard, persistent=False)
+    else:
+        own_tensors(module)[1][name] = shard
     add_to_note(module, specs={**note_of(module).specs, name: spec})
 
 
@@ -55,8 +60,8 @@ def _patch_torch() -> None:
     before_setting_data(dense_of)
 
 
-def shard_of(dense: nn.Parameter, name: str, spec: ParameterSpec) -> nn.Parameter:
-    """The parameter to take the place of `dense`, with its attributes and its share of any gradient."""
+def shard_of(dense: Tensor, name: str, spec: ParameterSpec) -> Any:
+    """The parameter or buffer to take the place of `dense`, with its attributes and its share of any gradient."""
     if has_gradient_hooks(dense):
         raise ShardTypeError(f"the {name} has hooks on its gradient, which its shard would lose; register them later")
     if isinstance(dense, SplitTensor):
@@ -66,6 +71,10 @@ def shard_of(dense: nn.Parameter, name: str, spec: ParameterSpec) -> nn.Paramete
     def split(x: Tensor) -> Tensor:  # PopTorch replaces the class of each parameter
         return spec.shard(x) if holds_every_shard(spec.mesh) else SplitTensor(spec.shard(x), holding)
 
+    if not isinstance(dense, nn.Parameter):
+        if holds_every_shard(spec.mesh):
+            raise ShardTypeError(f"the IPU cannot split the buffer {name}; leave its block out of the plan")
+        return split(dense)
     shard = nn.Parameter(split(dense), dense.requires_grad)
     vars(shard).update({key: value for key, value in vars(dense).items() if not is_ours(key)})
     if dense.grad is not None:
@@ -75,7 +84,7 @@ def shard_of(dense: nn.Parameter, name: str, spec: ParameterSpec) -> nn.Paramete
 
 def name_shards(model: nn.Module) -> None:
     """Have messages call the model's split parameters by their names in it."""
-    for name, parameter in model.named_parameters():
+    for name, parameter in (*model.named_parameters(), *model.named_buffers()):
         if isinstance(parameter, SplitTensor):
             parameter._holding.name = name
 
@@ -99,7 +108,9 @@ class HoldsShards(Lender):
         return own_shard(self, name) if name in note_of(self).specs else super()._for_forward(name, parameter)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        old = own_tensors(self)[0].get(name) if isinstance(value, Tensor) else None
+        if LENT + name in vars(self) and value is vars(self)[name]:  # as after `self.cache += x`
+            return
+        old = next((own[name] for own in own_tensors(self) if name in own), None) if isinstance(value, Tensor) else None
         if isinstance(old, SplitTensor) and fsdp.is_fully_sharded(value):
             raise ShardTypeError(
                 f"torch's fully_shard would undo the split of {old._holding.name} over the tensor axis. Build the "

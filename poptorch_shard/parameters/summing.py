@@ -33,10 +33,11 @@ from .patches import add_to_note, note_of
 _modules: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
 
-def sum_own_gradients(module: nn.Module, mesh: Mesh) -> None:
-    """Sum the gradients of the whole parameters that lie directly on `module`."""
+def sum_own_gradients(module: nn.Module, mesh: Mesh, name: str | None = None) -> None:
+    """Sum the gradients of the whole parameters that lie directly on `module`, or of the one of that name."""
     extend(module, _Summed)
-    add_to_note(module, summed_over=mesh)
+    names = () if note_of(module).summed_over is None else note_of(module).summed_names
+    add_to_note(module, summed_over=mesh, summed_names=None if name is None or names is None else (*names, name))
     _watch(module)
 
 
@@ -47,7 +48,8 @@ def _watch(module: nn.Module) -> None:
 
 def _mesh_for(module: nn.Module, name: str) -> Mesh | None:
     note = note_of(module)
-    return None if name in note.specs else note.summed_over
+    names = own_parameters(module) if note.summed_names is None else note.summed_names
+    return note.summed_over if name in names and name not in note.specs else None
 
 
 class _Summed(Lender):

@@ -22,9 +22,9 @@ from ..layout.sections import Sections
 from ..nn.dense import features
 from ..nn.forwards import wrap_forward
 from ..nn.heads import add_blank_head, blank_head, drop_blank_head, own_position
-from ..nn.styles import Column, Row
+from ..nn.styles import BriefStyle, Column, Row
 from ..parameters.classes import call_with
-from ..parameters.patches import around_calls, override
+from ..parameters.patches import add_to_note, around_calls, override
 from ..parameters.shards import own_shard, set_shard, shard_of
 from ..parameters.split import to_local
 from . import families
@@ -35,8 +35,8 @@ def _own_groups(groups: int, mesh: Mesh) -> int:
     return even_sizes(groups, mesh.size())[own_position(mesh)]
 
 
-@dataclass(frozen=True)
-class Linear:
+@dataclass(frozen=True, repr=False)
+class Linear(BriefStyle):
     """`Column` or `Row`. In attention its units are `groups` of heads that share keys and values."""
 
     kind: str
@@ -58,18 +58,21 @@ class Linear:
         width = features(as_linear(module))[self.kind == "column"]
         return int(width // self.options.get("fused", 1) // self.groups) if self.groups else 1
 
-    def __call__(self, module: nn.Module, mesh: Mesh) -> nn.Module:
-        module, options = as_linear(module), dict(self.options)
-        fused, width = options.pop("fused", 1), features(module)[self.kind == "column"]
+    def plain(self, module: nn.Module) -> Column | Row:
+        """The public style that splits `module` in the same way, though it makes no blank head."""
+        options = dict(self.options)
+        fused, width = options.pop("fused", 1), features(as_linear(module))[self.kind == "column"]
         if self.groups and width % (fused * self.groups):
             raise ShardValueError(f"{width} features do not make {self.groups} equal heads; pass your own plan")
-        unit = self.unit(module)
-        if self.kind == "column":
-            layer = Column(unit, [width // fused] * fused, **options)(module, mesh)
-        else:
-            layer = Row(unit, **options)(module, mesh)
+        if self.kind == "row":
+            return Row(self.unit(module), **options)
+        return Column(self.unit(module), (width // fused,) * fused if fused > 1 else None, **options)
+
+    def __call__(self, module: nn.Module, mesh: Mesh) -> nn.Module:
+        width = self.unit(module) * self.options.get("fused", 1)
+        layer = self.plain(module)(as_linear(module), mesh)
         if self.groups and not _own_groups(self.groups, mesh) and not self.is_gathered:
-            add_blank_head(layer, unit * fused) if self.kind == "column" else drop_blank_head(layer)
+            add_blank_head(layer, width) if self.kind == "column" else drop_blank_head(layer)
         return layer
 
 
@@ -139,8 +142,8 @@ def _split_last_dim(module: nn.Module, name: str, groups: int, mesh: Mesh) -> in
     return 0 if _own_groups(groups, mesh) else int(heads // groups)
 
 
-@dataclass(frozen=True)
-class Attention:
+@dataclass(frozen=True, repr=False)
+class Attention(BriefStyle):
     """Tells an attention module how many heads it has left. The config stays dense."""
 
     groups: int
@@ -155,6 +158,7 @@ class Attention:
             if isinstance(value := vars(module).get(name), int):
                 override(module, name, value * max(1, _own_groups(self.groups, mesh)) // self.groups)
         if self.heads:
+            add_to_note(module, splits_heads=True)
             sizes = even_sizes(self.heads, mesh.size(), self.heads // self.groups)
             shares = Sections(1, [sizes], holds_every_shard(mesh))
             for name in filter(None, (*families.MASKS, self.bias)):

@@ -28,31 +28,26 @@ from .plain_torch import torch_block
 from .pretrained import is_pretrained
 
 
-def default_plan(model: nn.Module) -> dict[str, Style]:
-    """A style for each module to shard, by its exact path."""
+def default_plan(model: nn.Module) -> tuple[dict[str, Style], dict[str, str]]:
+    """By exact path, a style for each module to shard, and why the other blocks that we recognise stay whole."""
     plan: dict[str, Style] = {}
+    whole: dict[str, str] = {}
     named: set[str] = set()  # the layers that a model's own plan has decided on, even if that was to leave them whole
     for prefix, part in _pretrained_parts(model, ""):
         names = _names_of(part)
-        plan.update(_under(prefix, _plan_of(part, names)))
+        left: dict[str, str] = {}
+        plan.update(_under(prefix, _plan_of(part, names, left)))
+        whole.update(_under(prefix, left))
         named.update(full_name(prefix, path) for path in names)
     modules = dict(model.named_modules())
-    blocks, whole = _known_blocks(modules, named)
+    blocks, others = _known_blocks(modules, named)
     plan.update(blocks)
-    if not plan:
-        found = f"it has no tp_plan, and {_why_whole(whole, modules)}" if whole else "it has no tp_plan or known blocks"
-        raise ShardValueError(
-            f"no plan is known for {type(model).__name__} ({qualified_name(type(model))}): {found}. Pass a plan, as in "
-            'plan={"*.up": ps.nn.Column(), "*.down": ps.nn.Row()}'
-        )
-    if whole:
-        warnings.warn(_why_whole(whole, modules), stacklevel=3)
-    for prefix, part in _listed_models(model, ""):
+    for prefix, part in _listed_models(model, "") if plan else ():
         plan = {**_vocabulary(part, modules, {}), prefix: _finish_listed, **plan}
-    return plan
+    return plan, {**whole, **others}
 
 
-def _under(prefix: str, plan: dict[str, Style]) -> dict[str, Style]:
+def _under(prefix: str, plan: dict[str, Any]) -> dict[str, Any]:
     return {full_name(prefix, path).rstrip("."): style for path, style in plan.items()}
 
 
@@ -82,7 +77,8 @@ def _known_blocks(modules: dict[str, nn.Module], named: set[str]) -> tuple[dict[
     return {path: style for prefix, block in blocks.items() for path, style in _under(prefix, block).items()}, whole
 
 
-def _why_whole(whole: dict[str, str], modules: dict[str, nn.Module]) -> str:
+def why_whole(whole: dict[str, str], modules: dict[str, nn.Module]) -> str:
+    """One sentence for each class and reason."""
     by_reason: dict[tuple[str, str], list[str]] = {}
     for path, reason in whole.items():
         by_reason.setdefault((qualified_name(type(modules[path])), reason), []).append(path or "the model")
@@ -148,28 +144,23 @@ def _names_of(model: nn.Module) -> dict[str, str]:
     return {path: names[path] for path in named if experts.isdisjoint([path, *ancestors(path)])}
 
 
-def _without_lone_rows(names: dict[str, str], modules: dict[str, nn.Module]) -> dict[str, str]:
+def _without_lone_rows(names: dict[str, str], modules: dict[str, nn.Module], whole: dict[str, str]) -> dict[str, str]:
     """Leave out the attention modules in which the plan names only a row layer, as it may in a hybrid model."""
     by_owner: dict[str, list[str]] = {}
     for path in filter(modules.__contains__, names):
         for owner in _attention_around(path, modules)[:1]:
             by_owner.setdefault(owner, []).append(path)
-    whole = {
-        owner: "the model's plan names its row layer, but no column layer"
-        for owner, paths in by_owner.items()
-        if {names[path] for path in paths} == {"rowwise"}
-    }
-    if whole:
-        warnings.warn(_why_whole(whole, modules), stacklevel=5)
-    left_out = {path for owner in whole for path in by_owner[owner]}
+    lone = [owner for owner, paths in by_owner.items() if {names[path] for path in paths} == {"rowwise"}]
+    whole.update(dict.fromkeys(lone, "the model's plan names its row layer, but no column layer"))
+    left_out = {path for owner in lone for path in by_owner[owner]}
     return {path: name for path, name in names.items() if path not in left_out}
 
 
-def _plan_of(model: nn.Module, names: dict[str, str]) -> dict[str, Style]:
+def _plan_of(model: nn.Module, names: dict[str, str], whole: dict[str, str]) -> dict[str, Style]:
     modules = dict(model.named_modules())
     plan: dict[str, Style] = {}
     attention: dict[str, Style] = {}
-    for path, name in _without_lone_rows(names, modules).items():
+    for path, name in _without_lone_rows(names, modules, whole).items():
         if name not in families.STYLES or path not in modules:
             raise ShardValueError(
                 f"the tp_plan of {qualified_name(type(model))} gives {path} the style {name!r}, which is not supported "
@@ -191,7 +182,7 @@ def _plan_of(model: nn.Module, names: dict[str, str]) -> dict[str, Style]:
                 takes_masks = kind == "column" and owner == owners[-1]
                 if takes_masks or owner not in attention:
                     attention[owner] = _attention_style(modules[owner], heads or 0, takes_masks)
-    _settle_bystanders(modules, plan, attention)
+    _settle_bystanders(modules, plan, attention, whole)
     if origin(model)[1] is not None:  # else its author wrote the plan for this very code
         _gather_around_foreign_code(modules, plan, attention)
     vocabulary = _vocabulary(model, modules, plan)
@@ -199,7 +190,9 @@ def _plan_of(model: nn.Module, names: dict[str, str]) -> dict[str, Style]:
     return {**plan, **attention, **vocabulary, **loss}
 
 
-def _settle_bystanders(modules: dict[str, nn.Module], plan: dict[str, Style], attention: dict[str, Style]) -> None:
+def _settle_bystanders(
+    modules: dict[str, nn.Module], plan: dict[str, Style], attention: dict[str, Style], whole: dict[str, str]
+) -> None:
     """Deal with the parameters that the plan leaves out, in blocks where they may act on split features."""
     units: dict[str, int] = {}  # by block, the fewest features that stay together
     for path, style in plan.items():
@@ -230,10 +223,7 @@ def _settle_bystanders(modules: dict[str, nn.Module], plan: dict[str, Style], at
         problem = f"the model's plan does not say whether {unknown[0]} acts on split features"
         if not any(getattr(plan[path], "kind", None) == "row" for path in inside):
             raise ShardValueError(f"{problem}; pass your own plan")
-        warnings.warn(
-            f"{problem}, so {block} stays whole on every replica (a {qualified_name(type(modules[block]))})",
-            stacklevel=5,
-        )
+        whole[block] = problem
         for path in (block, *below):
             plan.pop(path, None)
             attention.pop(path, None)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import re
 from typing import Any, Iterator, Sequence
 
 import numpy
@@ -13,6 +14,7 @@ from ..collectives.runtime import current
 from ..layout.mesh import Mesh
 from ..layout.parameter_spec import ParameterSpec
 from ..parameters import fsdp
+from ..parameters.patches import note_of
 from ..parameters.record import record_of
 
 _MOST_RANKS_NAMED = 4
@@ -29,7 +31,8 @@ def describe(model: nn.Module, *, quiet: bool = False) -> str:
     """A table of each parameter's dense shape, placement and bytes on this replica. Never communicates.
 
     Below it are each replica's bytes for weights, gradients and AdamW's state. The model may be on the meta
-    device, and sharded with no replicas running. The first replica also prints it, unless `quiet`.
+    device, and sharded with no replicas running. Last comes why layers stay whole, if a plan was found from example
+    inputs. The first replica also prints it, unless `quiet`.
 
     >>> _ = ps.describe(torch.nn.Linear(3, 2))
     parameter  dense shape  placement  local bytes
@@ -51,10 +54,21 @@ def describe(model: nn.Module, *, quiet: bool = False) -> str:
         total += size
     rows.append(("total", "", "", f"{total:,}"))
     totals = [("replicas", "weights", "gradients", "AdamW state", "all three"), *_totals(model)]
-    table = "\n".join([*_aligned(rows, texts=3), *_aligned(totals, texts=1)])
+    table = "\n".join([*_aligned(rows, texts=3), *_aligned(totals, texts=1), *_reasons(model)])
     if not quiet and (record.mesh is None or current().rank == 0):
         print(table)
     return Table(table)
+
+
+def _reasons(model: nn.Module) -> Iterator[str]:
+    """Why the layers that a found plan has left out are whole. Those that differ only in numbers share a line."""
+    alike: dict[str, list[str]] = {}
+    for path, module in model.named_modules():
+        if (reason := note_of(module).why_whole) is not None:
+            line = f"{path} stays whole: {reason}"
+            alike.setdefault(re.sub(r"\d+", "", line), []).append(line)
+    for first, *others in alike.values():
+        yield first + f" (and {len(others)} more like it)" * bool(others)
 
 
 def _aligned(rows: Sequence[Sequence[str]], texts: int) -> Iterator[str]:

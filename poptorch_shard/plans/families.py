@@ -183,3 +183,7 @@ PER_HEAD_MODULES = (
 ACTIVATION = r"(.*_)?(act|activation|gelu)(_fn|_impl|_function)?"
 # The attribute by which a subclass of nn.Embedding scales its output.
 EMBEDDING_SCALE = "embed_scale"
+# The method by which `generate` sizes a static cache from the config, unless it returns None.
+CACHE_SHAPE = "_get_static_cache_init_shape"
+# The output that holds the cache, and the argument that takes it, in different versions.
+CACHE_NAMES = ("cache", "past_key_values")

@@ -43,7 +43,7 @@ def watch_replicas(model: nn.Module, mesh: Mesh, line: Mesh) -> None:
 
 def takes_replicated_input(model: nn.Module) -> bool:
     """Whether the first sharded layer needs one. If it takes each replica's own share, so may the model."""
-    first = next((module for module in model.modules() if note_of(module).specs), None)
+    first = next((each for each in model.modules() if note_of(each).specs and not note_of(each).follows_layers), None)
     if not isinstance(first, ParallelLayer) or getattr(first, "input_is_sharded", False):
         return False
     return first.sequence_dim is None or isinstance(first, nn.Embedding) or hasattr(first, "input_is_sharded")

@@ -41,10 +41,10 @@ def check_parent(parent: nn.Module) -> None:
         raise ShardTypeError("nn.MultiheadAttention reads this weight itself; give the whole module ps.nn.Heads()")
 
 
-def leave_fused_path(module: nn.Module) -> None:
+def leave_fused_path(module: nn.Module, always: bool = False) -> None:
     """Keep a layer whose children are sharded from reading their weights itself, and from getting nested tensors."""
     is_encoder = isinstance(module, (nn.TransformerEncoderLayer, nn.TransformerEncoder))
-    if is_encoder and any(isinstance(part, ParallelLayer) for part in module.modules()):
+    if is_encoder and (always or any(isinstance(part, ParallelLayer) for part in module.modules())):
         if isinstance(module, nn.TransformerEncoderLayer):
             override(module, "activation_relu_or_gelu", 0)
         else:

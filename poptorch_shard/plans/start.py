@@ -29,6 +29,11 @@ def attach_streams(model: nn.Module) -> None:
             Streams(line).attach(model, callers)
 
 
+def other_axes(mesh: Mesh, line: Mesh | None) -> list[Mesh]:
+    """Those along which `parallelize` leaves the weights as they are, since they may be the stages of a pipeline."""
+    return [mesh[name] for name in mesh.names or () if name not in ("data", "context") and mesh[name] != line]
+
+
 def broadcast_weights(model: nn.Module, mesh: Mesh, old_values: list[tuple[Tensor, Tensor]] | None = None) -> None:
     """Give all replicas the first one's parameters and buffers, except along the axis that shards one.
 

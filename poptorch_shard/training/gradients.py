@@ -17,7 +17,8 @@ from ..collectives.pairs import ALL_REDUCE, MAXIMUM
 from ..collectives.runtime import current
 from ..layout.mesh import Axis, Mesh, as_mesh, axis_index
 from ..parameters import fsdp
-from ..parameters.agreement import local_gradient
+from ..parameters.agreement import Shared, local_gradient
+from ..parameters.patches import add_to_note, note_of
 from ..parameters.record import device_of, record_of
 from .averaging import average as average
 from .weighting import check_weight
@@ -88,6 +89,9 @@ def reduce_gradients(
     if mesh is None:
         raise ShardValueError(f"this {type(model).__name__} is not sharded, so its mesh is unknown; pass mesh=")
     data = data_mesh(model, mesh, data_axis)
+    if data is not None and data_axis != "data" and not note_of(model).has_equal_copies:
+        Shared.of(model, data).compare_weights((), is_exact=True)  # `parallelize` knows only that name
+        add_to_note(model, has_equal_copies=True)
     try:
         mine: Any = None if weight is None else check_weight("weight", weight)
     except ShardError as error:

@@ -28,7 +28,7 @@ from ..parameters.patches import add_to_note, note_of
 from ..parameters.record import device_of
 from ..plans import pretrained
 from ..plans.meta import UntilFilled
-from ..plans.start import attach_streams, broadcast_weights
+from ..plans.start import attach_streams, broadcast_weights, other_axes
 from ..plans.unmade_logits import skipping_logits
 from .averaging import Average, rescale
 from .batches import Batch
@@ -48,9 +48,11 @@ class _Step:
         self._model, self._mesh, self._data, self._local, self._loss_weight, _, self._context_line = setting
         model, data, context = self._model, self._data, self._context_line
         self._context = None if context is None else Context(model, context, data)
-        if note_of(model).mesh != self._mesh:  # else `parallelize` has arranged this
-            for line in filter(None, (data, context)):  # along a tensor axis, a layer may hold undeclared shards
+        is_new = note_of(model).mesh != self._mesh  # else `parallelize` has arranged most of this
+        for line in filter(None, (data, context)):  # along a tensor axis, a layer may hold undeclared shards
+            if is_new or line in other_axes(self._mesh, note_of(model).axis):
                 broadcast_weights(model, line)
+        if is_new:
             attach_streams(model)
             add_to_note(model, mesh=self._mesh)
         self._steps, self._is_whole = steps, data is None and steps == 1

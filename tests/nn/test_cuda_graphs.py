@@ -90,7 +90,7 @@ def block(generator, draws_in_split_work):
 def test_a_capture_in_training_mode_leaves_the_gpus_generator_alone(gpu):
     def body(_):
         model, expected = block(gpu, False)
-        model(torch.ones(2, 4))
+        model(torch.ones(2, 4, requires_grad=True))
         private, offset = model[1].seed, gpu.offset
         with gpu.capturing():
             y = model(torch.ones(2, 4, requires_grad=True))

@@ -2,13 +2,13 @@
 
 import pytest
 import torch
-from harness import run
+from harness import run, unchecked
 from torch import nn
 from torch.testing import assert_close
 from toy_model import batch, build, plan
 
 import poptorch_shard as ps
-from poptorch_shard.nn import Column, Row
+from poptorch_shard.nn import Column, Row, Vocab
 
 
 def line():
@@ -16,7 +16,7 @@ def line():
 
 
 def train_with_dropout(group, reentrant):
-    model = ps.parallelize(build(seed=group.rank, dropout=0.3, reentrant=reentrant), line(), plan())
+    model = ps.parallelize(build(seed=group.rank, dropout=0.3, reentrant=reentrant), line(), unchecked(plan()))
     optimizer, masks = torch.optim.SGD(model.parameters(), lr=0.1), []
     model.mlp[2].register_forward_hook(lambda _, __, out: masks.append(out[..., :2] == 0))
     for step in range(3):
@@ -41,7 +41,7 @@ def test_split_regions_leave_the_shared_stream_where_it_was():
     def body(group, sharded):
         model = nn.Sequential(nn.Linear(4, 7), nn.Dropout(0.5 * sharded), nn.Linear(7, 4), nn.Linear(4, 5))
         if sharded:
-            ps.parallelize(model, line(), {"0": Column(), "2": Row(), "3": Column()})
+            ps.parallelize(model, line(), {"0": Column(), "2": Row(), "3": Vocab(gather_output=False)})
         first, second = model(torch.ones(9, 4)), model(torch.ones(9, 4))
         return torch.rand(3), torch.equal(first, second)
 

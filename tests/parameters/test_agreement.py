@@ -176,7 +176,7 @@ def compiled(model):
 def test_the_first_calls_compare_the_inputs(change):
     def body(group):
         model = Takes(nn.Linear(3, 4))
-        model, x = change(ps.parallelize(model, ps.Mesh([0, 1]), {"0": ps.nn.Column()})), IDS.float()
+        model, x = change(ps.parallelize(model, ps.Mesh([0, 1]), {"0": ps.nn.Column(gather_output=True)})), IDS.float()
         model(x, IDS, cache=x + group.rank)
         for own, mask in [(x + group.rank, IDS), (x, IDS + group.rank)]:
             with pytest.raises(ps.ReplicaMismatchError, match="replicas 0 and 1 passed different batches.*sampler"):

@@ -3,6 +3,7 @@
 import copy
 import functools
 import warnings
+from fnmatch import fnmatchcase
 
 import pytest
 import torch
@@ -231,9 +232,7 @@ def mixing(name):
     [
         ("bloom", "transformer.h.0.mlp", mixing("gelu_impl"), "BloomMLP.*Softmax.* is not known to act on each"),
         ("mixtral", "model.layers.0.mlp.experts", mixing("act_fn"), "experts .*Softmax.* is not known to act on each"),
-        ("vit", "layers.0.mlp", replace_forward, r"layers.0.mlp \(test_families.Mine\) stays whole.*forward of ViTMLP"),
         ("vit", "layers.0.mlp.fc2", replace_forward, "fc2, a test_families.Mine, cannot be split"),
-        ("vit", "layers.1.attention", lambda m: m.add_module("gain", nn.Linear(2, 2)), "gain may act on split"),
         ("t5", "encoder.block.1.layer.0.SelfAttention.q", replace_forward, "shares its position bias"),
         ("bloom", "transformer.h.0.mlp", slow_but_exact, "BloomMLP.*reads its weights itself"),
         ("mixtral", "model.layers.0.mlp.experts", replace_forward, "experts .* replaces the forward"),
@@ -244,6 +243,19 @@ def test_a_block_that_cannot_be_split_stays_whole_and_is_named(case, path, chang
     change((dense := make(case)).get_submodule(path))
     with pytest.warns(UserWarning, match=words):
         ps.testing.assert_matches_dense(lambda: dense, original(case)[1], 2, tolerance=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("path", "layer", "change"),
+    [
+        ("layers.0.mlp", "fc1", replace_forward),
+        ("layers.1.attention", "q_proj", lambda m: m.add_module("gain", nn.Linear(2, 2))),
+    ],
+)
+def test_a_block_that_the_tables_cannot_vouch_for_is_traced(path, layer, change):
+    change((dense := make("vit")).get_submodule(path))
+    assert any(fnmatchcase(f"{path}.{layer}", key) for key in ps.find_plan(dense))
+    ps.testing.assert_matches_dense(lambda: dense, original("vit")[1], 2, tolerance=1e-5)
 
 
 @pytest.mark.slow

@@ -1,7 +1,6 @@
 """torch's own attention and transformer layers need no plan; hand-written attention needs `Heads`."""
 
 import copy
-import inspect
 import math
 import pickle
 
@@ -251,10 +250,18 @@ def test_heads_tells_groups_from_an_mlp(replicas):
         (Handwritten, plan(12), r"split in \(6, 6\) \+ .* none of those make whole shares of \{'n_head': 3"),
         (Grouped, {**GROUPED, "": Heads("heads")}, "several of those"),
         (Attends, {"attention": Heads("num_heads")}, "needs no arguments"),
-        (lambda: Handwritten(3, lambda width, _: 1 / width), plan(), "cannot give a scale"),
-        (lambda: Handwritten(3, lambda width, _: 1 / numpy.sqrt(width)), plan(), "cannot give a scale"),
-        (lambda: Handwritten(3, lambda width, _: width**-0.5), plan(), "cannot give a scale"),
-        (lambda: Handwritten(3, lambda width, _: 1 / math.sqrt(width)), plan(), "cannot give a scale"),
+        (lambda: Handwritten(3, lambda width, _: 1 / width), plan(), "mul.* in the model got .* in place of"),
+        (
+            lambda: Handwritten(3, lambda width, _: 1 / numpy.sqrt(width)),
+            plan(),
+            "mul.* in the model got .* in place of",
+        ),
+        (lambda: Handwritten(3, lambda width, _: width**-0.5), plan(), "mul.* in the model got .* in place of"),
+        (
+            lambda: Handwritten(3, lambda width, _: 1 / math.sqrt(width)),
+            plan(),
+            "mul.* in the model got .* in place of",
+        ),
     ],
 )
 def test_heads_names_what_is_wrong(make, styles, words):
@@ -265,18 +272,6 @@ def test_heads_names_what_is_wrong(make, styles, words):
 def test_heads_takes_names():
     with pytest.raises(ps.ShardError, match="names of attributes"):
         Heads(4)
-
-
-def test_a_shape_error_in_split_work_gets_a_hint():
-    def body(_, styles):
-        model = ps.parallelize(Handwritten(), line(), styles)
-        assert list(inspect.signature(copy.deepcopy(model).forward).parameters) == ["x"]
-        model(X)
-
-    with pytest.raises(ValueError, match=r"(?s)values to unpack.*Hint: .*\(Handwritten\).*ps.nn.Heads"):
-        run(body, 2, plan(style=None))
-    with pytest.raises(RuntimeError, match=r"(?s)invalid for input.*Hint: .*With sequence_dim"):
-        run(body, 2, plan(sequence_dim=1))
 
 
 def test_sequence_dim_is_refused_in_torchs_layers():

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from harness import SLOW_SHM, run
+from harness import SLOW_SHM, run, unchecked
 from torch.testing import assert_close
 
 import poptorch_shard as ps
@@ -47,12 +47,12 @@ def test_parameters_that_a_tp_plan_forgets_get_summed_gradients(family, options)
     ps.testing.assert_matches_dense(lambda: tiny(family, **options), {"input_ids": IDS, "labels": IDS}, 3)
 
 
-def test_a_block_with_unknown_parameters_stays_whole():
+def test_a_block_with_parameters_that_its_tp_plan_forgets_is_traced():
     def make():
         return tiny("cohere", use_qk_norm=True, num_key_value_heads=3)
 
-    with pytest.warns(UserWarning, match="q_norm.weight acts on split features, so model.layers...self_attn stays"):
-        ps.testing.assert_matches_dense(make, {"input_ids": IDS, "labels": IDS}, 3)
+    assert ps.find_plan(make())["model.layers.*.self_attn.k_norm.weight"] == ps.nn.Split()
+    ps.testing.assert_matches_dense(make, {"input_ids": IDS, "labels": IDS}, 3)
 
 
 @pytest.mark.slow
@@ -169,7 +169,7 @@ def test_three_heads_with_dropout_do_not_drift(backend):
         mesh = line()
         if checkpointing:
             model.gradient_checkpointing_enable()
-        ps.parallelize(model, mesh)
+        ps.parallelize(model, mesh, unchecked(ps.find_plan(model)))
         model.transformer.h[0].attn.register_forward_hook(lambda _, __, out: masks.append(out[1][:, 0] == 0))
         step = ps.training_model(model, torch.optim.AdamW(model.parameters(), lr=0.01), mesh)
         losses = [step(IDS, labels=IDS) for _ in range(3)]
@@ -221,10 +221,62 @@ def test_checkpoints_and_save_pretrained_give_the_dense_model(tmp_path, family, 
     assert not (tmp_path / "wrong").exists()
 
 
-def test_models_that_cannot_be_planned():
-    with pytest.raises(ps.ShardError, match="no plan is known for CTRLModel .transformers.models.ctrl"):
-        ps.parallelize(tiny("ctrl", transformers.AutoModel), line())
-    model = tiny("llama")
-    model._tp_plan = {**model._tp_plan, "model.layers.*.mlp": "moe_tp_experts"}
-    with pytest.raises(ps.ShardError, match="model.layers.0.mlp the style 'moe_tp_experts'"):
-        ps.parallelize(model, line())
+def test_models_that_the_tables_miss_are_traced_with_their_dummy_inputs():
+    def unsupported():
+        model = tiny("llama")
+        model._tp_plan = {**model._tp_plan, "model.layers.*.mlp": "moe_tp_experts"}
+        return model
+
+    for make in (lambda: tiny("ctrl", dff=20), unsupported):
+        assert sum(isinstance(style, ps.nn.Row) for style in ps.find_plan(make()).values()) == 2
+        ps.testing.assert_matches_dense(make, {"input_ids": IDS, "labels": IDS}, 2, tolerance=1e-5)
+
+
+def test_a_model_that_cannot_be_planned():
+    with pytest.raises(ps.ShardError, match="no plan is known for MambaModel .transformers.models.mamba"):
+        ps.parallelize(tiny("mamba", transformers.AutoModel), line())
+
+
+@pytest.mark.parametrize("replicas", [2, 5])
+@pytest.mark.parametrize("family", ["llama", "gpt2", "bert"])
+def test_output_attentions_gives_all_heads_with_their_gradients(family, replicas):
+    def body(group):
+        model = tiny(family).eval()
+        model.set_attn_implementation("eager")
+        if group:
+            ps.parallelize(model, line())
+        weights = model(IDS, output_attentions=True).attentions
+        sum((each * torch.arange(each.shape[1])[:, None, None]).square().sum() for each in weights).backward()
+        assert model(IDS).attentions is None
+        return [each.detach() for each in weights], model.get_input_embeddings().weight.grad.tolist()
+
+    assert_close(ps.run_replicas(body, replicas), [body(None)] * replicas, rtol=1e-4, atol=1e-4)
+
+
+def test_a_static_cache_with_chunks_of_the_prompt():
+    def body(group):
+        model = ps.parallelize(tiny("llama"), line()) if group else tiny("llama")
+        return model.eval().generate(IDS[:1], max_new_tokens=2, cache_implementation="static", prefill_chunk_size=2)
+
+    assert_close(ps.run_replicas(body, 2), [body(None)] * 2)
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2", "bert"])
+def test_the_tables_plan_can_be_edited_and_passed_back(family):
+    plan = ps.find_plan(dense := tiny(family))
+    edited = {key: style for key, style in plan.items() if not isinstance(style, (ps.nn.Column, ps.nn.Row))}
+    assert len(edited) < len(plan) < 20
+    for each in (plan, edited):
+        ps.testing.assert_matches_dense(lambda: dense, {"input_ids": IDS, "labels": IDS}, 5, each, tolerance=1e-5)
+
+
+def test_a_copy_of_a_decoder_whose_bias_has_a_second_name():
+    peft = pytest.importorskip("peft")
+
+    def make():
+        model = tiny("bert", transformers.AutoModelForMaskedLM)
+        config = peft.LoraConfig(target_modules=["query"], modules_to_save=["decoder"], init_lora_weights=False)
+        return peft.get_peft_model(model, config)
+
+    dense = make()
+    ps.testing.assert_matches_dense(lambda: dense, {"input_ids": IDS, "labels": IDS}, 3)

@@ -1,0 +1,306 @@
+"""Checks a plan at the model's first call in each mode, by comparing rehearsals of its dense and its sharded form."""
+
+from __future__ import annotations
+
+import inspect
+import weakref
+import zlib
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
+from typing import Any, Iterator, Mapping
+
+import numpy
+import torch
+from torch import Tensor, nn
+
+from ..analysis.compat import HOOK_TABLES, count_hooks
+from ..collectives.compat import compilable, eager, hooks_of, is_compiling, lacks_values, starts_no_graph, tracer_of
+from ..collectives.errors import ShardValueError
+from ..collectives.group import ActiveGroup
+from ..collectives.membership import resolve
+from ..collectives.runtime import current
+from ..layout.mesh import Mesh, is_running
+from ..layout.parameter_spec import holds_every_shard
+from ..layout.placements import chunk_sizes
+from ..nn import heads
+from ..nn.layers import ParallelLayer, VocabParallelEmbedding
+from ..nn.styles import Style, Vocab
+from ..parameters.patches import note_of
+from ..parameters.record import full_name, record_of
+from . import by_heads
+from .checks import qualified_name
+from .finding import as_globs
+from .fitting import relative_to
+from .forms import Comparison, Cuts, Difference, Form, Hooked, SplitValue, Take, take, whole
+from .hooks import settle_hooks
+from .known_blocks import origin
+from .paths import ancestors
+from .plain_torch import LAYERS
+from .regions import Survey
+from .stand_ins import Call, Layer, is_sealed, layers_of, tensors_of
+from .traced_plan import Limits, traced_plan
+from .wrappers import bare, core_of, places_of
+
+Ints = Mapping[str, Mapping[str, int]]  # the int attributes of modules, by path and name
+_COMPILED = "compiled"
+_CHECKS, _ARGUMENTS = "plans to check", "arguments of a compiled call"
+
+
+def ints_of(model: nn.Module) -> Ints:
+    """Those of the bare model."""
+    modules = bare(model).named_modules()
+    return {path: {name: value for name, value in vars(each).items() if type(value) is int} for path, each in modules}
+
+
+def is_known_style(style: Style) -> bool:
+    """Whether we know what the style does. A user's function may change the result on purpose."""
+    kind = style if inspect.isfunction(style) else type(style)
+    return kind.__module__.startswith(f"{__package__.partition('.')[0]}.")
+
+
+def check_sequence_dims(model: nn.Module, styles: Mapping[str, Style]) -> None:
+    """Raise if code that takes positions and masks from its input would get only a share of the sequence.
+
+    A plan with functions of its own may have seen to that.
+    """
+    if not all(map(is_known_style, styles.values())):
+        return
+    modules = dict(model.named_modules())
+    for path, layer in modules.items():
+        if isinstance(layer, ParallelLayer) and layer.sequence_dim is not None:
+            around = [modules[each] for each in ("", *ancestors(path))]
+            in_stack = isinstance(layer, VocabParallelEmbedding) or any(isinstance(m, nn.ModuleList) for m in around)
+            if isinstance(around[-1], LAYERS) or (in_stack and origin(around[-1])[0]):
+                raise ShardValueError(
+                    f"cannot shard {path}: the {qualified_name(type(around[-1]))} around it cannot take sequence_dim, "
+                    "since its attention, positions or residual sums need the whole sequence; leave sequence_dim out"
+                )
+
+
+def can_check(model: nn.Module, line: Mesh, styles: Mapping[str, Style]) -> bool:
+    """A user's function, or a layer that was sharded by hand, may compute something else on purpose."""
+    is_known = all(map(is_known_style, styles.values())) and not record_of(model).specs
+    return is_known and line.size() > 1 and not holds_every_shard(line)
+
+
+class PlanCheck:
+    """A hook before the calls of a sharded model. It is made while that is still dense.
+
+    If the plan `is_proven`, it checks only users' hooks.
+    """
+
+    def __init__(
+        self, model: nn.Module, line: Mesh, styles: Mapping[str, Style], is_proven: bool, was_found: bool
+    ) -> None:
+        self._was_found = was_found
+        self._line, self._dense = line, ints_of(model)
+        places = places_of(model).items()
+        self._by_request = {name for name, paths in places if isinstance(styles.get(paths[0]), Vocab)}
+        self._names = tuple(inspect.signature(type(core_of(model)).forward).parameters)[1:]
+        self._number = zlib.crc32(repr([type(model), list(styles), self._dense]).encode())  # equal on all replicas
+        self._is_proven = is_proven
+        self._passed: set[object] = set()
+        self._hooked: tuple[int, Hooked] = (-1, ())  # with the count of all hooks at that time
+
+    def note_changes(self, model: nn.Module) -> None:
+        """Once the plan has been applied: which attributes it has shrunk."""
+        now = ints_of(model)
+        self._shrunk = {
+            path: {name: value for name, value in own.items() if now.get(path, {}).get(name, value) != value}
+            for path, own in self._dense.items()
+        }
+
+    def attach(self, model: nn.Module) -> None:
+        """From now on, check it."""
+        checks = current().state.setdefault(_CHECKS, weakref.WeakKeyDictionary())
+        checks[model] = self
+        model.register_forward_pre_hook(starts_no_graph(self), with_kwargs=True)
+
+    @compilable
+    def __call__(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        args, kwargs = heads.whole_input(model, args, kwargs)
+        if not is_compiling():
+            values = (*enumerate(args), *kwargs.items())
+            given = [(name, getattr(x, "requires_grad", x)) for name, x in values if isinstance(x, (Tensor, bool))]
+            self._check_once(model, Call(args, kwargs), (model.training, torch.is_grad_enabled(), *given))
+            return
+        # A graph can hand over only tensors, and one at a time.
+        places = [*enumerate(args), *[(place, kwargs.get(name)) for place, name in enumerate(self._names)]]
+        tensors = [(place, x) for place, x in places if isinstance(x, Tensor)][: 1 if self._is_proven else None]
+        for count, (place, x) in enumerate(tensors, 1):
+            resolve(self._line).on_host(_note_argument, x, self._number, place, int(count == len(tensors)))
+
+    @eager
+    def _check_once(self, model: nn.Module, call: Call, mode: tuple[object, ...]) -> None:
+        if self._hooked[0] != count_hooks():
+            self._hooked = count_hooks(), settle_hooks(model, in_graph=_COMPILED in mode)
+        hooked = self._hooked[1]
+        is_new = mode not in self._passed and not self._is_proven
+        if not is_new and (not hooked or hooked in self._passed):
+            return
+        inputs = tensors_of((call.args, call.kwargs))
+        is_captured = any(x.is_cuda and torch.cuda.is_current_stream_capturing() for x in inputs)
+        if is_captured or not is_running(self._line) or any(lacks_values(x) or tracer_of(x) for x in inputs):
+            return
+        if is_new:
+            self.check(model, call)
+            self._passed.add(mode)
+        if hooked and hooked not in self._passed:  # perhaps on this replica alone
+            self._check_hooks(model, call, hooked)
+            self._passed.add(hooked)
+
+    def check(self, model: nn.Module, call: Call) -> None:
+        """Raise on all replicas if any finds that the plan changes the result of this call."""
+        problem = self._problem(bare(model), call)
+        problems = resolve(self._line).exchange(problem) if is_running(self._line) else [problem]
+        if problem := next(filter(None, problems), None):
+            raise ShardValueError(problem)
+
+    def _check_hooks(self, model: nn.Module, call: Call, hooked: Hooked) -> None:
+        core = bare(model)
+        layers = layers_of(core)
+        form = _form_of(core, layers, heads.own_position(self._line), self._by_request)
+        form.hooked, form.compares_output = hooked, False
+        found = _difference(core, layers, call, form, self._shrunk)
+        if found is not None and found.hooked is not None:
+            raise ShardValueError(
+                f"the hook on {found.hooked} would see only this replica's share: {found}. Forward hooks on column "
+                "and row layers get all features, so use one of those. To work on the share, register the hook from a "
+                "function in the plan"
+            )
+
+    def _problem(self, model: nn.Module, call: Call) -> str | None:
+        layers, position = layers_of(model), heads.own_position(self._line)
+        form = _form_of(model, layers, position, self._by_request)
+        found = _difference(model, layers, call, form, self._shrunk)
+        if found is None:
+            return None
+        if ints_of(model) != self._dense and _difference(model, layers, call, form, self._dense) is None:
+            return None  # the user has shrunk further attributes, after the plan
+        problem = f"the plan changes what {type(model).__name__} computes: on position {position} of its axis, {found}"
+        if self._was_found:
+            return f"{problem}. The plan was found without this call; pass example_inputs that take the same branches"
+        with suppress(Exception), _as_dense(model, self._shrunk):  # the advice is a bonus
+            problem += _first_crossing(model, layers, call) if form.compares_output else ""
+            problem += _advice(model, layers, call, found.layer)
+        return problem
+
+
+def _note_argument(_: ActiveGroup, x: Tensor, number: int, place: int, is_last: int) -> None:
+    state = current().state
+    given = state.setdefault(_ARGUMENTS, {})
+    given[place] = x
+    for model, check in list(state.get(_CHECKS, {}).items()) if is_last and state.pop(_ARGUMENTS) else ():
+        if check._number == number:
+            count = next(place for place in range(len(given) + 1) if place not in given)
+            named = {name: given[place] for place, name in enumerate(check._names) if place in given and place > count}
+            call = Call(tuple(given[place] for place in range(count)), named)
+            check._check_once(model, call, (model.training, _COMPILED))
+
+
+@contextmanager
+def _as_dense(model: nn.Module, ints: Ints) -> Iterator[None]:
+    """In this block the modules have those attributes, and no hooks."""
+    with ExitStack() as stack:
+        for path, module in model.named_modules():
+            stack.callback(object.__setattr__, module, "__dict__", own := vars(module))
+            no_hooks = {table: type(own[table])() for table in HOOK_TABLES}
+            object.__setattr__(module, "__dict__", {**own, **no_hooks, **ints.get(path, {})})
+        yield
+
+
+def _difference(
+    model: nn.Module, layers: Mapping[str, Layer], call: Call, form: Form, dense: Ints
+) -> Difference | None:
+    def rehearse() -> Comparison | None:
+        with suppress(Exception), _as_dense(model, dense):  # as for inputs that hold this replica's cache
+            return Comparison(model, layers, call, form)
+        return None
+
+    if (first := rehearse()) is None or (found := first.difference()) is None or not found.is_certain:
+        return None
+    return found if (second := rehearse()) is not None and first.repeats(second) else None
+
+
+def _form_of(model: nn.Module, layers: Mapping[str, Layer], position: int, by_request: set[str]) -> Form:
+    """What the sharded model does on the replica at `position`."""
+    form, modules = Form(), dict(model.named_modules())
+    sealed = {part for module in modules.values() if is_sealed(module) for part in module.modules()}
+    lenders = {part: path for path, module in modules.items() for part in note_of(module).lent_parts}
+    hooks: list[Any] = []
+    for path, module in (each for each in modules.items() if each[1] not in sealed):
+        if isinstance(module, ParallelLayer):
+            form.compares_output &= module.sequence_dim is None
+            if path in layers or module.sequence_dim is not None:
+                form.layers[path] = _cuts_of(module, layers.get(path), position, path in by_request)
+        else:
+            for name, spec in note_of(module).specs.items():
+                own = partial(take, spec.split.dim, spec.split.spans(position))
+                form.tensors[full_name(path, name)] = SplitValue(lenders.get(module, path), own)
+        for kind in ("forward_pre", "forward"):
+            hooks += [(module, kind, *item) for item in hooks_of(module, kind).items() if _shapes_heads(item[1])]
+
+    if form.compares_output:  # with a split sequence, all work between the layers is split
+        form.summed = [path for path, module in modules.items() if _sums_its_forward(module)]
+
+    def make_local() -> None:
+        for module, kind, key, hook in hooks:
+            hooks_of(module, kind)[key] = hook
+
+    form.make_local = make_local
+    return form
+
+
+def _sums_its_forward(module: nn.Module) -> bool:
+    note, has_layers = note_of(module), (isinstance(each, ParallelLayer) for each in module.modules())
+    return note.summed_over is not None and any(p.requires_grad for p in module.parameters()) and not any(has_layers)
+
+
+def _shapes_heads(hook: Any) -> bool:
+    return getattr(getattr(hook, "func", hook), "__module__", None) in (heads.__name__, by_heads.__name__)
+
+
+def _cuts_of(module: Any, layer: Layer | None, position: int, stays_whole: bool) -> Cuts:
+    def own_positions(x: Tensor) -> Tensor:
+        sizes = chunk_sizes(x.shape[module.sequence_dim], module.mesh.size())
+        return x.narrow(module.sequence_dim, sum(sizes[:position]), sizes[position])
+
+    sequence: Take = whole if module.sequence_dim is None else own_positions
+    if layer is None:
+        return Cuts(output=sequence)
+    features = partial(take, layer.dim, module.shares.spans(position))
+    if hasattr(module, "input_is_sharded"):
+        return Cuts(features if module.input_is_sharded else whole, sequence, module.input_is_sharded)
+    return Cuts(sequence, whole if module.gather_output or stays_whole else features)
+
+
+def _first_crossing(model: nn.Module, layers: Mapping[str, Layer], call: Call) -> str:
+    """A sentence on the first operator that joins features which the plan has put on different replicas."""
+    survey, steps = Survey(model, layers), []
+    owners = numpy.full(survey.count, -1)
+    for path, (module, *_) in layers.items():
+        is_row = getattr(module, "input_is_sharded", False)
+        for position in range(module.mesh.size()) if is_row or not getattr(module, "gather_output", True) else ():
+            for start, length in module.shares.spans(position):
+                owners[survey.ids(path, not is_row)[start : start + length]] = position
+
+    def on_join(first: Any, second: Any) -> None:
+        if (owners[first] != owners[second]).any():
+            steps.append(survey.trace.step)
+
+    survey.trace.labels.on_join = on_join
+    survey.follow(call)
+    return f". {steps[0]!s} joins features that the plan does not keep on one replica" if steps else ""
+
+
+def _advice(model: nn.Module, layers: Mapping[str, Layer], call: Call, path: str) -> str:
+    """The styles that a rehearsal finds for the layer at `path` and for those beside it."""
+    styles, reasons = traced_plan(model, call, Limits())
+    if not path:
+        return f". Use this instead, from ps.find_plan: {as_globs(model, styles)}" if styles else ""
+    if path not in styles:
+        lone = "Column(gather_output=True) or Row(input_is_sharded=False)"
+        return f". No plan pairs {path} with another layer: {reasons[path]}. Leave it out, or give it {lone}"
+    block = next((each for each in reversed(ancestors(path)) if len(relative_to(each, layers)) > 1), "")
+    own = {name: style for name, style in styles.items() if name == block or relative_to(block, [name])}
+    return f". For {block or 'the model'}, use this instead, from ps.find_plan: {as_globs(model, own)}"

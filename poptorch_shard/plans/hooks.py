@@ -1,0 +1,98 @@
+"""Users' hooks on a sharded model. Those on a column or a row layer get all features, and may change them."""
+
+from __future__ import annotations
+
+from typing import Any, Callable, NamedTuple
+
+from torch import Tensor, nn
+
+from ..analysis.compat import HOOK_TABLES, PRE_HOOKS, has_hook_with_kwargs
+from ..collectives.compat import eager, hooks_of, version_of
+from ..collectives.errors import ShardValueError
+from ..collectives.membership import resolve
+from ..nn.heads import blank_head, narrows, whole_input
+from ..nn.layers import ParallelLayer
+from ..parameters.holding import meet
+from .forms import Hooked
+from .wrappers import places_of
+
+# Whose hooks know of shards, or read no activation: ours, and those that wrap modules, prune them and collect outputs.
+_KNOWING = (f"{__name__.partition('.')[0]}.", "torch.distributed.", "torch.nn.utils.", "transformers.")
+
+
+def settle_hooks(model: nn.Module, in_graph: bool) -> Hooked:
+    """Have the hooks on split layers gather. Returns the modules that have others, which may see a share."""
+    found = []
+    for name, (path, *_) in places_of(model).items():
+        module = model.get_submodule(path)
+        layer = getattr(module, "base_layer", module)
+        if isinstance(layer, ParallelLayer) and layer.sequence_dim is None and hasattr(layer, "shares"):
+            for kind in ("forward_pre", "forward"):
+                table = hooks_of(module, kind)
+                if in_graph and any(map(_is_users, table.values())) and _sees_share(layer, kind == "forward_pre"):
+                    raise ShardValueError(
+                        f"the hook on {name} has been compiled, and would see only this replica's share. Call the "
+                        "model once after you add it and before you compile, so that it gets all features"
+                    )
+                table.update({key: _OnAllFeatures(hook, name, kind) for key, hook in table.items() if _is_users(hook)})
+        for key in [key for key, hook in hooks_of(module, "forward_pre").items() if narrows(hook)]:
+            hooks_of(module, "forward_pre")[key] = hooks_of(module, "forward_pre").pop(key)  # after the user's
+            table = hooks_of(module, "forward")
+            bare = [key for key, hook in table.items() if _is_users(hook) and not isinstance(hook, _OnWholeInput)]
+            table.update({key: _OnWholeInput(table[key]) for key in bare})
+        tables = [table for table in HOOK_TABLES if any(map(_is_users, vars(module)[table].values()))]
+        if tables and name:
+            found.append((name, tables != [PRE_HOOKS], has_hook_with_kwargs(module, _is_users)))
+    return tuple(found)
+
+
+def _sees_share(layer: Any, is_before: bool) -> bool:
+    return bool(getattr(layer, "input_is_sharded", False) or (not is_before and layer.output_is_split))
+
+
+def _is_users(hook: Any) -> bool:
+    hook = hook.hook if isinstance(hook, _OnWholeInput) else hook
+    return not (getattr(getattr(hook, "func", hook), "__module__", None) or "").startswith(_KNOWING)
+
+
+class _OnWholeInput(NamedTuple):
+    """A forward hook on a module whose own code reads its input's width as this replica's share."""
+
+    hook: Callable[..., Any]
+
+    def __call__(self, module: nn.Module, args: tuple[Any, ...], *rest: Any) -> Any:
+        args, kwargs = whole_input(module, args, rest[0] if len(rest) > 1 else {})
+        return self.hook(module, args, *[kwargs][: len(rest) - 1], rest[-1])
+
+
+class _OnAllFeatures:
+    def __init__(self, hook: Callable[..., Any], path: str, kind: str) -> None:
+        self._hook, self._path, self._is_before = hook, path, kind == "forward_pre"
+
+    @eager
+    def __call__(self, module: Any, args: tuple[Any, ...], *rest: Any) -> Any:
+        """`rest` has the keyword arguments, if the hook asked for them, and after a call, the output."""
+        layer = getattr(module, "base_layer", module)
+        is_row = getattr(layer, "input_is_sharded", False)
+        if not _sees_share(layer, self._is_before) or (is_row and not args):
+            return self._hook(module, args, *rest)
+        group, dim, own = resolve(layer.mesh), getattr(layer, "channel_dim", -1), args[0] if is_row else rest[-1]
+        meet(group, f"the hook on {self._path} (which gathers all features; register it on all replicas)")
+        size = layer.shares.sizes[group.rank]  # which is 0 where the layer gives a blank head
+        whole = layer.shares.gather(own.narrow(dim, 0, size), dim, group).clone()
+        version = None if whole.is_inference() else version_of(whole)
+
+        def share(x: Tensor) -> Tensor:
+            part: Tensor = layer.shares.slice(x, dim, group)
+            return part if size == own.shape[dim] else blank_head(part, own.shape[dim])
+
+        new = self._hook(module, (whole, *args[1:]), *rest) if is_row else self._hook(module, args, *rest[:-1], whole)
+        if is_row and not self._is_before:
+            return new
+        if new is None and version is not None and version == version_of(whole):
+            return None
+        if not is_row:
+            return share(whole if new is None else new)
+        new_args, *kwargs = ((whole, *args[1:]), *rest) if new is None else new if rest else (new,)
+        first, *others = new_args if isinstance(new_args, tuple) else (new_args,)
+        return ((share(first), *others), *kwargs) if kwargs else (share(first), *others)
