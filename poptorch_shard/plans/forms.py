@@ -19,6 +19,7 @@ from ..analysis.values import made_up_weight
 from ..collectives.compat import own_tensors
 from ..collectives.cuts import Range, Shape
 from ..nn.heads import whole_input
+from ..parameters.compat import is_reentrant_checkpoint
 from .regions import named_values
 from .stand_ins import Call, Layer, output_of, staged, tensors_of, whole_layers
 
@@ -239,7 +240,7 @@ def _leaves(x: Tensor) -> Iterator[Tensor]:
     for node in nodes:  # which grows
         if hasattr(node, "variable"):
             yield node.variable
-        elif not hasattr(node, "replicated_inputs"):
+        elif not hasattr(node, "replicated_inputs") and not is_reentrant_checkpoint(node):  # which may hold layers
             nodes += (new := {each for each, _ in node.next_functions if each is not None} - known)
             known |= new
 

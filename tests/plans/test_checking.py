@@ -9,6 +9,7 @@ from harness import run
 from own_models import CausalAttention, noise, seeded
 from torch import nn
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 import poptorch_shard as ps
 from poptorch_shard.collectives.compat import CAN_COMPILE
@@ -313,3 +314,13 @@ def test_hooks_around_attention_that_reads_its_inputs_width():
         return model(X).detach(), seen
 
     assert_close(run(body, 2), [body(None)] * 2, rtol=1e-4, atol=1e-4)
+
+
+def test_a_column_layer_in_a_reentrant_checkpoint():
+    class Checkpointed(Between):
+        def forward(self, x):
+            return self.down(checkpoint(self.up, x, use_reentrant=True).tanh())
+
+    dense = Checkpointed(None)
+    nn.init.normal_(dense.down.weight)
+    ps.testing.assert_matches_dense(lambda: dense, X, 3, PAIR)
