@@ -24,10 +24,5 @@ class _Forward(partial):  # type: ignore[type-arg]
 
 
 def wrap_forward(module: nn.Module, function: Callable[..., Any], *settings: object) -> None:
-    """Make `function(module, inner, *settings, *args, **kwargs)` the `forward`. `call_inner` runs the former one."""
+    """Make `function(module, inner, *settings, *args, **kwargs)` the `forward`. `inner` is any former override."""
     override(module, "forward", _Forward(function, module, vars(module).get("forward"), *settings))
-
-
-def call_inner(module: Any, inner: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """What `module` did before `wrap_forward`."""
-    return type(module).forward(module, *args, **kwargs) if inner is None else inner(*args, **kwargs)

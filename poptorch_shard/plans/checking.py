@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from ..analysis.compat import HOOK_TABLES, count_hooks
-from ..collectives.compat import compilable, eager, hooks_of, is_compiling, lacks_values, starts_no_graph, tracer_of
+from ..collectives.compat import compilable, eager, hooks_of, is_compiling, starts_no_graph
 from ..collectives.errors import ShardValueError
 from ..collectives.group import ActiveGroup
 from ..collectives.membership import resolve
@@ -30,14 +30,14 @@ from ..parameters.record import full_name, record_of
 from . import by_heads
 from .checks import qualified_name
 from .finding import as_globs
-from .fitting import relative_to
+from .first_calls import can_read
 from .forms import Comparison, Cuts, Difference, Form, Hooked, SplitValue, Take, take, whole
 from .hooks import settle_hooks
 from .known_blocks import origin
-from .paths import ancestors
+from .paths import ancestors, relative_to
 from .plain_torch import LAYERS
 from .regions import Survey
-from .stand_ins import Call, Layer, is_sealed, layers_of, tensors_of
+from .stand_ins import Call, Layer, layers_of, sealed_parts, tensors_of
 from .traced_plan import Limits, traced_plan
 from .wrappers import bare, core_of, places_of
 
@@ -138,9 +138,7 @@ class PlanCheck:
         is_new = mode not in self._passed and not self._is_proven
         if not is_new and (not hooked or hooked in self._passed):
             return
-        inputs = tensors_of((call.args, call.kwargs))
-        is_captured = any(x.is_cuda and torch.cuda.is_current_stream_capturing() for x in inputs)
-        if is_captured or not is_running(self._line) or any(lacks_values(x) or tracer_of(x) for x in inputs):
+        if not is_running(self._line) or not can_read(tensors_of((call.args, call.kwargs))):
             return
         if is_new:
             self.check(model, call)
@@ -225,7 +223,7 @@ def _difference(
 def _form_of(model: nn.Module, layers: Mapping[str, Layer], position: int, by_request: set[str]) -> Form:
     """What the sharded model does on the replica at `position`."""
     form, modules = Form(), dict(model.named_modules())
-    sealed = {part for module in modules.values() if is_sealed(module) for part in module.modules()}
+    sealed = sealed_parts(model)
     lenders = {part: path for path, module in modules.items() for part in note_of(module).lent_parts}
     hooks: list[Any] = []
     for path, module in (each for each in modules.items() if each[1] not in sealed):

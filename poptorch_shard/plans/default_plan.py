@@ -23,7 +23,7 @@ from .by_heads import Attention, LatentKey, Linear
 from .causal_loss import split_causal_loss
 from .checks import check_activations, has_foreign_forward, qualified_name
 from .known_blocks import block_form, experts_block, experts_style, family_block, origin
-from .paths import Paths, ancestors, naming
+from .paths import Paths, ancestors, naming, under
 from .plain_torch import torch_block
 from .pretrained import is_pretrained
 
@@ -48,7 +48,7 @@ def default_plan(model: nn.Module) -> tuple[dict[str, Style], dict[str, str]]:
 
 
 def _under(prefix: str, plan: dict[str, Any]) -> dict[str, Any]:
-    return {full_name(prefix, path).rstrip("."): style for path, style in plan.items()}
+    return {under(prefix, path): style for path, style in plan.items()}
 
 
 def _known_blocks(modules: dict[str, nn.Module], named: set[str]) -> tuple[dict[str, Style], dict[str, str]]:

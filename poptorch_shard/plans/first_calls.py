@@ -6,7 +6,7 @@ Its layers would mix different ones with no error, and the replicas' gradients m
 from __future__ import annotations
 
 import zlib
-from typing import Any
+from typing import Any, Iterable
 
 import torch
 from torch import Tensor, nn
@@ -98,9 +98,15 @@ def _compare_in_graph(group: ActiveGroup, x: Tensor, index: int, *mode: int) -> 
         _compare(group, {f"tensor argument {index}": x})
 
 
+def can_read(tensors: Iterable[Tensor]) -> bool:
+    """Whether they have values, and no tracer or CUDA graph is recording what is done with them."""
+    return not any(
+        (x.is_cuda and torch.cuda.is_current_stream_capturing()) or lacks_values(x) or tracer_of(x) for x in tensors
+    )
+
+
 def _compare(group: ActiveGroup, inputs: dict[str, Tensor]) -> None:
-    is_captured = any(x.is_cuda and torch.cuda.is_current_stream_capturing() for x in inputs.values())
-    if is_captured or any(lacks_values(x) or tracer_of(x) for x in inputs.values()):
+    if not can_read(inputs.values()):
         return
     if problem := compare_batches(group, {name: describe_input(x) for name, x in inputs.items()}, SAME_SAMPLES):
         raise ReplicaMismatchError(problem)

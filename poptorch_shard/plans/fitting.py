@@ -14,8 +14,8 @@ from ..analysis.values import Copier
 from ..collectives.cuts import Range
 from ..nn.heads import Heads, narrow_input
 from ..nn.styles import Split, Style, lender_of
-from ..parameters.record import full_name
 from .forms import Comparison, Cuts, Difference, Form, SplitValue, take
+from .paths import relative_to, under
 from .regions import Region, Section, named_values
 from .stand_ins import Call, Layer, staged, whole_layers
 
@@ -53,17 +53,6 @@ class Fit(NamedTuple):
         }
         styles.update(self.tensors)
         return {under(block, path): style for path, style in styles.items()}
-
-
-def under(block: str, path: str) -> str:
-    """A path from `block`, as one from the model."""
-    return full_name(block, path).rstrip(".")
-
-
-def relative_to(block: str, paths: Iterable[str]) -> dict[str, str]:
-    """For those of the paths that lie in `block`, the path from there."""
-    prefix = block and f"{block}."
-    return {path: path[len(prefix) :] for path in paths if path.startswith(prefix)}
 
 
 def block_of(model: nn.Module, region: Region) -> str:

@@ -11,6 +11,7 @@ from itertools import accumulate
 from typing import Iterable, Iterator
 
 from ..collectives.errors import ShardError
+from ..parameters.record import full_name
 
 
 class Paths:
@@ -36,6 +37,17 @@ class Paths:
 def ancestors(path: str) -> list[str]:
     """`["a", "a.b"]` for `"a.b.c"`."""
     return list(accumulate(path.split(".")[:-1], "{}.{}".format))
+
+
+def under(block: str, path: str) -> str:
+    """A path from `block`, as one from the model."""
+    return full_name(block, path).rstrip(".")
+
+
+def relative_to(block: str, paths: Iterable[str]) -> dict[str, str]:
+    """For those of the paths that lie in `block`, the path from there."""
+    prefix = block and f"{block}."
+    return {path: path[len(prefix) :] for path in paths if path.startswith(prefix)}
 
 
 @contextmanager

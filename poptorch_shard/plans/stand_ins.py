@@ -51,7 +51,7 @@ class Layer(NamedTuple):
 
 def layers_of(model: nn.Module) -> dict[str, Layer]:
     """By path, those that are sharded or could be."""
-    layers, inner = {}, {part for module in model.modules() if is_sealed(module) for part in module.modules()}
+    layers, inner = {}, sealed_parts(model)
     for path, module in model.named_modules():
         if module not in inner and getattr(own_parameters(module).get("weight"), "ndim", 0) > 1:
             with suppress(ShardError):
@@ -70,7 +70,12 @@ def _layer_of(module: Any) -> Layer:
     return Layer(module, inputs, outputs, -1)
 
 
-def is_sealed(module: nn.Module) -> bool:
+def sealed_parts(model: nn.Module) -> set[nn.Module]:
+    """The modules that are split only as a whole, such as torch's attention, and all inside them."""
+    return {part for module in model.modules() if _is_sealed(module) for part in module.modules()}
+
+
+def _is_sealed(module: nn.Module) -> bool:
     """Whether the module is split as a whole, if at all, and takes and gives replicated tensors."""
     is_torchs = isinstance(module, nn.MultiheadAttention) and isinstance(module, ParallelLayer)
     return is_torchs or type(module).forward is nn.MultiheadAttention.forward or experts_style(module) is not None
@@ -140,7 +145,7 @@ def staged(
     rehearsal: Rehearsal, call: Call, stand_ins: Mapping[str, Callable[[Tensor], Tensor]], on_sealed: Any = None
 ) -> Iterator[Call]:
     """Stage a rehearsal in which these functions run in the place of the layers at those paths. Gives its call."""
-    sealed = [(path, module) for path, module in rehearsal.model.named_modules() if is_sealed(module)]
+    sealed = [(path, module) for path, module in rehearsal.model.named_modules() if _is_sealed(module)]
     with rehearsal.staged(call) as own:
         for module in rehearsal.model.modules():
             leave_fused_path(module, always=True)

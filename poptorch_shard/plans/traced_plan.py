@@ -15,8 +15,9 @@ from ..nn.dense import check_embedding
 from ..nn.styles import Column, Row, Style, Vocab, sum_gradients
 from ..parameters.record import holders
 from .checks import check_parameters
-from .fitting import Fit, Fitter, calls_of, form_of, last_unit, under
+from .fitting import Fit, Fitter, calls_of, form_of, last_unit
 from .forms import Comparison, Difference
+from .paths import under
 from .regions import Region, Section, Survey, named_values
 from .stand_ins import Call, Layer, layers_of
 
