@@ -24,8 +24,8 @@ from .parameters import fsdp
 from .parameters.agreement import without_comparison
 from .parameters.record import record_of
 from .plans.parallelize import parallelize
-from .plans.pretrained import has_pretrained
 from .plans.start import attach_streams
+from .plans.transformers.pretrained import has_pretrained
 from .training.batches import Batch, leaves, map_tensors
 from .training.step import inference_model, training_model
 from .training.weighting import loss_of

@@ -23,7 +23,7 @@ from ..parameters.empty import is_unset, mark_unset
 from ..parameters.record import full_name, record_of
 from ..parameters.split import users_attributes
 from ..plans.meta import named_tensors
-from ..plans.pretrained import is_pretrained
+from ..plans.transformers.pretrained import is_pretrained
 from .crew import Crew
 from .dense_view import OnDemand, dense_view
 from .shares import dense_value, share_of

@@ -27,18 +27,18 @@ from ..nn.layers import ParallelLayer, VocabParallelEmbedding
 from ..nn.styles import Style, Vocab
 from ..parameters.patches import note_of
 from ..parameters.record import full_name, record_of
-from . import by_heads
 from .checks import qualified_name
 from .finding import as_globs
 from .first_calls import can_read
 from .forms import Comparison, Cuts, Difference, Form, Hooked, SplitValue, Take, take, whole
 from .hooks import settle_hooks
-from .known_blocks import origin
 from .paths import ancestors, relative_to
 from .plain_torch import LAYERS
 from .regions import Survey
 from .stand_ins import Call, Layer, layers_of, sealed_parts, tensors_of
 from .traced_plan import Limits, traced_plan
+from .transformers import by_heads
+from .transformers.known_blocks import origin
 from .wrappers import bare, core_of, places_of
 
 Ints = Mapping[str, Mapping[str, int]]  # the int attributes of modules, by path and name

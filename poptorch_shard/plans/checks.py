@@ -12,7 +12,7 @@ from torch import nn
 from ..collectives.compat import Dropout, has_forward_hooks, has_gradient_hooks, own_modules, own_parameters
 from ..collectives.errors import ShardError, ShardTypeError
 from ..nn.dense import features
-from . import families
+from .transformers import families
 
 # torch's activations that act on each feature by itself. Any other may mix the features of different replicas.
 _FUNCTIONS = (F.relu, F.gelu, F.silu, F.mish, F.elu, F.leaky_relu, F.softplus, F.tanh, torch.relu, torch.tanh)

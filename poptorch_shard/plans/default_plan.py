@@ -18,14 +18,14 @@ from ..nn.dense import can_split, check_methods, features, is_plain
 from ..nn.styles import Style, Vocab, sum_gradients
 from ..parameters.patches import override
 from ..parameters.record import full_name
-from . import families
-from .by_heads import Attention, LatentKey, Linear
-from .causal_loss import split_causal_loss
 from .checks import check_activations, has_foreign_forward, qualified_name
-from .known_blocks import block_form, experts_block, experts_style, family_block, origin
 from .paths import Paths, ancestors, naming, under
 from .plain_torch import torch_block
-from .pretrained import is_pretrained
+from .transformers import families
+from .transformers.by_heads import Attention, LatentKey, Linear
+from .transformers.causal_loss import split_causal_loss
+from .transformers.known_blocks import block_form, experts_block, experts_style, family_block, origin
+from .transformers.pretrained import is_pretrained
 
 
 def default_plan(model: nn.Module) -> tuple[dict[str, Style], dict[str, str]]:

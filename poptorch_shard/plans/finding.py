@@ -16,15 +16,15 @@ from ..nn.styles import Style
 from ..parameters.adapters import is_peft
 from ..parameters.patches import note_of
 from . import adapted
-from .by_heads import Linear
 from .checks import as_linear, qualified_name
 from .coverage import is_mostly_whole
 from .default_plan import default_plan, why_whole
 from .paths import Paths, ancestors
-from .pretrained import is_pretrained, refuse_quantised
 from .regions import named_values
 from .stand_ins import Call
 from .traced_plan import Limits, Traced, traced_plan
+from .transformers.by_heads import Linear
+from .transformers.pretrained import is_pretrained, refuse_quantised
 from .wrappers import bare, places_of
 
 

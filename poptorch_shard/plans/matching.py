@@ -13,9 +13,9 @@ from ..nn.styles import Column, Row, Split, Style, Vocab, sum_gradients
 from ..parameters.adapters import is_peft
 from ..parameters.record import full_name
 from . import adapted
-from .by_heads import Linear
 from .paths import Paths, ancestors
 from .regions import named_values
+from .transformers.by_heads import Linear
 from .wrappers import bare, inside, places_of
 
 T = TypeVar("T")

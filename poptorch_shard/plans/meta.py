@@ -13,7 +13,7 @@ from ..layout.mesh import Mesh, is_running
 from ..layout.parameter_spec import holds_every_shard
 from ..parameters.empty import follow_to_empty, left_empty, note_empty
 from ..parameters.patches import add_to_note, around_calls, note_of, override
-from .pretrained import is_pretrained
+from .transformers.pretrained import is_pretrained
 
 
 def named_tensors(model: nn.Module) -> Iterator[tuple[str, Tensor]]:

@@ -18,10 +18,8 @@ from ..parameters.patches import add_to_note, mark_replaced, override, undone_on
 from ..parameters.record import full_name, holders, record_of
 from ..parameters.shards import name_shards
 from ..parameters.state_dicts import check_before_loading
-from . import adapted, families
+from . import adapted
 from .applying import apply_styles, retie
-from .attention_weights import gather_attention_weights
-from .by_heads import LatentKey
 from .checking import PlanCheck, can_check, check_sequence_dims, is_known_style
 from .coverage import warn_if_mostly_whole
 from .finding import Found, Plan, check_dense, find
@@ -35,11 +33,14 @@ from .meta import (
     refuse_use_while_meta,
 )
 from .plain_torch import leave_fused_path
-from .pretrained import is_pretrained, save_if_dense
 from .siblings import link_siblings
 from .stand_ins import Call
 from .start import attach_streams, broadcast_weights, other_axes
 from .traced_plan import Limits
+from .transformers import families
+from .transformers.attention_weights import gather_attention_weights
+from .transformers.by_heads import LatentKey
+from .transformers.pretrained import is_pretrained, save_if_dense
 from .wrappers import bare, core_of
 
 M = TypeVar("M", bound=nn.Module)

@@ -21,10 +21,10 @@ from ..collectives.errors import ShardError, ShardTypeError
 from ..nn.dense import CONVOLUTIONS, channels, features
 from ..nn.layers import ParallelLayer, VocabParallelEmbedding
 from ..parameters.operations import tensors_in
-from . import families
 from .checks import check_parameters
-from .known_blocks import experts_style
 from .plain_torch import leave_fused_path
+from .transformers import families
+from .transformers.known_blocks import experts_style
 
 _COMPUTED: tuple[Any, ...] = (nn.Embedding, *CONVOLUTIONS)  # sharded layers of these classes run as dense ones
 

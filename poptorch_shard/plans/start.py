@@ -16,7 +16,7 @@ from ..nn.streams import Streams
 from ..parameters.fsdp import is_fully_sharded, local_part
 from ..parameters.record import record_of
 from .meta import is_for_sizing, named_tensors
-from .pretrained import is_pretrained
+from .transformers.pretrained import is_pretrained
 
 
 def attach_streams(model: nn.Module) -> None:

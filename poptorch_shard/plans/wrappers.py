@@ -13,7 +13,7 @@ from torch import nn
 from ..collectives.compat import COMPILED_PREFIX, own_modules, own_tensors, shallow_copy
 from ..parameters.adapters import is_peft
 from ..parameters.record import full_name
-from .pretrained import has_pretrained, is_pretrained
+from .transformers.pretrained import has_pretrained, is_pretrained
 
 _COMPILED = COMPILED_PREFIX.rstrip(".")
 

@@ -37,8 +37,8 @@ from ..parameters import fsdp
 from ..parameters.agreement import FIRST_CALLS, THEN_EVERY
 from ..parameters.patches import disguised
 from ..parameters.record import record_of
-from ..plans.pretrained import IGNORED_LABEL, is_pretrained
-from ..plans.unmade_logits import hides_logits, is_watched
+from ..plans.transformers.pretrained import IGNORED_LABEL, is_pretrained
+from ..plans.transformers.unmade_logits import hides_logits, is_watched
 from ..plans.wrappers import core_of, is_compiled
 from . import compat_transformers as compat
 from .batches import Batch, map_tensors, tensors_in

@@ -12,7 +12,7 @@ from ..collectives.cuts import Cut
 from ..collectives.functions import apply
 from ..collectives.group import ActiveGroup
 from ..collectives.pairs import Collective
-from ..plans.unmade_logits import UnmadeLogits
+from ..plans.transformers.unmade_logits import UnmadeLogits
 from .context_leaks import Borders
 
 

@@ -22,8 +22,8 @@ from ..layout.mesh import Mesh
 from ..parameters import fsdp
 from ..parameters.patches import disguised
 from ..parameters.record import device_of
-from ..plans.families import CAUSAL_LOSS_TYPES
-from ..plans.pretrained import is_pretrained
+from ..plans.transformers.families import CAUSAL_LOSS_TYPES
+from ..plans.transformers.pretrained import is_pretrained
 from . import compat_transformers as compat
 from .batches import leaves, map_tensors, tensors_in
 from .context_attention import check_implementation, problem_with_call, refusal

@@ -26,10 +26,10 @@ from ..parameters import fsdp
 from ..parameters.agreement import Shared, without_comparison
 from ..parameters.patches import add_to_note, note_of
 from ..parameters.record import device_of
-from ..plans import pretrained
 from ..plans.meta import UntilFilled
 from ..plans.start import attach_streams, broadcast_weights, other_axes
-from ..plans.unmade_logits import skipping_logits
+from ..plans.transformers import pretrained
+from ..plans.transformers.unmade_logits import skipping_logits
 from .averaging import Average, rescale
 from .batches import Batch
 from .context import Context

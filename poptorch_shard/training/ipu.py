@@ -17,7 +17,7 @@ from ..collectives.ipu import tied_to
 from ..parameters.record import record_of
 from ..parameters.summing import summed_everywhere
 from ..plans.meta import refuse_meta
-from ..plans.pretrained import has_pretrained
+from ..plans.transformers.pretrained import has_pretrained
 from ..plans.wrappers import is_compiled
 from .batches import Batch, leaves
 from .compat_ipu import note_step

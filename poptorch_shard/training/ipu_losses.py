@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from ..collectives.compat import map_nested
-from ..plans.pretrained import IGNORED_LABEL, compares_rows
+from ..plans.transformers.pretrained import IGNORED_LABEL, compares_rows
 from .batches import Batch, tensors_in
 from .counting import LossWatcher, Origin
 

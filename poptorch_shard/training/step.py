@@ -14,7 +14,7 @@ from ..layout.mesh import Axis, Mesh, as_mesh
 from ..parameters.fsdp import reshard
 from ..parameters.record import record_of
 from ..parameters.shards import check_optimizer
-from ..plans.pretrained import has_pretrained
+from ..plans.transformers.pretrained import has_pretrained
 from . import host, ipu
 from .gradients import check_max_norm, data_mesh
 from .settings import Setting, Update

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from ..collectives.errors import ShardTypeError, ShardValueError
-from ..plans import pretrained
+from ..plans.transformers import pretrained
 from .batches import Batch, tensors_in
 from .counting import LossWatcher
 

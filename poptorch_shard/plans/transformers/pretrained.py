@@ -6,9 +6,9 @@ from typing import Any, Mapping
 
 from torch import Tensor, nn
 
-from ..collectives.errors import ShardValueError
-from ..parameters.fsdp import holding_of
-from ..parameters.record import record_of
+from ...collectives.errors import ShardValueError
+from ...parameters.fsdp import holding_of
+from ...parameters.record import record_of
 
 IGNORED_LABEL = -100
 

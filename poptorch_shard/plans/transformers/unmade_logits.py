@@ -14,12 +14,12 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import resolve_name
 
-from ..collectives.compat import hooks_of, is_compiled_in_place, map_nested
-from ..collectives.errors import ShardError
-from ..nn.layers import ColumnParallelLinear
-from ..parameters.classes import own_class
-from ..parameters.patches import overridden
-from ..sharded.product import autocast
+from ...collectives.compat import hooks_of, is_compiled_in_place, map_nested
+from ...collectives.errors import ShardError
+from ...nn.layers import ColumnParallelLinear
+from ...parameters.classes import own_class
+from ...parameters.patches import overridden
+from ...sharded.product import autocast
 
 # What the stand-in answers by itself.
 _FACTS = ("shape", "ndim", "dtype", "device", "requires_grad", "size", "dim", "is_floating_point")

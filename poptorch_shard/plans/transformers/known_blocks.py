@@ -9,17 +9,17 @@ from typing import Any, Iterator
 
 from torch import nn
 
-from ..collectives.compat import own_modules
-from ..collectives.errors import ShardTypeError
-from ..nn.dense import can_split
-from ..nn.experts import DOWN_BIAS, Experts
-from ..nn.styles import Style, sum_gradients
-from ..parameters.record import full_name
+from ...collectives.compat import own_modules
+from ...collectives.errors import ShardTypeError
+from ...nn.dense import can_split
+from ...nn.experts import DOWN_BIAS, Experts
+from ...nn.styles import Style, sum_gradients
+from ...parameters.record import full_name
+from ..checks import check_activations, check_linear, check_own_code, check_parameters, forward_name
+from ..paths import ancestors
 from . import families
 from .by_heads import Attention, HeadTable, Linear, MultiQuery
-from .checks import check_activations, check_linear, check_own_code, check_parameters, forward_name
 from .families import Block
-from .paths import ancestors
 
 _TRANSFORMERS = re.compile(r"transformers\.models\.(\w+)\.")
 

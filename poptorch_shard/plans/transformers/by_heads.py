@@ -10,25 +10,25 @@ from typing import Any, Callable
 import torch
 from torch import Tensor, nn
 
-from ..collectives.cuts import Cut
-from ..collectives.errors import ShardValueError
-from ..collectives.functions import apply
-from ..collectives.membership import resolve
-from ..collectives.pairs import FAN_OUT, entering
-from ..layout.mesh import Mesh
-from ..layout.parameter_spec import ParameterSpec, holds_every_shard
-from ..layout.placements import even_sizes
-from ..layout.sections import Sections
-from ..nn.dense import features
-from ..nn.forwards import wrap_forward
-from ..nn.heads import add_blank_head, blank_head, drop_blank_head, own_position
-from ..nn.styles import BriefStyle, Column, Row
-from ..parameters.classes import call_with
-from ..parameters.patches import add_to_note, around_calls, override
-from ..parameters.shards import own_shard, set_shard, shard_of
-from ..parameters.split import to_local
+from ...collectives.cuts import Cut
+from ...collectives.errors import ShardValueError
+from ...collectives.functions import apply
+from ...collectives.membership import resolve
+from ...collectives.pairs import FAN_OUT, entering
+from ...layout.mesh import Mesh
+from ...layout.parameter_spec import ParameterSpec, holds_every_shard
+from ...layout.placements import even_sizes
+from ...layout.sections import Sections
+from ...nn.dense import features
+from ...nn.forwards import wrap_forward
+from ...nn.heads import add_blank_head, blank_head, drop_blank_head, own_position
+from ...nn.styles import BriefStyle, Column, Row
+from ...parameters.classes import call_with
+from ...parameters.patches import add_to_note, around_calls, override
+from ...parameters.shards import own_shard, set_shard, shard_of
+from ...parameters.split import to_local
+from ..checks import as_linear
 from . import families
-from .checks import as_linear
 
 
 def _own_groups(groups: int, mesh: Mesh) -> int:

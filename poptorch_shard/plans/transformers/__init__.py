@@ -1,0 +1,1 @@
+"""All that knows the models of transformers. None of it imports that package."""
