@@ -48,6 +48,13 @@ def has_state_to_upload(optimizer: Any) -> bool:
     return bool(getattr(optimizer, "ipu_state_is_dirty", False))
 
 
+def note_step(optimizer: Any) -> None:
+    """Tell the optimizer's schedulers that it has stepped, which PopTorch does not. These two names are torch's."""
+    optimizer._opt_called = True
+    if hasattr(optimizer, "_step_count"):  # which older schedulers read
+        optimizer._step_count += 1
+
+
 def group_weight(executor: Any, name: str, kind: Any, sharers: int) -> None:
     """As the documented `replicaGrouping`, which reaches only the parameters of the top-level module."""
     executor.per_replica_params[name] = (kind, sharers, sys.modules["poptorch"].VariableRetrievalMode.OnePerGroup)

@@ -16,7 +16,6 @@ from __future__ import annotations
 import os
 import sys
 import threading
-import warnings
 from contextlib import contextmanager
 from functools import lru_cache
 from typing import Callable, Iterator, NamedTuple
@@ -76,8 +75,13 @@ def stages(size: int) -> list[int]:
 
 
 def graft(value: Tensor, proxy: Tensor) -> Tensor:
-    """`value`, with its gradient sent to `proxy`. The bracket is exactly zero for finite numbers, so nothing rounds."""
-    return value.detach() + (proxy - proxy.detach()).to(value.dtype)
+    """`value`, with its gradient sent to `proxy`. The bracket is exactly zero for finite numbers, so nothing rounds.
+
+    An infinite element of `proxy` is added as it is, which leaves a sum that has it as a term unchanged.
+    """
+    own = proxy.detach()
+    finite = torch.where(torch.isnan(own - own), torch.zeros_like(own), own)
+    return value.detach() + (proxy - finite).to(value.dtype)
 
 
 def is_differentiable(x: Tensor) -> bool:
@@ -87,7 +91,7 @@ def is_differentiable(x: Tensor) -> bool:
 
 @contextmanager
 def tied_to(live: Tensor | None) -> Iterator[None]:
-    """Keep PopTorch from folding this block's collectives of constants to zeros. `live` is an input or a weight."""
+    """Name an input or a weight, with which to keep PopTorch from folding collectives of constants to zeros."""
     _trace.live = None if live is None else live.detach().flatten()[:1]
     try:
         yield
@@ -100,14 +104,21 @@ def _tied(flat: Tensor, live: Tensor) -> Tensor:
     return torch.cat([flat, live.detach().flatten()[:1].to(flat.dtype)])[: len(flat)]
 
 
-def _warn_of_shared_inputs() -> None:
-    executor = tracing_executor()
-    if executor is not None and shares_inputs(executor.options) and (steps := steps_per_call(executor.options)) > 1:
-        warnings.warn(
+def _check_options(replicas: int) -> None:
+    """Raise if the executor that is tracing would give collectives of this many replicas the wrong tensors."""
+    options = getattr(tracing_executor(), "options", None)
+    if options is None:
+        return
+    if replicas > 1 and options.replication_factor != replicas:
+        raise ShardValueError(
+            f"this collective is for {replicas} replicas, but the options' replicationFactor is "
+            f"{options.replication_factor}; pass that number, or a group of ps.collectives.new_group"
+        )
+    if shares_inputs(options) and (steps := steps_per_call(options)) > 1:
+        raise ShardValueError(
             f"with inputReplicaGrouping and {steps} steps in a call (gradientAccumulation x deviceIterations), "
-            "PopTorch gives the replicas of a group different rows, so collectives mix examples. Leave the grouping "
-            "out and repeat each step's rows for each replica, as ps.training_model does",
-            stacklevel=1,  # one place, so that Python shows it once and not for each collective
+            "PopTorch gives the replicas of a group different rows, so collectives would mix examples. Leave the "
+            "grouping out and repeat each step's rows for each replica, as ps.training_model does"
         )
 
 
@@ -128,7 +139,7 @@ class Recipes:
                 "PopTorch turns a collective of a CPU tensor into zeros; make the tensor a model input, "
                 "a parameter or a float buffer"
             )
-        _warn_of_shared_inputs()
+        _check_options(self._grouping.replicas)
         out: Tensor = getattr(self, collective.name)(x, collective)
         return out if is_differentiable(x) else out.detach()
 
@@ -137,11 +148,11 @@ class Recipes:
     def _op(self, name: str, flat: Tensor, count: int, operator: int | None = None) -> Tensor:
         if self._n == 1 or not len(flat):
             return flat
-        if not flat.requires_grad and (live := getattr(_trace, "live", None)) is not None:
-            flat = _tied(flat, live)
+        if not flat.requires_grad:
+            live = getattr(_trace, "live", None)  # or else a random number, which PopTorch never folds either
+            flat = _tied(flat, torch.rand(1, device=flat.device) if live is None else live)
         attributes: dict[str, object] = {} if operator is None else {"__collectiveOperator": operator}
-        # Left out, it means all replicas; so a wrong replication_factor cannot select just some of them.
-        if self._n != self._grouping.replicas:
+        if self._n != self._grouping.replicas:  # left out, it means all replicas
             attributes["__collectiveReplicaGrouping"] = list(self._grouping)
         example = torch.zeros(count, dtype=flat.dtype, device=flat.device)
         outputs = sys.modules["poptorch"].custom_op(

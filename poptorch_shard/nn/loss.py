@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ..collectives.compat import compilable, is_any_autocast_enabled
+from ..collectives.compat_poptorch import tracing_executor
 from ..collectives.cuts import WIDER
 from ..collectives.errors import ShardTypeError, ShardValueError
 from ..collectives.functions import check_tensors
@@ -18,7 +19,7 @@ from ..collectives.membership import Replicas, resolve
 from ..collectives.pairs import ALL_REDUCE, MAXIMUM
 from ..layout.placements import chunk_sizes
 from ..layout.sections import Sections
-from .layers import check_range, own_indices
+from .layers import ColumnParallelLinear, check_range, own_indices
 
 
 class _OnLoss(threading.local):  # which Dynamo can read, unlike a ContextVar
@@ -96,7 +97,7 @@ class Targets:
         self._counted, self._anchor, target = target != ignore_index, anchor, target.long()
         self.padding: Sections | None = None
         if group.is_traced:  # all replicas have one shape, so some may hold padding
-            shares = Sections(-1, [tuple(sizes or chunk_sizes(vocab_size, group.size))], one_shape=True)
+            shares = Sections(-1, [tuple(sizes or _usual_sizes(vocab_size, group.size))], one_shape=True)
             _check_shares((classes,) * group.size, shares.sizes, shares.sections[0], vocab_size, sizes)
             self.index, self._mine = own_indices(target, shares.sections[0], anchor, group)
             self.padding = shares if shares.padded else None
@@ -131,6 +132,19 @@ class Targets:
         if on_loss.listener is not None:
             on_loss.listener(loss, count, is_mean)
         return loss
+
+
+def _usual_sizes(vocab_size: int, members: int) -> tuple[int, ...]:
+    """How `Vocab` splits the classes, unless a layer of the traced model may have split them otherwise."""
+    usual, executor = tuple(chunk_sizes(vocab_size, members)), tracing_executor()
+    for layer in executor.model.modules() if executor is not None else ():
+        is_split = isinstance(layer, ColumnParallelLinear) and not layer.gather_output
+        if is_split and layer.out_features == vocab_size and layer.shares.sections != (usual,):
+            raise ShardValueError(
+                f"a column layer splits {vocab_size} features as {layer.shares.sections[0]}, where Vocab has {usual}, "
+                "and the IPU cannot see which the padded logits have; pass sizes=, or split the layer with Vocab"
+            )
+    return usual
 
 
 def _first_class(group: ActiveGroup, target: Tensor, classes: int, vocab_size: int, *sizes: int) -> int:

@@ -10,8 +10,8 @@ from typing import Any, Callable
 import torch
 from torch import Tensor, nn
 
-from ..collectives.compat import BatchNorm, Dropout, is_compiled_in_place
-from ..collectives.compat_poptorch import group_weight, has_state_to_upload, steps_per_call
+from ..collectives.compat import BatchNorm, is_compiled_in_place
+from ..collectives.compat_poptorch import group_weight, has_state_to_upload, note_step, steps_per_call
 from ..collectives.errors import ShardError, ShardTypeError, ShardValueError
 from ..collectives.ipu import tied_to
 from ..parameters.record import record_of
@@ -20,14 +20,11 @@ from ..plans.meta import refuse_meta
 from ..plans.transformers.pretrained import has_pretrained
 from ..plans.wrappers import is_compiled
 from .batches import Batch, leaves
-from .compat_ipu import note_step
-from .ipu_compiled import Compiled
 from .ipu_feed import Feed, Grid
 from .ipu_losses import Doubts, Form, OnDevice, TraceWatcher, report
-from .ipu_optimizers import check_supported, inexact_clipping, native, settings_of
+from .ipu_optimizers import check_supported, native, settings_of
 from .ipu_outputs import check_joinable
-from .ipu_state import check_state, note_state
-from .ipu_unseen import OWN_BACKWARD, code_left_out
+from .ipu_random import NoDraws
 from .ipu_weights import Resident, classes_kept, residents_of, substituted
 from .settings import Setting, Update
 from .weighting import loss_of
@@ -64,13 +61,13 @@ def _poptorch() -> Any:
 class _Wrapper(nn.Module):
     """What PopTorch traces: `run(model, tensors)`."""
 
-    def __init__(self, model: nn.Module, run: Callable[[nn.Module, tuple[Tensor, ...]], Any]) -> None:
+    def __init__(self, model: nn.Module, run: Callable[[nn.Module, tuple[Tensor, ...]], Any], grid: Grid) -> None:
         super().__init__()
-        self.model, self.run = model, run
+        self.model, self.run, self.may_draw = model, run, grid.tensor == 1
 
     def forward(self, *tensors: Tensor) -> Any:
         live = (*tensors, *(x for x in self.model.parameters() if x.is_floating_point()))
-        with tied_to(next((x for x in live if x.numel()), None)):
+        with tied_to(next((x for x in live if x.numel()), None)), nullcontext() if self.may_draw else NoDraws():
             return self.run(self.model, tensors)
 
 
@@ -82,7 +79,6 @@ class _Executor:
     def __init__(self, setting: Setting, accumulation_steps: int = 1) -> None:
         mesh, data, options = setting.mesh, setting.data, setting.options
         self._model = setting.model
-        self._compiled: Compiled | None = None
         self._said: set[str] = set()
         if setting.local or setting.loss_weight is not None:
             raise ShardValueError(
@@ -160,13 +156,9 @@ class _Executor:
     def _run(self, batch: Batch) -> Any:
         if self._grid.steps * self._grid.data > 1:
             self._check_parts(batch)
-        if self._compiled is None:
+        if not self.wrapped.isCompiled():
             self._prepare()
-        else:
-            self._compiled.check()
-        output = self._resident.run(self._feed.send(batch, self.wrapped.isCompiled()))
-        self._compiled = self._compiled or Compiled(self._model)
-        return output
+        return self._resident.run(self._feed.send(batch, self.wrapped.isCompiled()))
 
 
 class Training(_Executor):
@@ -179,7 +171,6 @@ class Training(_Executor):
         super().__init__(setting, steps)
         poptorch, model, feed, training = _poptorch(), self._model, self._feed, self._options.Training
         check_supported(poptorch, optimizer, max_grad_norm, self._grid.tensor > 1)
-        check_state(optimizer, has_state_to_upload(optimizer))
         if setting.options is not None and (given := setting.options.Training.gradient_accumulation) not in (1, steps):
             raise ShardValueError(
                 f"the options' gradientAccumulation is {given}; pass that as accumulation_steps= instead"
@@ -207,7 +198,7 @@ class Training(_Executor):
                     output = model(*part.args, **part.kwargs)
                 loss = loss_of(output, loss_fn, first)
             form, counts = watcher.weigh(loss, output) if watcher else (Form(), [])
-            traced.update(form=form, has_hooks=mode.has_hooks)
+            traced.update(form=form)
             # PopTorch takes the mean of the parts.
             final = poptorch.identity_loss(loss * parts if form.is_whole else loss, reduction="none")
             return (final, report(final, counts)) if watcher else (final,)
@@ -216,25 +207,19 @@ class Training(_Executor):
             resident.step_aside()
         twin = native(poptorch, optimizer)
         with classes_kept(model):
-            executor = poptorch.trainingModel(_Wrapper(model, run), self._options, twin)
+            executor = poptorch.trainingModel(_Wrapper(model, run, self._grid), self._options, twin)
         self._resident = Resident(model, executor, twin)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Tensor:
         if self.wrapped.isCompiled():
             self._check_trained()
         optimizer, batch, is_loaded = self._optimizer, Batch(args, kwargs), has_state_to_upload(self._optimizer)
-        check_state(optimizer, is_loaded)
-        for message in (*code_left_out(self._model, optimizer), *inexact_clipping(optimizer)):
-            self._warn_once(message)
         if is_loaded or settings_of(optimizer) != self._settings:  # a scheduler has stepped
-            native(_poptorch(), optimizer)
+            native(_poptorch(), optimizer, self.wrapped.isCompiled())
             self._settings, self._resident.has_new_settings = settings_of(optimizer), True
         with torch.enable_grad():  # as on the other back ends
             losses, *told = self._run(batch)
         note_step(optimizer)
-        note_state(optimizer, isinstance(optimizer, _poptorch().optim.Optimizer))
-        if self._traced["has_hooks"]:
-            self._warn_once(f"forward registers a gradient hook, {OWN_BACKWARD}")
         if told:
             self._doubts.check("the loss", self._traced["form"], self._grid.parts(told[0]), batch)
         mean: Tensor = losses.detach().float().mean()
@@ -252,12 +237,6 @@ class Training(_Executor):
         self._on_host.update(self._model.named_parameters(remove_duplicate=False))
         if all(group is None for group in self._trained.values()):
             raise ShardValueError("the optimizer has no parameter that requires grad, so there is nothing to train")
-        for path, module in self._model.named_modules():
-            if isinstance(module, Dropout) and module.training and module.p and self._grid.tensor > 1:
-                raise ShardValueError(
-                    f"{path} is dropout with p={module.p}, which is not supported on an IPU tensor axis: PopTorch "
-                    "gives every replica its own mask, so replicated weights would drift. Set p to 0"
-                )
         norms = [path for path, m in self._model.named_modules() if isinstance(m, BatchNorm) and m.training]
         if norms and self._parts > 1:
             self._warn_once(
@@ -296,7 +275,9 @@ class Inference(_Executor):
                     told.append(report(x, counts))
             return (*told, *feed.reply(output))
 
-        self._resident = Resident(self._model, _poptorch().inferenceModel(_Wrapper(self._model, run), self._options))
+        self._resident = Resident(
+            self._model, _poptorch().inferenceModel(_Wrapper(self._model, run, self._grid), self._options)
+        )
 
     def _prepare(self) -> None:
         super()._prepare()

@@ -154,14 +154,13 @@ def _count(arguments: Mapping[str, Any]) -> Any:
 
 
 class OnDevice(TorchFunctionMode):
-    """In a training trace: gives the traced parameter to code that holds the host's, and notes gradient hooks."""
+    """In a training trace: gives the traced parameter to code that holds the host's."""
 
     def __init__(self, traced: Mapping[int, Tensor]) -> None:
         super().__init__()
-        self._traced, self.has_hooks = traced, False
+        self._traced = traced
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self.has_hooks |= getattr(func, "__name__", "") == "register_hook"
         given = [x for arg in (*args, *(kwargs or {}).values()) for x in (arg if type(arg) in (list, tuple) else [arg])]
         if any(id(x) in self._traced for x in given):
             args, kwargs = map_nested(lambda x: self._traced.get(id(x), x), (args, kwargs))

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import inspect
 import math
 import weakref
-from typing import Any, Iterator
+from typing import Any, cast
 
 import torch
 from torch.optim import Optimizer
 
+from ..collectives.compat import has_gradient_hooks
 from ..collectives.errors import ShardValueError
 
 # What PopTorch reads of a group. AdamW comes first, since newer torch derives it from Adam.
@@ -19,6 +19,8 @@ _SETTINGS = {
     "Adam": ("lr", "betas", "eps", "weight_decay"),
     "RMSprop": ("lr", "alpha", "eps", "weight_decay", "momentum", "centered"),
 }
+# If these can change, PopART keeps another tensor of each weight's size. So they are constants while they are 0.
+_VELOCITY = ("momentum", "dampening")
 _twins: weakref.WeakKeyDictionary[Optimizer, Any] = weakref.WeakKeyDictionary()
 
 
@@ -52,17 +54,11 @@ def check_supported(poptorch: Any, optimizer: Optimizer, max_grad_norm: float | 
         raise ShardValueError(
             "use_combined_accum=True makes PopTorch divide a shard's gradient by all replicas; turn it off"
         )
-
-
-def inexact_clipping(optimizer: Optimizer) -> Iterator[str]:
-    """A warning for each setting that PopART may add to the gradient before it clips. AdamW adds its decay later."""
-    if _clips(optimizer) and _family(optimizer) != "AdamW":
-        for key in ("momentum", "weight_decay"):
-            if any(group.get(key) for group in optimizer.param_groups):
-                yield (
-                    f"this {type(optimizer).__name__} has max_grad_norm and {key}. PopTorch may add that term before "
-                    f"it clips, so the step can differ from one with torch's clipping. Leave {key} out, or use AdamW"
-                )
+    if any(has_gradient_hooks(x) for group in optimizer.param_groups for x in group["params"]):
+        raise ShardValueError(
+            "a parameter has a gradient hook, which PopTorch never runs, since it derives the backward pass itself; "
+            "to change a gradient, use ps.autograd_proxy or detach() in forward"
+        )
 
 
 def settings_of(optimizer: Optimizer) -> list[Any]:
@@ -71,21 +67,31 @@ def settings_of(optimizer: Optimizer) -> list[Any]:
     return [getattr(optimizer, "loss_scaling", None), *groups]
 
 
-def native(poptorch: Any, optimizer: Optimizer) -> Any:
+def native(poptorch: Any, optimizer: Optimizer, is_compiled: bool = False) -> Any:
     """`optimizer` as one of `poptorch.optim`, with its present settings. It is the same object each time.
 
     PopTorch takes torch's optimizers too, but loses their momentum whenever weights are uploaded.
     """
-    family = _family(optimizer)
-    if family is None or isinstance(optimizer, poptorch.optim.Optimizer):
+    family, groups = _family(optimizer), optimizer.param_groups
+    if family is None:
         return optimizer
-    keys, groups = _SETTINGS[family], optimizer.param_groups
-    if optimizer not in _twins:
-        # PopTorch keeps state for every setting that it is given, such as a velocity for momentum=0.
-        usual = inspect.signature(getattr(torch.optim, family)).parameters
-        given = [key for key in keys if any(g[key] != usual[key].default for g in (optimizer.defaults, *groups))]
-        settings = {key: optimizer.defaults[key] for key in ("lr", *given)}
-        _twins[optimizer] = getattr(poptorch.optim, family)(groups[0]["params"], **settings)
-    twin = _twins[optimizer]
-    twin.param_groups = [{**twin.defaults, **{key: group[key] for key in ("params", *keys)}} for group in groups]
+    keys, twin = _SETTINGS[family], cast(Any, optimizer)
+    if not isinstance(optimizer, poptorch.optim.Optimizer):
+        if optimizer not in _twins:
+            settings = {
+                key: value for key, value in optimizer.defaults.items() if key == "lr" or (key in keys and value)
+            }
+            _twins[optimizer] = getattr(poptorch.optim, family)(groups[0]["params"], **settings)
+        twin = _twins[optimizer]
+        twin.param_groups = [{**twin.defaults, **{key: group[key] for key in ("params", *keys)}} for group in groups]
+    # PopTorch compiles in as a constant every setting that the constructor was not given by name.
+    for key in filter(twin.variable_attrs.isConstant, keys):
+        if key in ("nesterov", "centered") or (key in _VELOCITY and not any(group[key] for group in groups)):
+            continue
+        if is_compiled:
+            raise ShardValueError(
+                f"{key} was 0 when PopTorch compiled this step at its first call, and so cannot change; start with "
+                f"a {key} above 0, or make a new optimizer and training_model"
+            )
+        twin.variable_attrs.markAsVariable(key)
     return twin

@@ -1,7 +1,6 @@
 """Where a model's newest weights are: on the host, or in one of the executors that share them.
 
-    a training step      leaves the host's behind, until one of them is touched or another executor runs;
-                         if the user holds a view of one, which cannot tell of its use, they come home at once
+    a training step      leaves the host's behind, until one of them is touched or another executor runs
     a host-side change   leaves every executor's behind, until it next runs
 
 Executors that share weights also take turns on the IPUs, so that training and evaluation need only one set.
@@ -12,7 +11,6 @@ from __future__ import annotations
 import copy
 import sys
 import weakref
-from collections import Counter
 from contextlib import contextmanager
 from typing import Any, Iterator, Mapping
 
@@ -22,7 +20,6 @@ from ..collectives.compat import count_writes, own_tensors, without_torch_functi
 from ..collectives.compat_poptorch import upload_state_again, uses_ipu_model
 from ..collectives.errors import ShardValueError
 from ..parameters.record import full_name
-from .compat_ipu import count_views
 
 _residents: weakref.WeakSet[Resident] = weakref.WeakSet()
 _NEED_NO_VALUES = [getattr(Tensor, name) for name in ("shape", "ndim", "dtype", "device", "requires_grad", "grad")]
@@ -30,14 +27,6 @@ _NEED_NO_VALUES = [getattr(Tensor, name) for name in ("shape", "ndim", "dtype", 
 
 def _weights_of(model: nn.Module) -> dict[str, Tensor]:
     return dict([*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)])
-
-
-def _has_other_views(weights: Mapping[str, Tensor]) -> bool:
-    """Whether any other tensor, such as a value of a state dict, shares the memory of one that training may change."""
-    with without_torch_function():
-        own = {id(x): x for x in weights.values() if x.is_floating_point() and x.numel()}.values()
-        sharers = Counter(x.untyped_storage().data_ptr() for x in own)
-        return any(count_views(x) > sharers[x.untyped_storage().data_ptr()] for x in own)
 
 
 @contextmanager
@@ -135,8 +124,6 @@ class Resident:
             self._marked = [(x, type(x)) for x in weights.values() if type(x) in self._classes]
             for weight, base in self._marked:
                 weight.__class__ = self._classes[base]
-            if _has_other_views(weights):
-                self.fetch()
         return output
 
     def _check_forms(self, forms: dict[str, str]) -> None:

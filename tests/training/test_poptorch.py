@@ -80,7 +80,7 @@ def test_what_poptorch_cannot_do_is_refused_by_name(poptorch, tmp_path):
     for call, words in [
         (lambda: model(*batch(0)), "device_type='ipu'.*ps.inference_model"),
         (lambda: ps.training_model(model, optimizer, mesh, max_grad_norm=1.0), "max_grad_norm is not supported"),
-        (lambda: ps.training_model(model, optimizer, mesh)(*batch(0)), "attention.dropout is dropout with p=0.1"),
+        (lambda: ps.training_model(model, optimizer, mesh)(*batch(0)), "calls dropout, whose random numbers"),
         (lambda: ps.inference_model(model, mesh)(*batch(0, 3)), "a batch of 3"),
         (lambda: ps.inference_model(model, mesh, options=poptorch.Options().replicationFactor(2)), "mesh has 4"),
         (lambda: ps.inference_model(build(), ps.Mesh([1, 0], device_type="ipu")), "ascending ranks"),

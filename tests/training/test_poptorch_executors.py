@@ -204,7 +204,6 @@ def test_lamb_is_refused_on_shards(poptorch):
 
 
 @pytest.mark.parametrize(("name", "settings"), [("SGD", {}), ("Adam", {}), ("AdamW", {"weight_decay": 0.1})])
-@pytest.mark.filterwarnings("error:.*max_grad_norm")
 def test_poptorchs_own_clipping_matches_dense_where_it_is_advised(ipu, name, settings):
     (poptorch, options), dense = ipu, Mlp()
     model, mesh = copy.deepcopy(dense), ps.Mesh.from_shape((2, 1), NAMES, "ipu")
@@ -216,15 +215,6 @@ def test_poptorchs_own_clipping_matches_dense_where_it_is_advised(ipu, name, set
 
     optimizer = getattr(poptorch.optim, name)(model.parameters(), 0.01, max_grad_norm=0.05, **settings)
     train(ps.training_model(model, optimizer, mesh, loss_fn=loss_fn, options=options), dense, reference, 3)
-
-
-@pytest.mark.parametrize(("name", "key"), [("SGD", "momentum"), ("SGD", "weight_decay"), ("Adam", "weight_decay")])
-@pytest.mark.filterwarnings("error:.*max_grad_norm")
-def test_clipping_that_is_not_of_the_gradient_warns(poptorch, name, key):
-    model, mesh = Mlp(), ps.Mesh.from_shape((2, 1), NAMES, "ipu")
-    optimizer = getattr(poptorch.optim, name)(model.parameters(), 0.01, max_grad_norm=0.05, **{key: 0.5})
-    with pytest.raises(UserWarning, match=f"{name} has max_grad_norm and {key}.*use AdamW"):
-        ps.training_model(model, optimizer, mesh, loss_fn=loss_fn)(torch.randn(4, 4))
 
 
 # Weights and IPUs

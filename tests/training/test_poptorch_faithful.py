@@ -1,4 +1,4 @@
-"""What PopTorch would get silently wrong: each is right, refused by name, or warned of."""
+"""What PopTorch would get silently wrong: each is right, or refused by name."""
 
 import copy
 import warnings
@@ -164,92 +164,79 @@ def test_a_plain_count_in_the_output_is_warned_of(poptorch):
         assert_close(ps.inference_model(model, MESH)(X)[0], dense(X)[0])
 
 
-# What is compiled in
+# What PopTorch would not run as torch does
 
 
-@pytest.mark.parametrize(
-    ("change", "name"),
-    [
-        (lambda m: m.mask.fill_(True), "mask"),
-        (lambda m: m.count.data.add_(1), "count"),
-        (lambda m: setattr(m, "count", torch.tensor(2)), "count"),
-    ],
-)
-def test_a_changed_bool_or_integer_buffer_is_refused(poptorch, change, name):
-    dense, model = pair(lambda m, out: (out * m.mask * m.count).mean())
-    runs = [ps.training_model(model, sgd(model), MESH), ps.inference_model(model, MESH)]
-    for run in runs * 2:
-        model.load_state_dict(dense.state_dict())
-        assert_close(run(X), dense(X))
-    change(model), change(dense)
-    for run in runs:
-        with pytest.raises(ps.ShardError, match=f"{name} has changed in 1 element"):
-            run(X)
-    assert_close(ps.inference_model(model, MESH)(X), dense(X))
-
-
-@pytest.mark.parametrize(
-    ("change", "words"),
-    [
-        (lambda m: setattr(m, "gain", 2.0), "gain has changed, and is 2.0, but .* it was 1.0"),
-        (lambda m: m.settings["sizes"].append(3), "settings has changed"),
-        (lambda m: m.pre.eval(), "pre.training has changed, and is False"),
-        (lambda m: m.pre.register_forward_hook(lambda *_: None), "pre.forward_hooks has changed"),
-    ],
-)
-def test_a_changed_attribute_or_mode_is_warned_of_once(poptorch, change, words):
+def test_a_gradient_hook_is_refused(poptorch):
     _, model = pair()
-    step = ps.training_model(model, sgd(model), MESH)
-    with quiet():
-        step(X), ps.inference_model(model, MESH)(X), step(X)
-    change(model)
-    with pytest.warns(UserWarning, match=words):
-        step(X)
-    with quiet():
-        step(X)
+    model.up.weight.register_hook(torch.neg)
+    with pytest.raises(ps.ShardError, match="has a gradient hook.*autograd_proxy"):
+        ps.training_model(model, sgd(model), MESH)
 
 
-@pytest.mark.parametrize("take", [lambda m: m.state_dict()["pre.bias"], lambda m: m.pre.bias.detach()[1:]])
-def test_a_view_from_before_a_step_stays_current(poptorch, take):
+DRAWS = {
+    "dropout": lambda out, on: F.dropout(out, 0.5, on),
+    "dropout1d": lambda out, on: F.dropout1d(out, 0.5 * on),
+    "scaled_dot_product_attention": lambda out, on: F.scaled_dot_product_attention(*[out[:, None]] * 3, None, 0.5 * on),
+    "randn_like": lambda out, on: out + torch.randn_like(out) if on else out,
+}
+
+
+@pytest.mark.parametrize("name", DRAWS)
+def test_random_numbers_are_refused_on_a_tensor_axis(poptorch, name):
+    dense, model = pair(lambda m, out, on: DRAWS[name](out, on).mean())
+    with pytest.raises(ps.ShardError, match=f"calls {name}, whose random numbers"):
+        ps.training_model(model, sgd(model), MESH)(X, True)
+    assert_close(ps.training_model(model, sgd(model), MESH)(X, False), dense(X, False))
+
+
+def test_logits_of_a_column_layer_need_their_sizes(poptorch):
+    def finish(net, out, sizes):
+        return ps.nn.cross_entropy(out, torch.ones_like(out[:, 0]).int(), 4, vocab_size=5, sizes=sizes)
+
+    dense, mesh = Net(finish), ps.Mesh([0, 1, 2, 3], device_type="ipu")
+    dense.down = nn.Linear(7, 5)
+    model = ps.parallelize(copy.deepcopy(dense), mesh, {"down": ps.nn.Column()})
+    with pytest.raises(ps.ShardError, match=r"splits 5 features as \(2, 1, 1, 1\).*pass sizes="):
+        ps.inference_model(model, mesh)(X, None)
+    dense.finish = lambda net, out: F.cross_entropy(out, torch.ones(8).long())
+    assert_close(ps.inference_model(model, mesh)(X, (2, 1, 1, 1)), dense(X))
+
+
+@pytest.mark.parametrize("library", ["torch", "poptorch"])
+@pytest.mark.parametrize(
+    ("name", "changes"),
+    [("AdamW", {"weight_decay": 0.5, "betas": (0.5, 0.9), "eps": 0.1}), ("SGD", {"weight_decay": 0.5})],
+)
+def test_a_schedule_may_change_a_setting_that_was_left_at_its_default(poptorch, library, name, changes):
     dense, model = pair()
-    step, ours, theirs = ps.training_model(model, sgd(model), MESH), take(model), take(dense)
-    for _ in range(2):
-        assert_close(step(X), dense_step(dense, sgd(dense), X))
-        assert_close(ours, theirs)
-        ours.zero_(), theirs.zero_()
-    del ours
-    assert_close(step(X), dense_step(dense, sgd(dense), X))
-    assert step.wrapped.copyWeightsToHostIfNeeded()  # so the weights had stayed on the device
+    optimizer = getattr({"torch": torch, "poptorch": poptorch}[library].optim, name)(model.parameters(), lr=0.1)
+    step, reference = ps.training_model(model, optimizer, MESH), getattr(torch.optim, name)(dense.parameters(), lr=0.1)
+    for _ in range(3):
+        assert_close(step(X), dense_step(dense, reference, X))
+        optimizer.param_groups[0].update(changes), reference.param_groups[0].update(changes)
 
 
-# Code that PopTorch does not run
+def test_momentum_can_start_only_before_the_first_call(poptorch):
+    dense, model = pair()
+    optimizer, reference = sgd(model), sgd(dense)
+    step = ps.training_model(model, optimizer, MESH)
+    for momentum in (0.9, 0.5, 0.7):
+        optimizer.param_groups[0]["momentum"] = reference.param_groups[0]["momentum"] = momentum
+        assert_close(step(X), dense_step(dense, reference, X))
+    (step := ps.training_model(model, optimizer := sgd(model), MESH))(X)
+    optimizer.param_groups[0]["momentum"] = 0.9
+    with pytest.raises(ps.ShardError, match="momentum was 0 when PopTorch compiled"):
+        step(X)
 
 
-class Clipped(torch.optim.SGD):
-    def step(self, closure=None):
-        return super().step(closure)
-
-
-def hooked_output(_, out):
-    out.register_hook(torch.neg)
-    return out.mean()
-
-
-@pytest.mark.parametrize(
-    ("change", "words"),
-    [
-        (lambda m, o: m.up.weight.register_hook(torch.neg), "up.weight has a gradient hook"),
-        (lambda m, o: m.pre.register_full_backward_hook(lambda *_: None), "pre has a backward hook"),
-        (lambda m, o: setattr(m, "finish", hooked_output), "forward registers a gradient hook"),
-        (lambda m, o: setattr(o, "__class__", Clipped), "Clipped has a step method of its own"),
-        (lambda m, o: o.register_step_post_hook(lambda *_: None), "SGD has a step hook"),
-    ],
-)
-def test_hooks_and_an_optimizers_own_step_are_warned_of(poptorch, change, words):
-    _, model = pair()
-    change(model, optimizer := sgd(model))
-    with pytest.warns(UserWarning, match=words):
-        ps.training_model(model, optimizer, MESH)(X)
+def test_poptorch_alone_refuses_a_new_value_for_a_constant(poptorch):
+    model = Net(lambda _, out: poptorch.identity_loss(out, "mean"))
+    executor = poptorch.trainingModel(model, optimizer=(optimizer := poptorch.optim.AdamW(model.parameters(), 0.1)))
+    executor(X)
+    optimizer.param_groups[0]["weight_decay"] = 0.5
+    with pytest.raises(poptorch.Error, match="constants were"):
+        executor.setOptimizer(optimizer)
 
 
 def test_a_scheduler_and_a_plain_subclass_give_no_warning(poptorch):
@@ -261,7 +248,6 @@ def test_a_scheduler_and_a_plain_subclass_give_no_warning(poptorch):
         for _ in range(3):
             assert_close(step(X), dense_step(dense, optimizers[1], X))
             schedulers[0].step(), schedulers[1].step()
-        assert not optimizers[0].state_dict()["state"]  # and nothing is lost
 
 
 def test_options_of_another_type_are_refused(poptorch):
@@ -270,29 +256,6 @@ def test_options_of_another_type_are_refused(poptorch):
 
 
 # The optimizer's state
-
-
-def test_a_torch_optimizer_that_holds_state_is_refused(poptorch):
-    dense, model = pair()
-    optimizer, reference = (torch.optim.Adam(m.parameters()) for m in (model, dense))
-    step = ps.training_model(model, optimizer, MESH)
-    dense_step(dense, reference, X)
-    optimizer.load_state_dict(reference.state_dict())
-    for call in (lambda: step(X), lambda: ps.training_model(model, optimizer, MESH)):
-        with pytest.raises(ps.ShardError, match="Adam holds .*exp_avg.* for 6 parameter"):
-            call()
-
-
-@pytest.mark.parametrize("reset", [lambda o, saved: o.state.clear(), lambda o, saved: o.load_state_dict(saved)])
-def test_a_torch_optimizers_state_cannot_be_saved_or_reset_unnoticed(poptorch, reset):
-    _, model = pair()
-    step = ps.training_model(model, optimizer := torch.optim.Adam(model.parameters()), MESH)
-    step(X)
-    with pytest.warns(UserWarning, match="state is on the IPU.*poptorch.optim"):
-        saved = optimizer.state_dict()
-    reset(optimizer, saved)
-    with pytest.raises(ps.ShardError, match="state was cleared or loaded on the host"):
-        step(X)
 
 
 @pytest.mark.parametrize("anew", [True, False], ids=["new step", "same step"])

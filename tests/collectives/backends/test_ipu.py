@@ -52,7 +52,7 @@ def test_replica_index_in_a_strided_group():
 @pytest.mark.parametrize("grad_mode", [True, False])
 def test_inference_runs_the_forward_op_alone(backend, n, grad_mode):
     xs = torch.randn(n, n, 2)
-    xs[0, :, 0] = torch.inf  # a graft would turn this into NaN
+    xs[0, :, 0] = torch.inf
     with torch.set_grad_enabled(grad_mode):
         totals, _ = infer(backend, lambda x: C.all_reduce_cross_replica_sum(x, n), xs)
         parts, _ = infer(backend, lambda x: C.reduce_scatter_cross_replica_sum(x, n), xs)
@@ -113,6 +113,7 @@ def test_the_back_end_is_named_and_recorded():
         (lambda x: C.all_gather_cross_replica(x, 4, dim=0, sizes=(4, 4, 4, 1)), "uneven.*pad every shard to 4"),
         (lambda x: C.slice_cross_replica(x, 4, dim=0, sizes=(2, 2, 0, 0)), "uneven"),
         (lambda x: C.new_group([0, 1, 2, 3]).rank, "replica_index"),
+        (lambda x: C.all_reduce_cross_replica_sum(x, 2), "for 2 replicas, but the options' replicationFactor is 4"),
         (lambda x: C.world().rank, "replica_index"),
         (lambda x: ps.Mesh([0, 1, 2, 3]).rank, "replica_index"),
         (lambda x: C.all_gather_cross_replica(x, C.world()), "pass the number of replicas"),
@@ -138,17 +139,36 @@ def test_a_direct_cpu_call_never_gives_zeros(poptorch):
     assert C.all_reduce_cross_replica_sum(torch.ones(3), 1).tolist() == [1, 1, 1]
 
 
-@pytest.mark.parametrize("steps", [1, 2])
-def test_input_grouping_with_several_steps_is_warned_about(poptorch, recwarn, steps):
+def test_input_grouping_with_several_steps_is_refused(poptorch):
     class Model(torch.nn.Module):
         def forward(self, x):
             return C.all_reduce_cross_replica_sum(x, 2)
 
-    options = poptorch.Options().replicationFactor(2).deviceIterations(steps)
-    options.inputReplicaGrouping(2, poptorch.CommGroupType.Consecutive)
-    x = torch.tensor([1.0, 10.0])
-    is_right = torch.equal(poptorch.inferenceModel(Model(), options)(x).unique(), 2 * x)
-    assert is_right == (steps == 1) != any("inputReplicaGrouping and 2 steps" in str(w.message) for w in recwarn)
+    def run(steps):
+        options = poptorch.Options().replicationFactor(2).deviceIterations(steps)
+        options.inputReplicaGrouping(2, poptorch.CommGroupType.Consecutive)
+        return poptorch.inferenceModel(Model(), options)(torch.tensor([1.0, 10.0]))
+
+    assert run(1).tolist() == [2, 20] * 2
+    with pytest.raises(ps.ShardError, match="inputReplicaGrouping and 2 steps"):
+        run(2)
+
+
+@pytest.mark.parametrize(("backend", "n"), BACKENDS)
+def test_a_collective_of_constants_is_not_folded(backend, n):
+    totals, _ = infer(backend, lambda x: x + C.all_reduce_cross_replica_sum(torch.ones_like(x), n), torch.zeros(n, 2))
+    assert_close(totals, torch.full((n, 2), float(n)))
+
+
+@pytest.mark.parametrize(("backend", "n"), BACKENDS)
+def test_sums_keep_infinities_in_training(backend, n):
+    xs, upstream = torch.randn(n, n, 2), torch.randn(n, 2)
+    xs[0, :, 0], xs[1:, 1, 1] = torch.inf, -torch.inf
+    inputs, total = [[x] for x in xs], xs.sum(0)
+    results = differentiate(backend, lambda g, x: C.all_reduce_cross_replica_sum(x, g), inputs, [upstream] * n)
+    assert_close(results, [[total, upstream]] * n)
+    results = differentiate(backend, lambda g, x: C.reduce_scatter_cross_replica_sum(x, g), inputs, list(upstream))
+    assert_close(results, [[part, upstream] for part in total])
 
 
 def matches_dense(backend, n, fn, dense, shape):

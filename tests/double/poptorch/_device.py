@@ -89,6 +89,9 @@ class Device:
         if not keep_state:  # which weight is in which group is compiled in
             names = {id(weight): name for name, weight in self.host.items()}
             self.groups = [[names[id(p)] for p in group["params"]] for group in optimizer.param_groups]
+            self.constants = optim.constants(optimizer)
+        if optim.constants(optimizer) != self.constants:
+            raise Error(f"the optimizer's constants were {self.constants}, and are {optim.constants(optimizer)}")
         left_out = [name for name in self.host if not any(name in group for group in self.groups)]
         settings = [
             {key: g[key] for key in optim.SETTINGS[kind]} for g in (optimizer.defaults, *optimizer.param_groups)

@@ -1,15 +1,33 @@
 """PopTorch's optimizers. They only carry settings and saved state: the executor steps its own, out of sight."""
 
+import inspect
 import math
 
 import torch
+
+
+class VariableAttributes:
+    """The settings that may change after compiling. At first they are those that the constructor was given."""
+
+    def __init__(self, names):
+        self._names = set(names)
+
+    def isConstant(self, attr):
+        return attr not in self._names
+
+    def markAsVariable(self, attr):
+        self._names.add(attr)
 
 
 class Optimizer:
     def __init__(self, params, *args, loss_scaling=None, accum_type=None, max_grad_norm=None, **settings):
         if max_grad_norm is not None and isinstance(self, torch.optim.RMSprop):
             raise TypeError("RMSprop takes no max_grad_norm")
-        super().__init__(params, *args, **{k: v for k, v in settings.items() if v is not None})
+        settings = {k: v for k, v in settings.items() if v is not None}
+        super().__init__(params, *args, **settings)
+        self.variable_attrs = VariableAttributes(
+            [*list(inspect.signature(super().__init__).parameters)[1:][: len(args)], *settings]
+        )
         self.loss_scaling = loss_scaling or 1.0  # undone before the update, so it changes nothing here
         self.accum_type = accum_type or torch.float32
         self.max_grad_norm = math.inf if max_grad_norm is None else max_grad_norm
@@ -72,3 +90,10 @@ def kind_of(optimizer):
     if any(group.get("amsgrad") for group in optimizer.param_groups):
         raise ValueError("amsgrad is not supported")
     return kinds[0]
+
+
+def constants(optimizer):
+    """The settings of each group that PopART compiles in. Of torch's own optimizers, the double models none."""
+    marks = getattr(optimizer, "variable_attrs", None)
+    keys = [key for key in SETTINGS[kind_of(optimizer)] if marks and marks.isConstant(key)]
+    return [{key: group[key] for key in keys} for group in optimizer.param_groups]
