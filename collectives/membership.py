@@ -14,7 +14,7 @@ from .backends.connect import Connector
 from .compat import is_compiling
 from .errors import MAX_REPLICAS, ShardError, ShardTypeError, ShardValueError, check_count, check_length, mismatch
 from .group import ActiveGroup, Group, Partition, key_of
-from .runtime import ALONE, HOW_TO_START, Ranks, Runtime, current, is_connected, is_tracing
+from .runtime import ALONE, HOW_TO_START, Ranks, Runtime, current, is_connected, is_tracing, thread
 
 
 class PlannedGroup(Group):
@@ -146,6 +146,8 @@ def resolve(replication_factor: Replicas) -> ActiveGroup:
         return group_in_graph(replication_factor)
     if is_tracing():
         return _resolve_traced(replication_factor)
+    if thread.alone is not None:
+        return cast(ActiveGroup, thread.alone())
     if isinstance(replication_factor, ActiveGroup):
         return replication_factor
     if isinstance(replication_factor, Group):
@@ -164,6 +166,22 @@ def resolve(replication_factor: Replicas) -> ActiveGroup:
         _refuse_count(runtime, count, f"replication_factor={count}")
     runtime.groups[count] = everyone = resolve(PlannedGroup(()))
     return everyone
+
+
+@contextmanager
+def alone() -> Iterator[list[ActiveGroup]]:
+    """In this block every `replication_factor` names a group of one. The list gets an entry at each use."""
+    runtime, uses = Runtime(0, 1, ALONE.connect, []), []
+
+    def use() -> ActiveGroup | None:
+        uses.append(cast(ActiveGroup, bind(runtime, ((0,),))))
+        return uses[-1]
+
+    outer, thread.alone = thread.alone, use
+    try:
+        yield uses
+    finally:
+        thread.alone = outer
 
 
 def as_planned(group: Group) -> PlannedGroup:

@@ -70,6 +70,7 @@ class Runtime:
 
 class _Thread(threading.local):
     runtime: Runtime | None = None
+    alone: Callable[[], object] | None = None  # gives the group that stands in for all others, if one does
 
 
 thread = _Thread()  # set in a simulated replica

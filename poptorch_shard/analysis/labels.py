@@ -6,6 +6,7 @@ The id 0 is no id. Labels are kept by the tensor's memory, so a view has its bas
 
 from __future__ import annotations
 
+import math
 from typing import Any, Callable, NamedTuple, Optional, Sequence
 
 import numpy
@@ -58,7 +59,7 @@ class Labels:
     def __getitem__(self, x: object) -> Label:
         if not isinstance(x, Tensor) or not x.numel() or (held := self._held.get(memory_of(x))) is None:
             return None
-        ids = held[1] if held[0] == _Place.of(x) else compact(_Place.of(x).within(self._all_of(x)))
+        ids = held[1] if held[0] == _Place.of(x) else compact(self._of_view(x, *held))
         return ids if ids.any() else None
 
     def __setitem__(self, x: Tensor, ids: Label) -> None:
@@ -71,6 +72,21 @@ class Labels:
             place.within(flat)[...] = ids
             place, ids = _Place(flat.shape, (1,), 0, place.itemsize), flat
         self._held[key] = place, ids
+
+    def _of_view(self, x: Tensor, base: _Place, ids: Ids) -> Ids:
+        """Where the memory has runs of equal ids, as that of logits has, it works with one id for each run."""
+        view, size = _Place.of(x), x.untyped_storage().nbytes() // base.itemsize
+        if view.itemsize == base.itemsize and math.prod(base.shape) == size and all(base.strides):
+            run = min((stride for stride, count in zip(base.strides, ids.shape) if count > 1), default=size)
+            runs = numpy.broadcast_to(ids, [n if stride >= run else 1 for n, stride in zip(base.shape, base.strides)])
+            flat = runs.transpose(numpy.argsort(base.strides)[::-1]).ravel()
+            for step in sorted({math.gcd(run, stride) for stride in (0, *view.strides)}, reverse=True):
+                dims = list(zip(view.shape, view.strides))
+                if view.offset % step + sum((n - 1) * stride for n, stride in dims if stride % step) < step:
+                    shape = tuple(1 if stride % step else n for n, stride in dims)
+                    strides = tuple(stride // step for stride in view.strides)
+                    return _Place(shape, strides, view.offset // step, 0).within(flat.repeat(run // step))
+        return view.within(self._all_of(x))
 
     def _all_of(self, x: Tensor) -> Ids:
         """An id for each element of the memory of `x`, in its dtype."""

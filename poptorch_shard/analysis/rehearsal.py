@@ -57,6 +57,7 @@ class Rehearsal(compat.DispatchMode):
         factors: the Python floats that each operator got, if it got any.
         guesses: the shapes of the results that were made up for want of a weight.
         on_step: is called with each operator, its arguments by name, and its result.
+        keeps_hook: says which hooks run all the same.
     """
 
     def __init__(self, model: nn.Module, device: torch.device) -> None:
@@ -66,6 +67,7 @@ class Rehearsal(compat.DispatchMode):
         self.factors: list[tuple[Step, list[float]]] = []
         self.guesses: list[Any] = []
         self.on_step: Callable[[Any, dict[str, Any], Any], None] | None = None
+        self.keeps_hook: Callable[[Any], bool] = lambda _: False
         self._paths = [""]
 
     @property
@@ -104,12 +106,15 @@ class Rehearsal(compat.DispatchMode):
 
     def _attributes_for(self, module: nn.Module) -> dict[str, Any]:
         own = {name: x for name, x in vars(module).items() if not is_ours(name) and name != compat.COMPILED_CALL}
-        new = {name: type(x)() if name in compat.HOOK_TABLES else self.copy(x) for name, x in own.items()}
+        new = {name: self._kept(x) if name in compat.HOOK_TABLES else self.copy(x) for name, x in own.items()}
         for x in (x for table in (new, new[TENSOR_TABLES[1]]) for x in table.values() if isinstance(x, Tensor)):
             x.requires_grad_(False)
         if (compiled := own_modules(module).get(COMPILED_PREFIX.rstrip("."))) is not None:
             new["forward"] = compiled.__call__
         return new
+
+    def _kept(self, hooks: dict[int, Any]) -> dict[int, Any]:
+        return type(hooks)((key, hook) for key, hook in hooks.items() if self.keeps_hook(hook))
 
     def _enter(self, path: str, *_: object) -> None:
         self._paths.append(path)
@@ -132,7 +137,7 @@ class Rehearsal(compat.DispatchMode):
         if not op.is_view and any(x.is_meta for x in tensors_in(list(named.values()))):
             out = self._guess(op, args, kwargs)
         elif torch.Tag.nondeterministic_seeded in op.tags:
-            out = _without_randomness(op, named)
+            out = without_randomness(op, named)
         else:
             out = op(*args, **kwargs)
         if floats := [x for x in named.values() if type(x) is float]:
@@ -157,10 +162,20 @@ class Rehearsal(compat.DispatchMode):
         return map_nested(with_values, out)
 
 
-def _without_randomness(op: Any, named: dict[str, Any]) -> Any:
-    """Dropout keeps everything, and other floats that are drawn are one half, whatever their shape."""
+def call_by_name(op: Any, named: dict[str, Any]) -> Any:
+    """Call an operator with the arguments that `on_step` gets."""
+    return op(*[named["self"]] if "self" in named else (), **{name: x for name, x in named.items() if name != "self"})
+
+
+def without_randomness(op: Any, named: dict[str, Any]) -> Any:
+    """Dropout keeps everything, and other floats that are drawn are one half, whatever their shape.
+
+    A permutation moves every element.
+    """
     if "dropout_p" in named or "train" in named:
         return op(**{**named, **({"train": False} if "train" in named else {"dropout_p": 0.0})})
-    out = op(*[named.pop("self")] if "self" in named else (), **named)
+    out = call_by_name(op, named)
+    if name_of(op)[1] == "randperm":
+        return out.copy_(torch.arange(len(out)).roll(1))
     is_draw = isinstance(out, Tensor) and out.is_floating_point()
     return out.fill_(0.5) if is_draw else out

@@ -64,6 +64,10 @@ class Copier:
             self._copies[id(value)] = value, new
         return self._copies[id(value)][1]
 
+    def give(self, value: object, copy: Any) -> None:
+        """Say what the copy of `value` is."""
+        self._copies[id(value)] = value, copy
+
     def _tensor(self, x: Tensor) -> Tensor:
         is_weight = isinstance(x, nn.Parameter)
         is_freed = type(x) is Tensor and x.layout is torch.strided and not x.untyped_storage().nbytes()  # as FSDP does

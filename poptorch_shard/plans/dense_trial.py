@@ -1,0 +1,91 @@
+"""A rehearsal of a sharded model as the dense one. It sends nothing, so any replica may run one at any time."""
+
+from __future__ import annotations
+
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, Callable, Iterator, TypeVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ..analysis.rehearsal import Rehearsal
+from ..analysis.values import LARGE, made_up_weight
+from ..collectives.compat import convolve, own_tensors
+from ..collectives.membership import alone
+from ..nn.convolutions import ParallelConvolution
+from ..nn.layers import ParallelLayer, VocabParallelEmbedding
+from ..parameters.patches import Note, note_of
+from .plain_torch import leave_fused_path
+
+T = TypeVar("T")
+_PACKAGE = __name__.partition(".")[0]
+_SHARDING = (f"{_PACKAGE}.", "torch.distributed.")
+_PART_OF_THE_MODEL = ("torch.nn.", "transformers.", "peft.")  # such as weight norm, or what collects hidden states
+
+
+def _home_of(function: Any) -> str:
+    return str(getattr(getattr(function, "func", function), "__module__", ""))
+
+
+def is_users_hook(hook: Any) -> bool:
+    """Whether the hook comes neither from sharding nor from the libraries that models are made with."""
+    return not _home_of(hook).startswith(_SHARDING + _PART_OF_THE_MODEL)
+
+
+@contextmanager
+def dense_trial(
+    model: nn.Module, inputs: T, device: torch.device, keeps_hook: Callable[[Any], bool] = lambda _: False
+) -> Iterator[tuple[Rehearsal, T]]:
+    """Stage the rehearsal, and give it with a copy of the `inputs`. Call the model on that, `with rehearsal`.
+
+    Users' hooks run only if `keeps_hook` says so. Every group has one member meanwhile.
+    """
+    rehearsal, notes = Rehearsal(model, device), {module: note_of(module) for module in model.modules()}
+    rehearsal.keeps_hook = lambda hook: keeps_hook(hook) if is_users_hook(hook) else _is_models_own(hook)
+    for module, note in notes.items():
+        for name, x in [item for table in own_tensors(module) for item in table.items() if item[1] is not None]:
+            if name in note.specs or isinstance(module, nn.RNNBase):
+                shape = note.specs[name].shape if name in note.specs else x.shape
+                rehearsal.copy.give(x, _weight(name, x, shape, device, needs_values=name not in note.specs))
+    with rehearsal.staged(inputs) as own, alone(), torch.no_grad():
+        for module, note in notes.items():
+            _make_dense(module, note)
+        yield rehearsal, own
+
+
+def _is_models_own(hook: Any) -> bool:
+    return _home_of(hook).startswith(_PART_OF_THE_MODEL)
+
+
+def _weight(name: str, like: Tensor, shape: Any, device: torch.device, needs_values: bool) -> Tensor:
+    """torch's recurrent layers take no weights from the meta device."""
+    new = torch.empty(shape, dtype=like.dtype, device="meta")
+    new = made_up_weight(name, new, device) if needs_values or new.numel() <= LARGE else new
+    return nn.Parameter(new, requires_grad=False) if isinstance(like, nn.Parameter) else new
+
+
+def _make_dense(module: Any, note: Note) -> None:
+    """The module's attributes are copies by now, and its weights have the dense shapes."""
+    own = vars(module)
+    own.update(note.dense_ints)
+    leave_fused_path(module, always=True)
+    if _home_of(own.get("forward")).startswith(_SHARDING):
+        del own["forward"]
+    if isinstance(module, nn.parallel.DistributedDataParallel):
+        own["forward"] = module.module.__call__
+    if isinstance(module, ParallelLayer):
+        own["on_output"] = None
+        if isinstance(module, nn.MultiheadAttention):
+            own["forward"] = partial(nn.MultiheadAttention.forward, module)
+        else:
+            own["_forward"] = partial(_dense_layer, module, "weight" in note.specs and note.specs["weight"].transposed)
+
+
+def _dense_layer(layer: Any, is_transposed: bool, x: Tensor) -> Tensor:
+    if isinstance(layer, VocabParallelEmbedding):
+        return F.embedding(x, layer.weight)
+    if isinstance(layer, ParallelConvolution):
+        return convolve(layer, x, layer.weight, layer.bias)
+    return F.linear(x, layer.weight.T if is_transposed else layer.weight, layer.bias)
