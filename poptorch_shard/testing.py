@@ -26,9 +26,10 @@ from .parameters.record import record_of
 from .plans.parallelize import parallelize
 from .plans.start import attach_streams
 from .plans.transformers.pretrained import has_pretrained
-from .training.batches import Batch, leaves, map_tensors
+from .training.batches import Batch
 from .training.step import inference_model, training_model
 from .training.weighting import loss_of
+from .trees import leaves, map_tensors
 
 __all__ = ["assert_matches_dense", "assert_replicas_agree"]
 

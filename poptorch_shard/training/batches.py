@@ -2,53 +2,14 @@
 
 from __future__ import annotations
 
-import copy
-import dataclasses
 from itertools import accumulate
-from typing import Any, Callable, Iterator, Mapping, MutableMapping, NamedTuple, Sequence
+from typing import Any, Iterator, NamedTuple, Sequence
 
 import torch
 from torch import Tensor, nn
 
 from ..collectives.errors import ShardValueError
-
-
-def map_leaves(fn: Callable[[Any, str], Any], value: Any, path: str = "", is_leaf: Any = None) -> Any:
-    """`value` with each `leaf` in its tuples, lists, mappings and dataclasses replaced by `fn(leaf, path)`."""
-    if isinstance(value, Tensor) or (is_leaf is not None and is_leaf(value)):
-        return fn(value, path)
-    if isinstance(value, (tuple, list)):
-        items = [map_leaves(fn, item, f"{path}[{i}]", is_leaf) for i, item in enumerate(value)]
-        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
-    if isinstance(value, Mapping):
-        mapped = copy.copy(value) if isinstance(value, MutableMapping) else {}
-        for key, item in value.items():
-            mapped[key] = map_leaves(fn, item, f"{path}[{key!r}]" if path else str(key), is_leaf)
-        return mapped
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        changed = copy.copy(value)
-        for field in dataclasses.fields(value):
-            item = map_leaves(fn, getattr(value, field.name), f"{path}.{field.name}", is_leaf)
-            object.__setattr__(changed, field.name, item)
-        return changed
-    return fn(value, path)
-
-
-def map_tensors(fn: Callable[[Tensor, str], Any], value: Any, path: str = "") -> Any:
-    """As `map_leaves`, for the tensors alone."""
-    return map_leaves(lambda leaf, where: fn(leaf, where) if isinstance(leaf, Tensor) else leaf, value, path)
-
-
-def leaves(value: Any, path: str = "", is_leaf: Any = None) -> dict[str, Any]:
-    """The leaves, by their paths."""
-    found: dict[str, Any] = {}
-    map_leaves(lambda leaf, where: found.setdefault(where, leaf), value, path, is_leaf)
-    return found
-
-
-def tensors_in(value: Any) -> list[Tensor]:
-    """The leaves that are tensors."""
-    return [leaf for leaf in leaves(value).values() if isinstance(leaf, Tensor)]
+from ..trees import leaves, map_tensors, tensors_in
 
 
 class Batch(NamedTuple):

@@ -40,8 +40,9 @@ from ..parameters.record import record_of
 from ..plans.transformers.pretrained import IGNORED_LABEL, is_pretrained
 from ..plans.transformers.unmade_logits import hides_logits, is_watched
 from ..plans.wrappers import core_of, is_compiled
+from ..trees import map_tensors, tensors_in
 from . import compat_transformers as compat
-from .batches import Batch, map_tensors, tensors_in
+from .batches import Batch
 from .context_attention import HeadsAttention, own_function, refusal
 from .context_changes import TriedHooks, check_adapters, structure_of
 from .context_leaks import Borders, compare_results

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ..collectives.crossings import nodes_behind
 from ..collectives.group import ActiveGroup
-from .batches import leaves
+from ..trees import leaves
 from .context_attention import refusal
 
 _WAY_OUT = "a hook sees only those, so take a layer's output from output_hidden_states=True"

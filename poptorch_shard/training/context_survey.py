@@ -24,8 +24,8 @@ from ..parameters.patches import disguised
 from ..parameters.record import device_of
 from ..plans.transformers.families import CAUSAL_LOSS_TYPES
 from ..plans.transformers.pretrained import is_pretrained
+from ..trees import leaves, map_tensors, tensors_in
 from . import compat_transformers as compat
-from .batches import leaves, map_tensors, tensors_in
 from .context_attention import check_implementation, problem_with_call, refusal
 from .context_audit import Audit, Kind
 

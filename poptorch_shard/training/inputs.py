@@ -9,7 +9,8 @@ from ..collectives.functions import apply
 from ..collectives.membership import resolve
 from ..collectives.pairs import ALL_REDUCE
 from ..layout.mesh import Mesh
-from .batches import Batch, map_tensors, tensors_in
+from ..trees import map_tensors, tensors_in
+from .batches import Batch
 
 
 class Inputs:

@@ -19,7 +19,8 @@ from ..parameters.summing import summed_everywhere
 from ..plans.meta import refuse_meta
 from ..plans.transformers.pretrained import has_pretrained
 from ..plans.wrappers import is_compiled
-from .batches import Batch, leaves
+from ..trees import leaves
+from .batches import Batch
 from .ipu_feed import Feed, Grid
 from .ipu_losses import Doubts, Form, OnDevice, TraceWatcher, report
 from .ipu_optimizers import check_supported, native, settings_of

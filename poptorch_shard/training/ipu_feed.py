@@ -15,7 +15,8 @@ from torch import Tensor
 
 from ..collectives.cuts import dtype_name
 from ..collectives.errors import ShardValueError
-from .batches import Batch, leaves, map_leaves, map_tensors
+from ..trees import leaves, map_leaves, map_tensors
+from .batches import Batch
 
 
 class Grid(NamedTuple):

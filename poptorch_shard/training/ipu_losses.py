@@ -16,7 +16,8 @@ from torch.overrides import TorchFunctionMode
 
 from ..collectives.compat import map_nested
 from ..plans.transformers.pretrained import IGNORED_LABEL, compares_rows
-from .batches import Batch, tensors_in
+from ..trees import tensors_in
+from .batches import Batch
 from .counting import LossWatcher, Origin
 
 _CROSS_ENTROPIES = {F.cross_entropy, F.nll_loss}

@@ -9,7 +9,7 @@ import numpy
 from torch import Tensor
 
 from ..collectives.errors import ShardValueError
-from .batches import leaves, tensors_in
+from ..trees import leaves, tensors_in
 
 
 def check_joinable(output: Any, rows: int) -> list[str]:

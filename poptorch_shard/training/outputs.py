@@ -16,7 +16,7 @@ from ..collectives.functions import apply
 from ..collectives.membership import resolve
 from ..collectives.pairs import ALL_REDUCE, Collective
 from ..layout.mesh import Mesh
-from .batches import leaves, map_leaves, tensors_in
+from ..trees import leaves, map_leaves, tensors_in
 from .weighting import Scale, Total
 
 

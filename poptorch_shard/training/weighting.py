@@ -15,7 +15,8 @@ from torch import Tensor
 
 from ..collectives.errors import ShardTypeError, ShardValueError
 from ..plans.transformers import pretrained
-from .batches import Batch, tensors_in
+from ..trees import tensors_in
+from .batches import Batch
 from .counting import LossWatcher
 
 
