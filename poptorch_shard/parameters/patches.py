@@ -16,7 +16,7 @@
 | a transformers model             | `save_pretrained`               | refusing to write shards as the model        |
 | a causal language model          | `loss_function`, and a hook     | the loss from local logits                   |
 | its output layer, in a step      | `forward`                       | not making the logits at all                 |
-| a model's layers, in a step      | `forward`, `config`, its loss   | a context axis (`training/context.py`)       |
+| a model's layers, in a step      | `forward`, `config`, its loss   | a context axis (`context/split.py`)          |
 | a weight that an IPU has trained | its class, until it is used     | fetching it (`training/ipu_weights.py`)      |
 | a fixed parameter, in a trace    | a detached stand-in             | keeping PopTorch from training it            |
 | an optimizer that an IPU runs    | its `state`                     | noticing a save or reset on the host         |

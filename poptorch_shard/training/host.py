@@ -19,6 +19,7 @@ from ..collectives.group import ActiveGroup
 from ..collectives.membership import resolve
 from ..collectives.pairs import ALL_REDUCE
 from ..collectives.runtime import note_failed_step
+from ..context.split import Context
 from ..layout.mesh import Mesh
 from ..layout.placements import even_sizes
 from ..nn.streams import leave, private_random
@@ -32,7 +33,6 @@ from ..plans.transformers import pretrained
 from ..plans.transformers.unmade_logits import skipping_logits
 from .averaging import Average, rescale
 from .batches import Batch
-from .context import Context
 from .gradients import clip_grad_norm_, reduces_in_backward
 from .guards import Guard
 from .inputs import Inputs

@@ -8,8 +8,8 @@ from torch import nn
 
 from ..collectives.compat import is_compiled_in_place
 from ..parameters.adapters import adapter_configs
+from .attention import refusal
 from .compat_changes import POSITIONAL_VARIANTS, adapter_state, global_hooks, users_hooks
-from .context_attention import refusal
 
 
 def structure_of(model: nn.Module) -> list[Any]:

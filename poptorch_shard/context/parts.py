@@ -13,7 +13,7 @@ from ..collectives.functions import apply
 from ..collectives.group import ActiveGroup
 from ..collectives.pairs import Collective
 from ..plans.transformers.unmade_logits import UnmadeLogits
-from .context_leaks import Borders
+from .leaks import Borders
 
 
 def own_part(x: Tensor, dim: int, sizes: tuple[int, ...], group: ActiveGroup, borders: Borders) -> Tensor:

@@ -3,7 +3,7 @@
 The model is called with the whole sequence, so its positions, rotary tables and masks are the dense model's.
 
     embedding       whole
-    layers, norm    own positions; attention trades them for heads (`context_attention.py`)
+    layers, norm    own positions; attention trades them for heads (`attention.py`)
     output layer    own positions; the logits are gathered, unless only the built-in loss reads them
     loss            equal on all members
 
@@ -17,8 +17,9 @@ import inspect
 import weakref
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any, Callable, Iterator, Mapping
+from typing import Any, Callable, Dict, Iterator, Mapping, Tuple
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -40,14 +41,13 @@ from ..parameters.record import record_of
 from ..plans.transformers.pretrained import IGNORED_LABEL, is_pretrained
 from ..plans.transformers.unmade_logits import hides_logits, is_watched
 from ..plans.wrappers import core_of, is_compiled
-from ..trees import map_tensors, tensors_in
-from . import compat_transformers as compat
-from .batches import Batch
-from .context_attention import HeadsAttention, own_function, refusal
-from .context_changes import TriedHooks, check_adapters, structure_of
-from .context_leaks import Borders, compare_results
-from .context_parts import UngatheredLogits, own_part
-from .context_survey import (
+from ..trees import leaves, map_tensors, tensors_in
+from . import compat
+from .attention import HeadsAttention, own_function, refusal
+from .changes import TriedHooks, check_adapters, structure_of
+from .leaks import Borders, compare_results
+from .parts import UngatheredLogits, own_part
+from .survey import (
     Stage,
     Survey,
     by_key,
@@ -60,6 +60,7 @@ from .context_survey import (
     wrap,
 )
 
+Arguments = Tuple[Tuple[Any, ...], Dict[str, Any]]  # of a call, by position and by name
 _TEXT = ("input_ids", "inputs_embeds", "attention_mask", "position_ids", "token_type_ids")
 _NO_CACHE = "call the model itself to generate, which does not split the sequence"
 
@@ -93,9 +94,9 @@ class Context:
                 raise refusal(f"{path} splits it over the tensor axis already", "shard it without sequence_dim")
         check_adapters(model)
 
-    def prepare(self, batch: Batch) -> None:
+    def prepare(self, batch: Arguments) -> None:
         """Check a step's arguments. Try the models if this is the first call, or if any replica's has changed."""
-        for name, value in batch.named().items():
+        for name, value in {**leaves(batch[0], "args"), **leaves(batch[1])}.items():
             if is_cache(value) or (value is True and name.rstrip("']").endswith("use_cache")):
                 raise refusal(f"{name} asks for a cache, which would hold only one replica's positions", _NO_CACHE)
         has_changed = structure_of(self._model) != self._tried
@@ -137,14 +138,14 @@ class Context:
         core = self._owners[0]
         return core_of(self._model) is core and hides_logits(core) and not is_watched(self._model)
 
-    def call(self, part: Batch, only_loss: bool = False, defers_logits: bool = False) -> Any:
+    def call(self, part: Arguments, only_loss: bool = False, defers_logits: bool = False) -> Any:
         """The model's output, of which the step may need `only_loss`."""
         self._borders.clear()
         with ExitStack() as stack:
             for split in self._splits:
                 split.begin_call()
                 split.patch_output(stack, only_loss, defers_logits)
-            return self._model(*part.args, **part.kwargs)
+            return self._model(*part[0], **part[1])
 
     def check_loss(self, loss: Tensor) -> None:
         """Raise if the last call's `loss` was made from own positions."""
@@ -160,7 +161,7 @@ class Context:
                 split.patch_output(stack)
             yield
 
-    def infer(self, part: Batch) -> Any:
+    def infer(self, part: Arguments) -> Any:
         """The model's output, without gradients. Logits that a wrapper neither reads nor keeps are never gathered."""
         is_wrapped = core_of(self._model) is not self._owners[0]
         output = self.call(part, defers_logits=is_wrapped)
@@ -363,10 +364,14 @@ class _Split:
         term = built_in(logits, own, vocab_size, 1, ignore_index, own, **options)
         total = self._borders.note_whole(apply(FAN_OUT, apply(ALL_REDUCE, term, self._group), self._group))
         count = (target != ignore_index).sum().to(total.device)
+        loss = total / count if num_items_in_batch is None else total
         if on_loss.listener is not None:
-            on_loss.listener(total, count, False)
-        divisor = count if num_items_in_batch is None else num_items_in_batch
-        return total / (divisor.to(total.device) if isinstance(divisor, Tensor) else divisor)
+            on_loss.listener(loss, count, num_items_in_batch is None)
+        if num_items_in_batch is None:
+            return loss
+        return total / (
+            num_items_in_batch.to(total.device) if torch.is_tensor(num_items_in_batch) else num_items_in_batch
+        )
 
     def _own(self, x: Tensor, dim: int) -> Tensor:
         return x.narrow(dim, sum(self._sizes[: self._group.rank]), self._sizes[self._group.rank])

@@ -25,9 +25,9 @@ from ..parameters.record import device_of
 from ..plans.transformers.families import CAUSAL_LOSS_TYPES
 from ..plans.transformers.pretrained import is_pretrained
 from ..trees import leaves, map_tensors, tensors_in
-from . import compat_transformers as compat
-from .context_attention import check_implementation, problem_with_call, refusal
-from .context_audit import Audit, Kind
+from . import compat
+from .attention import check_implementation, problem_with_call, refusal
+from .audit import Audit, Kind
 
 Key = Union[int, str]  # of an argument
 Cuts = Dict[Key, Dict[str, int]]  # for the tensors in each argument that may arrive whole, the dim of their positions

@@ -14,7 +14,7 @@ from torch import Tensor
 from ..collectives.crossings import nodes_behind
 from ..collectives.group import ActiveGroup
 from ..trees import leaves
-from .context_attention import refusal
+from .attention import refusal
 
 _WAY_OUT = "a hook sees only those, so take a layer's output from output_hidden_states=True"
 _ROUNDING = 1e-5  # a GPU may add in another order on each replica

@@ -22,7 +22,7 @@ from ..collectives.functions import apply
 from ..collectives.group import ActiveGroup
 from ..collectives.pairs import Collective
 from ..layout.placements import even_sizes
-from .compat_transformers import attention_function, implementation_of
+from .compat import attention_function, implementation_of
 
 _IMPLEMENTATIONS = ("sdpa", "eager")
 _USE_SDPA = 'call model.set_attn_implementation("sdpa")'
