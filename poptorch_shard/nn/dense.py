@@ -27,6 +27,11 @@ def is_plain(module: nn.Module, kind: type[nn.Module]) -> bool:
     return isinstance(module, kind) and type(module).forward is kind.forward
 
 
+def _is_plain_by_name(module: nn.Module, name: str) -> bool:
+    """For transformers' linear layers, which only word the product differently."""
+    return any(kind.__name__ == name and is_plain(module, kind) for kind in type(module).__mro__)
+
+
 def dense_class(module: nn.Module) -> type:
     """`nn.Linear`, `nn.Embedding` or Conv1D: the class that gave a plain layer its `forward`."""
     return next(kind for kind in reversed(type(module).__mro__) if vars(kind).get("forward") is type(module).forward)
@@ -34,8 +39,8 @@ def dense_class(module: nn.Module) -> type:
 
 def features(module: nn.Module) -> tuple[int, int, bool]:
     """A linear layer's input and output features, and whether its weight is `(in, out)`, as a Conv1D's is."""
-    transposed = any(kind.__name__ == "Conv1D" and is_plain(module, kind) for kind in type(module).__mro__)
-    if not transposed and not is_plain(module, nn.Linear):
+    transposed = _is_plain_by_name(module, "Conv1D")
+    if not transposed and not is_plain(module, nn.Linear) and not _is_plain_by_name(module, "FalconLinear"):
         _refuse_quantised(module, stores_integers=_stores_integers(module))
         raise ShardTypeError(
             f"a {class_name(module)} is no nn.Linear or Conv1D, or has its own forward; "

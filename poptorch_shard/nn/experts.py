@@ -73,7 +73,7 @@ class Experts:
 
 
 def _forward(
-    module: Any, _: None, mesh: Mesh, parts: list[_Hidden], has_bias: bool, alignment: int, /, *args: Any, **kwargs: Any
+    module: Any, mesh: Mesh, parts: list[_Hidden], has_bias: bool, alignment: int, /, *args: Any, **kwargs: Any
 ) -> Tensor:
     tensors = {part.name: own_shard(module, part.name, gets_new_gradient=True) for part in parts}
     width = tensors[DOWN].shape[parts[0].dim]

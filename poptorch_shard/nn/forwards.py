@@ -15,8 +15,7 @@ class _Forward(partial):  # type: ignore[type-arg]
 
     @property
     def __wrapped__(self) -> Any:
-        module, inner = self.args[:2]
-        return inner or type(module).forward.__get__(module)
+        return type(self.args[0]).forward.__get__(self.args[0])
 
     @property
     def __code__(self) -> Any:  # torch 2.0 compiles no `forward` that lacks one
@@ -24,5 +23,5 @@ class _Forward(partial):  # type: ignore[type-arg]
 
 
 def wrap_forward(module: nn.Module, function: Callable[..., Any], *settings: object) -> None:
-    """Make `function(module, inner, *settings, *args, **kwargs)` the `forward`. `inner` is any former override."""
-    override(module, "forward", _Forward(function, module, vars(module).get("forward"), *settings))
+    """Make `function(module, *settings, *args, **kwargs)` the `forward`."""
+    override(module, "forward", _Forward(function, module, *settings))

@@ -37,8 +37,8 @@ from .plain_torch import LAYERS
 from .regions import Survey
 from .stand_ins import Call, Layer, layers_of, sealed_parts, tensors_of
 from .traced_plan import Limits, traced_plan
-from .transformers import by_heads
-from .transformers.known_blocks import origin
+from .transformers.code import family_of
+from .transformers.styles import Attention
 from .wrappers import bare, core_of, places_of
 
 Ints = Mapping[str, Mapping[str, int]]  # the int attributes of modules, by path and name
@@ -70,7 +70,7 @@ def check_sequence_dims(model: nn.Module, styles: Mapping[str, Style]) -> None:
         if isinstance(layer, ParallelLayer) and layer.sequence_dim is not None:
             around = [modules[each] for each in ("", *ancestors(path))]
             in_stack = isinstance(layer, VocabParallelEmbedding) or any(isinstance(m, nn.ModuleList) for m in around)
-            if isinstance(around[-1], LAYERS) or (in_stack and origin(around[-1])[0]):
+            if isinstance(around[-1], LAYERS) or (in_stack and family_of(around[-1])):
                 raise ShardValueError(
                     f"cannot shard {path}: the {qualified_name(type(around[-1]))} around it cannot take sequence_dim, "
                     "since its attention, positions or residual sums need the whole sequence; leave sequence_dim out"
@@ -255,7 +255,7 @@ def _sums_its_forward(module: nn.Module) -> bool:
 
 
 def _shapes_heads(hook: Any) -> bool:
-    return getattr(getattr(hook, "func", hook), "__module__", None) in (heads.__name__, by_heads.__name__)
+    return getattr(getattr(hook, "func", hook), "__module__", None) in (heads.__name__, Attention.__module__)
 
 
 def _cuts_of(module: Any, layer: Layer | None, position: int, stays_whole: bool) -> Cuts:

@@ -7,7 +7,6 @@ import warnings
 from contextlib import suppress
 from typing import Any, Dict, NamedTuple
 
-import torch
 from torch import nn
 
 from ..collectives.errors import ShardError, ShardTypeError, ShardValueError
@@ -16,15 +15,16 @@ from ..nn.styles import Style
 from ..parameters.adapters import is_peft
 from ..parameters.patches import note_of
 from . import adapted
-from .checks import as_linear, qualified_name
+from .checks import qualified_name
 from .coverage import is_mostly_whole
-from .default_plan import default_plan, why_whole
 from .paths import Paths, ancestors
+from .plain_torch import torch_plan
 from .regions import named_values
 from .stand_ins import Call
 from .traced_plan import Limits, Traced, traced_plan
-from .transformers.by_heads import Linear
+from .transformers.models import dummy_inputs
 from .transformers.pretrained import is_pretrained, refuse_quantised
+from .transformers.tables import TablePlan, table_plan
 from .wrappers import bare, places_of
 
 
@@ -57,11 +57,7 @@ def find_plan(model: nn.Module, example_inputs: Any = None) -> dict[str, Style]:
     }
     """
     check_dense(model, "find_plan")
-    styles, core = find(model, example_inputs, Limits()).styles, bare(model)
-    for path, style in styles.items():
-        if isinstance(style, Linear) and not style.groups and as_linear(layer := core.get_submodule(path)) is layer:
-            styles[path] = style.plain(layer)
-    return as_globs(core, styles)
+    return as_globs(bare(model), find(model, example_inputs, Limits()).styles)
 
 
 def check_dense(model: nn.Module, caller: str) -> None:
@@ -95,21 +91,25 @@ def find(model: nn.Module, example_inputs: Any, limits: Limits) -> Found:
     refuse_quantised(model)
     core, refusal = bare(model), None
     try:
-        styles, whole = default_plan(core)
+        tables = table_plan(core)
     except ShardValueError as error:  # the model's own plan asks for what we cannot do
-        styles, whole, refusal = {}, {}, error
+        tables, refusal = TablePlan({}, {}, {}), error
+    styles, whole = torch_plan(core)
+    styles, whole = {**styles, **tables.styles}, {**whole, **tables.whole}
     limits, traced = limits._replace(taken={*styles, *_unsplittable_adapters(model)}), Traced({}, {})
     if example_inputs is not None:
         traced = traced_plan(core, Call.of(example_inputs), limits)
     elif is_pretrained(core) and (whole or is_mostly_whole(core, styles)):
         with suppress(ShardValueError):  # those inputs may be of another kind than the model takes
-            traced = traced_plan(core, Call.of(_dummy_inputs(core)), limits)
+            traced = traced_plan(core, Call.of(dummy_inputs(core)), limits)
     split = {each for path in traced.styles for each in ("", *ancestors(path))}
-    words = why_whole({path: why for path, why in whole.items() if path not in split}, dict(core.named_modules()))
+    words = _sentences(core, "stays whole on every replica", {p: why for p, why in whole.items() if p not in split})
     if not styles and not traced.styles:
         raise refusal or ShardValueError(_no_plan(core, example_inputs is not None, words, traced.reasons))
     if words:
         warnings.warn(words, stacklevel=3)
+    if words := _sentences(core, "gathers its features on every replica, which is slower", tables.gathered):
+        warnings.warn(f"{words}. If that code treats each head or feature by itself, pass your own plan", stacklevel=3)
     return Found({**styles, **traced.styles}, traced.reasons, not traced.styles)
 
 
@@ -124,16 +124,15 @@ def _unsplittable_adapters(model: nn.Module) -> list[str]:
     return found
 
 
-def _dummy_inputs(model: Any) -> dict[str, Any]:
-    """A transformers model's own, which are tokens whatever it takes. An image's size is in the config."""
-    size, channels = (getattr(model.config, name, None) for name in ("image_size", "num_channels"))
-    if getattr(model, "main_input_name", None) == "pixel_values" and isinstance(size, int) and channels:
-        return {"pixel_values": torch.zeros(2, channels, size, size, dtype=model.dtype, device="cpu")}
-    with torch.device("cpu"):
-        inputs = dict(getattr(model, "dummy_inputs", {}))
-    if "input_ids" in inputs and getattr(model.config, "is_encoder_decoder", False):
-        inputs.setdefault("decoder_input_ids", inputs["input_ids"])
-    return inputs
+def _sentences(model: nn.Module, what: str, reasons: dict[str, str]) -> str:
+    """One for each class and reason, such as "layers.0.mlp (its class), like 3 more, does what: the reason"."""
+    by_reason: dict[tuple[str, str], list[str]] = {}
+    for path, reason in reasons.items():
+        by_reason.setdefault((qualified_name(type(model.get_submodule(path))), reason), []).append(path or "the model")
+    return ". ".join(
+        f"{paths[0]} ({kind}){f', like {len(paths) - 1} more,' * (len(paths) > 1)} {what}: {reason}"
+        for (kind, reason), paths in by_reason.items()
+    )
 
 
 def _no_plan(model: nn.Module, has_run: bool, whole_blocks: str, reasons: dict[str, str]) -> str:

@@ -15,7 +15,6 @@ from ..parameters.record import full_name
 from . import adapted
 from .paths import Paths, ancestors
 from .regions import named_values
-from .transformers.by_heads import Linear
 from .wrappers import bare, inside, places_of
 
 T = TypeVar("T")
@@ -55,7 +54,7 @@ def match(model: nn.Module, plan: Mapping[str, Style]) -> dict[str, Style]:
         covered = dict.fromkeys(each for path in paths for each in inside(modules[path], path))
         more = [path for name in bare_index.matching(pattern) if name or not pattern for path in places[name]]
         paths = [
-            *(covered if isinstance(style, (*_LAYER_STYLES, Heads, Linear)) else paths),
+            *(covered if isinstance(style, (*_LAYER_STYLES, Heads)) else paths),
             *(p for p in more if p not in covered),
         ]
         if isinstance(style, Split) or (style is sum_gradients and not paths):

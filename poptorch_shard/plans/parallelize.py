@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import zlib
-from functools import partial
 from typing import Any, Mapping, TypeVar
 
 from torch import nn
@@ -14,7 +13,7 @@ from ..layout.parameter_spec import holds_every_shard
 from ..nn.styles import Style, sum_gradients
 from ..parameters.adapters import is_peft
 from ..parameters.data_parallel import refuse_early_wrappers
-from ..parameters.patches import add_to_note, mark_replaced, override, undone_on_error
+from ..parameters.patches import add_to_note, mark_replaced, undone_on_error
 from ..parameters.record import full_name, holders, record_of
 from ..parameters.shards import name_shards
 from ..parameters.state_dicts import check_before_loading
@@ -37,10 +36,9 @@ from .siblings import link_siblings
 from .stand_ins import Call
 from .start import attach_streams, broadcast_weights, other_axes
 from .traced_plan import Limits
-from .transformers import families
-from .transformers.attention_weights import gather_attention_weights
-from .transformers.by_heads import LatentKey
-from .transformers.pretrained import is_pretrained, save_if_dense
+from .transformers.models import adapt_methods
+from .transformers.pretrained import is_pretrained
+from .transformers.styles import LatentKey
 from .wrappers import bare, core_of
 
 M = TypeVar("M", bound=nn.Module)
@@ -165,8 +163,4 @@ def _finish(model: nn.Module, line: Mesh) -> None:
         link_siblings(module)
         leave_fused_path(module)
         if is_pretrained(module) and record_of(module).specs:
-            override(module, "save_pretrained", partial(save_if_dense, module))
-            if hasattr(module, "can_generate") and is_running(line):
-                gather_attention_weights(module, line)
-                if hasattr(module, families.CACHE_SHAPE):  # the cache then takes its shape from the first keys
-                    override(module, families.CACHE_SHAPE, type(None))
+            adapt_methods(module, line)

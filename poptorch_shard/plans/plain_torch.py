@@ -6,28 +6,44 @@ from typing import Any
 
 from torch import nn
 
-from ..collectives.errors import ShardTypeError
+from ..collectives.errors import ShardError, ShardTypeError
 from ..nn.heads import Heads
 from ..nn.layers import ParallelLayer
 from ..nn.multihead import check_attention
 from ..nn.styles import Column, Row, Style, sum_gradients
 from ..parameters.patches import override
-from .checks import check_activation, check_linear, check_own_code, check_parameters
+from .checks import check_linear, check_parameters
+from .paths import under
+from .transformers.code import check_activation
 
 LAYERS = (nn.TransformerEncoderLayer, nn.TransformerDecoderLayer)
 
 
-def torch_block(module: Any) -> dict[str, Style]:
-    """The styles for `module` ("") and its children, if it is one of torch's. Raises if it cannot be split."""
+def torch_plan(model: nn.Module) -> tuple[dict[str, Style], dict[str, str]]:
+    """By exact path, the styles for torch's blocks, and why others of them stay whole."""
+    styles, whole = {}, {}
+    for path, module in model.named_modules():
+        try:
+            styles.update({under(path, name): style for name, style in _block_styles(path, module).items()})
+        except ShardError as error:
+            whole[path] = str(error)
+    return styles, whole
+
+
+def _block_styles(path: str, module: Any) -> dict[str, Style]:
     if isinstance(module, nn.MultiheadAttention):
         check_attention(module)
         check_parameters(module)
         check_linear("out_proj", module.out_proj)
+        if not path:
+            raise ShardTypeError("the model itself cannot be replaced in place; make it the child of a module")
         return {"": Heads()}
     kind = next((kind for kind in LAYERS if isinstance(module, kind)), None)
     if kind is None:
         return {}
-    check_own_code(module, kind, "forward", "_ff_block")
+    for name in ("forward", "_ff_block"):
+        if name in vars(module) or getattr(type(module), name) is not getattr(kind, name):
+            raise ShardTypeError(f"it replaces the {name} of {kind.__name__}, and so may use the features in any way")
     check_linear("linear1", module.linear1)
     check_linear("linear2", module.linear2)
     check_activation(activation := module.activation)

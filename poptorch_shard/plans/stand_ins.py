@@ -24,7 +24,7 @@ from ..parameters.operations import tensors_in
 from .checks import check_parameters
 from .plain_torch import leave_fused_path
 from .transformers import families
-from .transformers.known_blocks import experts_style
+from .transformers.styles import experts_style
 
 _COMPUTED: tuple[Any, ...] = (nn.Embedding, *CONVOLUTIONS)  # sharded layers of these classes run as dense ones
 

@@ -235,7 +235,7 @@ def mixing(name):
         ("vit", "layers.0.mlp.fc2", replace_forward, "fc2, a test_families.Mine, cannot be split"),
         ("t5", "encoder.block.1.layer.0.SelfAttention.q", replace_forward, "shares its position bias"),
         ("bloom", "transformer.h.0.mlp", slow_but_exact, "BloomMLP.*reads its weights itself"),
-        ("mixtral", "model.layers.0.mlp.experts", replace_forward, "experts .* replaces the forward"),
+        ("mixtral", "model.layers.0.mlp.experts", replace_forward, "forward of these experts is not"),
         ("mixtral", "model.layers.0.mlp.experts", lambda m: m.register_buffer("scale", torch.ones(1)), "'scale'"),
     ],
 )

@@ -264,7 +264,7 @@ def test_a_static_cache_with_chunks_of_the_prompt():
 @pytest.mark.parametrize("family", ["llama", "gpt2", "bert"])
 def test_the_tables_plan_can_be_edited_and_passed_back(family):
     plan = ps.find_plan(dense := tiny(family))
-    edited = {key: style for key, style in plan.items() if not isinstance(style, (ps.nn.Column, ps.nn.Row))}
+    edited = {key: style for key, style in plan.items() if style not in (ps.nn.Column(), ps.nn.Row())}
     assert len(edited) < len(plan) < 20
     for each in (plan, edited):
         ps.testing.assert_matches_dense(lambda: dense, {"input_ids": IDS, "labels": IDS}, 5, each, tolerance=1e-5)

@@ -6,22 +6,17 @@ from typing import NamedTuple
 
 # Models that have a plan of their own
 
-# transformers' style names: the kind of layer, and its options. "fused" is the number of equal sections.
-STYLES: dict[str, tuple[str, dict[str, int]]] = {
-    "colwise": ("column", {}),
-    "unit_colwise": ("column", {}),
-    "colwise_gather_output": ("column", {"gather_output": True}),
-    "colwise_rep": ("column", {"gather_output": True}),
-    "rowwise": ("row", {}),
-    "rowwise_split_input": ("row", {"input_is_sharded": False}),
-    "rowwise_rep": ("row", {"input_is_sharded": False}),
-    "embedding_rowwise": ("vocabulary", {}),
-    "replicated_with_grad_allreduce": ("sum gradients", {}),
-    "mla_kv_a_proj": ("latent key", {}),
-    "replicate": ("nothing", {}),
-    "local_params": ("nothing", {}),  # on attention that has `PER_HEAD_TENSORS`
-    "colwise_qkv": ("column", {"fused": 3}),  # these two are ours
-    "colwise_kv": ("column", {"fused": 2}),
+# transformers' style names: the kind of layer, and the number of its equal sections.
+LATENT_KEY = "mla_kv_a_proj"
+STYLES = {
+    **dict.fromkeys(["colwise", "unit_colwise"], ("column", 1)),
+    **dict.fromkeys(["colwise_gather_output", "colwise_rep"], ("gathered column", 1)),
+    "rowwise": ("row", 1),
+    **dict.fromkeys(["rowwise_split_input", "rowwise_rep"], ("gathered row", 1)),
+    "replicated_with_grad_allreduce": ("sum gradients", 1),
+    **dict.fromkeys(["embedding_rowwise", LATENT_KEY, "replicate", "local_params"], ("other", 1)),
+    "colwise_qkv": ("column", 3),  # these two are ours
+    "colwise_kv": ("column", 2),
 }
 
 _BERT = {
@@ -50,15 +45,13 @@ PLANS = {
 ATTENTION_WORD = "Attention"
 # The config's fields that count the units of such a split; the first that is set.
 HEAD_COUNTS = ("num_key_value_heads", "num_attention_heads")
-# Attributes of attention modules that must shrink in proportion to a replica's share of the heads.
-HEAD_ATTRIBUTES = ("split_size", "num_heads", "num_attention_heads", "num_key_value_heads", "all_head_size")
 # In latent attention, what comes before the column layers, and the one of those that reads the latent.
 LATENT_MODULES, LATENT_READER = ("q_a_proj", "q_a_layernorm", "kv_a_layernorm"), "kv_b_proj"
 
 # Blocks that no such plan names
 
 
-class Block(NamedTuple):
+class Form(NamedTuple):
     """The paths of a block's column layers and of its row layer. Each column layer has `fused` equal sections."""
 
     columns: tuple[str, ...]
@@ -68,36 +61,36 @@ class Block(NamedTuple):
 
 
 ATTENTION = (
-    *(Block(("q_proj", "k_proj", "v_proj"), row) for row in ("o_proj", "out_proj", "proj", "projection_layer")),
-    *(Block(("query", "key", "value"), row) for row in ("dense", "output")),
-    Block(("self.query", "self.key", "self.value"), "output.dense"),
-    Block(("attention.query", "attention.key", "attention.value"), "output.dense"),
-    Block(("q", "k", "v"), "o"),
-    Block(("q_lin", "k_lin", "v_lin"), "out_lin"),
-    *(Block(("qkv",), row, fused=3) for row in ("proj", "projection")),
-    *(Block(("Wqkv",), row, fused=3) for row in ("Wo", "out_proj")),
-    Block(("query_key_value",), "dense"),  # these two keep each group's queries, key and value together
-    Block(("c_attn",), "c_proj", only="gpt_bigcode"),
-    Block(("c_attn",), "c_proj", fused=3),
+    *(Form(("q_proj", "k_proj", "v_proj"), row) for row in ("o_proj", "out_proj", "proj", "projection_layer")),
+    *(Form(("query", "key", "value"), row) for row in ("dense", "output")),
+    Form(("self.query", "self.key", "self.value"), "output.dense"),
+    Form(("attention.query", "attention.key", "attention.value"), "output.dense"),
+    Form(("q", "k", "v"), "o"),
+    Form(("q_lin", "k_lin", "v_lin"), "out_lin"),
+    *(Form(("qkv",), row, fused=3) for row in ("proj", "projection")),
+    *(Form(("Wqkv",), row, fused=3) for row in ("Wo", "out_proj")),
+    Form(("query_key_value",), "dense"),  # these two keep each group's queries, key and value together
+    Form(("c_attn",), "c_proj", only="gpt_bigcode"),
+    Form(("c_attn",), "c_proj", fused=3),
 )
 MLPS = (
-    Block(("gate_proj", "up_proj"), "down_proj"),
-    Block(("gate_up_proj",), "down_proj", fused=2),
-    Block(("up_proj",), "down_proj"),
-    Block(("fc1",), "fc2"),
-    Block(("intermediate.dense",), "output.dense"),
-    Block(("wi_0", "wi_1"), "wo"),
-    Block(("wi",), "wo"),
-    Block(("Wi",), "Wo", fused=2),
-    Block(("w1", "w3"), "w2"),
-    Block(("lin1",), "lin2"),
-    Block(("linear1",), "linear2"),
-    Block(("linear_fc1",), "linear_fc2"),
-    Block(("dense_h_to_4h",), "dense_4h_to_h"),
-    Block(("intermediate_dense",), "output_dense"),
-    Block(("c_fc",), "c_proj"),
-    Block(("fc_in",), "fc_out"),
-    Block(("ffn",), "ffn_output"),
+    Form(("gate_proj", "up_proj"), "down_proj"),
+    Form(("gate_up_proj",), "down_proj", fused=2),
+    Form(("up_proj",), "down_proj"),
+    Form(("fc1",), "fc2"),
+    Form(("intermediate.dense",), "output.dense"),
+    Form(("wi_0", "wi_1"), "wo"),
+    Form(("wi",), "wo"),
+    Form(("Wi",), "Wo", fused=2),
+    Form(("w1", "w3"), "w2"),
+    Form(("lin1",), "lin2"),
+    Form(("linear1",), "linear2"),
+    Form(("linear_fc1",), "linear_fc2"),
+    Form(("dense_h_to_4h",), "dense_4h_to_h"),
+    Form(("intermediate_dense",), "output_dense"),
+    Form(("c_fc",), "c_proj"),
+    Form(("fc_in",), "fc_out"),
+    Form(("ffn",), "ffn_output"),
 )
 # The folders of transformers.models whose blocks of these forms are split. Names alone do not show what the code
 # between the layers does, so add one only once `make test-families` finds that it matches.
@@ -151,13 +144,11 @@ WIDTH_ATTRIBUTES = ("all_head_size", "inner_dim", "embed_dim", "split_size")
 # such as ALiBi's.
 MASKS = ("attention_mask", "encoder_attention_mask", "mask")
 PER_HEAD_ARGUMENTS = {"bloom": "alibi", "mpt": "position_bias", "mpnet": "position_bias"}
-# Members beside a block's layers that act before or after them: names for attention, and a pattern for MLPs.
-BESIDE_ATTENTION = ("LayerNorm",)
+# Members beside a block's layers that act before or after them: patterns for attention and for MLPs.
+BESIDE_ATTENTION = "LayerNorm"
 BESIDE_MLP = r".*(attn|attention).*|(final_|full_layer_)?layer_norm\d?|(pre_|post_projection_)?norm\d?|proj"
 # A block in which all these attributes exceed these values multiplies by slices of its dense weights.
 READS_OWN_WEIGHTS = {"slow_but_exact": 0, "pretraining_tp": 1}
-# Subclasses of nn.Linear whose own forward computes the same.
-LINEAR_CLASSES = ("transformers.models.falcon.modeling_falcon.FalconLinear",)
 # Experts say their form in attributes, whatever their family. These do not.
 EXPERTS_FORMS = {"transformers.models.llama4.modeling_llama4.Llama4TextExperts": {"is_transposed": True}}
 # The name under which peft's adapters hold the module that they wrap.

@@ -1,9 +1,9 @@
-"""The styles that a found plan is made of. They split in whole heads, and take along what is held for each head."""
+"""The styles that the tables need beyond the public ones, for what transformers' attention holds for each head."""
 
 from __future__ import annotations
 
 import inspect
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import partial
 from typing import Any, Callable
 
@@ -19,15 +19,15 @@ from ...layout.mesh import Mesh
 from ...layout.parameter_spec import ParameterSpec, holds_every_shard
 from ...layout.placements import even_sizes
 from ...layout.sections import Sections
-from ...nn.dense import features
+from ...nn.experts import Experts
 from ...nn.forwards import wrap_forward
-from ...nn.heads import add_blank_head, blank_head, drop_blank_head, own_position
-from ...nn.styles import BriefStyle, Column, Row
+from ...nn.heads import Heads, add_blank_head, blank_head, own_position
+from ...nn.styles import BriefStyle, Column
 from ...parameters.classes import call_with
-from ...parameters.patches import add_to_note, around_calls, override
+from ...parameters.patches import add_to_note, around_calls
 from ...parameters.shards import own_shard, set_shard, shard_of
 from ...parameters.split import to_local
-from ..checks import as_linear
+from ..checks import forward_name
 from . import families
 
 
@@ -35,45 +35,12 @@ def _own_groups(groups: int, mesh: Mesh) -> int:
     return even_sizes(groups, mesh.size())[own_position(mesh)]
 
 
-@dataclass(frozen=True, repr=False)
-class Linear(BriefStyle):
-    """`Column` or `Row`. In attention its units are `groups` of heads that share keys and values."""
-
-    kind: str
-    options: dict[str, Any]
-    groups: int | None
-
-    @property
-    def is_gathered(self) -> bool:
-        """Whether the code around the layer has all features."""
-        return bool(set(self.options) - {"fused"})
-
-    def gathered(self) -> Linear:
-        """The same shards, with a replicated input and output."""
-        option = {"gather_output": True} if self.kind == "column" else {"input_is_sharded": False}
-        return Linear(self.kind, {**self.options, **option}, self.groups)
-
-    def unit(self, module: nn.Module) -> int:
-        """The features that stay together."""
-        width = features(as_linear(module))[self.kind == "column"]
-        return int(width // self.options.get("fused", 1) // self.groups) if self.groups else 1
-
-    def plain(self, module: nn.Module) -> Column | Row:
-        """The public style that splits `module` in the same way, though it makes no blank head."""
-        options = dict(self.options)
-        fused, width = options.pop("fused", 1), features(as_linear(module))[self.kind == "column"]
-        if self.groups and width % (fused * self.groups):
-            raise ShardValueError(f"{width} features do not make {self.groups} equal heads; pass your own plan")
-        if self.kind == "row":
-            return Row(self.unit(module), **options)
-        return Column(self.unit(module), (width // fused,) * fused if fused > 1 else None, **options)
-
-    def __call__(self, module: nn.Module, mesh: Mesh) -> nn.Module:
-        width = self.unit(module) * self.options.get("fused", 1)
-        layer = self.plain(module)(as_linear(module), mesh)
-        if self.groups and not _own_groups(self.groups, mesh) and not self.is_gathered:
-            add_blank_head(layer, width) if self.kind == "column" else drop_blank_head(layer)
-        return layer
+def experts_style(module: nn.Module) -> Experts | None:
+    """The style, if `module` holds stacked experts and says in which form."""
+    form, names = families.EXPERTS_FORMS.get(forward_name(module)), [field.name for field in fields(Experts)]
+    if form is None and vars(module).keys() >= set(names):
+        form = {name: vars(module)[name] for name in names}
+    return None if form is None else Experts(**form)
 
 
 @dataclass(frozen=True)
@@ -84,16 +51,16 @@ class MultiQuery:
     """
 
     heads: int
-    head_size: int
+    unit: int  # the size of a head
 
     def __call__(self, module: nn.Module, mesh: Mesh) -> nn.Module:
-        size, shared = self.head_size, even_sizes(2 * self.head_size, mesh.size())
+        size, shared = self.unit, even_sizes(2 * self.unit, mesh.size())
         if holds_every_shard(mesh) and (self.heads % mesh.size() or len(set(shared)) > 1):
             raise ShardValueError(
                 f"on the IPU, multi-query attention must be split evenly, and {mesh.size()} replicas cannot do that "
                 f"with {self.heads} heads of size {size}; use another number of replicas"
             )
-        layer = Column((size, 1), (self.heads * size, 2 * size))(as_linear(module), mesh)
+        layer = Column((size, 1), (self.heads * size, 2 * size))(module, mesh)
         queries = _own_groups(self.heads, mesh) * size
         around_calls(layer, after=partial(_gather_key_and_value, mesh, queries, size, shared))
         return layer
@@ -144,25 +111,21 @@ def _split_last_dim(module: nn.Module, name: str, groups: int, mesh: Mesh) -> in
 
 @dataclass(frozen=True, repr=False)
 class Attention(BriefStyle):
-    """Tells an attention module how many heads it has left. The config stays dense."""
+    """`Heads`, which also shares out the masks and the parameters that have an entry for each head."""
 
     groups: int
-    attributes: tuple[str, ...]  # ints that shrink with the heads
-    parameters: tuple[str, ...] = ()  # with one entry for each head
-    heads: int = 0  # of queries, for each of which a mask may have an entry; 0 if an inner module gets the masks
-    bias: str | None = None  # one more such argument of `forward`, whose batch and heads may be one dim
+    heads: int  # of queries
+    attributes: tuple[str, ...] = ()
+    parameters: tuple[str, ...] = ()
+    bias: str | None = None  # an argument of `forward` that is like a mask, though its batch and heads may be one dim
     learned: str | None = None  # an argument that needs a gradient, to which each replica's heads add
 
     def __call__(self, module: nn.Module, mesh: Mesh) -> nn.Module:
-        for name in self.attributes:
-            if isinstance(value := vars(module).get(name), int):
-                override(module, name, value * max(1, _own_groups(self.groups, mesh)) // self.groups)
-        if self.heads:
-            add_to_note(module, splits_heads=True)
-            sizes = even_sizes(self.heads, mesh.size(), self.heads // self.groups)
-            shares = Sections(1, [sizes], holds_every_shard(mesh))
-            for name in filter(None, (*families.MASKS, self.bias)):
-                _pass_through(module, name, partial(_own_biases, mesh, shares, name == self.bias))
+        Heads(*self.attributes, input_width=False, count=self.groups)(module, mesh)
+        add_to_note(module, splits_heads=True)
+        shares = Sections(1, [even_sizes(self.heads, mesh.size(), self.heads // self.groups)], holds_every_shard(mesh))
+        for name in filter(None, (*families.MASKS, self.bias)):
+            _pass_through(module, name, partial(_own_biases, mesh, shares, name == self.bias))
         if self.learned is not None:
             _pass_through(module, self.learned, partial(_for_all_heads, mesh))
         blanks = {name: _split_last_dim(module, name, self.groups, mesh) for name in self.parameters}
@@ -171,7 +134,7 @@ class Attention(BriefStyle):
         return module
 
 
-def _with_blank_heads(module: nn.Module, _: None, widths: dict[str, int], /, *args: Any, **kwargs: Any) -> Any:
+def _with_blank_heads(module: nn.Module, widths: dict[str, int], /, *args: Any, **kwargs: Any) -> Any:
     return call_with(module, {name: blank_head(own_shard(module, name), n) for name, n in widths.items()}, args, kwargs)
 
 
