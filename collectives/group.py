@@ -137,7 +137,7 @@ class ActiveGroup(Group):
 
     def count_calls(self) -> int:
         """A number that grows with each call, on any group, that joins this member to another, now or in backward."""
-        made = sum(each.calls for each in self._runtime.channels if share_members(each.ranks, self.ranks))
+        made = sum(c.calls - c.meetings for c in self._runtime.channels if share_members(c.ranks, self.ranks))
         return made + sum(each.promised for each in self.crossings())
 
     def crossings(self) -> list[Crossings]:

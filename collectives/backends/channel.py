@@ -43,6 +43,7 @@ class Channel:
         self.ranks, self.rank, self.size = ranks, rank, len(ranks)
         self.key = f"{self.name}{ranks}"  # names this channel alike on all members
         self.calls = 0
+        self.meetings = 0  # those of the calls that only wait
         self.broken: ShardError | None = None
         self.latest: dict[Collective, Shortcut] = {}  # what `run_again` last took
         self._failed_steps = 0
@@ -88,6 +89,7 @@ class Channel:
 
     def meet(self, what: str) -> None:
         """As `leave_out`, but wait for the others, and raise unless all give `what`."""
+        self.meetings += 1
         self._take_turn(what, self._meet_others)
 
     def _take_turn(self, header: str, action: Any) -> None:

@@ -132,8 +132,12 @@ class Mesh:
             kind = self.device_type or ("cuda" if resolve(current().size).backend == "nccl" else "cpu")
             whole = whole_mesh(self)
             if whole is self:
-                resolve(current().size).exchange(None)  # torch's wait for the others would ignore our timeout
-                made = DeviceMesh(kind, torch.tensor(self.ranks).view(self.shape), mesh_dim_names=self.names)
+                known = current().state.setdefault("device meshes", {})  # whose process groups last as the world does
+                if (self, kind) not in known:
+                    resolve(current().size).exchange(None)  # torch's wait for the others would ignore our timeout
+                    grid = torch.tensor(self.ranks).view(self.shape)
+                    known[self, kind] = DeviceMesh(kind, grid, mesh_dim_names=self.names)
+                made = known[self, kind]
             else:
                 process_group = whole.to_device_mesh().get_group(whole._groups.index(self._groups[0]))
                 made = DeviceMesh.from_group(process_group, kind, mesh_dim_names=self.names)

@@ -127,3 +127,20 @@ def dtensor(block: Tensor, spec: Any) -> Any:
     from torch.distributed.tensor import DTensor
 
     return DTensor(block, spec, requires_grad=False)
+
+
+# fully_shard. `units.py` also replaces two methods of a unit, and reads its members' parameters.
+
+
+def units_of(module: Any) -> list[Any]:
+    """The groups of parameters that `fully_shard` has made for `module` itself."""
+    state = module._get_fsdp_state()
+    units = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
+    return list(filter(None, units))
+
+
+def has_unsent_gradient(member: Any) -> bool:
+    """Whether backward has given a unit's member a gradient that is yet to be averaged."""
+    if not hasattr(member, "_unsharded_param"):
+        return False
+    return member.unsharded_accumulated_grad is not None or member.unsharded_param.grad is not None

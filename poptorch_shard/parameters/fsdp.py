@@ -6,9 +6,6 @@ whose whole is that axis' shard. Inside a call, the module's table has the plain
 
 from __future__ import annotations
 
-import ctypes
-import os
-import platform
 import sys
 from typing import Any, Sequence
 
@@ -24,8 +21,6 @@ from ..layout.placements import chunk_sizes
 from .holding import Holding
 from .split import SplitTensor
 
-_M_MMAP_THRESHOLD = -3  # from glibc's malloc.h
-
 
 def fully_sharded_modules(model: nn.Module) -> list[Any]:
     """The modules that `fully_shard` was applied to."""
@@ -37,17 +32,6 @@ def reshard(model: nn.Module) -> None:
     """Make all parameters DTensors again. A forward pass with no backward leaves the outermost ones gathered."""
     for module in fully_sharded_modules(model):
         module.reshard()
-
-
-def return_freed_memory(model: nn.Module) -> None:
-    """On the CPU, have glibc give blocks of 1 MiB or more back to the system, unless the user has set that size.
-
-    `fully_shard` makes and frees whole layers between the gradients that stay. The holes in the heap are not
-    reused, and come to more memory than the split saves.
-    """
-    on_cpu = any(is_fully_sharded(parameter) and parameter.is_cpu for parameter in model.parameters())
-    if on_cpu and platform.libc_ver()[0] == "glibc" and "MALLOC_MMAP_THRESHOLD_" not in os.environ:
-        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 2**20)
 
 
 def is_fully_sharded(x: Tensor) -> bool:

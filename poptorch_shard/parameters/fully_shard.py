@@ -14,6 +14,7 @@ from .classes import Lender, extend
 from .data_parallel import check_copies
 from .patches import add_to_note, is_ours, mark_replaced, note_of
 from .split import SplitTensor, from_local, users_attributes
+from .units import keep_in_step
 
 M = TypeVar("M", bound="nn.Module | list[nn.Module]")
 _PLAIN = "_as_given_to_fsdp"
@@ -42,8 +43,8 @@ def fully_shard(module: M, mesh: Mesh, *, axis: Axis = "data", **options: Any) -
     ]
     for other, name in {split.spec.mesh: split._holding.name for *_, split in reversed(places)}.items():
         check_copies("fully_shard", line.ranks, other, name, 'axis="data"')
-    if places:  # torch leaves the outermost module gathered, and its `parameters()` would then be plain shards
-        options.setdefault("reshard_after_forward", True)
+    # torch would leave the outermost module gathered, with passing copies or plain shards as its `parameters()`.
+    options.setdefault("reshard_after_forward", True)
     for holder, name, split in places:
         extend(holder, _SplitAgain)
         split._holding.data_line = line
@@ -57,6 +58,8 @@ def fully_shard(module: M, mesh: Mesh, *, axis: Axis = "data", **options: Any) -
                 mark_replaced(split, split._holding.name, "split again", "ps.fully_shard")
             else:
                 own_tensors(holder)[0][name] = split
+    for root in roots:
+        keep_in_step(root, line)
     return module
 
 

@@ -58,6 +58,19 @@ class SplitTwice(DTensor):
     def grad(self, value: Any) -> None:
         compat.GRAD.__set__(self, SplitTwice.of(value, self._holding) if type(value) is DTensor else value)
 
+    @property
+    def data(self) -> Any:
+        """What is assigned is copied, since FSDP keeps the memory."""
+        return compat.DATA.__get__(self)
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        if (value.shape, value.dtype) != (self.shape, self.dtype):
+            self.refuse(f"assigning data of {value.dtype} {tuple(value.shape)}")
+        if not isinstance(value, SplitTwice):
+            value = fsdp.split_again(self._holding.cut(value.detach()), self, self._holding.name)
+        self.detach().copy_(value.detach())
+
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         found = tensors_in(call := (args, kwargs or {}))

@@ -23,10 +23,10 @@ from ..context.split import Context
 from ..layout.mesh import Mesh
 from ..layout.placements import even_sizes
 from ..nn.streams import leave, private_random
-from ..parameters import fsdp
 from ..parameters.agreement import Shared, without_comparison
 from ..parameters.patches import add_to_note, note_of
 from ..parameters.record import device_of
+from ..parameters.units import keep_in_step
 from ..plans.meta import UntilFilled
 from ..plans.start import attach_streams, broadcast_weights, other_axes
 from ..plans.transformers import pretrained
@@ -58,6 +58,7 @@ class _Step:
         self._steps, self._is_whole = steps, data is None and steps == 1
         self._guard, self._total = Guard(model, data, self._local, optimizer, context), Total()
         self._check_values = UntilFilled()
+        keep_in_step(model, data, context)
 
     def _check(self, batch: Batch) -> None:
         self._check_values(self._model)
@@ -105,7 +106,6 @@ class Training(_Step):
             [] if self._is_whole else [each for each in self._model.named_modules() if isinstance(each[1], BatchNorm)]
         )
         self.grad_norm: Tensor | None = None
-        fsdp.return_freed_memory(self._model)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Tensor:
         model, data, batch = self._model, self._data, Batch(args, kwargs)

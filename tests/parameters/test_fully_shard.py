@@ -1,10 +1,12 @@
 """Steps on a model whose data axis also splits its state, through `ps.fully_shard`."""
 
 import io
+import os
 
 import pytest
 import torch
 from harness import run
+from torch import nn
 from torch.testing import assert_close
 from toy_model import batch, build, plan
 
@@ -191,3 +193,151 @@ def test_a_penalty_through_full_tensor_and_the_files_of_other_data_replicas():
     run(body, 4, backend="gloo")
     with pytest.raises(ps.ShardError, match="torch.save.*needs all replicas that hold a part of"):
         ps.run_replicas(save_on_one_data_replica, 4, backend="shm", timeout=30)
+
+
+class Experts(nn.Module):
+    """A row goes to the expert that its first feature names. The last expert gets none."""
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.entry, self.experts = nn.Linear(4, 4), nn.ModuleList(nn.Linear(4, 4) for _ in range(4))
+
+    def forward(self, x):
+        hidden = self.entry(x)
+        return torch.stack([self.experts[int(row[0])](each) for row, each in zip(x, hidden)]).square().mean()
+
+
+def routed(*choices):
+    rest = torch.randn(len(choices), 3, generator=torch.Generator().manual_seed(1))
+    return torch.cat([torch.tensor(choices)[:, None], rest], 1)
+
+
+def own_loop(model, batches, make_optimizer=adam):
+    optimizer = make_optimizer(model)
+    for x in batches:
+        optimizer.zero_grad()
+        model(x).backward()
+        optimizer.step()
+    return ps.full_state_dict(model)
+
+
+@pytest.mark.parametrize("way", ["step", "own loop", "torch's own call"])
+def test_data_replicas_may_use_different_parameters(way):
+    batches = [routed(0, 0, 1, 1, 2, 2), routed(1, 1, 1, 1, 0, 1)]
+
+    def body(group):
+        mesh, model = ps.Mesh([0, 1, 2], ("data",)), Experts()
+        if way == "torch's own call":
+            from torch.distributed.fsdp import fully_shard
+
+            fully_shard(model, mesh=mesh.to_device_mesh())
+        else:
+            ps.fully_shard(model, mesh)
+        if way == "own loop":
+            return own_loop(model, [x.chunk(3)[group.rank] for x in batches])
+        step = ps.training_model(model, adam(model), mesh, loss_weight=len)
+        for x in batches:
+            step(x)
+        return ps.full_state_dict(model)
+
+    assert_close(run(body, 3, backend="gloo"), [own_loop(Experts(), batches)] * 3)
+
+
+@pytest.mark.slow
+def test_a_unit_that_only_some_replicas_run_is_refused():
+    def body(group):
+        mesh, model = ps.Mesh([0, 1], ("data",)), Experts()
+        for module in (*model.experts, model):
+            ps.fully_shard(module, mesh)
+        model(routed(group.rank))
+
+    with pytest.raises(ps.ShardError, match=r"only some replicas reached.*Linear.*a module around it"):
+        ps.run_replicas(body, 2, backend="shm", timeout=30)
+
+
+def blocks():
+    torch.manual_seed(0)
+    return nn.Sequential(*(nn.Sequential(nn.Linear(4, 4), nn.Tanh()) for _ in range(3)))
+
+
+def test_accumulation_under_autocast():
+    x = torch.randn(8, 4)
+
+    def update(group, is_split):
+        mesh, model = ps.Mesh([0, 1], ("data",)), blocks()
+        for module in (*model, model) if is_split else ():
+            ps.fully_shard(module, mesh)
+        optimizer = torch.optim.SGD(model.parameters(), lr=1.0)
+        step = ps.training_model(model, optimizer, mesh, loss_fn=torch.mean, accumulation_steps=2, loss_weight=len)
+        with torch.autocast("cpu", torch.bfloat16):
+            step(x)
+        return ps.full_state_dict(model)
+
+    assert_close(run(update, 2, True, backend="gloo"), run(update, 2, False, backend="gloo"))
+
+
+def test_a_change_after_a_direct_call_lasts():
+    x = torch.randn(3, 4)
+
+    @torch.no_grad()
+    def changed(model):
+        model(x)
+        for parameter in model.parameters():
+            parameter.mul_(2)
+        return ps.full_state_dict(model), model(x)
+
+    def body(_):
+        return changed(ps.fully_shard(blocks(), ps.Mesh([0, 1], ("data",))))
+
+    assert_close(run(body, 2, backend="gloo"), [changed(blocks())] * 2)
+
+
+@pytest.mark.parametrize("units", ["layers", "model"])
+def test_an_empty_shard(units):
+    x = torch.randn(6, 4)
+
+    def make():
+        torch.manual_seed(0)
+        return nn.Sequential(nn.Linear(4, 3), nn.Tanh(), nn.Linear(3, 5))
+
+    def train(model, x):
+        optimizer = adam(model)
+        for _ in range(2):
+            optimizer.zero_grad()
+            model(x).square().mean().backward()
+            ps.clip_grad_norm_(model, 0.1)
+            optimizer.step()
+        return ps.full_state_dict(model)
+
+    def body(_):
+        mesh = ps.Mesh.from_shape((2, 2), NAMES)
+        model = ps.parallelize(make(), mesh, {"0": ps.nn.Column(unit=3), "2": ps.nn.Row(unit=3)})
+        for module in (model[0], model[2], model)[-1 if units == "model" else 0 :]:
+            ps.fully_shard(module, mesh)
+        return train(model, x.chunk(2)[mesh["data"].rank])
+
+    assert_close(run(body, 4, backend="gloo"), [train(make(), x)] * 4)
+
+
+def test_assigning_to_data_sets_a_weight_that_is_split_both_ways():
+    new = torch.randn_like(build().mlp[0].weight)
+
+    def body(_):
+        model = fully_sharded(ps.Mesh.from_shape((2, 2), NAMES))
+        model(*batch(0))
+        model.mlp[0].weight.data = new
+        return model(*batch(0))[1].detach()
+
+    (dense := build()).mlp[0].weight.data = new
+    assert_close(run(body, 4, backend="gloo"), [dense(*batch(0))[1].detach()] * 4)
+
+
+@pytest.mark.skipif(not os.path.isdir("/proc/self/fd"), reason="counts descriptors in /proc")
+def test_equal_meshes_share_their_process_groups():
+    def body(_):
+        ps.full_state_dict(fully_sharded(ps.Mesh.from_shape((2, 2), NAMES)))
+        return len(os.listdir("/proc/self/fd")), len(os.listdir("/proc/self/task"))
+
+    first, _, last = (run(body, 4, backend="gloo") for _ in range(3))
+    assert last == first
