@@ -29,32 +29,49 @@ from .dense_view import OnDemand, dense_view
 from .shares import dense_value, share_of
 
 Init = Callable[[nn.Module], object]
+RESET = "reset_parameters"  # as `init`: the user's word that the modules' own defaults are meant
 
 
 def initialise(
-    model: nn.Module, tensors: Collection[Tensor], empty: Collection[Tensor], init: Init | None = None
-) -> dict[Tensor, int]:
+    model: nn.Module,
+    tensors: Collection[Tensor],
+    empty: Collection[Tensor],
+    init: Init | str | None = None,
+    way_out: str = "give its module a reset_parameters, or use ps.materialize with init=",
+) -> None:
     """Fill these of the model's tensors, alike on all replicas. Raises for any that the initialisers leave unset.
 
-    `empty` are all that have no values yet. Returns those that were left to `reset_parameters`, outside any
-    transformers model, each with how often it wrote to them.
+    `empty` are all that have no values yet. `way_out` is for that error, if there is no function `init`.
     """
     if not tensors:
-        return {}
+        return
+    if init is None:
+        _refuse_unknown_values(model, tensors)
+    if callable(init):
+        way_out = "have init fill it, since it replaces the default initialisers"
     with Crew(model, "cannot initialise the model") as crew, torch.no_grad(), torch.device("cpu"):
-        walk = _Walk(model, set(tensors), empty, init, crew)
+        walk = _Walk(model, set(tensors), empty, init if callable(init) else None, crew)
         has_parameters = any(isinstance(x, nn.Parameter) for x in tensors)
         with _first_replicas_numbers(crew, keep=has_parameters), dense_view(model, walk.make, walk.used):
             walk.visit(model, None)
         for name, tensor in named_tensors(model):
             if tensor in walk.unset:
-                way_out = (
-                    "have init fill it, since it replaces the default initialisers"
-                    if init
-                    else "give its module a reset_parameters, or use ps.materialize with init="
-                )
                 raise ShardValueError(f"nothing has given all of {name} a value; {way_out}")
-    return walk.reset
+
+
+def _has_own_initialiser(module: nn.Module) -> bool:
+    return is_pretrained(module) and bool(compat.initialiser_of(module))
+
+
+def _refuse_unknown_values(model: nn.Module, tensors: Collection[Tensor]) -> None:
+    """Only a transformers model keeps its first values apart from its constructor, which does not run again."""
+    known = {x for each in model.modules() if _has_own_initialiser(each) for x in each.parameters()}
+    for name, parameter in model.named_parameters():
+        if parameter in tensors and parameter not in known:
+            raise ShardValueError(
+                f"the first values of {name} are unknown, since a constructor's work on a weight is lost on the meta "
+                f"device. Pass init= a function that fills one module, or {RESET!r} for the layers' own defaults"
+            )
 
 
 @contextmanager
@@ -92,7 +109,6 @@ class _Walk:
     Attributes:
         unset: the wanted tensors that still lack a value, in whole or in part.
         used: the tables that the current call has read or assigned to.
-        reset: what `initialise` returns.
     """
 
     def __init__(self, model: nn.Module, wanted: set[Tensor], empty: Collection[Tensor], init: Any, crew: Crew) -> None:
@@ -111,13 +127,12 @@ class _Walk:
         self._adapters = adapter_configs(model)
         self.unset = set(wanted)
         self.used: list[OnDemand] = []
-        self.reset: dict[Tensor, int] = {}
 
     def visit(self, module: nn.Module, owner: Any) -> bool:
         """Returns whether `module` or a child has wanted tensors. `owner` is the transformers model around it."""
         if module in self._is_needed:
             return self._is_needed[module]
-        owner = module if is_pretrained(module) and compat.initialiser_of(module) else owner
+        owner = module if _has_own_initialiser(module) else owner
         below = [self.visit(child, owner) for child in compat.own_modules(module).values()]
         own = set(self._own.get(module, ()))
         self._is_needed[module] = any(below) or bool(own & self._wanted)
@@ -126,8 +141,7 @@ class _Walk:
             if self._init is not None or owner is not None:
                 self._call(self._init or compat.initialiser_of(owner), module, tied - self.unset)
             if self._init is None and owner is None:
-                for tensor, count in self._call(_reset, module, tied - self.unset).items():
-                    self.reset[tensor] = self.reset.get(tensor, 0) + count
+                self._call(_reset, module, tied - self.unset)
             elif self._init is None and own & self.unset:
                 self._call(_reset, module, own - self.unset)
             if self._init is None and is_peft(module, "lora"):
@@ -153,7 +167,6 @@ class _Walk:
                 dense = tensor.detach().to("cpu", copy=True)
             else:
                 dense = mark_unset(torch.empty((spec or tensor).shape, dtype=tensor.dtype))
-            dense = dense.data  # which counts its writes from 0
             if isinstance(tensor, nn.Parameter):
                 dense = nn.Parameter(dense, tensor.requires_grad)
             vars(dense).update(users_attributes(tensor))
@@ -161,8 +174,7 @@ class _Walk:
             self._dense[tensor] = dense
         return self._dense[tensor]
 
-    def _call(self, init: Init, module: nn.Module, ignored: set[Tensor]) -> dict[Tensor, int]:
-        """Returns how often `init` wrote to each wanted tensor that it read."""
+    def _call(self, init: Init, module: nn.Module, ignored: set[Tensor]) -> None:
         self._ignored = ignored
         with _NoLostWrites():
             init(module)
@@ -183,7 +195,6 @@ class _Walk:
         self.used.clear()
         self._dense.clear()
         self._crew.tell()  # so that an error on one replica reaches the others before they gather
-        return {tensor: compat.count_writes(dense) for tensor, dense in results.items()}
 
     def _keep(self, tensor: Tensor, dense: Tensor) -> None:
         share = share_of(self._names[tensor], tensor, self._specs.get(tensor))

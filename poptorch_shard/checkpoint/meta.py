@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from contextlib import contextmanager
 from typing import Any, Callable, Iterable, Iterator, TypeVar
 
@@ -13,21 +12,20 @@ from ..collectives.compat import has_gradient_hooks
 from ..collectives.errors import ShardTypeError, ShardValueError
 from ..layout.mesh import torch_device
 from ..parameters import fsdp
-from ..parameters.empty import left_empty, mark_unset, note_empty
-from ..parameters.patches import mark_replaced, note_of, replace_tensors
+from ..parameters.empty import LEAVE_IT_OUT, left_empty, mark_unset, note_empty, was_emptied_early
+from ..parameters.patches import mark_replaced, replace_tensors
 from ..parameters.record import record_of
 from ..parameters.split import users_attributes
 from ..plans.meta import has_meta, named_tensors, refuse_sizing_only
-from .constructors import lost_values, writes_so_far
 from .crew import Crew
-from .initialise import initialise
+from .initialise import RESET, initialise
 
 __all__ = ["Fresh", "allocated", "initialise", "materialize"]
 
 M = TypeVar("M", bound=nn.Module)
 
 
-def materialize(model: M, init: Callable[[nn.Module], object] | None = None) -> M:
+def materialize(model: M, init: Callable[[nn.Module], object] | str | None = None) -> M:
     """Give the parameters and buffers that are on the meta device their first values. Returns `model`.
 
     All replicas of the model's mesh must call this. Each keeps only its shards, on the mesh's device, and for
@@ -35,8 +33,9 @@ def materialize(model: M, init: Callable[[nn.Module], object] | None = None) -> 
     What `to_empty` has left without values since `parallelize` is filled too.
 
     Args:
-        init: is called with each module in its dense form, children first, and fills its tensors in place. It
-            replaces the default: a transformers model's own initialiser, else each module's `reset_parameters`.
+        init: is called with each module in its dense form, children first, and fills its tensors in place. Or
+            "reset_parameters", to use that method of each module. Only a transformers model needs none, since it has
+            an initialiser of its own. What a constructor did to the weights is lost on the meta device.
 
     >>> def shard(group):
     ...     with torch.device("meta"):
@@ -47,22 +46,14 @@ def materialize(model: M, init: Callable[[nn.Module], object] | None = None) -> 
     >>> ps.run_replicas(shard, 2)
     [[[1.0, 0.0], [0.0, 1.0]], [[0.0, 0.0]]]
     """
-    if not isinstance(model, nn.Module) or not (init is None or callable(init)):
+    if not isinstance(model, nn.Module) or not (init in (None, RESET) or callable(init)):
         raise ShardTypeError(
-            f"materialize takes a module and a function of one module, got {model!r:.60} and {init!r:.60}"
+            f"materialize takes a module, and a function of one module or {RESET!r}; got {model!r:.60} and {init!r:.60}"
         )
-    crew = Crew(model, "cannot initialise the model")
-    built = writes_so_far(model)
-    with allocated(crew, model) as fresh:
-        reset = initialise(model, fresh, fresh, init)
-    if not fresh and not any(note_of(module).writes for module in model.modules()):
-        warnings.warn(
-            "ps.materialize has changed nothing, since no tensor is on the meta device. If to_empty has moved them, "
-            "they are uninitialised; leave it out",
-            stacklevel=2,
-        )
-    elif warning := lost_values(model, built, reset):
-        warnings.warn(warning, stacklevel=2)
+    if was_emptied_early(model) and not has_meta(model):
+        raise ShardValueError(f"to_empty has taken the model off the meta device, so nothing is filled; {LEAVE_IT_OUT}")
+    with allocated(Crew(model, "cannot initialise the model"), model) as fresh:
+        initialise(model, fresh, fresh, init)
     return model
 
 

@@ -8,6 +8,7 @@ from torch import nn
 
 from ..checkpoint.crew import Crew
 from ..checkpoint.format import Contents
+from ..checkpoint.initialise import RESET
 from ..checkpoint.meta import allocated, initialise
 from ..checkpoint.pages import populate
 from ..checkpoint.restore import ModelLoader
@@ -34,7 +35,8 @@ def fill(
         weights = ModelLoader(crew, model, Weights(folder, found), Contents(), strict)
         anew = {x for name, x in tensors_of(model).items() if name in made_anew}
         crew.tell()  # so that nothing changes if any replica refuses
-        initialise(model, fresh.keys() - (weights.stored_tensors() - anew), fresh)
+        way_out = "the files lack it, so fill it in the _init_weights of the model's class"
+        initialise(model, fresh.keys() - (weights.stored_tensors() - anew), fresh, RESET, way_out)
         ipu.weights_changed(model)
         crew.show_progress("Loading", weights.nbytes)
         crew.work(populate(fresh))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-from contextlib import contextmanager
 from typing import Any, Iterator, Mapping
 
 import torch
@@ -12,7 +11,7 @@ from torch import nn
 from ..checkpoint.container import pieces, whole
 from ..checkpoint.crew import Crew
 from ..checkpoint.restore import some
-from ..collectives.errors import ShardError, ShardValueError
+from ..collectives.errors import ShardValueError
 from ..layout.mesh import Mesh
 from ..nn.styles import Style
 from ..parameters.record import device_of
@@ -81,8 +80,7 @@ def shard_and_fill(
     base = model if adapter is None else bare(outer)
     if renamed := sorted(found.keys() - tensors_of(base).keys()):
         raise ShardValueError(f"the plan leaves no place for {some(renamed)}; its functions must keep the names")
-    with _advising_init_weights():
-        fill(crew, base, folder, found, made_anew=tensors_of(base).keys() - (tensors.keys() - absent))
+    fill(crew, base, folder, found, made_anew=tensors_of(base).keys() - (tensors.keys() - absent))
     if adapter is not None:
         fill_copies(outer)
         outer.to(device_of(base))
@@ -91,18 +89,6 @@ def shard_and_fill(
     if crew.position == 0:
         log_state_dict_report(model, settings.pretrained_model_name_or_path, True, info, logger)
     return outer, info
-
-
-@contextmanager
-def _advising_init_weights() -> Iterator[None]:
-    """The caller of `from_pretrained` has no model yet to give to `ps.materialize`."""
-    try:
-        yield
-    except ShardError as error:
-        problem, found, advice = str(error).partition(" a value; ")
-        if found and "ps.materialize" in advice:
-            error.args = (f"{problem}{found}the files lack it, so fill it in the _init_weights of the model's class",)
-        raise
 
 
 def _differ(crew: Crew, x: Deferred, y: Deferred) -> bool:

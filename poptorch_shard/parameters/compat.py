@@ -96,6 +96,11 @@ def convert(module: nn.Module, kind: type, *args: Any, **kwargs: Any) -> Any:
     return super(kind, module)._apply(*args, **kwargs)  # type: ignore[arg-type]
 
 
+def unsaved_buffers(module: nn.Module) -> list[Tensor | None]:
+    """The module's own buffers that its state dict leaves out."""
+    return [module._buffers.get(name) for name in module._non_persistent_buffers_set]
+
+
 # Autograd's nodes
 
 

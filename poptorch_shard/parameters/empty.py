@@ -9,11 +9,15 @@ import torch
 from torch import Tensor, nn
 
 from ..collectives.compat import own_tensors
+from ..collectives.errors import ShardValueError
+from .compat import unsaved_buffers
 from .fsdp import local_part, reshard
-from .patches import add_to_note, around_to_empty, note_of, replace_tensors
+from .patches import around_to_empty, note_of, replace_tensors
 from .split import users_attributes
 
 _UNSET_BYTE = 0xA5  # fills what is not a float, which gets NaN
+_MARKS, _ALL, _UNSAVED = "_poptorch_shard_marks", "all", "unsaved buffers"  # a module's attribute, and its values
+LEAVE_IT_OUT = "leave that call out: shard the model on the meta device, then call ps.load or ps.materialize"
 
 
 def mark_unset(x: Tensor) -> Tensor:
@@ -41,22 +45,44 @@ def _bytes(x: Tensor) -> Tensor:
     return x.unsqueeze(-1).view(torch.uint8)
 
 
-def follow_to_empty() -> None:
-    """From now on, have `to_empty` keep the ties of a sharded model, and mark its memory."""
-    around_to_empty(_to_empty)
-
-
 def left_empty(model: nn.Module) -> set[Tensor]:
-    """The tensors that `to_empty` has made, and that nothing has filled on this replica since."""
-    emptied = (module for module in model.modules() if note_of(module).is_emptied)
-    return {x for module in emptied for x in _markable(module) if is_unset(x)}
+    """The tensors that `to_empty` has marked, and that nothing has filled on this replica since."""
+    return {x for module in model.modules() for x in _marked(module) if is_unset(x)}
 
 
 def note_empty(model: nn.Module, tensors: Collection[Tensor]) -> None:
     """Have `left_empty` look at the modules that hold these tensors, and at no others."""
     for module in model.modules():
-        if (holds := any(x in tensors for x in _markable(module))) != note_of(module).is_emptied:
-            add_to_note(module, is_emptied=holds)
+        if any(x in tensors for x in _markable(module)):
+            vars(module)[_MARKS] = _ALL
+        else:
+            vars(module).pop(_MARKS, None)
+
+
+def was_emptied_early(model: nn.Module) -> bool:
+    """Whether `to_empty` has run before `parallelize` or without it, so that weights without values have no mark."""
+    return any(vars(module).get(_MARKS) == _UNSAVED for module in model.modules())
+
+
+def refuse_emptied_buffers(model: nn.Module) -> None:
+    """Raise if such a call has left a buffer without values that no state dict would fill."""
+    empty = left_empty(model) if was_emptied_early(model) else ()
+    for name in (name for name, x in model.named_buffers() if x in empty):
+        raise ShardValueError(f"{name} has had no values since to_empty; {LEAVE_IT_OUT}")
+
+
+def _marked(module: nn.Module) -> list[Tensor]:
+    if (marks := vars(module).get(_MARKS)) == _UNSAVED:
+        unsaved = set(unsaved_buffers(module))
+        return [x for x in _markable(module) if x in unsaved and type(x) is Tensor]
+    return _markable(module) if marks else []
+
+
+def _mark(modules: list[nn.Module], marks: str) -> None:
+    for module in modules:
+        vars(module)[_MARKS] = marks
+        for x in _marked(module):
+            mark_unset(x)
 
 
 def _markable(module: nn.Module) -> list[Tensor]:
@@ -65,10 +91,14 @@ def _markable(module: nn.Module) -> list[Tensor]:
 
 
 def _to_empty(to_empty: Callable[..., nn.Module], model: nn.Module, /, **options: Any) -> nn.Module:
-    if not any(note_of(module).specs or note_of(module).writes for module in model.modules()):
-        return to_empty(model, **options)
-    reshard(model)
+    """Keeps the ties of a sharded model, and marks its memory. Of any other it marks only what no file would fill."""
     modules = list(model.modules()) if options.get("recurse", True) else [model]
+    if not any(note_of(module).specs or note_of(module).mesh for module in model.modules()):
+        was_meta = any(x.is_meta for x in (*model.parameters(), *model.buffers()))
+        to_empty(model, **options)
+        _mark(modules if was_meta else [], _UNSAVED)
+        return model
+    reshard(model)
     tables = [table for module in modules for table in own_tensors(module)]
     places = [
         (table, name, old, users_attributes(old)) for table in tables for name, old in table.items() if old is not None
@@ -79,7 +109,8 @@ def _to_empty(to_empty: Callable[..., nn.Module], model: nn.Module, /, **options
     replace_tensors(model, {new: first for new, first in ties.items() if new is not first})
     for table, name, _, attributes in places:
         vars(table[name]).update({**attributes, **vars(table[name])})
-    for module in modules:
-        if [mark_unset(x) for x in _markable(module)]:
-            add_to_note(module, is_emptied=True)
+    _mark(modules, _ALL)
     return model
+
+
+around_to_empty(_to_empty)

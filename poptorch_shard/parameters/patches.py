@@ -27,7 +27,8 @@
 | peft's layers and its tuner      | methods that add or merge       | following the shards (`plans/adapted.py`)    |
 | `nn.TransformerEncoderLayer`     | `activation_relu_or_gelu`       | leaving the path that reads weights itself   |
 
-Once a process holds a shard, torch itself gets these. None changes the results of models that hold none.
+torch itself gets these: `to_empty` on import, and the others once a process holds a shard. None changes the results of
+models that hold none. `tensor/compat_tensor.py` adds two checks to autograd, once there is a `ShardTensor`.
 
 | `nn.Module`                      | a hook on adopting a child      | knowing wrappers (`data_parallel.py`)        |
 | `nn.Module`                      | `to_empty`                      | knowing what has no values (`empty.py`)      |
@@ -80,8 +81,6 @@ class Note(NamedTuple):
     why_whole: str | None = None  # for a layer that a found plan has left out
     follows_base: bool = False  # for a LoRA layer: whether its base layer is sharded
     holdings: Mapping[str, Holding] = {}  # of the parameters that `fully_shard` has split again
-    writes: Mapping[str, int] = {}  # how often each of its meta tensors had been written to before `parallelize`
-    is_emptied: bool = False  # whether `to_empty` may have left its tensors without values
 
 
 def note_of(module: nn.Module) -> Note:
@@ -146,7 +145,6 @@ def before_adopting(check: Callable[[nn.Module, str, Any], None]) -> None:
     register_module_module_registration_hook(check)
 
 
-@functools.lru_cache(maxsize=None)
 def around_to_empty(wrapper: Callable[..., nn.Module]) -> None:
     """Have every module's `to_empty` call `wrapper(torch's own, module, ...)`. A parent's does not call its child's."""
     kind: Any = nn.Module

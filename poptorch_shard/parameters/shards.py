@@ -19,7 +19,6 @@ from . import compat, fsdp
 from .agreement import compare_at_steps
 from .classes import Lender, extend
 from .data_parallel import check_parent
-from .empty import follow_to_empty
 from .holding import Holding
 from .patches import (
     LENT,
@@ -53,7 +52,6 @@ def set_shard(module: nn.Module, name: str, shard: Tensor, spec: ParameterSpec) 
 
 
 def _patch_torch() -> None:
-    follow_to_empty()
     follow_state_dicts()
     compare_at_steps()
     before_adopting(check_parent)

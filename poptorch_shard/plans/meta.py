@@ -7,11 +7,11 @@ from typing import Any, Iterator
 
 from torch import Tensor, nn
 
-from ..collectives.compat import count_writes, own_tensors, plain_attributes, shallow_copy
+from ..collectives.compat import plain_attributes, shallow_copy
 from ..collectives.errors import ShardValueError
 from ..layout.mesh import Mesh, is_running
 from ..layout.parameter_spec import holds_every_shard
-from ..parameters.empty import follow_to_empty, left_empty, note_empty
+from ..parameters.empty import left_empty, note_empty
 from ..parameters.patches import add_to_note, around_calls, note_of, override
 from .transformers.pretrained import is_pretrained
 
@@ -38,22 +38,6 @@ def note_dense_form(module: nn.Module, dense: nn.Module) -> None:
         if name in vars(module) and vars(module)[name] is value:
             del vars(dense)[name]
     add_to_note(module, dense=dense)
-
-
-def count_meta_writes(model: nn.Module) -> dict[str, dict[str, int]]:
-    """By module path and name, the writes to each meta tensor. They tell of a constructor's own first values."""
-    return {
-        path: {n: count_writes(x) for own in own_tensors(module) for n, x in own.items() if x is not None and x.is_meta}
-        for path, module in model.named_modules()
-    }
-
-
-def note_meta_writes(model: nn.Module, writes: dict[str, dict[str, int]]) -> None:
-    """Keep those counts, which shards and copies lack."""
-    follow_to_empty()
-    for path, module in model.named_modules():
-        if writes.get(path):
-            add_to_note(module, writes=writes[path])
 
 
 def refuse_meta(model: nn.Module) -> None:

@@ -13,6 +13,7 @@ from ..layout.parameter_spec import holds_every_shard
 from ..nn.styles import Style, sum_gradients
 from ..parameters.adapters import is_peft
 from ..parameters.data_parallel import refuse_early_wrappers
+from ..parameters.empty import refuse_emptied_buffers
 from ..parameters.patches import add_to_note, mark_replaced, undone_on_error
 from ..parameters.record import full_name, holders, record_of
 from ..parameters.shards import name_shards
@@ -25,10 +26,8 @@ from .finding import Found, Plan, check_dense, find
 from .first_calls import watch_replicas
 from .matching import in_places, match
 from .meta import (
-    count_meta_writes,
     has_meta,
     is_for_sizing,
-    note_meta_writes,
     refuse_use_while_meta,
 )
 from .plain_torch import leave_fused_path
@@ -72,13 +71,14 @@ def parallelize(
     (torch.Size([6, 4]), torch.Size([3, 4]))
     """
     check_dense(model, "parallelize")
+    refuse_emptied_buffers(model)
     mesh = as_mesh(mesh)
     line = mesh if mesh.ndim == 1 else mesh[axis]
     styles, reasons, is_proven = _choose(model, mesh, line, plan, example_inputs)
     layers = _adapters_to_follow(model, styles, is_users=plan is not None)
     core = core_of(model) if is_peft(model, "model") else model  # what `merge_and_unload` leaves
     check = PlanCheck(model, line, styles, is_proven, plan is None) if can_check(model, line, styles) else None
-    before, writes = list(holders(model)), count_meta_writes(model)
+    before = list(holders(model))
     with undone_on_error(model) as old_values:
         for copies in _copies_of(mesh, line):
             broadcast_weights(model, copies, old_values)
@@ -109,7 +109,6 @@ def parallelize(
         check_before_loading(each)
         add_to_note(each, mesh=mesh, axis=line, is_for_sizing=is_for_sizing(model, mesh))
     if has_meta(model):
-        note_meta_writes(model, writes)
         refuse_use_while_meta(model)
     name_shards(model)
     attach_streams(core)

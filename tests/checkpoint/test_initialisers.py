@@ -112,6 +112,12 @@ def zeroed():
     return model.bfloat16()
 
 
+def assigned():
+    model = nn.Sequential(nn.Linear(5, 7), nn.Linear(7, 4))
+    model[0].weight = nn.Parameter(torch.zeros(7, 5))
+    return model
+
+
 class Applied(nn.Sequential):
     def __init__(self):
         super().__init__(nn.Linear(5, 7, bias=False), nn.Linear(7, 4, bias=False))
@@ -119,22 +125,23 @@ class Applied(nn.Sequential):
 
     def _init_weights(self, module):
         if isinstance(module, nn.Linear):
-            module.weight.data.fill_(0.02)  # which no counter sees
+            module.weight.data.fill_(0.02)
 
 
 @pytest.mark.parametrize("plan", [None, {"0": ps.nn.Column(), "1": ps.nn.Row()}], ids=["dense", "sharded"])
-@pytest.mark.parametrize(("make", "words"), [(zeroed, "^1.weight got the default"), (Applied, "Applied._init_weights")])
-def test_a_constructors_lost_values_are_warned_of(make, words, plan):
+@pytest.mark.parametrize("make", [zeroed, Applied, assigned])
+def test_a_constructors_values_are_never_replaced_by_defaults(make, plan):
     def body(_):
         with torch.device("meta"):
             model = make()
-        return ps.materialize(model if plan is None else ps.parallelize(model, ps.Mesh([0, 1]), plan)) and None
+        with pytest.raises(ps.ShardError, match="first values of 0.weight are unknown.*init=.*reset_parameters"):
+            ps.materialize(model if plan is None else ps.parallelize(model, ps.Mesh([0, 1]), plan))
+        assert model[0].weight.is_meta
 
-    with pytest.warns(UserWarning, match=words):
-        run(body, 2)
+    run(body, 2)
 
 
-def test_no_warning_where_nothing_is_lost():
+def test_init_names_the_defaults_or_the_constructors_code():
     def stock():
         layers = nn.Embedding(7, 4, padding_idx=1), nn.Linear(4, 7), nn.LSTM(4, 5), nn.BatchNorm1d(4)
         model = nn.Sequential(*layers, nn.Conv1d(2, 3, 1), nn.Transformer(8, 2, 1, 1, 12, batch_first=True))
@@ -142,7 +149,7 @@ def test_no_warning_where_nothing_is_lost():
         return model
 
     def body(_):
-        ps.materialize(ps.materialize(sharded(stock, {"0": ps.nn.Vocab(), "1": ps.nn.Vocab()})))
+        ps.materialize(ps.materialize(sharded(stock, {"0": ps.nn.Vocab(), "1": ps.nn.Vocab()}), "reset_parameters"))
         model = sharded(Applied, {"0": ps.nn.Column()})
         return ps.full_state_dict(ps.materialize(model, init=model._init_weights))
 

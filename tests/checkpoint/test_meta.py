@@ -54,7 +54,9 @@ def test_materialize_gives_the_dense_models_weights_for_the_first_replicas_seed(
     def body(group):
         model = on_meta(mlp, MLP, shape)
         torch.manual_seed(group.rank)
-        assert ps.materialize(model) is model and all(isinstance(p, nn.Parameter) for p in model.parameters())
+        assert ps.materialize(model, "reset_parameters") is model and all(
+            isinstance(p, nn.Parameter) for p in model.parameters()
+        )
         return ps.full_state_dict(model)
 
     torch.manual_seed(0)
@@ -72,7 +74,7 @@ def test_hand_built_layers():
         with pytest.raises(ps.ShardError, match="VocabParallelEmbedding.*is on the meta device"):
             model(torch.tensor([1]))
         torch.manual_seed(0)
-        ours = ps.materialize(model).state_dict()
+        ours = ps.materialize(model, "reset_parameters").state_dict()
         torch.manual_seed(0)
         assert_close(dict(ours), dict(make(group, "cpu").state_dict()), rtol=0, atol=0)
 
@@ -223,7 +225,7 @@ def test_what_a_file_lacks_stays_on_meta(tmp_path, frozen):
         assert [name for name, p in model.named_parameters() if p.is_meta] == ["0.weight", "0.bias"]
         with pytest.raises(ps.ShardError, match="0.weight is on the meta device"):
             model(torch.ones(2, 4))
-        return ps.full_state_dict(ps.materialize(model))["2.weight"]
+        return ps.full_state_dict(ps.materialize(model, "reset_parameters"))["2.weight"]
 
     assert_close(run(body, 3), [dense[2].weight.detach()] * 3)
 
@@ -253,7 +255,7 @@ def test_describe_sizes_a_job_with_no_replicas_running():
         assert found[who] == [weights, trained, 2 * trained, weights + 3 * trained]
     assert real[0][0] / 2 <= found["the most with fully_shard"][0] < 0.55 * real[0][0]
     with pytest.raises(ps.ShardError, match="sharded while no replicas were running"):
-        run(lambda _, model: ps.materialize(model), 4, model)
+        run(lambda _, model: ps.materialize(model, "reset_parameters"), 4, model)
 
 
 @pytest.mark.slow
@@ -273,7 +275,7 @@ def test_fully_shard_from_meta_to_dense_files_and_back(tmp_path, backend, shape)
         mesh = ps.Mesh.from_shape(shape, NAMES)
         model, resumed = start(mesh), start(mesh)
         torch.manual_seed(0)
-        first = ps.full_state_dict(ps.materialize(model))
+        first = ps.full_state_dict(ps.materialize(model, "reset_parameters"))
         optimizer, fresh = adam(model), adam(resumed)
         step = ps.training_model(model, optimizer, mesh, max_grad_norm=0.5)
         step(*batch(0))
@@ -292,7 +294,7 @@ def test_fully_shard_from_meta_to_dense_files_and_back(tmp_path, backend, shape)
     with torch.device("meta"):
         dense = build()
     torch.manual_seed(0)
-    first = copy.deepcopy(ps.materialize(dense).state_dict())
+    first = copy.deepcopy(ps.materialize(dense, "reset_parameters").state_dict())
     losses = train_dense(dense, adam(dense), range(3), 0.5)[1:]
     assert_close(results, [(first, [losses] * 2)] * len(results))
     optimizer = adam(dense)

@@ -54,7 +54,7 @@ def test_load_and_materialize_fill_what_it_left(tmp_path, backend):
         optimizer.step()  # it is not stale
         for model in (made, usual):
             torch.manual_seed(0)
-            ps.materialize(model)
+            ps.materialize(model, "reset_parameters")
         assert_close(made(IDS), usual(IDS), rtol=0, atol=0)
         return loaded(IDS).detach()
 
@@ -93,11 +93,33 @@ def test_what_a_file_lacks_or_a_failure_leaves_is_still_empty(tmp_path):
         ps.load(model, tmp_path / "file", strict=False)
         with pytest.raises(ps.ShardError, match="norm.weight has had no values"):
             model(IDS)
-        return ps.full_state_dict(ps.materialize(model))
+        return ps.full_state_dict(ps.materialize(model, "reset_parameters"))
 
     assert_close(run(body, 3), [{**dense.state_dict(), "norm.weight": torch.ones(4), "norm.bias": torch.zeros(4)}] * 3)
 
 
-def test_materialize_warns_where_it_could_not_see_it():
-    with pytest.warns(UserWarning, match="has changed nothing.*to_empty"):
-        ps.materialize(nn.Linear(2, 3, device="meta").to_empty(device="cpu"))
+def emptied():
+    with torch.device("meta"):
+        return Tied().to_empty(device="cpu")
+
+
+def test_a_call_before_parallelize_is_refused_unless_the_model_has_been_filled():
+    def body(_):
+        mesh, plan = ps.Mesh([0, 1]), {"head": ps.nn.Vocab()}
+        with pytest.raises(ps.ShardError, match="table has had no values since to_empty; leave that call out"):
+            ps.parallelize(model := emptied(), mesh, plan)
+        model.load_state_dict(dense.state_dict()), model.reset_parameters()
+        out = ps.parallelize(model, mesh, plan)(IDS).detach()
+        plain = nn.Sequential(nn.Linear(2, 3, device="meta")).to_empty(device="cpu")
+        with pytest.raises(ps.ShardError, match="to_empty has taken the model off the meta device"):
+            ps.materialize(ps.parallelize(plain, mesh, {"0": ps.nn.Vocab()}), "reset_parameters")
+        return out
+
+    dense = Tied()
+    assert_close(run(body, 2), [dense(IDS).detach()] * 2)
+
+
+def test_load_fills_the_unsaved_buffers_of_a_dense_model(tmp_path):
+    ps.save(dense := Tied(), tmp_path / "file")
+    ps.load(model := emptied(), tmp_path / "file")
+    assert_close(model(IDS), dense(IDS))

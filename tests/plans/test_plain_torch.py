@@ -115,7 +115,7 @@ def test_a_transformer_is_halved_and_comes_from_meta_and_a_checkpoint(tmp_path):
         with torch.device("meta"):
             loaded, fresh = (nn.Transformer(32, 4, 1, 1, 64, batch_first=True).eval() for _ in range(2))
         ps.load(ps.parallelize(loaded, line()), tmp_path / "file")
-        ps.materialize(ps.parallelize(fresh, line()))
+        ps.materialize(ps.parallelize(fresh, line()), "reset_parameters")
         assert fresh(x, x).isfinite().all()
         with torch.no_grad():  # where torch would take its fused path, with nested tensors
             masks = {"src_key_padding_mask": PADDING, "memory_key_padding_mask": PADDING}

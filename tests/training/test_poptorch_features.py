@@ -42,7 +42,7 @@ def test_a_meta_model_is_filled_and_trained(poptorch, tmp_path, fill):
         ps.save(dense, tmp_path / "file")
         ps.load(model, tmp_path / "file")
     else:
-        ps.materialize(model)
+        ps.materialize(model, "reset_parameters")
         dense.load_state_dict(ps.full_state_dict(model))
     assert_trains_as(dense, model, *batch(0))
 
