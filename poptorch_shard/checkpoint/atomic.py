@@ -10,16 +10,15 @@ import os
 import platform
 import re
 import secrets
-import shutil
 import stat
 import threading
 import time
 from contextlib import contextmanager, suppress
-from typing import BinaryIO, Callable, Iterator
+from typing import Any, BinaryIO, Callable, Iterator
 
 from ..collectives.errors import ShardError, ShardValueError
 
-_SCRATCH = re.compile(r"\..+\.saving-on-(?P<host>.*)-(?P<pid>\d{1,9})-\w+", re.DOTALL)
+_SCRATCH = re.compile(r"\..+\.saving-on-(?P<host>.*)-\d{1,9}-\w+", re.DOTALL)
 _IDLE_SECONDS = 3600  # some network file systems do not show one host's locks to another
 POLL_SECONDS = 0.05
 
@@ -42,6 +41,18 @@ def replacing(path: str, while_waiting: Callable[[], object]) -> Iterator[Binary
         raise ShardError(f"{error}; the previous file, if any, is unchanged") from error
 
 
+def file_locks() -> Any:
+    """The module `fcntl`, which Windows lacks. It cannot rename an open file either."""
+    try:
+        import fcntl
+    except ImportError:
+        raise ShardError(
+            "replacing a file safely needs POSIX locks, and this system has no fcntl; save under Linux, macOS or WSL, "
+            "or pass ps.full_state_dict(model) to torch.save"
+        ) from None
+    return fcntl
+
+
 def mode_of_target(path: str) -> int | None:
     """The permissions to keep. Renaming would replace anything, so this refuses what a plain write would not."""
     if os.path.basename(path) in ("", ".", "..") or os.path.isdir(path):
@@ -60,8 +71,7 @@ def mode_of_target(path: str) -> int | None:
 
 @contextmanager
 def _scratch(folder: str, name: str) -> Iterator[BinaryIO]:
-    import fcntl  # which Windows lacks
-
+    fcntl = file_locks()
     while True:
         path = os.path.join(folder, f".{name[:30]}.saving-on-{platform.node()}-{os.getpid()}-{secrets.token_hex(4)}")
         with open(path, "xb") as file:
@@ -77,8 +87,7 @@ def _scratch(folder: str, name: str) -> Iterator[BinaryIO]:
 
 
 def _remove_abandoned(folder: str) -> None:
-    import fcntl
-
+    fcntl = file_locks()
     for match in filter(None, map(_SCRATCH.fullmatch, os.listdir(folder))):
         path, is_local = os.path.join(folder, match[0]), match["host"] == platform.node()
         with suppress(OSError):  # it is locked, gone or another user's
@@ -86,11 +95,6 @@ def _remove_abandoned(folder: str) -> None:
                 with open(path, "rb") as file:
                     fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
                     os.unlink(path)
-            elif is_local:  # release 0.1.0 left folders, and took no locks
-                try:
-                    os.kill(int(match["pid"]), 0)
-                except ProcessLookupError:
-                    shutil.rmtree(path)
 
 
 def _commit(file: BinaryIO, folder: str, name: str) -> None:

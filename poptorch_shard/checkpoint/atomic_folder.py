@@ -18,7 +18,7 @@ from contextlib import contextmanager, suppress
 from typing import Callable, Iterator
 
 from ..collectives.errors import ShardError, ShardValueError
-from .atomic import POLL_SECONDS, mode_of_target, sync, wait_for
+from .atomic import POLL_SECONDS, file_locks, mode_of_target, sync, wait_for
 
 WORK = ".poptorch_shard-saving"
 _LOCK, _OLD, _NEW, _NOW, _LINK = "lock", "old", "new", "now", "link"
@@ -63,9 +63,7 @@ def _mode(folder: str, name: str) -> int | None:
 @contextmanager
 def _locked(work: str, while_waiting: Callable[[], object]) -> Iterator[None]:
     """Wait for any other save into the folder. Its lock ends with its process, however that ends."""
-    import fcntl  # which Windows lacks
-
-    path = os.path.join(work, _LOCK)
+    fcntl, path = file_locks(), os.path.join(work, _LOCK)
     while True:
         with suppress(FileExistsError):
             os.mkdir(work)

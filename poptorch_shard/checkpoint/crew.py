@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import os
 import sys
 import time
+import zlib
 from contextlib import contextmanager, suppress
 from typing import Any, Callable, Iterable, Iterator, TypeVar
 
 import torch.distributed as dist
 from torch import nn
 
-from ..collectives.errors import ReplicaLostError, ReplicaMismatchError, ShardError
+from ..collectives.errors import ReplicaLostError, ReplicaMismatchError, ShardError, ShardValueError
 from ..collectives.membership import resolve, world
 from ..collectives.runtime import thread
 from ..layout.mesh import Mesh, as_line, exchange_over, is_running, whole_mesh
@@ -52,6 +54,17 @@ class Crew:
                 self._heard = ShardError(f"{problem} (found by replica {rank})")
                 raise self._heard
         return [value for _, value in told]
+
+    def agree(self, what: str, value: Any, way_out: str) -> None:
+        """Raise unless all members have the same `value`, by its `repr`."""
+        if len(set(self.tell(zlib.crc32(repr(value).encode())))) > 1:
+            first, *others = self.tell(f"{value!r:.100}")
+            other = next((each for each in others if each != first), "one that begins alike")
+            raise ShardValueError(f"{what} differs between the replicas, as {first} and {other} do; {way_out}")
+
+    def agree_on_target(self, path: str | os.PathLike[str]) -> None:
+        """Raise unless all members mean to save to the same place."""
+        self.agree("the path", os.path.normpath(path), "they write one copy together, so give all the same")
 
     def work(self, steps: Iterable[int]) -> None:
         """Take this member's `steps`, which do not communicate and yield their bytes, and wait for the others'."""

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import warnings
-import zlib
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -15,7 +14,7 @@ from ..training import ipu
 from .atomic import replacing
 from .collect import collect
 from .crew import Crew
-from .format import Contents, contents_of, to_metadata
+from .format import contents_of, to_metadata
 from .frozen import frozen_names, last_elements
 from .generators import describe_generators, saved_states
 from .meta import allocated, initialise
@@ -52,12 +51,13 @@ def save(
 ) -> None:
     """Write one safetensors file that loads at any replica count, and into the dense model.
 
-    All replicas of the model's mesh must call this; the first one writes, a piece at a time. The previous file at
-    `path` stays whole until the new one is. `extra` holds JSON values, such as the step, which `load` returns.
+    All replicas of the model's mesh must call this alike; the first one writes, a piece at a time. The previous file
+    at `path` stays whole until the new one is. `extra` holds JSON values, such as the step, which `load` returns.
     With an `optimizer`, the file also holds each replica's random state. `trainable_only` leaves out the
     parameters that are frozen.
     """
     with Crew(model, f"cannot save {path}") as crew:
+        crew.agree_on_target(path)
         ipu.fetch_weights(model)
         shares: dict[str, Share] = {}
         state = ModelState(model)
@@ -68,12 +68,7 @@ def save(
             contents = contents._replace(optimizer=describe_optimizer(model, optimizer, shares), random=random)
         metadata = to_metadata(contents)
         # This is also the turn at which all hear if one of them refuses, before anything is written.
-        if len(set(crew.tell(zlib.crc32(repr(as_extra(extra)).encode())))) > 1 and not crew.position:
-            warnings.warn(
-                f"`extra` differs between replicas, and only the first one's is saved: {extra!r:.100}. "
-                "To keep a value of each, gather them into one list first",
-                stacklevel=2,
-            )
+        crew.agree("extra", as_extra(extra), "to keep a value of each, gather them into one list first")
         collect(crew, shares, partial(_write_file, crew, os.fspath(path), metadata))
 
 
@@ -122,17 +117,8 @@ def load(
     return contents.extra
 
 
-def save_optimizer(model: nn.Module, path: str, optimizer: Optimizer) -> None:
-    """As `save`, without the model's own state, for those who keep that in another form."""
-    with Crew(model, f"cannot save {path}") as crew:
-        shares: dict[str, Share] = {}
-        metadata = to_metadata(Contents(optimizer=describe_optimizer(model, optimizer, shares)))
-        crew.tell()  # so that nothing is written if any replica refuses
-        collect(crew, shares, partial(_write_file, crew, path, metadata))
-
-
 def load_optimizer(model: nn.Module, path: str, optimizer: Optimizer) -> None:
-    """Read what `save_optimizer` wrote, at any replica count."""
+    """Read only the optimizer's state from a file that may hold nothing else."""
     with Crew(model, f"cannot load {path}") as crew, open_together(crew, path) as opened:
         file = Reader(opened)
         verify(crew, file)

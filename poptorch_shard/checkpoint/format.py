@@ -6,6 +6,7 @@ docs/checkpoints.md specifies it. Every released version must stay readable.
 from __future__ import annotations
 
 import json
+import sys
 import zlib
 from contextlib import contextmanager
 from typing import Any, Iterator, Mapping, NamedTuple
@@ -70,5 +71,10 @@ def reading_metadata() -> Iterator[None]:
         yield
     except ShardError:
         raise
+    except RecursionError:
+        limit = sys.getrecursionlimit()
+        raise ShardValueError(
+            f"its metadata is nested beyond Python's recursion limit of {limit}; use another copy"
+        ) from None
     except (ValueError, LookupError, TypeError, AttributeError, zlib.error) as error:
         raise ShardValueError(f"it has damaged metadata ({error!r}); use an earlier checkpoint") from error

@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 
 from ..collectives.cuts import Box, Shape, itemsize
-from ..collectives.errors import ShardError, ShardValueError
+from ..collectives.errors import MAX_DIMS, ShardError, ShardValueError
 from . import container
 from .container import DTYPES, HEADER_SUM, METADATA, TENSOR_SUMS, as_tensor, overlap, pieces, volume, whole, within
 
@@ -179,6 +179,8 @@ def _stored(name: str, entry: dict[str, Any]) -> Stored:
     shape, code, (start, stop) = tuple(entry["shape"]), entry["dtype"], entry["data_offsets"]
     if code not in DTYPES:
         raise ShardValueError(f"{name} has dtype {code}, so it is damaged, quantised or in need of a newer torch")
+    if len(shape) > MAX_DIMS:
+        raise ShardValueError(f"{name} has {len(shape)} dims, above the limit of {MAX_DIMS}; use another copy")
     counts = all(type(n) is int and 0 <= n < 1 << 63 for n in (*shape, start, stop))
     if not counts or stop - start != math.prod(shape) * itemsize(DTYPES[code]):
         raise damaged(f"{name} of {code} {shape} does not fit its bytes {start} to {stop}")

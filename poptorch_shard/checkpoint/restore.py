@@ -68,7 +68,12 @@ class ModelLoader:
                 }
 
         self._kept = {name: contents.frozen[name] for name in frozen_names(state) if name in contents.frozen}
-        self._changed = changed(crew, state, {n: x for n, x in self._kept.items() if state.targets[n] not in empty})
+        comparable = {name: x for name, x in self._kept.items() if state.targets[name] not in empty}
+        if strict and (others := changed(crew, state, comparable)):
+            raise ShardValueError(
+                f"it holds only what trains, and was saved with other frozen weights than this model's ({some(others)}"
+                "); load those first, or pass strict=False"
+            )
 
         modules = [(_prefix(path), module) for path, module in model.named_modules(remove_duplicate=False)]
         self._by_loader: dict[str, list[str]] = {prefix: [] for prefix, module in modules if _is_loader(module)}
@@ -115,11 +120,6 @@ class ModelLoader:
         """What `load` went on without."""
         if any(mismatches := self._mismatches()):
             yield f"was loaded in part: {list_names(*mismatches)}"
-        if self._changed:
-            yield (
-                "holds only what trains, and was saved with other frozen weights than this model's "
-                f"({some(self._changed)}); load those too"
-            )
 
     def _sort_names(self) -> bool:
         """Decide where each name goes. Returns whether a loader is to get something that does not fit as it is."""

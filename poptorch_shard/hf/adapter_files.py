@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import copy
+import json
 import os
-import warnings
 from contextlib import ExitStack
 from functools import partial
 from typing import Any, Mapping
@@ -30,7 +30,23 @@ CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 DEFAULT = "default"
 _PREFIX = "base_model.model."  # of all keys, also if the adapters were put into the model itself
 _EMBEDDINGS = ("embed_tokens", "lm_head")
-_SCALE_FIELDS = ("lora_alpha", "alpha_pattern", "use_rslora")
+# Settings that do not change what an adapter computes, or that its tensors' names and shapes show. Others must match.
+_FREE_SETTINGS = {
+    *("auto_mapping", "base_model_name_or_path", "revision", "peft_version", "task_type", "inference_mode"),
+    *(
+        "lora_dropout",
+        "fan_in_fan_out",
+        "megatron_core",
+        "qalora_group_size",
+        "eva_config",
+        "r",
+        "rank_pattern",
+        "bias",
+    ),
+    *("target_modules", "target_parameters", "exclude_modules", "layers_to_transform", "layers_pattern"),
+    "modules_to_save",
+}
+_KEEP_THE_BASE = (True, False, "gaussian", "orthogonal", "nora", "eva")  # other initialisers change its weights too
 
 
 def has_adapters(model: nn.Module) -> bool:
@@ -72,21 +88,21 @@ def save_adapters(crew: Crew, model: nn.Module, folder: str) -> None:
 
 def _write_adapters(crew: Crew, model: Any, state: ModelState, folder: str, entries: list[Entry]) -> None:
     by_name = {entry.name: entry for entry in entries}
-    saved: set[str] = set()
+    files = {adapter: _names(model, state, adapter, embeddings="auto") for adapter in adapter_configs(model)}
+    saved = {state.first_names[name] for names in files.values() for name in names.values()}
+    trained = (name for name in dict.fromkeys(state.first_names.values()) if state.entries[name].requires_grad)
+    if lost := [name for name in trained if name not in saved]:
+        raise ShardValueError(
+            f"an adapter's file has no place for {some(lost)}, which this model trains; name their modules in "
+            "modules_to_save, freeze them if they have not changed, or use ps.save"
+        )
     for adapter, config in adapter_configs(model).items():
-        names = _names(model, state, adapter, embeddings="auto")
-        saved.update(state.first_names[name] for name in names.values())
         with replacing_in(_folder_of(folder, adapter), (CONFIG, WEIGHTS).__contains__, CONFIG, crew.tell) as new:
             _write_config(model, config, new)
             with open(os.path.join(new, WEIGHTS), "xb") as file:
-                write(file, [by_name[name]._replace(name=key) for key, name in names.items()], {"format": "pt"})
-    trained = (name for name in dict.fromkeys(state.first_names.values()) if state.entries[name].requires_grad)
-    if lost := [name for name in trained if name not in saved]:
-        warnings.warn(
-            f"an adapter's file has no place for {some(lost)}, which this model trains; name their modules in "
-            "modules_to_save, or use ps.save",
-            stacklevel=5,
-        )
+                write(
+                    file, [by_name[name]._replace(name=key) for key, name in files[adapter].items()], {"format": "pt"}
+                )
 
 
 def _write_config(model: nn.Module, config: Any, folder: str) -> None:
@@ -129,7 +145,7 @@ def load_adapters(crew: Crew, model: nn.Module, listings: Mapping[str, Listing],
     sources = []
     with ExitStack() as stack:
         for adapter, listing in listings.items():
-            _check_scale(adapter, configs[adapter], listing.contents)
+            _check_settings(adapter, configs[adapter], listing.contents)
             folder, needed = Folder(crew, listing, stack), _names(inner, state, adapter, embeddings=False)
             optional = {_PREFIX * (not is_peft(inner, "model")) + name: name for name in state.first_names}
             names = {**optional, **_names(inner, state, adapter, embeddings=True), **needed}
@@ -150,10 +166,13 @@ def load_adapters(crew: Crew, model: nn.Module, listings: Mapping[str, Listing],
     return [f"was loaded in part: {lists}"] if lists else []
 
 
-def _check_scale(adapter: str, config: Any, stored: Mapping[str, Any]) -> None:
-    """Raise if the weights would fit, but be multiplied by another factor than they were trained with."""
-    for field in _SCALE_FIELDS:
-        if field in stored and (stored[field] or None) != ((own := getattr(config, field)) or None):
-            raise ShardValueError(
-                f"its adapter {adapter!r} has {field}={stored[field]}, and the model's {own}; use the saved config"
-            )
+def _check_settings(adapter: str, config: Any, stored: Mapping[str, Any]) -> None:
+    """Raise if the weights would fit, but compute something else than they were trained to."""
+    for field, own in config.to_dict().items():
+        if field in stored and field not in _FREE_SETTINGS:
+            is_free = field == "init_lora_weights" and own in _KEEP_THE_BASE and stored[field] in _KEEP_THE_BASE
+            if not is_free and (stored[field] or None) != (json.loads(json.dumps(own, default=list)) or None):
+                raise ShardValueError(
+                    f"its adapter {adapter!r} has {field}={stored[field]!r}, and the model's {own!r}; give the dense "
+                    "model an adapter with the saved config, and then shard it"
+                )

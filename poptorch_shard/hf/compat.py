@@ -36,11 +36,14 @@ def require_transformers() -> None:
         raise ShardError(f"this needs transformers 5.27 or later ({error}); pip install -U transformers") from error
 
 
-def find_on_hub(name: str, file: str, hub: dict[str, Any]) -> str | None:
-    """The path of a repository's file in the cache, where it is downloaded first. None if there is no such file."""
+def find_on_hub(name: str, file: str, hub: dict[str, Any], is_needed: bool = False) -> str | None:
+    """The path of a repository's file in the cache, where it is downloaded first.
+
+    A file that is absent or out of reach gives None. If it `is_needed`, transformers raises and says why.
+    """
     from transformers.utils.hub import cached_file
 
-    return cached_file(name, file, _raise_exceptions_for_missing_entries=False, **hub)
+    return cached_file(name, file, _raise_exceptions_for_missing_entries=is_needed, **hub)
 
 
 def is_auto_class(kind: object) -> bool:

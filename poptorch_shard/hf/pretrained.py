@@ -72,9 +72,11 @@ def from_pretrained(
             raise ShardValueError(f"it has an {adapter_files.CONFIG}; pass the base model, and this as adapter=")
         if isinstance(adapter, (str, os.PathLike)):
             with crew.about(f"the adapter {adapter}"):
-                adapter = crew.wait_for(partial(adapter_files.list_adapter, _finder(os.fspath(adapter), access)))
+                adapter = crew.wait_for(partial(_list_adapter, os.fspath(adapter), access))
         adapter_config = None if adapter is None else config_of(adapter)
         if not find(CONFIG) and kwargs.get("config") is None:
+            if not os.path.isdir(name):
+                compat.find_on_hub(name, CONFIG, hub, is_needed=True)
             raise ShardValueError(f"it has no {CONFIG}; copy or download it again, or pass config=")
         kind = _class_for(auto_class, name, hub, kwargs) if compat.is_auto_class(auto_class) else auto_class
         config = kwargs["config"].to_dict() if hasattr(kwargs.get("config"), "to_dict") else stored
@@ -127,6 +129,13 @@ def _finder(name: str, hub: dict[str, Any]) -> Find:
     except ValueError:
         raise FileNotFoundError(f"there is no folder at {name}, and that cannot be a name on the hub") from None
     return partial(compat.find_on_hub, name, hub=hub)
+
+
+def _list_adapter(name: str, hub: dict[str, Any]) -> Listing:
+    find = _finder(name, hub)
+    if not os.path.isdir(name):
+        compat.find_on_hub(name, adapter_files.CONFIG, hub, is_needed=True)
+    return adapter_files.list_adapter(find)
 
 
 def _fetch(find: Find, kind: Any, config: Mapping[str, Any], variant: str | None) -> Listing:

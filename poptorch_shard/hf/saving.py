@@ -45,6 +45,7 @@ def save_pretrained(model: nn.Module, folder: str | os.PathLike[str], *, max_sha
     if not isinstance(model, nn.Module):
         raise ShardTypeError(f"save_pretrained takes a transformers model, got {model!r:.80}")
     with Crew(model, f"cannot save {folder}") as crew:
+        crew.agree_on_target(folder)
         if has_adapters(model):
             save_adapters(crew, model, os.fspath(folder))
             return

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import os
 import random
-import warnings
 from collections import deque
 from contextlib import ExitStack, nullcontext
 from functools import partial
@@ -21,6 +20,7 @@ import torch
 from torch import Tensor, nn
 
 from ..checkpoint import files
+from ..collectives.errors import ShardValueError
 from ..collectives.group import ActiveGroup
 from ..collectives.membership import resolve
 from ..collectives.runtime import current
@@ -42,11 +42,12 @@ from .adapter_files import has_adapters
 from .folder import WEIGHTS
 from .loaders import Batches
 from .loading import load
+from .optimizer_file import save_optimizer
 from .parts import Part, Rule, shares_of
 from .saving import save_pretrained
 from .trainer_checks import check_arguments, data_line, mesh_of
 
-OPTIMIZER = "optimizer.safetensors"
+_EARLIER_OPTIMIZER = "optimizer.safetensors"  # in the checkpoints of release 0.2.0
 
 
 class Trainer(compat.base_class("transformers", "Trainer")):  # type: ignore[misc]
@@ -77,6 +78,8 @@ class Trainer(compat.base_class("transformers", "Trainer")):  # type: ignore[mis
         if args.data_seed is None:  # the sampler would take the generator's seed, in which our streams keep a count
             args.data_seed = args.seed
         super().__init__(model, args, *more, **options)
+        if args.device.type == "cuda":  # without LOCAL_RANK, making TrainingArguments selects GPU 0
+            torch.cuda.set_device(args.device)
 
     def create_accelerator_and_postprocess(self) -> None:
         """Make an accelerator that communicates over the mesh."""
@@ -105,15 +108,18 @@ class Trainer(compat.base_class("transformers", "Trainer")):  # type: ignore[mis
         """One step's micro-batches, and the count of their labels over all data replicas."""
         self.accelerator.rows = None
         fetched = [(batch, self.accelerator.rows) for batch in islice(epoch_iterator, num_batches)]
-        if self._data is not None and any(rows is None for _, rows in fetched):
-            warnings.warn(
-                "this loader is not dealt out, so the data replicas may all train on the same batches; have "
-                "get_train_dataloader return self.accelerator.prepare(loader)",
-                stacklevel=1,
-            )
+        if any(rows is None for _, rows in fetched):
+            self._refuse_own_loader("get_train_dataloader")
         parts, total = self._parts_of(fetched)
         self._parts, self.accelerator.is_averaged = deque(parts), False
         return [batch for batch, _ in fetched], None if total is None else torch.tensor(float(total), device=device)
+
+    def _refuse_own_loader(self, method: str) -> None:
+        if self._data is not None:
+            raise ShardValueError(
+                f"this loader is not dealt out, so the {self._data.size()} data replicas may all get the same batches; "
+                f"have {method} return self.accelerator.prepare(loader), with a loader of all the samples"
+            )
 
     def training_step(self, model: nn.Module, inputs: Any, num_items_in_batch: Any = None) -> Tensor:
         """Run one micro-batch, and return its loss over all data replicas. The last one averages the gradients."""
@@ -162,6 +168,12 @@ class Trainer(compat.base_class("transformers", "Trainer")):  # type: ignore[mis
         super().store_flos()
 
     # Evaluation
+
+    def evaluation_loop(self, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
+        """Trainer's own, over a loader that is dealt out."""
+        if not isinstance(dataloader, Batches):
+            self._refuse_own_loader("get_eval_dataloader or get_test_dataloader")
+        return super().evaluation_loop(dataloader, *args, **kwargs)
 
     def prediction_step(self, model: nn.Module, inputs: Any, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         """Evaluate this replica's part. The loss is the whole batch's."""
@@ -222,9 +234,9 @@ class Trainer(compat.base_class("transformers", "Trainer")):  # type: ignore[mis
         self.accelerator.wait_for_everyone()  # the first replica writes the last file, and deletes old checkpoints
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
-        from transformers.trainer import SCHEDULER_NAME
+        from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME
 
-        files.save_optimizer(self.model, os.path.join(output_dir, OPTIMIZER), compat.plain_optimizer(self.optimizer))
+        save_optimizer(self.model, os.path.join(output_dir, OPTIMIZER_NAME), compat.plain_optimizer(self.optimizer))
         if self.args.should_save:
             torch.save(self.lr_scheduler.state_dict(), os.path.join(output_dir, SCHEDULER_NAME))
 
@@ -236,12 +248,17 @@ class Trainer(compat.base_class("transformers", "Trainer")):  # type: ignore[mis
         self._load_from_checkpoint(self.state.best_model_checkpoint)
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
-        from transformers.trainer import SCHEDULER_NAME
+        from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME
 
-        if checkpoint is None or not os.path.exists(path := os.path.join(checkpoint, OPTIMIZER)):
-            super()._load_optimizer_and_scheduler(checkpoint)  # plain Trainer's dense state, which loading cuts
+        if checkpoint is None:
             return
-        files.load_optimizer(self.model, path, compat.plain_optimizer(self.optimizer))
+        optimizer = compat.plain_optimizer(self.optimizer)
+        if os.path.exists(path := os.path.join(checkpoint, OPTIMIZER_NAME)):  # only the shards are read from the map
+            optimizer.load_state_dict(torch.load(path, map_location="cpu", weights_only=True, mmap=True))
+        elif os.path.exists(path := os.path.join(checkpoint, _EARLIER_OPTIMIZER)):
+            files.load_optimizer(self.model, path, optimizer)
+        else:
+            return
         self.lr_scheduler.load_state_dict(torch.load(os.path.join(checkpoint, SCHEDULER_NAME), weights_only=True))
 
     def _load_rng_state(self, checkpoint: str | None) -> None:

@@ -9,6 +9,7 @@ import platform
 import shutil
 import signal
 import stat
+import sys
 import threading
 
 import pytest
@@ -244,9 +245,9 @@ def test_a_save_removes_only_what_has_no_writer(tmp_path):
         return tmp_path / f".{name}.saving-on-{host or platform.node()}-{pid or os.getpid()}-abc"
 
     kept = [left("recent", host="elsewhere"), left("first release, alive"), tmp_path / ".saving-on-my-own"]
-    gone = [left("same id"), left("old", host="elsewhere"), left("first release", pid=999999999)]
+    gone = [left("same id"), left("old", host="elsewhere")]
     for path in kept + gone:
-        path.mkdir() if "first release" in path.name else path.touch()
+        path.touch()
     os.utime(gone[1], (0, 0))
     with atomic.replacing(str(tmp_path / "step1"), lambda: None) as live:
         ps.save(filled(1), tmp_path / "step2")
@@ -274,3 +275,32 @@ def test_damage_to_the_optimizer_alone_is_refused_too(tmp_path):
     with pytest.raises(ps.ShardError, match="optimizer/.* does not match its checksum"):
         ps.load(model, path)
     assert_close(model.state_dict(), before, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("shape", "metadata", "words"),
+    [
+        ([2**62] * 400_000, "{}", "400000 dims, above the limit of 1024"),
+        ([1], "[" * 100_000, "nested beyond Python's recursion limit"),
+        ([1], "nested extra", "nested beyond Python's recursion limit"),
+    ],
+    ids=["dims", "JSON", "encoded value"],
+)
+def test_a_header_beyond_the_limits_is_refused(tmp_path, shape, metadata, words):
+    if metadata == "nested extra":
+        fields = {"version": 1, "aliases": {}, "optimizer": None, "extra": None, "encoded_extra": "here"}
+        metadata = json.dumps(fields).replace('"here"', "[" * 700 + "]" * 700)
+    entry = {"dtype": "F32", "shape": shape, "data_offsets": [0, 4]}
+    header = json.dumps({"__metadata__": {"poptorch_shard": metadata}, "weight": entry}).encode()
+    (tmp_path / "file").write_bytes(len(header).to_bytes(8, "little") + header + bytes(4))
+    with pytest.raises(ps.ShardError, match=words):
+        ps.load(nn.PReLU(), tmp_path / "file")
+
+
+def test_a_system_without_file_locks_is_told_why_it_cannot_save(tmp_path, monkeypatch):
+    ps.save(filled(1), tmp_path / "file")
+    monkeypatch.setitem(sys.modules, "fcntl", None)
+    with pytest.raises(ps.ShardError, match="has no fcntl; .* ps.full_state_dict"):
+        ps.save(filled(2), tmp_path / "file")
+    ps.load(model := filled(7), tmp_path / "file")
+    assert values_in(model) == {1}

@@ -145,7 +145,7 @@ def test_nothing_is_left_unset_silently(make, init, words):
     def body(_):
         model = on_meta(make, {})
         with pytest.raises(ps.ShardError, match=words):
-            ps.materialize(model, init)
+            ps.materialize(model, init or "reset_parameters")
         assert all(x.is_meta for x in (*model.parameters(), *model.buffers()))
 
     run(body, 2)

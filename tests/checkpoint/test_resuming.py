@@ -118,8 +118,12 @@ def test_trainable_only_says_what_it_cannot_restore(partial):
     with pytest.warns(UserWarning, match="loaded in part: it lacks embed.weight"):
         ps.load(model, partial, strict=False)
     assert torch.equal(model.mlp[0].weight, build().mlp[0].weight)
-    with pytest.warns(UserWarning, match="other frozen weights than this model's .embed.weight"):
+    with pytest.raises(ps.ShardError, match="other frozen weights than this model's .embed.weight.*strict=False"):
         run(lambda _: ps.load(tuned(base=1), partial), 2)
+    loaded = run(
+        lambda _: ps.load(model := tuned(seed=1, base=1), partial, strict=False) or model.mlp[0].weight.full_tensor(), 2
+    )
+    assert torch.equal(loaded[0], build().mlp[0].weight)
 
 
 def test_without_strict_the_rest_loads_and_a_warning_names_what_did_not(tmp_path):
@@ -144,11 +148,14 @@ def test_without_strict_the_rest_loads_and_a_warning_names_what_did_not(tmp_path
         ps.load(source, tmp_path / "file", strict=False)
 
 
-def test_an_extra_that_differs_between_replicas_gets_a_warning(tmp_path):
+def test_an_extra_or_a_path_that_differs_between_replicas_is_refused(tmp_path):
     def body(group):
         model = ps.parallelize(nn.Sequential(nn.Linear(2, 3)), ps.Mesh([0, 1, 2]), {"0": ps.nn.Column()})
-        ps.save(model, tmp_path / "file", extra={"row": group.rank})
-        return ps.load(model, tmp_path / "file")
+        with pytest.raises(ps.ShardError, match="extra differs .* as {'row': 0} and {'row': 1} do; .* gather them"):
+            ps.save(model, tmp_path / "file", extra={"row": group.rank // 2})
+        for save in (ps.save, ps.hf.save_pretrained):
+            with pytest.raises(ps.ShardError, match="the path differs .* give all the same"):
+                save(model, tmp_path / str(group.rank))
 
-    with pytest.warns(UserWarning, match="only the first one's is saved: {'row': 0}"):
-        assert run(body, 3) == [{"row": 0}] * 3
+    run(body, 3)
+    assert not list(tmp_path.iterdir())

@@ -1,5 +1,6 @@
 """Adapters' folders: `from_pretrained(adapter=)`, `save_pretrained` and `ps.load`, against plain peft."""
 
+import copy
 import json
 
 import pytest
@@ -136,11 +137,29 @@ def test_an_adapter_that_transformers_added_is_saved_as_it_does(tmp_path):
     assert_same(stored(tmp_path / "ours"), stored(tmp_path / "theirs"))
 
 
-def test_what_trains_but_is_no_part_of_the_adapter_gets_a_warning(tmp_path):
+def test_what_trains_but_is_no_part_of_the_adapter_is_refused(tmp_path):
     model = plain(*base("all-linear", tmp_path))
     model.get_base_model().model.norm.requires_grad_()
-    with pytest.warns(UserWarning, match="no place for base_model.model.model.norm.weight, which this model trains"):
-        ps.hf.save_pretrained(model, tmp_path / "adapter")
+    with pytest.raises(ps.ShardError, match="no place for base_model.model.model.norm.weight, which this model trains"):
+        run(lambda _: ps.hf.save_pretrained(ps.parallelize(copy.deepcopy(model), line()), tmp_path / "adapter"), 2)
+    assert not (tmp_path / "adapter").exists()
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{"init_lora_weights": "pissa"}, {"init_lora_weights": "olora"}, {"alora_invocation_tokens": [3, 4]}],
+    ids=str,
+)
+def test_an_adapter_that_computes_something_else_is_refused(settings, tmp_path):
+    def make(**settings):
+        torch.manual_seed(0)
+        return peft.get_peft_model(tiny("llama"), config(["q_proj"], **{"init_lora_weights": True, **settings}))
+
+    (saved := trained(make(**settings))).save_pretrained(tmp_path)
+    with pytest.raises(ps.ShardError, match=f"has {next(iter(settings))}=.* the saved config"):
+        ps.load(make(), tmp_path)
+    ps.load(same := make(**settings), tmp_path)
+    assert_close(same.state_dict(), saved.state_dict())
 
 
 def without(word):

@@ -224,3 +224,12 @@ def test_what_is_missing_is_named(kind, folder, monkeypatch):
     refused(folder, f"it has {FILE}, but not the {INDEX}")
     (folder / "config.json").unlink()
     refused(folder, "it has no config.json")
+
+
+def test_offline_with_a_cold_cache_the_error_is_transformers_own(tmp_path):
+    tiny("llama").save_pretrained(tmp_path / "base")
+    for name, adapter in (("some/model", None), (tmp_path / "base", "some/adapter")):
+        with pytest.raises(OSError, match="couldn't find them in the cached files"):
+            ps.hf.from_pretrained(
+                Causal, name, ps.Mesh([0]), adapter=adapter, cache_dir=tmp_path, local_files_only=True
+            )

@@ -215,14 +215,25 @@ def test_a_loss_that_is_no_mean_over_the_labels(loss, tmp_path):
     assert_agree(run(lambda _: trained((2, 2), ps.hf.Trainer, **told), 4), trained(None, transformers.Trainer))
 
 
-def test_a_loss_whose_count_is_unknown_and_a_loader_that_is_not_dealt_get_warnings(tmp_path):
+def test_a_loss_whose_count_is_unknown_gets_a_warning(tmp_path):
+    with pytest.warns(UserWarning, match="Pass loss_weight="):
+        run(lambda _: build(adapted, (2, 1), tmp_path, with_loss(squares, ps.hf.Trainer), max_steps=1).train(), 2)
+
+
+def test_a_loader_that_is_not_dealt_out_is_refused(tmp_path):
     class Undealt(ps.hf.Trainer):
-        def get_train_dataloader(self):
+        def get_train_dataloader(self, *_):
             return torch.utils.data.DataLoader(samples(3), 3, collate_fn=collate)
 
-    for kind, words in ((with_loss(squares, ps.hf.Trainer), "Pass loss_weight="), (Undealt, "is not dealt out")):
-        with pytest.warns(UserWarning, match=words):
-            run(lambda _, kind: build(adapted, (2, 1), tmp_path, kind, max_steps=1).train() and None, 2, kind)
+        get_eval_dataloader = get_train_dataloader
+
+    def body(_):
+        trainer = build(adapted, (2, 1), tmp_path, Undealt, max_steps=1)
+        for call in (trainer.evaluate, trainer.train):
+            with pytest.raises(ps.ShardError, match=r"is not dealt out.*self.accelerator.prepare\(loader\)"):
+                call()
+
+    run(body, 2)
 
 
 @pytest.mark.slow
@@ -312,16 +323,45 @@ def test_resuming_on_the_same_mesh_is_exact_with_dropout(make, tmp_path):
 
 
 @pytest.mark.slow
-def test_resuming_on_another_mesh_and_from_plain_trainer(tmp_path):
+def test_resuming_on_another_mesh_and_from_or_by_plain_trainer(tmp_path):
     def resumed(_, shape, source):
         folder = tmp_path / source / "checkpoint-2"
         return outcome(build(adapted, shape, tmp_path / "out", **SAVING), resume_from_checkpoint=str(folder))
 
     expected = outcome(build(adapted, None, tmp_path / "plain", **SAVING))
     run(lambda _: build(adapted, (2, 2), tmp_path / "ours", **SAVING).train(), 4)
-    assert_agree([*run(resumed, 3, (1, 3), "ours"), *run(resumed, 2, (1, 2), "plain")], expected)
+    assert_agree(
+        [*run(resumed, 3, (1, 3), "ours"), *run(resumed, 2, (1, 2), "plain"), resumed(0, None, "ours")], expected
+    )
     dense = peft.PeftModel.from_pretrained(seeded("llama"), tmp_path / "ours" / "checkpoint-5")
     assert_agree([dense.state_dict()], expected[1])
+
+
+@pytest.mark.slow
+def test_resuming_from_an_optimizer_in_the_earlier_format(tmp_path):
+    class Earlier(ps.hf.Trainer):
+        def _save_optimizer_and_scheduler(self, folder):
+            ps.save(self.model, f"{folder}/optimizer.safetensors", self.optimizer.optimizer)
+            if self.args.should_save:
+                torch.save(self.lr_scheduler.state_dict(), f"{folder}/scheduler.pt")
+
+    def body(_, kind, resume):
+        return outcome(build(adapted, (1, 2), tmp_path, kind, **SAVING), resume_from_checkpoint=resume)
+
+    assert_close(run(body, 2, Earlier, None), run(body, 2, None, str(tmp_path / "checkpoint-2")), rtol=0, atol=0)
+
+
+@pytest.mark.gpu
+def test_each_replica_stays_on_its_own_gpu(tmp_path):
+    def body(_):
+        own, mesh = torch.cuda.current_device(), ps.Mesh.from_shape((2, 1), NAMES, "cuda")
+        model = ps.parallelize(adapted(), mesh)
+        args = transformers.TrainingArguments(str(tmp_path), max_steps=1, report_to=[], dataloader_pin_memory=False)
+        torch.cuda.set_device(0)  # as that does where no launcher has set LOCAL_RANK
+        ps.hf.Trainer(model, args, collate, samples(16)).train()
+        return own, torch.cuda.current_device(), model.device.index
+
+    assert run(body, 2, backend="nccl") == [(0, 0, 0), (1, 1, 1)]
 
 
 @pytest.mark.slow
