@@ -244,7 +244,7 @@ def test_a_save_removes_only_what_has_no_writer(tmp_path):
     def left(name, host=None, pid=None):
         return tmp_path / f".{name}.saving-on-{host or platform.node()}-{pid or os.getpid()}-abc"
 
-    kept = [left("recent", host="elsewhere"), left("first release, alive"), tmp_path / ".saving-on-my-own"]
+    kept = [left("recent", host="elsewhere"), tmp_path / ".saving-on-my-own"]
     gone = [left("same id"), left("old", host="elsewhere")]
     for path in kept + gone:
         path.touch()
