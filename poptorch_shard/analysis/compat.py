@@ -39,6 +39,11 @@ def count_hooks() -> int:
     return RemovableHandle.next_id
 
 
+def global_hooks() -> list[dict[int, Any]]:
+    """The tables of the hooks that run around the calls of all modules."""
+    return [getattr(nn.modules.module, f"_global{table}") for table in HOOK_TABLES]
+
+
 def has_hook_with_kwargs(module: nn.Module, counts: Callable[[Any], bool]) -> bool:
     """Whether a hook that `counts` gets the keyword arguments of `forward`."""
     hooks = {**module._forward_hooks, **module._forward_pre_hooks}

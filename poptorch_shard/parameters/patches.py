@@ -31,6 +31,7 @@ torch itself gets these: `to_empty` on import, and the others once a process hol
 models that hold none. `tensor/compat_tensor.py` adds two checks to autograd, once there is a `ShardTensor`.
 
 | `nn.Module`                      | a hook on adopting a child      | knowing wrappers (`data_parallel.py`)        |
+| `nn.Module`                      | global hooks, inside ours       | keeping them out of trials                   |
 | `nn.Module`                      | `to_empty`                      | knowing what has no values (`empty.py`)      |
 | `nn.Parameter`                   | assigning to `data`             | a split value, whose memory it would share   |
 | `Optimizer`                      | a hook before a step            | comparing the replicas (`agreement.py`)      |

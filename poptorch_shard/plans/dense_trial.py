@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ..analysis.compat import global_hooks
 from ..analysis.rehearsal import Rehearsal
 from ..analysis.values import LARGE, made_up_weight
 from ..collectives.compat import convolve, own_tensors
@@ -21,6 +22,7 @@ from .plain_torch import leave_fused_path
 
 T = TypeVar("T")
 _PACKAGE = __name__.partition(".")[0]
+_IN_TRIAL = f"_{_PACKAGE}_in_trial"
 _SHARDING = (f"{_PACKAGE}.", "torch.distributed.")
 _PART_OF_THE_MODEL = ("torch.nn.", "transformers.", "peft.")  # such as weight norm, or what collects hidden states
 
@@ -49,10 +51,17 @@ def dense_trial(
             if name in note.specs or isinstance(module, nn.RNNBase):
                 shape = note.specs[name].shape if name in note.specs else x.shape
                 rehearsal.copy.give(x, _weight(name, x, shape, device, needs_values=name not in note.specs))
+    for hooks in global_hooks():  # other threads may be running their models, so these must stay in place
+        for key, hook in list(hooks.items()):
+            hooks[key] = hook if getattr(hook, "func", None) is _outside_trials else partial(_outside_trials, hook)
     with rehearsal.staged(inputs) as own, alone(), torch.no_grad():
         for module, note in notes.items():
             _make_dense(module, note)
         yield rehearsal, own
+
+
+def _outside_trials(hook: Callable[..., Any], module: nn.Module, *args: Any) -> Any:
+    return None if _IN_TRIAL in vars(module) else hook(module, *args)
 
 
 def _is_models_own(hook: Any) -> bool:
@@ -69,7 +78,7 @@ def _weight(name: str, like: Tensor, shape: Any, device: torch.device, needs_val
 def _make_dense(module: Any, note: Note) -> None:
     """The module's attributes are copies by now, and its weights have the dense shapes."""
     own = vars(module)
-    own.update(note.dense_ints)
+    own.update(note.dense_ints, **{_IN_TRIAL: True})
     leave_fused_path(module, always=True)
     if _home_of(own.get("forward")).startswith(_SHARDING):
         del own["forward"]
