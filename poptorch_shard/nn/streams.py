@@ -13,6 +13,7 @@ work draws nothing from it. The warm-up, which every capture needs, shows whethe
 from __future__ import annotations
 
 import hashlib
+from collections import deque
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Callable, Iterable, Iterator, NamedTuple, cast
@@ -27,7 +28,7 @@ from ..collectives.graphs import must_break
 from ..collectives.group import ActiveGroup
 from ..collectives.membership import Replicas, resolve, world
 from ..collectives.runtime import current
-from ..layout.mesh import Mesh
+from ..layout.mesh import Mesh, is_running
 from ..parameters.fsdp import local_part
 from ..parameters.patches import add_to_note, around_calls, note_of
 from .layers import ParallelLayer
@@ -170,13 +171,84 @@ def private_random(rank: int, device: torch.device) -> Iterator[None]:
             "a CUDA graph cannot capture a step with a data axis or context axis, whose replicas draw their own "
             "numbers; capture only the model's forward and backward passes, in a loop of your own"
         )
-    leave()
-    _enter(rank, device)
-    region = _regions().pop(_CPU.initial_seed())
+    region = _begin_own(rank, device)
     try:
         yield
     finally:
         _restore(region.states, device)
+
+
+def _begin_own(rank: int, device: torch.device) -> _Region:
+    leave()
+    _enter(rank, device)
+    return _regions().pop(_CPU.initial_seed())
+
+
+class DataStreams:
+    """Gives each replica of a data axis its own stream while the model runs in training mode."""
+
+    def __init__(self, mesh: Mesh) -> None:
+        self._mesh = mesh
+
+    def attach(self, model: nn.Module) -> None:
+        """Call this after `Streams.attach`, so that a tensor group starts from one state."""
+        around_calls(model, after=self.after_model, before=self.before_model)
+
+    @compilable
+    @starts_no_graph
+    def before_model(self, model: nn.Module, *_: object) -> None:
+        """Switch to it."""
+        if model.training:
+            _switch(_begin_call, self._mesh, _any_weight(model))
+
+    @compilable
+    @starts_no_graph
+    def after_model(self, model: nn.Module, *_: object) -> None:
+        """Switch back, so that replicas that were seeded alike still draw the same batches."""
+        if model.training:
+            _switch(_end_call, self._mesh, _any_weight(model))
+
+
+def _calls() -> deque[_Region]:
+    """The calls that are running. One that raises stays, as a checkpoint's recomputation does, until it drops out."""
+    return cast("deque[_Region]", current().state.setdefault("random calls", deque(maxlen=64)))
+
+
+def _begin_call(group: ActiveGroup, weight: Tensor) -> None:
+    _calls().append(_begin_own(group.rank, weight.device))
+
+
+def _end_call(*_: object) -> None:
+    if _calls():
+        _restore(*_calls().pop()[:2])
+
+
+class _NoStreams:
+    """Listens to hand-built layers that nothing has set up, whose shards would all get the same dropout mask.
+
+    It cannot switch streams itself, since nothing tells it where the model ends.
+    """
+
+    def __call__(self, layer: ParallelLayer) -> None:
+        if is_compiling() or not (layer.training and torch.is_grad_enabled() and is_running(layer.mesh)):
+            return
+        state, is_row = current().state, getattr(layer, "input_is_sharded", False)
+        before = state.pop("random state after a column layer", None)
+        if layer.mesh.size() > 1 and (layer.output_is_split or is_row):
+            now = _states(layer.weight.device)
+            if is_row and before is not None and not all(map(torch.equal, before, now)):
+                raise ShardError(
+                    "random numbers were drawn between a column layer and this row layer, as by dropout, and each "
+                    "replica needs its own there; first call ps.parallelize(model, mesh, {}), with an empty plan"
+                )
+            if not is_row:
+                state["random state after a column layer"] = now
+
+    def breaks_graph(self, layer: ParallelLayer) -> bool:
+        return False
+
+
+ParallelLayer.on_output = _NoStreams()
 
 
 class Streams:

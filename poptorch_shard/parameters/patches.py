@@ -14,6 +14,7 @@
 | the parent of column layers      | a hook after a call             | one sum of their input's gradient            |
 | `nn.DataParallel` around shards  | a hook before a call            | refusing several devices                     |
 | a transformers model             | `save_pretrained`               | refusing to write shards as the model        |
+| a transformers model             | its stopping criteria           | ending `generate` at one token               |
 | a causal language model          | `loss_function`, and a hook     | the loss from local logits                   |
 | its output layer, in a step      | `forward`                       | not making the logits at all                 |
 | a model's layers, in a step      | `forward`, `config`, its loss   | a context axis (`context/split.py`)          |

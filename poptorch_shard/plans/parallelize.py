@@ -10,6 +10,7 @@ from torch import nn
 from ..collectives.errors import mismatch
 from ..layout.mesh import Axis, Mesh, as_mesh, exchange_over, is_running, torch_device
 from ..layout.parameter_spec import holds_every_shard
+from ..nn.streams import DataStreams
 from ..nn.styles import Style, sum_gradients
 from ..parameters.adapters import is_peft
 from ..parameters.data_parallel import refuse_early_wrappers
@@ -112,6 +113,8 @@ def parallelize(
         refuse_use_while_meta(model)
     name_shards(model)
     attach_streams(core)
+    if "data" in (mesh.names or ()) and mesh["data"] != line and mesh.size("data") > 1 and is_running(mesh):
+        DataStreams(mesh["data"]).attach(core)
     for each in roots:
         watch_replicas(each, mesh, line)
     if check is not None:

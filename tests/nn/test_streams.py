@@ -110,3 +110,39 @@ def test_torch_func_is_refused_on_all_replicas():
         return model(torch.ones(2)).shape
 
     assert run(body, 2) == [(3,)] * 2
+
+
+@pytest.mark.parametrize("shape", [(2, 2), (3, 1)])
+def test_data_replicas_draw_their_own_masks_in_a_loop_of_your_own(shape):
+    def body(_):
+        model = nn.Sequential(nn.Linear(4, 7), nn.Linear(7, 200), nn.Dropout(0.5))
+        ps.parallelize(model, ps.Mesh.from_shape(shape, ("data", "tensor")), {"0": Column(), "1": Row()})
+        x = torch.ones(4, requires_grad=True)
+        masks = [model(x) == 0 for _ in range(2)]
+        with torch.random.fork_rng([]):
+            (expected,) = torch.autograd.grad(model(x).sum(), x)
+        out = torch.utils.checkpoint.checkpoint(model, x, use_reentrant=False)
+        assert_close(torch.autograd.grad(out.sum(), x)[0], expected)
+        return [str(mask.tolist()) for mask in (*masks, model(x) == 0)], torch.rand(3).tolist()
+
+    masks, batches = zip(*run(body, shape[0] * shape[1]))
+    assert all(own == masks[rank - rank % shape[1]] for rank, own in enumerate(masks))
+    assert len({mask for own in masks for mask in own}) == 3 * shape[0]
+    assert batches.count(batches[0]) == len(batches)
+
+
+def test_dropout_between_hand_built_layers_is_refused_until_they_are_set_up():
+    def body(group):
+        up = ps.nn.ColumnParallelLinear(4, 400, replication_factor=group)
+        model = nn.Sequential(up, nn.Dropout(0.5), ps.nn.RowParallelLinear(400, 4, replication_factor=group))
+        with pytest.raises(ps.ShardError, match=r"drawn between a column layer and this row layer.*mesh, {}\)"):
+            model(torch.ones(4))
+        model[2](up(torch.randn(4))), model.eval()(torch.randn(4))
+        ps.parallelize(model, line(), {}).train()
+        masks = []
+        model[1].register_forward_hook(lambda _, __, out: masks.append((out == 0).tolist()))
+        model(torch.ones(4))
+        return masks
+
+    first, second = run(body, 2)
+    assert first != second

@@ -20,6 +20,7 @@ from . import families
 from .attention_weights import gather_attention_weights
 from .code import family_of
 from .pretrained import save_if_dense
+from .stopping import stop_together
 
 
 def dummy_inputs(model: Any) -> dict[str, Any]:
@@ -77,6 +78,7 @@ def adapt_methods(model: nn.Module, line: Mesh) -> None:
             override(model, method, partial(_refuse_all_heads, option))
     if hasattr(model, "can_generate") and is_running(line):
         gather_attention_weights(model, line)
+        stop_together(model, line)
         if hasattr(model, families.CACHE_SHAPE):  # the cache then takes its shape from the first keys
             override(model, families.CACHE_SHAPE, type(None))
 
