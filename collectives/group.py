@@ -193,13 +193,11 @@ class ActiveGroup(Group):
     def refuse(self, x: object, what: str, error: ShardError) -> NoReturn:
         """Raise `error`, which perhaps only this member has found, in such a way that no member is left waiting.
 
-        If the others went ahead, or found something else, all raise a `ReplicaMismatchError` instead. Where
-        headers are not compared, those that went ahead raise a `ReplicaLostError`, as does this member's next call.
+        If the others went ahead, or found something else, all raise a `ReplicaMismatchError` instead.
         """
         error.args = (f"{what}: {error}",)
         try:
-            for channel in self._channels_for(x):
-                channel.leave_out(str(error))
+            self._host.meet(str(error))
         except ShardValueError as disagreement:
             raise disagreement from error
         except ShardError:
@@ -215,13 +213,6 @@ class ActiveGroup(Group):
     def _channel_of(self, x: Tensor) -> Channel:
         """A meta tensor goes by the host, where it meets the calls of members that have values."""
         return self._host if x.is_cpu or x.is_meta else self._device
-
-    def _channels_for(self, x: object) -> list[Channel]:
-        device = getattr(x, "device", None)
-        if isinstance(device, torch.device):
-            return [self._host if device.type == "cpu" or getattr(x, "is_meta", False) else self._device]
-        either = torch.cuda.is_initialized() and self._device is not self._host  # the others' tensors may be on a GPU
-        return [self._device, self._host] if either else [self._host]
 
     def _transfer(self, collective: Collective, x: Tensor) -> Transfer:
         if self.size > 1 and (tracer := tracer_of(x)) is not None:

@@ -18,7 +18,6 @@ import poptorch_shard as ps
 ROOT = Path(__file__).parent.parent
 FIXTURES = ROOT / "tests" / "fixtures"
 CPU_BACKENDS = ["simulator", "shm", "gloo"]
-CHECKED_BACKENDS = ["simulator", "shm", "gloo-checked"]
 # For a test that needs a pool of its own size, or a heavy import on every replica.
 SLOW_SHM, SLOW_GLOO = (pytest.param(backend, marks=pytest.mark.slow) for backend in ("shm", "gloo"))
 
@@ -45,9 +44,8 @@ def pool(backend, replicas):
     name = backend.partition("+")[0]
     if (name, replicas) not in _pools:
         with pytest.MonkeyPatch.context() as patch:
-            patch.setenv("POPTORCH_SHARD_CHECK", str(int(name == "gloo-checked")))
             patch.setenv("OMP_NUM_THREADS", "1")
-            _pools[name, replicas] = ps.ReplicaPool(replicas, name.partition("-")[0], timeout=60)
+            _pools[name, replicas] = ps.ReplicaPool(replicas, name, timeout=60)
     return _pools[name, replicas]
 
 

@@ -6,6 +6,7 @@ import hashlib
 import json
 import os
 import weakref
+from functools import lru_cache
 from typing import Any, Callable, Iterable, NoReturn, Optional, Tuple
 
 import torch
@@ -24,6 +25,7 @@ Shortcut = Tuple[Callable[[Tensor], bool], Callable[[Any, Tensor, Optional[Tenso
 NO_SHORTCUT: Shortcut = (lambda _: False, lambda *_: None)
 
 STACK = Collective("all_gather", join=Cut())
+NOTHING = torch.empty(0, dtype=torch.uint8, device="cpu")
 HEADER_BYTES = 256
 NO_VALUES = ", without values (meta or fake)"  # ends the header of a call that only works out its result's shape
 POLL_SECONDS = 0.1  # how often a waiting replica checks that its peers are alive
@@ -36,7 +38,6 @@ class Channel:
     """
 
     name = "local"
-    compares_headers = True
     overlaps = False  # whether a transfer can go on beside work
 
     def __init__(self, ranks: tuple[int, ...], rank: int) -> None:
@@ -54,6 +55,7 @@ class Channel:
     def _run(self, transfer: Transfer, x: Tensor, out: Tensor | None) -> Tensor:
         """The collective's result, in `out` or in new contiguous memory. Autograd is not recording.
 
+        It must raise `mismatch(...)` on all members unless they have the same `_header(transfer)`.
         `out` is contiguous. It shares no memory with `x`, except that it may be `x` in an all-reduce.
         """
         return transfer.combine(transfer.outgoing(x, 0), x.new_empty(transfer.shape) if out is None else out)
@@ -83,31 +85,17 @@ class Channel:
         """Begin a collective, on a back end that `overlaps`."""
         raise NotImplementedError
 
-    def leave_out(self, reason: str) -> None:
-        """Take a collective's turn without data, so that members learn whether they all give `reason`."""
-        self._take_turn(reason, self._leave_out)
-
     def meet(self, what: str) -> None:
-        """As `leave_out`, but wait for the others, and raise unless all give `what`."""
+        """Take a collective's turn without data, and raise unless all members give `what`."""
         self.meetings += 1
-        self._take_turn(what, self._meet_others)
+        self.run(turn(what, self.size, self.rank), NOTHING, None, self._compare)
 
-    def _take_turn(self, header: str, action: Any) -> None:
-        transfer = Transfer(ALL_REDUCE, (0,), torch.uint8, self.size, self.rank)
-        transfer.header = header
-        self.run(transfer, torch.empty(0, dtype=torch.uint8, device="cpu"), None, action)
-
-    def _leave_out(self, transfer: Transfer, x: Tensor, out: None) -> None:
-        """A back end that compares no headers must override this, and `_meet_others`."""
+    def _compare(self, transfer: Transfer, x: Tensor, out: None) -> None:
         self._run(transfer, x, out)
-
-    _meet_others = _leave_out
 
     def step_failed(self) -> None:
         """Note that this replica dropped out of a training step, so its next call may meet the wrong one."""
         self._failed_steps += 1
-        if not self.compares_headers and self.size > 1:
-            self.abandon(ReplicaLostError(f"a training step raised on replica {self.ranks[self.rank]}"))
 
     def abandon(self, error: ShardError) -> None:
         """Fail all later calls with `error`."""
@@ -131,6 +119,14 @@ class Channel:
             f"another thread is in a collective on the group of {name_replicas(self.ranks)}; "
             "call a group's collectives from one thread at a time"
         ) from None
+
+
+@lru_cache(maxsize=4096)
+def turn(header: str, members: int, rank: int) -> Transfer:
+    """A transfer of `NOTHING`."""
+    transfer = Transfer(ALL_REDUCE, (0,), torch.uint8, members, rank)
+    transfer.header = header
+    return transfer
 
 
 def exchange_values(channel: Channel, value: Any) -> list[Any]:
@@ -163,6 +159,7 @@ def timed_out(missing: Iterable[int], seconds: float, header: str) -> ReplicaTim
     )
 
 
+@lru_cache(maxsize=4096)
 def encode_header(header: str) -> bytes:
     """A header of fixed length. The digest tells apart those that are cut short."""
     data = header.encode()

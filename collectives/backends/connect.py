@@ -82,46 +82,46 @@ class Connector:
             bound = getattr(process_group, "bound_device_id", None)
             self._has_own_gpu = take_gpu(self._meet(process_group), "nccl" * (self._wish == "nccl"), bound)
         gloo = self._companion(process_group, ranks) if lacks_gloo else DistributedChannel(*options)
-        if isinstance(gloo, str):
-            alone = NcclChannel(*options)
-            alone.start_log(gloo)
-            return alone, alone
-        device: DistributedChannel = gloo
-        if has_nccl and self._has_own_gpu is not False:
-            device = NcclChannel(*options)
-            device.header_carrier = gloo
-        # Members vote on shared memory even when they do not want it, since their environments may differ.
-        host = [socket.gethostname(), os.environ.get("GROUP_RANK")]
-        mine = [self._shm and sys.platform == "linux", host, usable_cores(), os.urandom(8).hex()]
-        wishes, hosts, cores, tokens = zip(*exchange_values(gloo, mine))
-        for channel in (gloo, device):
-            channel.start_log(tokens[0])
-        shared = self._shared_memory(gloo, hosts, set().union(*cores)) if all(wishes) else None
-        return shared or gloo, device
+        if gloo is None:
+            return (NcclChannel(*options),) * 2
+        # Members vote even on what they do not want, since their environments may differ.
+        is_linux, host = sys.platform == "linux", [socket.gethostname(), os.environ.get("GROUP_RANK")]
+        is_tcp = (
+            is_linux
+            and (lacks_gloo or "gloo" in name or name == "undefined")
+            and os.environ.get("GLOO_DEVICE_TRANSPORT", "TCP") == "TCP"
+        )
+        wishes, tcp, hosts, cores = zip(*exchange_values(gloo, [self._shm and is_linux, is_tcp, host, usable_cores()]))
+        if all(tcp):
+            gloo.make_room()
+        for_cpu = (self._shared_memory(gloo, hosts, set().union(*cores)) if all(wishes) else None) or gloo
+        device = NcclChannel(*options) if has_nccl and self._has_own_gpu is not False else gloo
+        if device is not for_cpu:
+            device.host = for_cpu
+        return for_cpu, device
 
     def _meet(self, process_group: Any) -> Meeting:
         members = [dist.get_global_rank(process_group, i) for i in range(process_group.size())]
         store = prefixed(hashlib.blake2b(repr(members).encode(), digest_size=8).hexdigest(), default_store())
         return Meeting(store, members.index(dist.get_rank()), len(members), self._timeout)
 
-    def _companion(self, process_group: Any, ranks: tuple[int, ...]) -> DistributedChannel | str:
-        """gloo for a process group that has none. If that cannot connect, just a token for the members' log."""
+    def _companion(self, process_group: Any, ranks: tuple[int, ...]) -> DistributedChannel | None:
+        """gloo for a process group that has none, if that can connect."""
         meeting = self._meet(process_group)
-        failed_before, tokens = zip(*meeting.gather([self._gloo_fails, os.urandom(8).hex()]))
-        if any(failed_before):
-            return str(tokens[0])
+        if any(meeting.gather(self._gloo_fails)):
+            return None
         if (failure := try_gloo(meeting)) is None:
             return CompanionChannel(process_group, ranks, self._timeout, self._departures, meeting)
         self._gloo_fails = True
         if meeting.rank == 0:
             warnings.warn(
                 f"gloo cannot connect on replica {dist.get_global_rank(process_group, failure[0])} ({failure[1]}), so "
-                "CPU tensors go through NCCL, and each call of a model waits for the GPU. Set GLOO_SOCKET_IFNAME to "
+                "CPU tensors go through NCCL, and each collective waits for the GPU. Set GLOO_SOCKET_IFNAME to "
                 "the network interface that joins the hosts.",
                 RuntimeWarning,
                 stacklevel=1,
             )
-        return str(tokens[0])
+        return None
 
     def _shared_memory(self, gloo: DistributedChannel, hosts: Sequence[Any], cores: set[int]) -> Channel | None:
         from .shm.arena import attach  # these load libc's semaphores, which only Linux has

@@ -2,16 +2,20 @@
 
 gloo lacks or gets wrong many dtypes, layouts and sizes, differently in each torch version. Its all-to-all of
 flat bytes is right in all of them, so that carries the parts, and each member combines its own.
+
+Members compare their calls before any of them trusts a size, since gloo aborts the process at a message that is too
+long. Every call starts with one all-to-all of headers, for each of which the receiver has `room` to spare. Parts that
+fit there travel behind their header, so the comparison costs them no round trip. Larger ones follow once all agree.
 """
 
 from __future__ import annotations
 
 import contextlib
 import math
-import os
 import time
 from datetime import timedelta
-from typing import Any, Callable, Sequence, Tuple
+from itertools import accumulate
+from typing import Any, Callable, Tuple
 
 import torch
 import torch.distributed as dist
@@ -20,16 +24,27 @@ from torch import Tensor
 from ..compat import default_store
 from ..cuts import Shape
 from ..errors import ReplicaLostError, mismatch, name_replicas
-from .channel import HEADER_BYTES, POLL_SECONDS, STACK, Channel, Pending, decode_header, encode_header, timed_out
+from .channel import (
+    HEADER_BYTES,
+    NO_VALUES,
+    NOTHING,
+    POLL_SECONDS,
+    Channel,
+    Pending,
+    decode_header,
+    encode_header,
+    timed_out,
+    turn,
+)
 from .departures import Departures
-from .refusals import Refusals, StoreLostError
 from .transfer import Transfer
 
 Started = Tuple[Any, Callable[[], Tensor]]  # torch's Work, and what makes the result once that is done
 
 _POLL = timedelta(seconds=POLL_SECONDS)
-# From this size, gloo's own all-reduce and broadcast beat sending a copy of the tensor to each of several peers.
+# From this size, gloo's own all-reduce and broadcast beat sending a copy to each of several peers, in a second trip.
 _RING_BYTES = 1 << 18
+_ROOM_BYTES = 4 << 20  # for all peers together. Pages that no message fills are never touched.
 _RING_DTYPES = (torch.float32, torch.float64, torch.int32, torch.int64)
 
 
@@ -38,22 +53,18 @@ def as_bytes(contiguous: Tensor) -> Tensor:
     return contiguous.as_strided((contiguous.numel(),), (1,)).view(torch.uint8)
 
 
-def flat_buffer(
-    transfer: Transfer, shapes: Sequence[Shape], device: torch.device
-) -> tuple[Tensor, list[int], Callable[[Tensor], list[Tensor]]]:
-    """Bytes for tensors of `shapes`, the length of each, and a function that views such bytes as them."""
-    counts = [math.prod(shape) for shape in shapes]
-
-    def views(data: Tensor) -> list[Tensor]:
-        flat = data.view(transfer.dtype).split_with_sizes(counts)
-        return [piece.view(shape) for piece, shape in zip(flat, shapes)]
-
-    lengths = [count * transfer.itemsize for count in counts]
-    return torch.empty(sum(lengths), dtype=torch.uint8, device=device), lengths, views
+def _view(data: Tensor, start: int, shape: Shape, transfer: Transfer) -> Tensor:
+    """The tensor that lies `start` bytes into `data`."""
+    return data[start : start + math.prod(shape) * transfer.itemsize].view(transfer.dtype).view(shape)
 
 
 class DistributedChannel(Channel):
-    """A gloo group, and the parts that NCCL shares with it. Members may be in any order."""
+    """A gloo group, and the parts that NCCL shares with it. Members may be in any order.
+
+    Attributes:
+        host: the members' channel for CPU tensors, if this one carries the others. Calls are then compared there.
+        room: how many bytes may follow a header.
+    """
 
     name, overlaps = "gloo", True
 
@@ -62,18 +73,16 @@ class DistributedChannel(Channel):
     ) -> None:
         super().__init__(ranks, ranks.index(dist.get_rank()))
         self.process_group = process_group
-        self.compares_headers = os.environ.get("POPTORCH_SHARD_CHECK", "0") not in ("", "0")
         # For each rank of the process group, its position here.
         self._order = [ranks.index(dist.get_global_rank(process_group, i)) for i in range(self.size)]
         self._timeout, self._departures = timeout, departures
         self._reported_call = 0
-        self.header_carrier: DistributedChannel | None = None  # another channel of these members, to compare them on
-        self.start_log("unconnected")
-        self._left_out = False  # whether the others may have made a call that this member did not
+        self.host: Channel | None = None
+        self.room = 0
 
-    def start_log(self, token: str) -> None:
-        """Begin to log refusals. `token` is equal on all members, and tells the channel from earlier ones."""
-        self._refusals = Refusals(f"{token}/{self.key}", self.ranks[self.rank], self.size)
+    def make_room(self) -> None:
+        """Send parts with their headers. The process group must accept a message that is shorter than expected."""
+        self.room = _ROOM_BYTES // max(1, self.size - 1) // HEADER_BYTES * HEADER_BYTES
 
     def _run(self, transfer: Transfer, x: Tensor, out: Tensor | None) -> Tensor:
         return self._checked_start(transfer, x, out, overlaps=False)()
@@ -83,11 +92,28 @@ class DistributedChannel(Channel):
         return pending
 
     def _checked_start(self, transfer: Transfer, x: Tensor, out: Tensor | None, overlaps: bool = True) -> Pending:
-        if self.compares_headers:
+        if self.host is not None:
+            self.host.meet(f"{transfer.header}, on the GPU")
+        elif x.is_meta:
+            self._compare_headers(self._header(transfer) + NO_VALUES)
+            return lambda: x.new_empty(transfer.shape) if out is None else out
+        elif self._fits(transfer):
+            return self._pending(self._exchange(transfer, x, out, self._header(transfer)), transfer, x)
+        else:
             self._compare_headers(self._header(transfer))
-        elif self._left_out:
-            self._wait_until_in_step(transfer.header)
-        work, result = self._start(transfer, x, out, overlaps)
+        return self._pending(self._start(transfer, x, out, overlaps), transfer, x)
+
+    def _fits(self, transfer: Transfer) -> bool:
+        """Whether the parts can go with the headers. Members that agree give the same answer."""
+        shapes = transfer.inputs if transfer.split is None else (*transfer.inputs, *transfer.outputs)
+        return max(map(math.prod, shapes)) * transfer.itemsize <= self.room
+
+    def _compare_headers(self, header: str) -> None:
+        transfer = turn(header, self.size, self.rank)
+        self._pending(self._exchange(transfer, NOTHING, None, header), transfer, NOTHING)()
+
+    def _pending(self, started: Started, transfer: Transfer, x: Tensor) -> Pending:
+        work, result = started
         call, on_gpu = self.calls, self._device(x).type != "cpu"
 
         def wait() -> Tensor:
@@ -99,59 +125,6 @@ class DistributedChannel(Channel):
                 raise
 
         return wait
-
-    def _leave_out(self, transfer: Transfer, x: Tensor, out: None) -> None:
-        if self.compares_headers:
-            self._compare_headers(self._header(transfer))
-        elif self.size > 1:
-            self._left_out = True
-            self._refusals.write(self.calls, transfer.header)
-
-    def _meet_others(self, transfer: Transfer, x: Tensor, out: None) -> None:
-        """No transfer uses gloo's all-gather, which so cannot pair with another call's bytes. Both would just wait."""
-        header, call = self._header(transfer), self.calls
-        if self.compares_headers:
-            return self._compare_headers(header)
-        if self._left_out:
-            self._wait_until_in_step(header)
-
-        def check_others() -> None:
-            if any(self._arrivals(rank, 0) == call for rank in self.ranks):  # only those in a transfer report that
-                self._refusals.write(call, header)
-                raise ReplicaLostError(f"others wait in another call while this replica waits in {header}")
-
-        with torch.inference_mode(False):
-            mine = torch.frombuffer(bytearray(encode_header(header)), dtype=torch.uint8).to(self._device(x))
-            rows = [torch.empty_like(mine) for _ in self.ranks]
-            work = dist.all_gather(rows, mine, group=self.process_group, async_op=True)
-        self._wait(work, not mine.is_cpu, call, header, check_others)
-        if not all(torch.equal(row, mine) for row in rows):
-            headers = dict(zip(self._order, (decode_header(bytes(row.tolist())) for row in rows)))
-            raise mismatch(self.ranks, [headers[position] for position in range(self.size)])
-
-    def _wait_until_in_step(self, header: str) -> None:
-        """Return once all members have left out the calls that this one has."""
-        start = time.monotonic()
-        while True:
-            self._refusals.check(self.calls - 1)
-            agreed = self._refusals.unanswered()
-            if not agreed:
-                self._left_out = False
-                return
-            self._check_peers(self.calls, header, made=self.calls - 1)
-            waited = time.monotonic() - start
-            if waited > self._timeout:
-                raise timed_out([rank for rank in self.ranks if rank not in agreed], self._timeout, header)
-            time.sleep(min(waited, POLL_SECONDS))
-
-    def _compare_headers(self, header: str) -> None:
-        mine = torch.frombuffer(bytearray(encode_header(header)), dtype=torch.uint8)
-        carrier = self.header_carrier or self
-        work, result = carrier._exchange(Transfer(STACK, (HEADER_BYTES,), torch.uint8, self.size, self.rank), mine)
-        self._wait(work, carrier._device(mine).type != "cpu", self.calls, header)
-        headers = result()
-        if not bool((headers == mine).all()):
-            raise mismatch(self.ranks, [decode_header(bytes(row)) for row in headers.tolist()])
 
     def _device(self, x: Tensor) -> torch.device:
         """Where `x`'s data must be for the process group to move it."""
@@ -193,26 +166,47 @@ class DistributedChannel(Channel):
         group = self.process_group
         return dist.all_to_all_single(received, sent, received_lengths, sent_lengths, group=group, async_op=True)
 
-    def _exchange(self, transfer: Transfer, x: Tensor, out: Tensor | None = None) -> Started:
-        me, order, device = self.rank, self._order, self._device(x)
-        sending = [(0,) if peer == me else transfer.part(me, peer) for peer in order]
-        sent, sent_lengths, sent_views = flat_buffer(transfer, sending, device)
-        receiving = [(0,) if peer == me else transfer.part(peer, me) for peer in order]
-        received, received_lengths, received_views = flat_buffer(transfer, receiving, device)
+    def _exchange(self, transfer: Transfer, x: Tensor, out: Tensor | None, header: str | None = None) -> Started:
+        """Send each peer its part, behind any `header`."""
+        me, device, lead = self.rank, self._device(x), 0 if header is None else HEADER_BYTES
+        code = b"" if header is None else encode_header(header)
+
+        def length(sender: int, receiver: int) -> int:
+            return lead + math.prod(transfer.part(sender, receiver)) * transfer.itemsize
+
+        sent_lengths = [0 if peer == me else length(me, peer) for peer in self._order]
+        received_lengths = [0 if peer == me else lead + self.room if lead else length(peer, me) for peer in self._order]
+        sent, received = (
+            torch.empty(sum(n), dtype=torch.uint8, device=device) for n in (sent_lengths, received_lengths)
+        )
         outgoing = transfer.outgoing(x, me)
-        for peer, view in zip(order, sent_views(sent)):
-            if view.numel():
-                view.copy_(outgoing[peer])
+        for peer, start in self._places(sent_lengths):
+            if lead:
+                sent[start : start + lead].copy_(torch.frombuffer(bytearray(code), dtype=torch.uint8))
+            if length(me, peer) > lead:
+                _view(sent, start + lead, transfer.part(me, peer), transfer).copy_(outgoing[peer])
         work = self._send_parts(received, sent, received_lengths, sent_lengths)
 
         def result() -> Tensor:
-            parts = {**dict(zip(order, received_views(received.to(x.device)))), me: outgoing[me]}
+            starts = dict(self._places(received_lengths))
+            if lead:
+                codes = {peer: received[at : at + lead].cpu().numpy().tobytes() for peer, at in starts.items()}
+                if any(theirs != code for theirs in codes.values()):
+                    raise mismatch(self.ranks, [decode_header(codes.get(peer, code)) for peer in range(self.size)])
+            parts = [
+                outgoing[me] if peer == me else _view(received, starts[peer] + lead, transfer.part(peer, me), transfer)
+                for peer in transfer.senders
+            ]
             target = x.new_empty(transfer.shape) if out is None else out
-            return transfer.combine([parts[peer] for peer in transfer.senders], target)
+            return transfer.combine([part.to(x.device) for part in parts], target)
 
         return work, result
 
-    def _wait(self, work: Any, on_gpu: bool, call: int, header: str, while_waiting: Any = None) -> None:
+    def _places(self, lengths: list[int]) -> list[tuple[int, int]]:
+        """Each peer, and where its message starts in a buffer of these `lengths`."""
+        return [(peer, at) for peer, at in zip(self._order, accumulate([0, *lengths])) if peer != self.rank]
+
+    def _wait(self, work: Any, on_gpu: bool, call: int, header: str) -> None:
         if work is None:  # it ran on the current stream
             return
         if on_gpu:  # orders the current stream after the transfer; the host goes on
@@ -227,8 +221,8 @@ class DistributedChannel(Channel):
             except RuntimeError:
                 if work.is_completed():
                     break
-            while_waiting() if while_waiting else self._report_arrival(call)
-            self._check_peers(call, header, made=call)
+            self._report_arrival(call)
+            self._check_peers(call, header)
             if time.monotonic() - start > self._timeout:
                 raise timed_out(self._missing(call), self._timeout, header)
         try:
@@ -237,7 +231,7 @@ class DistributedChannel(Channel):
             expired = time.monotonic() - start >= self._timeout - POLL_SECONDS
             self._report_arrival(call)
             time.sleep(3 * POLL_SECONDS)  # for the other survivors to report too
-            self._check_peers(call, header, made=call)
+            self._check_peers(call, header)
             missing = self._missing(call)
             if expired:
                 raise timed_out(missing, self._timeout, header) from error
@@ -245,14 +239,9 @@ class DistributedChannel(Channel):
                 f"lost the connection to {name_replicas(missing)} in {header}; see its own output for why"
             ) from error
 
-    def _check_peers(self, call: int, header: str, made: int) -> None:
-        """Raise if a peer has left before `call`, or if the members disagree on one of the first `made` calls."""
-        try:
-            if self._departures is not None:
-                self._departures.check(self.ranks, self.key, call, header)
-        finally:  # read last: a peer writes here before it leaves, and this names the cause
-            with contextlib.suppress(StoreLostError):  # its host may have finished, which need not stop a transfer
-                self._refusals.check(made)
+    def _check_peers(self, call: int, header: str) -> None:
+        if self._departures is not None:
+            self._departures.check(self.ranks, self.key, call, header)
 
     def _arrivals(self, rank: int, added: int) -> int:
         """Add to the store's count of how far `rank` has come. 0 if the store's host is gone."""

@@ -2,6 +2,7 @@
 
 Buffers live until the result is taken, which first orders the current stream after NCCL's. So the caching
 allocator cannot reuse one while a transfer reads it. A call that overlaps nothing asks for no such second stream.
+The members' hosts compare each call before they queue it.
 """
 
 from __future__ import annotations
@@ -36,9 +37,6 @@ class NcclChannel(DistributedChannel):
 
     def _device(self, x: Tensor) -> torch.device:
         return torch.device("cuda", torch.cuda.current_device()) if x.is_cpu else x.device
-
-    def _header(self, transfer: Transfer) -> str:
-        return f"{super()._header(transfer)}, on the GPU"  # it may meet that of a call with CPU tensors
 
     def _start(self, transfer: Transfer, x: Tensor, out: Tensor | None, overlaps: bool) -> Started:
         if x.device != self._device(x):  # only where gloo cannot connect. One copy goes to the GPU, and one comes back.

@@ -31,10 +31,7 @@ from .worker import Reply, Setup
 _GRACE_SECONDS = 1.0  # after one replica fails, how long the others get to report
 _END_SECONDS = 30.0  # for a replica's threads and exit handlers
 _INTERRUPTED_SECONDS = 2.0  # the same for one that is still in its job, and perhaps deaf to signals
-_WATCHDOG = (
-    ". That is how torch ends a replica whose NCCL call has failed or timed out; see its output above. If the "
-    "replicas may disagree on a call, set POPTORCH_SHARD_CHECK=1"
-)
+_WATCHDOG = ". That is how torch ends a replica whose NCCL call has failed or timed out; see its output above"
 _BOOT = f"""
 import json, sys
 sys.path[:], arguments = json.loads(sys.argv[1])

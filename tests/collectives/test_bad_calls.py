@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from harness import CHECKED_BACKENDS, run
+from harness import CPU_BACKENDS, run
 
 import poptorch_shard as ps
 from poptorch_shard import collectives as C
@@ -17,12 +17,14 @@ DISAGREEMENTS = {
     "operation": ((SUM, torch.ones(4), "all_reduce"), (GATHER, torch.ones(4), "all_gather")),
     "empty": ((GATHER, torch.ones(0), "(0,)"), (GATHER, torch.ones(4), "(4,)")),
     "large": ((SUM, torch.ones(4), "(4,)"), (SUM, torch.ones(1).expand(10**6), "(1000000,)")),
+    "huge": ((SUM, torch.ones(4), "(4,)"), (SUM, torch.ones(1).expand(10**7), "(10000000,)")),
+    "both huge": ((SUM, torch.ones(1).expand(10**7), "(10000000,)"), (GATHER, torch.ones(1).expand(10**8), "gather")),
     "one side invalid": ((SCATTER, torch.ones(2), "(2,)"), (SCATTER, torch.ones(3), "(3,)")),
 }
 
 
 @pytest.mark.parametrize("kind", DISAGREEMENTS)
-@pytest.mark.parametrize("backend", CHECKED_BACKENDS)
+@pytest.mark.parametrize("backend", CPU_BACKENDS)
 def test_disagreement_raises_on_every_replica_and_leaves_the_group_usable(backend, kind):
     def body(group):
         function, x, _ = DISAGREEMENTS[kind][group.rank]
@@ -33,6 +35,21 @@ def test_disagreement_raises_on_every_replica_and_leaves_the_group_usable(backen
     for message, total in run(body, 2, backend=backend):
         assert all(side in message for _, _, side in DISAGREEMENTS[kind])
         assert total == 2
+
+
+@pytest.mark.parametrize("backend", CPU_BACKENDS)
+@pytest.mark.parametrize("size", [6, 100_000])
+def test_calls_that_have_agreed_before_must_come_in_one_order(backend, size):
+    def body(group):
+        xs = [torch.ones(2, size), torch.ones(size, 2), torch.ones(size + 1)]
+        for x in xs * 3:
+            SUM(x, group)
+        for odd in xs[1:]:
+            with pytest.raises(ps.ReplicaMismatchError, match=f"replicas 0, 1: .*\\(2, {size}\\)\n  replica 2: "):
+                SUM(odd if group.rank == 2 else xs[0], group)
+        return SUM(xs[0], group).unique().tolist()
+
+    assert run(body, 3, backend=backend) == [[3]] * 3
 
 
 @pytest.mark.parametrize(

@@ -1,14 +1,12 @@
 """An argument error that only one member finds never lets the others take its next call for the one they made."""
 
-from unittest import mock
 
 import pytest
 import torch
-from harness import CHECKED_BACKENDS, CPU_BACKENDS, eventually, run, total
+from harness import CPU_BACKENDS, run, total
 
 import poptorch_shard as ps
 from poptorch_shard import collectives as C
-from poptorch_shard.collectives.backends.departures import Departures
 
 X = torch.ones(6, 6)
 
@@ -34,7 +32,6 @@ CALLS = {  # each is wrong if `bad`
     "new_group": lambda g, bad: C.new_group([1, 1] if bad else [1, 2]),
     "mesh": lambda g, bad: ps.Mesh([1, 1] if bad else [1, 2]),
 }
-BY_EXCHANGE = ["from_local", "shard_tensor"]  # these tell the others themselves, on any back end
 
 
 def names_for(backend):
@@ -48,8 +45,8 @@ def start_afresh(backend):
         run(lambda group: 1 / 0, 3, backend=backend)
 
 
-@pytest.mark.parametrize(("backend", "name"), [(b, name) for b in CHECKED_BACKENDS for name in names_for(b)])
-def test_where_headers_are_compared_all_raise_and_go_on(backend, name):
+@pytest.mark.parametrize(("backend", "name"), [(b, name) for b in CPU_BACKENDS for name in names_for(b)])
+def test_all_raise_and_go_on(backend, name):
     def body(group):
         with pytest.raises(ps.ReplicaMismatchError, match="replica 1: "):
             CALLS[name](group, group.rank == 1)
@@ -58,27 +55,6 @@ def test_where_headers_are_compared_all_raise_and_go_on(backend, name):
     if name in ("new_group", "mesh"):
         start_afresh(backend)
     assert run(body, 3, backend=backend) == [3] * 3
-
-
-@pytest.mark.parametrize(
-    "name", ["shape", "no tensor", *(pytest.param(name, marks=pytest.mark.slow) for name in list(CALLS)[2:])]
-)
-def test_on_gloo_all_raise_and_the_group_is_unusable(name):
-    def body(group):
-        with pytest.raises(ps.ShardError) as first:
-            CALLS[name](group, group.rank == 1)
-        if name in BY_EXCHANGE:
-            assert first.type is ps.ReplicaMismatchError and total(group) == 3
-            return
-        assert group.rank == 1 or (first.type is ps.ReplicaLostError and "replica 1 left out" in str(first.value))
-        for _ in range(2):
-            with pytest.raises(ps.ReplicaLostError, match="replica 1 left out a call"):
-                CALLS[name](group, False)
-
-    if name in ("new_group", "mesh"):
-        start_afresh("gloo")
-    run(body, 3, backend="gloo")
-    assert run(total, 3, backend="gloo") == [3] * 3
 
 
 @pytest.mark.parametrize("backend", CPU_BACKENDS)
@@ -94,36 +70,3 @@ def test_an_error_that_all_make_leaves_the_group_usable(backend):
         return totals
 
     assert run(body, 3, backend=backend) == [[3] * len(names_for(backend))] * 3
-
-
-def test_one_error_more_than_the_others_is_noticed():
-    def body(group):
-        for _ in range(1 + group.rank):
-            with pytest.raises(ps.ShardError, match="plain"):
-                CALLS["no tensor"](group, True)
-        with pytest.raises(ps.ReplicaLostError, match="replica 1 left out a call"):
-            total(group)
-
-    run(body, 2, backend="gloo")
-
-
-def test_the_cause_is_named_if_a_peer_answers_and_returns_between_two_looks(tmp_path):
-    def body(group):
-        if group.rank == 0:
-            eventually((tmp_path / "looked").exists)
-            with pytest.raises(ps.ReplicaLostError, match="replica 1 left out a call"):
-                total(group)
-            return
-        check = Departures.check
-
-        def late_check(self, *args):  # the log of refusals has just been read
-            (tmp_path / "looked").touch()
-            eventually(lambda: self.read(0))
-            check(self, *args)
-
-        with pytest.raises(ps.ShardError, match="plain"):
-            CALLS["no tensor"](group, True)
-        with mock.patch.object(Departures, "check", late_check), pytest.raises(ps.ReplicaLostError, match="left out"):
-            total(group)
-
-    run(body, 2, backend="gloo")

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from harness import CHECKED_BACKENDS, CPU_BACKENDS, run
+from harness import CPU_BACKENDS, run
 from torch.testing import assert_close
 
 import poptorch_shard as ps
@@ -65,7 +65,7 @@ def test_out_on_the_nccl_code_path():
     run(body, 3, backend="gloo")
 
 
-@pytest.mark.parametrize("backend", CHECKED_BACKENDS)
+@pytest.mark.parametrize("backend", CPU_BACKENDS)
 @pytest.mark.parametrize("n", [4, 150_001])
 def test_a_bad_out_is_refused_and_leaves_the_group_usable(backend, n):
     def body(group):

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from harness import CHECKED_BACKENDS, CPU_BACKENDS, run
+from harness import CPU_BACKENDS, run
 
 import poptorch_shard as ps
 from poptorch_shard.collectives import halo_exchange_cross_replica as halo
@@ -40,7 +40,7 @@ def test_dtypes_large_parts_and_out(backend, dtype, width):
     run(body, 3, backend=backend)
 
 
-@pytest.mark.parametrize("backend", CHECKED_BACKENDS)
+@pytest.mark.parametrize("backend", CPU_BACKENDS)
 @pytest.mark.parametrize(
     ("call", "words"),
     [

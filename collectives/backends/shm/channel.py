@@ -91,11 +91,14 @@ class ShmChannel(Channel):
         if self._departures is not None:
             self._departures.check(ranks, self.key, self.calls, header)
 
+    def _compare(self, transfer: Transfer, x: Tensor, out: None, remark: str = "") -> None:
+        phase, header = self._rounds.next_phase(), encode_header(self._header(transfer) + remark)
+        self._rounds.arrive(phase, header)
+        self._rounds.wait(phase, transfer, header)
+
     def _run(self, transfer: Transfer, x: Tensor, out: Tensor | None) -> Tensor:
         if lacks_values(x):
-            phase, header = self._rounds.next_phase(), encode_header(self._header(transfer) + NO_VALUES)
-            self._rounds.arrive(phase, header)
-            self._rounds.wait(phase, transfer, header)
+            self._compare(transfer, x, None, NO_VALUES)
             return x.new_empty(transfer.shape) if out is None else out
         route = self._routes.get(transfer)
         if route is None:

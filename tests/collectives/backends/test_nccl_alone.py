@@ -4,6 +4,7 @@ import contextlib
 import warnings
 from datetime import timedelta
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -19,18 +20,16 @@ from poptorch_shard.collectives.backends import companion, connect, distributed
 from poptorch_shard.collectives.backends.nccl import NcclChannel
 from poptorch_shard.collectives.compat import timeout_of
 
-LARGE = (300, 257)  # above the size from which gloo's own collectives are used
+LARGE = (1100, 513)  # above the size from which gloo's own collectives are used
 
 
 @contextlib.contextmanager
-def nccl_alone(**variables):
+def nccl_alone(shm=False):
     """In a pool's replica: a new runtime, to which all process groups claim to be NCCL's."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(dist, "get_backend", lambda _: "nccl")
         patch.setattr(torch.cuda, "is_available", lambda: False)
-        for name, value in variables.items():
-            patch.setenv(name, value)
-        own = runtime.Runtime(dist.get_rank(), dist.get_world_size(), connect.Connector(False, 20))
+        own = runtime.Runtime(dist.get_rank(), dist.get_world_size(), connect.Connector(shm, 20))
         patch.setattr(runtime.thread, "runtime", own)
         yield patch
 
@@ -83,9 +82,10 @@ def test_the_timeout_is_read_from_nccl():
     assert timeout_of(SimpleNamespace(_get_backend=backend)) == 7200
 
 
-def test_the_check_compares_on_the_host_and_tells_the_devices_apart():
+@pytest.mark.parametrize("shm", [False, True])
+def test_calls_are_compared_on_the_host_which_tells_the_devices_apart(shm):
     def body(_):
-        with nccl_alone(POPTORCH_SHARD_CHECK="1") as patch:
+        with nccl_alone(shm) as patch:
             take_meta_for_a_gpu(patch)
             group = C.world()
             for x in (torch.ones(2 + group.rank, device="meta"), torch.ones(2, device="meta" if group.rank else "cpu")):
@@ -98,11 +98,20 @@ def test_the_check_compares_on_the_host_and_tells_the_devices_apart():
 
 def test_a_large_broadcast_makes_no_copy_for_each_peer():
     def body(group):
-        with pytest.MonkeyPatch.context() as patch:
-            patch.delattr(distributed, "flat_buffer")
-            return C.broadcast_cross_replica(torch.full(LARGE, group.rank), group, src=2).unique().tolist()
+        with mock.patch.object(dist, "all_to_all_single", wraps=dist.all_to_all_single) as sending:
+            values = C.broadcast_cross_replica(torch.full(LARGE, group.rank), group, src=2).unique().tolist()
+        assert [call.args[1].numel() for call in sending.call_args_list] == [2 * distributed.HEADER_BYTES]
+        return values
 
     assert run(body, 3, backend="gloo") == [[2]] * 3
+
+
+def test_gloo_compares_a_call_without_another_round_trip():
+    def body(group):
+        with mock.patch.object(dist, "all_to_all_single", wraps=dist.all_to_all_single) as sending:
+            return total(group, 4 * 128 * 768), sending.call_count
+
+    assert run(body, 2, backend="gloo") == [(2, 1)] * 2
 
 
 @pytest.mark.parametrize("failure", ["no interface", "no route"])

@@ -40,7 +40,9 @@ class Echo(Channel):
 def replica(rank, size):
     def connect(ranks):
         if rank in ranks:
-            return Echo(ranks, ranks.index(rank)), NcclChannel(dist.new_group(sorted(ranks)), ranks, 60, None)
+            device = NcclChannel(dist.new_group(sorted(ranks)), ranks, 60, None)
+            device.host = Echo(ranks, ranks.index(rank))
+            return device.host, device
 
     dist.init_process_group("cpu:fake,meta:fake", store=dist.HashStore(), rank=rank, world_size=size)
     try:
