@@ -179,5 +179,10 @@ def eventually(condition, seconds=60):
 
 
 def unchecked(plan):
-    """The plan with a function in it, for a test that looks at a replica's share or wants a wrong result."""
-    return {**plan, "": lambda model, mesh: model}
+    """The plan with a function that ends its check, for a test that looks at a share or wants a wrong result."""
+
+    def with_own_code(model, mesh):
+        model.forward = model.forward
+        return model
+
+    return {**plan, "": with_own_code}

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Callable
+from typing import Any, Iterable
 
 import torch
 from torch import Tensor, nn
@@ -44,8 +44,6 @@ def global_hooks() -> list[dict[int, Any]]:
     return [getattr(nn.modules.module, f"_global{table}") for table in HOOK_TABLES]
 
 
-def has_hook_with_kwargs(module: nn.Module, counts: Callable[[Any], bool]) -> bool:
-    """Whether a hook that `counts` gets the keyword arguments of `forward`."""
-    hooks = {**module._forward_hooks, **module._forward_pre_hooks}
-    keys = (*module._forward_hooks_with_kwargs, *module._forward_pre_hooks_with_kwargs)
-    return any(counts(hooks[key]) for key in keys if key in hooks)
+def takes_kwargs(module: nn.Module, keys: Iterable[int]) -> bool:
+    """Whether a hook with one of these keys gets the keyword arguments of `forward`."""
+    return not {*module._forward_hooks_with_kwargs, *module._forward_pre_hooks_with_kwargs}.isdisjoint(keys)

@@ -16,8 +16,6 @@ from .labels import Ids, Labels
 from .rehearsal import Rehearsal, Step
 from .rules import rule_for, without_rule
 
-NO_RULE = "there is no rule for"
-
 
 class Use(NamedTuple):
     """A value without ids meets one with them, and the result has `ids`."""
@@ -41,7 +39,7 @@ class Trace:
         step: the operator that ran last.
         obstacles: ids that cannot be split, each with the reason.
         readers: for each named tensor, the operators that read it.
-        mixers: operators that have joined all ids of their input, each with those of its result.
+        mixers: the ids of results that join all those of their input, each with the reason.
         events: in order, the calls of layers and the operators that draw random numbers.
     """
 
@@ -50,7 +48,7 @@ class Trace:
         self.uses: list[Use] = []
         self.obstacles: list[tuple[Ids, str]] = []
         self.readers: dict[str, set[str]] = {}
-        self.mixers: list[tuple[Ids, Step]] = []
+        self.mixers: list[tuple[Ids, str]] = []
         self.events: list[Event] = []
         self._layer_is_in_function = False
         self._names: dict[object, str] = {}
@@ -104,11 +102,11 @@ class Trace:
                 self._sources[key] = sources | self._sources.get(key, frozenset())
         else:
             if rule is without_rule:
-                self.block(inputs, f"{NO_RULE} {self.step}")
+                self.block(inputs, f"there is no rule for {self.step}")
             rule(self.labels, op, named, outs)
         ids = self.labels[outs[0]] if outs else None
         if ids is not None and ids.size == 1 and any(each is not None and each.size > 1 for each in given):
-            self.mixers.append((ids, self.step))
+            self.mixers.append((ids, self.obstacles[-1][1] if rule is without_rule else f"{self.step} mixes them"))
         if ids is not None and sources:
             self.uses.append(Use(sources, ids))
         if torch.Tag.nondeterministic_seeded in op.tags and named.get("dropout_p", "query" not in named):

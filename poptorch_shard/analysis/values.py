@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
+import itertools
 import math
 import random
 import zlib
@@ -53,6 +54,7 @@ class Copier:
     def __init__(self, device: torch.device, on_module: Callable[[nn.Module], None] = lambda _: None) -> None:
         self._device, self._on_module = device, on_module
         self._copies: dict[int, tuple[object, Any]] = {}  # with the original, so that its id is not used again
+        self._weights = itertools.count()  # their values depend on no other attribute of a model
 
     def __call__(self, value: Any, depth: int = _DEPTH) -> Any:
         if isinstance(value, nn.Module):
@@ -76,7 +78,7 @@ class Copier:
         if x.numel() > LARGE:
             new = torch.empty(x.shape, dtype=x.dtype, device="meta")
         else:
-            new = made_up_weight(len(self._copies), x, self._device)
+            new = made_up_weight(next(self._weights), x, self._device)
         return nn.Parameter(new, requires_grad=False) if is_weight else new
 
     def _other(self, value: Any, depth: int) -> Any:

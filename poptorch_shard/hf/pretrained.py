@@ -112,6 +112,7 @@ def _check_arguments(auto_class: Any, name: object, kwargs: dict[str, Any]) -> N
         for key in keys:
             if (value := kwargs.pop(key, None)) is not None and value is not False:
                 raise ShardValueError(f"ps.hf.from_pretrained does not take {key}, since {why}; leave it out")
+    kwargs.setdefault("use_kernels", False)  # else a model on a GPU would need the hub to load, and again to train
     # With True, transformers would ask the hub to convert a model that has none.
     if kwargs.pop("use_safetensors", None) is False:
         raise ShardValueError("use_safetensors=False asks for .bin files, and nothing is unpickled; leave it out")

@@ -22,6 +22,11 @@ class _Forward(partial):  # type: ignore[type-arg]
         return self.func.__code__
 
 
+def is_wrapped(module: nn.Module) -> bool:
+    """Whether `wrap_forward` has given the module its `forward`."""
+    return isinstance(vars(module).get("forward"), _Forward)
+
+
 def wrap_forward(module: nn.Module, function: Callable[..., Any], *settings: object) -> None:
     """Make `function(module, *settings, *args, **kwargs)` the `forward`."""
     override(module, "forward", _Forward(function, module, *settings))

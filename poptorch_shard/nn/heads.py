@@ -21,6 +21,7 @@ from .layers import ColumnParallelLinear, RowParallelLinear
 from .multihead import ParallelMultiheadAttention
 
 _Shares = Sequence[Fraction]  # each replica's part of the heads
+_SHARED = "_shared_object"
 _is_compiling = getattr(getattr(torch, "compiler", None), "is_compiling", bool)  # from torch 2.3
 
 
@@ -29,7 +30,7 @@ class Heads:
     """A style for an attention module: shrinks the ints `attributes` to this replica's share of the heads.
 
     The share is that of the module's column layers, so the plan must split those too. An `nn.MultiheadAttention`
-    needs only `Heads()`.
+    needs only `Heads()`. A name such as "config.n_head" changes only what this module reads from that object.
 
     Args:
         input_width: whether the input's shape gives the share too, for code such as `B, T, C = x.size()` followed by
@@ -65,7 +66,7 @@ class Heads:
         held = shares[own_position(mesh)]
         add_to_note(module, splits_heads=bool(columns))
         for name, value in values.items():
-            override(module, name, int(value * (held or max(shares))))
+            set_count(module, name, int(value * (held or max(shares))))
         for layer in () if held else module.modules():
             if layer in columns:
                 add_blank_head(layer, max(layer.shares.sizes))
@@ -84,9 +85,42 @@ def own_position(mesh: Mesh) -> int:
     return mesh.rank if is_running(mesh) else 0
 
 
+def ints_of(module: nn.Module) -> dict[str, int]:
+    """The module's int attributes, and after them, those of objects that it holds, such as a config."""
+    own = {name: x for name, x in vars(module).items() if not callable(x) and not isinstance(x, Tensor)}
+    held = {f"{name}.{key}": x for name, each in own.items() for key, x in _fields_of(each).items()}
+    return {name: x for name, x in {**own, **held}.items() if type(x) is int}
+
+
+def _fields_of(holder: object) -> dict[str, Any]:
+    fields = getattr(holder, "__dict__", {})
+    return {**_fields_of(fields[_SHARED]), **fields} if isinstance(holder, _OwnCounts) else fields
+
+
+def set_count(module: nn.Module, name: str, value: object) -> None:
+    """Change one of `ints_of(module)`, for this module alone."""
+    holder, _, field = name.partition(".")
+    override(module, holder, _OwnCounts(vars(module)[holder], field, value) if field else value)
+
+
+class _OwnCounts:
+    """Stands for an object that other modules share. All but one field are read from that, and written to it."""
+
+    def __init__(self, shared: object, field: str, value: object) -> None:
+        vars(self).update({_SHARED: shared, field: value})
+
+    def __getattr__(self, name: str) -> Any:
+        if name == _SHARED or name.startswith("__"):  # as copying and unpickling ask
+            raise AttributeError(name)
+        return getattr(getattr(self, _SHARED), name)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        setattr(getattr(self, _SHARED), name, value)
+
+
 def _int_of(module: nn.Module, name: str) -> int:
-    ints = {key: value for key, value in vars(module).items() if type(value) is int}
-    value = getattr(module, name, None)
+    ints = ints_of(module)
+    value = ints.get(name) if "." in name else getattr(module, name, None)
     if type(value) is not int or isinstance(getattr(type(module), name, None), property):
         raise ShardValueError(
             f"Heads cannot set {name!r}, which is no int attribute of this {type(module).__name__}; it has {ints}"

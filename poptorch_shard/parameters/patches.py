@@ -77,7 +77,8 @@ class Note(NamedTuple):
     summed_names: tuple[str, ...] | None = None  # if only some of its parameters are
     lent_parts: tuple[nn.Module, ...] = ()  # modules inside it, whose shards its own `forward` reads
     follows_layers: bool = False  # whether its own shards only go along with the features of layers
-    dense_ints: Mapping[str, int] = {}  # what its int attributes were, before a plan shrank them
+    dense_attributes: Mapping[str, Any] = {}  # what those of its attributes were that a plan has changed
+    is_written_for_shares: bool = False  # whether a function in a plan has replaced its code or cut its tensors
     splits_heads: bool = False  # whether it is attention that has only this replica's heads
     has_equal_copies: bool = False  # whether its weights have been compared along a data axis of another name
     why_whole: str | None = None  # for a layer that a found plan has left out
@@ -174,7 +175,7 @@ def disguised(module: nn.Module, kind: type[nn.Module], attributes: Mapping[str,
 def override(module: nn.Module, name: str, value: object) -> None:
     """Give one module, and not its class, another attribute or method."""
     if type(old := vars(module).get(name)) is int:
-        add_to_note(module, dense_ints={name: old, **note_of(module).dense_ints})
+        add_to_note(module, dense_attributes={name: old, **note_of(module).dense_attributes})
     setattr(module, name, value)
 
 

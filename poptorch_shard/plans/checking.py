@@ -7,13 +7,14 @@ import weakref
 import zlib
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
-from typing import Any, Iterator, Mapping
+from typing import Any, Container, Iterator, Mapping, NoReturn
 
 import numpy
 import torch
 from torch import Tensor, nn
 
 from ..analysis.compat import HOOK_TABLES, count_hooks
+from ..analysis.rehearsal import Communicates
 from ..collectives.compat import compilable, eager, hooks_of, is_compiling, starts_no_graph
 from ..collectives.errors import ShardValueError
 from ..collectives.group import ActiveGroup
@@ -46,14 +47,14 @@ _COMPILED = "compiled"
 _CHECKS, _ARGUMENTS = "plans to check", "arguments of a compiled call"
 
 
-def ints_of(model: nn.Module) -> Ints:
+def _own_ints(model: nn.Module) -> Ints:
     """Those of the bare model."""
     modules = bare(model).named_modules()
     return {path: {name: value for name, value in vars(each).items() if type(value) is int} for path, each in modules}
 
 
 def is_known_style(style: Style) -> bool:
-    """Whether we know what the style does. A user's function may change the result on purpose."""
+    """Whether the style is one of ours, and no function of the user's."""
     kind = style if inspect.isfunction(style) else type(style)
     return kind.__module__.startswith(f"{__package__.partition('.')[0]}.")
 
@@ -77,10 +78,9 @@ def check_sequence_dims(model: nn.Module, styles: Mapping[str, Style]) -> None:
                 )
 
 
-def can_check(model: nn.Module, line: Mesh, styles: Mapping[str, Style]) -> bool:
-    """A user's function, or a layer that was sharded by hand, may compute something else on purpose."""
-    is_known = all(map(is_known_style, styles.values())) and not record_of(model).specs
-    return is_known and line.size() > 1 and not holds_every_shard(line)
+def can_check(model: nn.Module, line: Mesh) -> bool:
+    """A model with layers that were sharded by hand has no dense form."""
+    return line.size() > 1 and not holds_every_shard(line) and not record_of(model).specs
 
 
 class PlanCheck:
@@ -93,22 +93,15 @@ class PlanCheck:
         self, model: nn.Module, line: Mesh, styles: Mapping[str, Style], is_proven: bool, was_found: bool
     ) -> None:
         self._was_found = was_found
-        self._line, self._dense = line, ints_of(model)
+        self._line, self._dense = line, _own_ints(model)
         places = places_of(model).items()
         self._by_request = {name for name, paths in places if isinstance(styles.get(paths[0]), Vocab)}
         self._names = tuple(inspect.signature(type(core_of(model)).forward).parameters)[1:]
         self._number = zlib.crc32(repr([type(model), list(styles), self._dense]).encode())  # equal on all replicas
-        self._is_proven = is_proven
+        self._is_proven, self._has_functions = is_proven, not all(map(is_known_style, styles.values()))
         self._passed: set[object] = set()
         self._hooked: tuple[int, Hooked] = (-1, ())  # with the count of all hooks at that time
-
-    def note_changes(self, model: nn.Module) -> None:
-        """Once the plan has been applied: which attributes it has shrunk."""
-        now = ints_of(model)
-        self._shrunk = {
-            path: {name: value for name, value in own.items() if now.get(path, {}).get(name, value) != value}
-            for path, own in self._dense.items()
-        }
+        self.plans_hooks = range(0)  # the keys of those that the plan has added
 
     def attach(self, model: nn.Module) -> None:
         """From now on, check it."""
@@ -133,7 +126,7 @@ class PlanCheck:
     @eager
     def _check_once(self, model: nn.Module, call: Call, mode: tuple[object, ...]) -> None:
         if self._hooked[0] != count_hooks():
-            self._hooked = count_hooks(), settle_hooks(model, in_graph=_COMPILED in mode)
+            self._hooked = count_hooks(), settle_hooks(model, _COMPILED in mode, self.plans_hooks)
         hooked = self._hooked[1]
         is_new = mode not in self._passed and not self._is_proven
         if not is_new and (not hooked or hooked in self._passed):
@@ -159,7 +152,7 @@ class PlanCheck:
         layers = layers_of(core)
         form = _form_of(core, layers, heads.own_position(self._line), self._by_request)
         form.hooked, form.compares_output = hooked, False
-        found = _difference(core, layers, call, form, self._shrunk)
+        found = _difference(core, layers, call, form)
         if found is not None and found.hooked is not None:
             raise ShardValueError(
                 f"the hook on {found.hooked} would see only this replica's share: {found}. Forward hooks on column "
@@ -170,15 +163,19 @@ class PlanCheck:
     def _problem(self, model: nn.Module, call: Call) -> str | None:
         layers, position = layers_of(model), heads.own_position(self._line)
         form = _form_of(model, layers, position, self._by_request)
-        found = _difference(model, layers, call, form, self._shrunk)
+        found = _difference(model, layers, call, form)
         if found is None:
             return None
-        if ints_of(model) != self._dense and _difference(model, layers, call, form, self._dense) is None:
+        if _own_ints(model) != self._dense and _difference(model, layers, call, form, self._dense) is None:
             return None  # the user has shrunk further attributes, after the plan
+        # The plan's own hooks may put it right. They run on made-up values only if it would else be refused.
+        hooked = _form_of(model, layers, position, self._by_request, self.plans_hooks)
+        if self._has_functions and _difference(model, layers, call, hooked) is None:
+            return None
         problem = f"the plan changes what {type(model).__name__} computes: on position {position} of its axis, {found}"
         if self._was_found:
             return f"{problem}. The plan was found without this call; pass example_inputs that take the same branches"
-        with suppress(Exception), _as_dense(model, self._shrunk):  # the advice is a bonus
+        with suppress(Exception), _as_dense(model, {}):  # the advice is a bonus
             problem += _first_crossing(model, layers, call) if form.compares_output else ""
             problem += _advice(model, layers, call, found.layer)
         return problem
@@ -198,20 +195,22 @@ def _note_argument(_: ActiveGroup, x: Tensor, number: int, place: int, is_last: 
 
 @contextmanager
 def _as_dense(model: nn.Module, ints: Ints) -> Iterator[None]:
-    """In this block the modules have those attributes, and no hooks."""
+    """In this block the modules have the attributes from before the plan, or else those ints, and no hooks."""
     with ExitStack() as stack:
         for path, module in model.named_modules():
             stack.callback(object.__setattr__, module, "__dict__", own := vars(module))
             no_hooks = {table: type(own[table])() for table in HOOK_TABLES}
-            object.__setattr__(module, "__dict__", {**own, **no_hooks, **ints.get(path, {})})
+            object.__setattr__(
+                module, "__dict__", {**own, **no_hooks, **note_of(module).dense_attributes, **ints.get(path, {})}
+            )
         yield
 
 
 def _difference(
-    model: nn.Module, layers: Mapping[str, Layer], call: Call, form: Form, dense: Ints
+    model: nn.Module, layers: Mapping[str, Layer], call: Call, form: Form, dense: Ints | None = None
 ) -> Difference | None:
     def rehearse() -> Comparison | None:
-        with suppress(Exception), _as_dense(model, dense):  # as for inputs that hold this replica's cache
+        with suppress(Exception), _as_dense(model, dense or {}):  # as for inputs that hold this replica's cache
             return Comparison(model, layers, call, form)
         return None
 
@@ -220,8 +219,10 @@ def _difference(
     return found if (second := rehearse()) is not None and first.repeats(second) else None
 
 
-def _form_of(model: nn.Module, layers: Mapping[str, Layer], position: int, by_request: set[str]) -> Form:
-    """What the sharded model does on the replica at `position`."""
+def _form_of(
+    model: nn.Module, layers: Mapping[str, Layer], position: int, by_request: set[str], keys: Container[int] = ()
+) -> Form:
+    """What the sharded model does on the replica at `position`, with the hooks of these `keys` too."""
     form, modules = Form(), dict(model.named_modules())
     sealed = sealed_parts(model)
     lenders = {part: path for path, module in modules.items() for part in note_of(module).lent_parts}
@@ -236,17 +237,33 @@ def _form_of(model: nn.Module, layers: Mapping[str, Layer], position: int, by_re
                 own = partial(take, spec.split.dim, spec.split.spans(position))
                 form.tensors[full_name(path, name)] = SplitValue(lenders.get(module, path), own)
         for kind in ("forward_pre", "forward"):
-            hooks += [(module, kind, *item) for item in hooks_of(module, kind).items() if _shapes_heads(item[1])]
+            hooks += [
+                (module, kind, *item)
+                for item in hooks_of(module, kind).items()
+                if item[0] in keys or _shapes_heads(item[1])
+            ]
 
     if form.compares_output:  # with a split sequence, all work between the layers is split
         form.summed = [path for path, module in modules.items() if _sums_its_forward(module)]
 
+    ends = [module for module in modules.values() if note_of(module).is_written_for_shares]
+
+    def make_dense() -> None:
+        for module in ends:
+            vars(module)["forward"] = _end_comparison
+
     def make_local() -> None:
+        make_dense()
         for module, kind, key, hook in hooks:
             hooks_of(module, kind)[key] = hook
 
-    form.make_local = make_local
+    form.make_dense, form.make_local = make_dense, make_local
     return form
+
+
+def _end_comparison(*_: object, **__: object) -> NoReturn:
+    """Code that the user has written for a replica's share is local by request, as a collective is."""
+    raise Communicates
 
 
 def _sums_its_forward(module: nn.Module) -> bool:

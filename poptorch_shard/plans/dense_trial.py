@@ -19,6 +19,7 @@ from ..nn.convolutions import ParallelConvolution
 from ..nn.layers import ParallelLayer, VocabParallelEmbedding
 from ..parameters.patches import Note, note_of
 from .plain_torch import leave_fused_path
+from .transformers.code import without_kernels
 
 T = TypeVar("T")
 _PACKAGE = __name__.partition(".")[0]
@@ -78,8 +79,9 @@ def _weight(name: str, like: Tensor, shape: Any, device: torch.device, needs_val
 def _make_dense(module: Any, note: Note) -> None:
     """The module's attributes are copies by now, and its weights have the dense shapes."""
     own = vars(module)
-    own.update(note.dense_ints, **{_IN_TRIAL: True})
+    own.update(note.dense_attributes, **{_IN_TRIAL: True})
     leave_fused_path(module, always=True)
+    without_kernels(module)
     if _home_of(own.get("forward")).startswith(_SHARDING):
         del own["forward"]
     if isinstance(module, nn.parallel.DistributedDataParallel):

@@ -141,9 +141,7 @@ def _no_plan(model: nn.Module, has_run: bool, whole_blocks: str, reasons: dict[s
     if not has_run:
         blocks = f"it has no tp_plan, and {whole_blocks}" if whole_blocks else "it has no tp_plan or known blocks"
         return f"{start}: {blocks}. Pass example_inputs=, the arguments of one call, or {by_hand}"
-    firsts = {
-        reason.partition("since")[2]: f"{path or 'the model'}: {reason}" for path, reason in reversed(reasons.items())
-    }
+    firsts = {reason: f"{path or 'the model'}: {reason}" for path, reason in reversed(reasons.items())}
     why = "; ".join(list(firsts.values())[::-1][:4]) or "it has none"
     return (
         f"{start}: no pair of its linear layers or convolutions can be split ({why}). To save a layer's memory all the "

@@ -12,12 +12,13 @@ from torch import nn
 from ..analysis.rehearsal import Rehearsal
 from ..analysis.values import Copier
 from ..collectives.cuts import Range
-from ..nn.heads import Heads, narrow_input
+from ..nn.heads import Heads, ints_of, narrow_input, set_count
 from ..nn.styles import Split, Style, lender_of
 from .forms import Comparison, Cuts, Difference, Form, SplitValue, take
 from .paths import relative_to, under
 from .regions import Region, Section, named_values
 from .stand_ins import Call, Layer, staged, whole_layers
+from .transformers.pretrained import is_pretrained
 
 Share = Callable[[int], Range]  # which of so many units a replica has: the first, and how many
 INPUT_WIDTH = ""  # in the place of an attribute's name
@@ -95,7 +96,7 @@ def form_of(
             if name == INPUT_WIDTH:
                 narrow_input(module, width, width * share(count)[1] // count)
             else:
-                vars(module)[name] = vars(module)[name] * share(count)[1] // count
+                set_count(module, name, ints_of(module)[name] * share(count)[1] // count)
 
     form.make_local = make_local
     return form
@@ -132,8 +133,9 @@ class Fitter:
             (path, name): value
             for path, module in self._module.named_modules()
             if under(block, path) not in layers
-            for name, value in vars(module).items()
-            if type(value) is int and value > 1 and any(not value % count for count in region.counts)
+            for name, value in ints_of(module).items()
+            if value > 1 and any(not value % count for count in region.counts)
+            if "." not in name or not is_pretrained(module)  # whose config must stay the one that is saved
         }
         values, paths = named_values(self._module), relative_to(block, region.layers)
         self._tensors = {
@@ -200,7 +202,7 @@ class Fitter:
 
         def spoil() -> None:
             for path, name in keys:
-                vars(self._module.get_submodule(path))[name] = object()
+                set_count(self._module.get_submodule(path), name, object())
 
         try:
             for call in calls if keys else ():

@@ -2,26 +2,33 @@
 
 from __future__ import annotations
 
-from typing import Any, Callable, NamedTuple
+from itertools import chain
+from typing import Any, Callable, Container, Mapping, NamedTuple
 
 from torch import Tensor, nn
 
-from ..analysis.compat import HOOK_TABLES, PRE_HOOKS, has_hook_with_kwargs
+from ..analysis.compat import HOOK_TABLES, PRE_HOOKS, takes_kwargs
 from ..collectives.compat import eager, hooks_of, version_of
 from ..collectives.errors import ShardValueError
 from ..collectives.membership import resolve
 from ..nn.heads import blank_head, narrows, whole_input
 from ..nn.layers import ParallelLayer
 from ..parameters.holding import meet
+from .dense_trial import is_users_hook
 from .forms import Hooked
 from .wrappers import places_of
 
-# Whose hooks know of shards, or read no activation: ours, and those that wrap modules, prune them and collect outputs.
-_KNOWING = (f"{__name__.partition('.')[0]}.", "torch.distributed.", "torch.nn.utils.", "transformers.")
 
+def settle_hooks(model: nn.Module, in_graph: bool, plans_own: Container[int]) -> Hooked:
+    """Have the hooks on split layers gather. Returns the modules that have others, which may see a share.
 
-def settle_hooks(model: nn.Module, in_graph: bool) -> Hooked:
-    """Have the hooks on split layers gather. Returns the modules that have others, which may see a share."""
+    Those whose keys are `plans_own` are meant to see it.
+    """
+
+    def users(table: Mapping[int, Any]) -> list[int]:
+        hooks = {key: hook.hook if isinstance(hook, _OnWholeInput) else hook for key, hook in table.items()}
+        return [key for key, hook in hooks.items() if key not in plans_own and is_users_hook(hook)]
+
     found = []
     for name, (path, *_) in places_of(model).items():
         module = model.get_submodule(path)
@@ -29,30 +36,25 @@ def settle_hooks(model: nn.Module, in_graph: bool) -> Hooked:
         if isinstance(layer, ParallelLayer) and layer.sequence_dim is None and hasattr(layer, "shares"):
             for kind in ("forward_pre", "forward"):
                 table = hooks_of(module, kind)
-                if in_graph and any(map(_is_users, table.values())) and _sees_share(layer, kind == "forward_pre"):
+                if in_graph and users(table) and _sees_share(layer, kind == "forward_pre"):
                     raise ShardValueError(
                         f"the hook on {name} has been compiled, and would see only this replica's share. Call the "
                         "model once after you add it and before you compile, so that it gets all features"
                     )
-                table.update({key: _OnAllFeatures(hook, name, kind) for key, hook in table.items() if _is_users(hook)})
+                table.update({key: _OnAllFeatures(table[key], name, kind) for key in users(table)})
         for key in [key for key, hook in hooks_of(module, "forward_pre").items() if narrows(hook)]:
             hooks_of(module, "forward_pre")[key] = hooks_of(module, "forward_pre").pop(key)  # after the user's
             table = hooks_of(module, "forward")
-            bare = [key for key, hook in table.items() if _is_users(hook) and not isinstance(hook, _OnWholeInput)]
+            bare = [key for key in users(table) if not isinstance(table[key], _OnWholeInput)]
             table.update({key: _OnWholeInput(table[key]) for key in bare})
-        tables = [table for table in HOOK_TABLES if any(map(_is_users, vars(module)[table].values()))]
-        if tables and name:
-            found.append((name, tables != [PRE_HOOKS], has_hook_with_kwargs(module, _is_users)))
+        keys = {table: own for table in HOOK_TABLES if (own := users(vars(module)[table]))}
+        if keys and name:
+            found.append((name, list(keys) != [PRE_HOOKS], takes_kwargs(module, chain(*keys.values()))))
     return tuple(found)
 
 
 def _sees_share(layer: Any, is_before: bool) -> bool:
     return bool(getattr(layer, "input_is_sharded", False) or (not is_before and layer.output_is_split))
-
-
-def _is_users(hook: Any) -> bool:
-    hook = hook.hook if isinstance(hook, _OnWholeInput) else hook
-    return not (getattr(getattr(hook, "func", hook), "__module__", None) or "").startswith(_KNOWING)
 
 
 class _OnWholeInput(NamedTuple):

@@ -21,16 +21,13 @@ from ..parameters.shards import name_shards
 from ..parameters.state_dicts import check_before_loading
 from . import adapted
 from .applying import apply_styles, retie
+from .changes import Changes
 from .checking import PlanCheck, can_check, check_sequence_dims, is_known_style
 from .coverage import warn_if_mostly_whole
 from .finding import Found, Plan, check_dense, find
 from .first_calls import watch_replicas
 from .matching import in_places, match
-from .meta import (
-    has_meta,
-    is_for_sizing,
-    refuse_use_while_meta,
-)
+from .meta import has_meta, is_for_sizing, refuse_use_while_meta
 from .plain_torch import leave_fused_path
 from .siblings import link_siblings
 from .stand_ins import Call
@@ -75,28 +72,23 @@ def parallelize(
     refuse_emptied_buffers(model)
     mesh = as_mesh(mesh)
     line = mesh if mesh.ndim == 1 else mesh[axis]
-    styles, reasons, is_proven = _choose(model, mesh, line, plan, example_inputs)
-    layers = _adapters_to_follow(model, styles, is_users=plan is not None)
-    core = core_of(model) if is_peft(model, "model") else model  # what `merge_and_unload` leaves
-    check = PlanCheck(model, line, styles, is_proven, plan is None) if can_check(model, line, styles) else None
-    before = list(holders(model))
+    found = _find(model, mesh, line, plan, example_inputs)
+    check = PlanCheck(model, line, found.styles, found.is_proven, plan is None) if can_check(model, line) else None
+    layers = _adapters_to_follow(model, found.styles, is_users=plan is not None)
+    before, changes = list(holders(model)), Changes(model)
     with undone_on_error(model) as old_values:
         for copies in _copies_of(mesh, line):
             broadcast_weights(model, copies, old_values)
-        with adapted.set_aside(model, layers) as bases:
-            apply_styles(model, styles, line)
-        adapted.follow(layers, bases, line)
-        adapted.finish(model, mesh, line)
+        _cut(model, mesh, line, found.styles, layers)
         retie(model, before)
+        hooks = changes.note(model, has_functions=not all(map(is_known_style, found.styles.values())))
         refuse_early_wrappers(model)
-        if plan is not None and line.size() > 1:
-            check_sequence_dims(model, styles)
+        if check is not None:
+            check.plans_hooks = hooks
         if plan is None and line.size() > 1:
             warn_if_mostly_whole(bare(model))
-        if check is not None:
-            check.note_changes(core)
-            for training in (False, True) if plan is not None and example_inputs is not None else ():
-                check.check(core, Call.of(example_inputs)._replace(training=training))
+        elif line.size() > 1:
+            _check_hand_plan(model, found.styles, check, example_inputs)
         if torch_device(mesh) is not None and not has_meta(model):
             model.to(torch_device(mesh))
     kept = set(model.parameters())
@@ -104,23 +96,9 @@ def parallelize(
         if parameter not in kept:
             mark_replaced(parameter, full_name(path, name))
     with adapted.set_aside(model, layers):
-        _finish(model, line)
-    roots: list[nn.Module] = [model] if core is model else [model, core]
-    for each in roots:
-        check_before_loading(each)
-        add_to_note(each, mesh=mesh, axis=line, is_for_sizing=is_for_sizing(model, mesh))
-    if has_meta(model):
-        refuse_use_while_meta(model)
-    name_shards(model)
-    attach_streams(core)
-    if "data" in (mesh.names or ()) and mesh["data"] != line and mesh.size("data") > 1 and is_running(mesh):
-        DataStreams(mesh["data"]).attach(core)
-    for each in roots:
-        watch_replicas(each, mesh, line)
-    if check is not None:
-        check.attach(core)
-    for path, reason in reasons.items():
-        add_to_note(model.get_submodule(path), why_whole=reason)
+        _adapt_modules(model, line)
+    _record(model, mesh, line, found.reasons)
+    _watch_calls(model, mesh, line, check)
     return model
 
 
@@ -132,7 +110,7 @@ def _copies_of(mesh: Mesh, line: Mesh) -> list[Mesh]:
     return [mesh[axis] for axis in range(mesh.ndim) if mesh[axis] not in others]
 
 
-def _choose(model: nn.Module, mesh: Mesh, line: Mesh, plan: Any, example_inputs: Any) -> Found:
+def _find(model: nn.Module, mesh: Mesh, line: Mesh, plan: Any, example_inputs: Any) -> Found:
     """The given plan or a found one, by real paths."""
     if plan is not None:
         return Found(match(model, plan), {}, is_proven=False)
@@ -160,7 +138,50 @@ def _adapters_to_follow(model: nn.Module, styles: Mapping[str, Style], is_users:
     return {path: layer for path, layer in layers.items() if not isinstance(styles.get(path), LatentKey)}
 
 
-def _finish(model: nn.Module, line: Mesh) -> None:
+def _cut(model: nn.Module, mesh: Mesh, line: Mesh, styles: Mapping[str, Style], layers: Mapping[str, Any]) -> None:
+    """Apply the styles to the base layers of peft's `layers`, whose adapters then follow."""
+    with adapted.set_aside(model, layers) as bases:
+        apply_styles(model, styles, line)
+    adapted.follow(layers, bases, line)
+    adapted.finish(model, mesh, line)
+
+
+def _check_hand_plan(model: nn.Module, styles: Mapping[str, Style], check: PlanCheck | None, inputs: Any) -> None:
+    """As far as that can be done before the model's first call."""
+    check_sequence_dims(model, styles)
+    if check is not None and inputs is not None:
+        for training in (False, True):
+            check.check(model, Call.of(inputs)._replace(training=training))
+
+
+def _roots(model: nn.Module) -> list[nn.Module]:
+    """The model, and under peft, also what `merge_and_unload` leaves."""
+    return [model, core_of(model)] if is_peft(model, "model") else [model]
+
+
+def _record(model: nn.Module, mesh: Mesh, line: Mesh, reasons: Mapping[str, str]) -> None:
+    for root in _roots(model):
+        check_before_loading(root)
+        add_to_note(root, mesh=mesh, axis=line, is_for_sizing=is_for_sizing(model, mesh))
+    for path, reason in reasons.items():
+        add_to_note(model.get_submodule(path), why_whole=reason)
+    name_shards(model)
+
+
+def _watch_calls(model: nn.Module, mesh: Mesh, line: Mesh, check: PlanCheck | None) -> None:
+    """The hooks run in this order."""
+    if has_meta(model):
+        refuse_use_while_meta(model)
+    attach_streams(core := _roots(model)[-1])
+    if "data" in (mesh.names or ()) and mesh["data"] != line and mesh.size("data") > 1 and is_running(mesh):
+        DataStreams(mesh["data"]).attach(core)
+    for root in _roots(model):
+        watch_replicas(root, mesh, line)
+    if check is not None:
+        check.attach(core)
+
+
+def _adapt_modules(model: nn.Module, line: Mesh) -> None:
     for module in model.modules():
         link_siblings(module)
         leave_fused_path(module)

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from ..analysis.compat import HOOK_TABLES
 from ..analysis.labels import Ids, Labels, compact
 from ..analysis.rehearsal import Rehearsal
-from ..analysis.trace import NO_RULE, Trace
+from ..analysis.trace import Trace
 from ..collectives.compat import own_tensors, plain_attributes
 from ..parameters.record import full_name
 from .stand_ins import Call, Layer, output_of, staged, tensors_of
@@ -155,11 +155,10 @@ class Survey:
         for ids, obstacle in trace.obstacles:
             for region in self.regions_of(ids):
                 region.reason = region.reason or obstacle
-        mixers = {region: step for ids, step in reversed(trace.mixers) for region in self.regions_of(ids)}
+        mixers = {region: why for ids, why in reversed(trace.mixers) for region in self.regions_of(ids)}
         for region in self._regions.values():
-            reason = region.reason or self._why_not(region)
-            is_mixed = reason is not None and region in mixers and not reason.startswith(NO_RULE)
-            region.reason = f"{mixers[region]} mixes them" if is_mixed else reason
+            if reason := region.reason or self._why_not(region):
+                region.reason = mixers.get(region, reason)
         self._note_tensors(learned)
         return list(self._regions.values())
 

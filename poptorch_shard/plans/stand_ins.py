@@ -24,6 +24,7 @@ from ..parameters.operations import tensors_in
 from .checks import check_parameters
 from .plain_torch import leave_fused_path
 from .transformers import families
+from .transformers.code import without_kernels
 from .transformers.styles import experts_style
 
 _COMPUTED: tuple[Any, ...] = (nn.Embedding, *CONVOLUTIONS)  # sharded layers of these classes run as dense ones
@@ -149,6 +150,7 @@ def staged(
     with rehearsal.staged(call) as own:
         for module in rehearsal.model.modules():
             leave_fused_path(module, always=True)
+            without_kernels(module)
             for kind in _COMPUTED if isinstance(module, ParallelLayer) else ():
                 if isinstance(module, kind):
                     vars(module)["forward"] = partial(kind.forward, module)

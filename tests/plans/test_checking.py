@@ -324,3 +324,50 @@ def test_a_column_layer_in_a_reentrant_checkpoint():
     dense = Checkpointed(None)
     nn.init.normal_(dense.down.weight)
     ps.testing.assert_matches_dense(lambda: dense, X, 3, PAIR)
+
+
+def shrink(attention, mesh):
+    attention.n_head, attention.n_embd = attention.n_head // mesh.size(), attention.n_embd // mesh.size()
+    return Heads(input_width=True, count=3)(attention, mesh)
+
+
+def test_a_plan_with_functions_is_checked():
+    def by_hand(layer, mesh):
+        return ps.nn.ColumnParallelLinear.from_dense(layer, replication_factor=mesh, unit=12)
+
+    def body(_):
+        right = ps.parallelize(seeded(lambda: CausalAttention(12, 3)).eval(), line(), {**RIGHT, "": shrink})
+        for kind, plan in ((WideScale, {"": shrink}), (CausalAttention, {"c_attn": by_hand})):
+            with pytest.raises(ps.ShardError, match="the plan changes what"):
+                ps.parallelize(kind(12, 3), line(), {**RIGHT, **plan})(X)
+        return right(X).detach()
+
+    assert_close(run(body, 3), [seeded(lambda: CausalAttention(12, 3)).eval()(X)] * 3)
+
+
+def with_factor(module, mesh):
+    module.factor = 1 / mesh.size()
+    return module
+
+
+def with_hook(module, mesh):
+    module.down.register_forward_pre_hook(lambda _, args: args[0] / mesh.size())
+    return module
+
+
+def with_forward(module, mesh):
+    module.forward = lambda x: module.down((h := module.act(module.up(x))) / h.shape[-1] / mesh.size())
+    return module
+
+
+@pytest.mark.parametrize("function", [with_factor, with_hook, with_forward])
+def test_a_function_may_put_a_plan_right(function):
+    def make():
+        model = Between(lambda m, h: h * m.factor / h.shape[-1])
+        model.factor = 1.0
+        nn.init.normal_(model.down.weight)
+        return model
+
+    ps.testing.assert_matches_dense(make, X, 3, {**PAIR, "": function})
+    with pytest.raises(ps.ShardError, match="the plan changes what"):
+        ps.testing.assert_matches_dense(make, X, 3, {**PAIR, "": lambda module, mesh: module})

@@ -431,3 +431,35 @@ def test_many_pairs_in_one_module_take_a_fixed_number_of_runs():
 
     runs = itertools.count()
     assert len(ps.find_plan(Flat(), noise(2, 4))) == 80 and next(runs) < 10
+
+
+class Configured(nn.Module):
+    def __init__(self, config):
+        super().__init__()
+        self.config, self.up, self.down = config, nn.Linear(5, 12), nn.Linear(12, 5)
+
+    def forward(self, x):
+        return self.down(self.up(x).unflatten(-1, (self.config.heads, -1)).softmax(-1).flatten(-2) * self.config.gain)
+
+
+@pytest.mark.parametrize("compiles", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_a_head_count_in_a_config_that_blocks_share(compiles):
+    def make():
+        config = types.SimpleNamespace(heads=4, gain=2)
+        return nn.Sequential(Configured(config), nn.LayerNorm(5), Configured(config))
+
+    def body(group):
+        config = (model := seeded(make))[0].config
+        if group:
+            ps.parallelize(model, line(), example_inputs=noise(2, 5))
+        config.gain = 3
+        assert config.heads == 4
+        if compiles and group and CAN_COMPILE:
+            return torch.compile(model, backend="aot_eager", fullgraph=True)(noise(2, 5)).detach()
+        return pickle.loads(pickle.dumps(copy.deepcopy(model)))(noise(2, 5)).detach()
+
+    assert ps.find_plan(make(), noise(2, 5))["0"] == Heads("config.heads", input_width=False, count=4)
+    assert_close(run(body, 3, backend="shm" if compiles else "simulator"), [body(None)] * 3)
+    with pytest.raises(ps.ShardError, match="the plan changes what"):
+        plan = {"0": Heads("config.heads", "config.gain", count=2), "0.up": Column(6), "0.down": Row(6)}
+        run(lambda _: ps.parallelize(make(), line(), plan, example_inputs=noise(2, 5)), 2)

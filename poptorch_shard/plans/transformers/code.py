@@ -29,7 +29,21 @@ def family_of(module: nn.Module) -> str | None:
 
 def has_foreign_forward(module: nn.Module) -> bool:
     """Whether the module runs code that transformers has not written."""
-    return "forward" in vars(module) or not forward_name(module).startswith("transformers.")
+    return ("forward" in vars(module) and not _runs_kernel(module)) or not forward_name(module).startswith(
+        "transformers."
+    )
+
+
+def without_kernels(module: nn.Module) -> None:
+    """For a rehearsal's copy of a module: run torch's operators, and fetch no kernel when the mode changes."""
+    vars(module).pop(families.USES_KERNELS, None)
+    if _runs_kernel(module):
+        del vars(module)["forward"]
+
+
+def _runs_kernel(module: nn.Module) -> bool:
+    """Whether transformers has given an activation or a norm a kernel from the hub, which computes the same."""
+    return vars(module).keys() >= {families.KERNEL_SOURCE, "forward"} and not own_modules(module)
 
 
 def check_activation(activation: object) -> None:

@@ -176,5 +176,7 @@ ACTIVATION = r"(.*_)?(act|activation|gelu)(_fn|_impl|_function)?"
 EMBEDDING_SCALE = "embed_scale"
 # The method by which `generate` sizes a static cache from the config, unless it returns None.
 CACHE_SHAPE = "_get_static_cache_init_shape"
+# The attributes of a model that takes kernels from the hub, and of a module that has been given one.
+USES_KERNELS, KERNEL_SOURCE = "_use_kernels", "_kernel_repo"
 # The output that holds the cache, and the argument that takes it, in different versions.
 CACHE_NAMES = ("cache", "past_key_values")
