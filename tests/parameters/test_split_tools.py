@@ -167,7 +167,7 @@ def test_hooks_see_and_change_the_dense_gradient_and_outlast_a_cast():
         model.fused.weight.register_hook(lambda grad: (seen.append(grad.norm()), grad / grad.std(0))[1])
         model.embed.weight.register_hook(lambda grad: seen.append(grad[2]))
         model.down.register_forward_hook(lambda module, *_: seen.append(module.weight.sum(1)))
-        model.act.register_forward_pre_hook(lambda module, _: seen.append(module.weight.cumsum(0)))
+        model.down.register_forward_pre_hook(lambda *_: seen.append(model.act.weight.cumsum(0)))
         train(model.float().double(), torch.optim.SGD(model.parameters(), lr=0.01), steps=2)
         return seen
 
