@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import inspect
+import traceback
 import types
 from functools import lru_cache
-from typing import Any, Callable, Iterator, NamedTuple
+from typing import Any, Callable
 
 import torch
 from einops._backends import TorchBackend
-from torch import Tensor, nn
-from torch.autograd.function import FunctionCtx
+from torch import Tensor
 
-_is_tangent_mode_on = torch._C._is_fwd_grad_enabled  # only a Function's forward and inference mode turn it off
 can_be_nested = torch._nested_tensor_from_mask_left_aligned  # `nn.TransformerEncoder` asks before its fast path
 
 
@@ -29,51 +27,41 @@ def own_body(func: Any) -> Callable[..., Any]:
     return types.FunctionType(func.__code__, {**func.__globals__, **changed}, func.__name__, func.__defaults__)
 
 
-def _callers() -> Iterator[types.FrameType]:
-    frame = inspect.currentframe()
-    while frame is not None:
-        yield frame
-        frame = frame.f_back
-
-
 def argument_of(func: Any, name: str) -> Any:
-    """An argument of the running call of `func`. `F.l1_loss` hands over without its `weight`."""
-    return next((frame.f_locals.get(name) for frame in _callers() if frame.f_code is func.__code__), None)
+    """An argument of the running call of `func`. `F.l1_loss` hands over without its `weight`, which would be lost."""
+    frames = (frame for frame, _ in traceback.walk_stack(None) if frame.f_code is func.__code__)
+    return next((frame.f_locals.get(name) for frame in frames), None)
 
 
-def function_being_applied() -> tuple[str, tuple[Any, ...]] | None:
-    """The name and arguments of the `autograd.Function` whose forward is running, if any."""
-    if _is_tangent_mode_on() or torch.is_inference_mode_enabled():
-        return None
-    for frame in _callers():  # `apply` itself has no frame from torch 2.14
-        names, rest, _, values = inspect.getargvalues(frame)
-        more = values.get(rest or "")
-        args = (*map(values.get, names), *(more if isinstance(more, tuple) else ()))
-        if args and isinstance(args[0], FunctionCtx):
-            return type(args[0]).__name__[: -len("Backward")], args[1:]
-        if args and frame.f_code.co_name == "forward" and names[:1] != ["self"]:  # with `setup_context`, it has no ctx
-            return "this Function", args
-    return None
+def count_changes(x: Tensor) -> int | None:
+    """How often `x` was changed in place, or None if it keeps no count."""
+    return None if x.is_inference() else x._version
 
 
-class ModuleCall(NamedTuple):
-    """A method of a module that is running."""
+@lru_cache(maxsize=None)
+def has_autocast_rule(name: str, device_type: str) -> bool:
+    """Whether autocast on that device changes the dtype in which the operator `name` runs."""
+    names = (f"aten::{name}.{overload}" for overload in getattr(torch.ops.aten, name).overloads())
+    key = f"Autocast{device_type.upper()}"
+    operators = filter(torch._C._dispatch_has_kernel, (each.replace(".default", "") for each in names))
+    return any(torch._C._dispatch_has_kernel_for_dispatch_key(each, key) for each in operators)
 
-    module: nn.Module
-    is_torchs: bool  # whether the method is
-    arguments: list[Any]  # as the module was called, if this is that call
 
+def before_autograd_looks(check: Callable[[str, Any], None]) -> None:
+    """Run `check(what, values)` where autograd picks the tensors out of some values, and passes over all else."""
+    base: Any = torch.autograd.function._SingleLevelFunction  # below `Function`, whose `apply` users may have bound
+    hooks: Any = torch.utils.hooks.BackwardHook
+    on_tensors = hooks._apply_on_tensors
 
-def module_calls() -> list[ModuleCall]:
-    """The methods that led here, innermost first."""
-    calls = []
-    for frame in _callers():
-        code = frame.f_code
-        if code.co_argcount and code.co_varnames[0] == "self" and isinstance(frame.f_locals.get("self"), nn.Module):
-            names, is_torchs = frame.f_locals, frame.f_globals.get("__name__", "").startswith("torch.nn.modules.")
-            given = [*names.get("args", ()), *names.get("kwargs", {}).values()] if is_torchs else []
-            calls.append(ModuleCall(names["self"], is_torchs, given))
-    return calls
+    def apply(kind: Any, /, *args: Any, **kwargs: Any) -> Any:
+        check(kind.__name__, args)
+        return super(base, kind).apply(*args, **kwargs)
+
+    def follow(self: Any, fn: Any, args: Any) -> Any:
+        check(f"a backward hook of {type(self.module).__name__}", args)
+        return on_tensors(self, fn, args)
+
+    base.apply, hooks._apply_on_tensors = classmethod(apply), follow
 
 
 class _EinopsBackend(TorchBackend):

@@ -11,7 +11,7 @@ A bare name stands for `torch.name`, `Tensor.name` and `F.name`, where those exi
 from __future__ import annotations
 
 import operator
-from typing import Any, Callable, Literal, NamedTuple, NoReturn, TypeVar
+from typing import Any, Callable, NamedTuple, NoReturn, TypeVar
 
 import torch
 from torch import Tensor
@@ -20,8 +20,6 @@ from ..collectives.errors import ShardTypeError
 
 F = TypeVar("F", bound=Callable[..., Any])
 Func = Callable[..., Any]  # the torch function that a rule is serving
-# Which plain tensors a rule takes as replicated, beside a module's own; see `operands.py`.
-Plain = Literal["none", "weights", "indices", "untouched"]
 
 # Rules that are made of other rules pass ShardTensors to torch's functions, whose annotations know only tensors.
 untyped_torch: Any = torch
@@ -46,7 +44,7 @@ class Rule(NamedTuple):
 
     serve: Callable[..., Any]
     name: str  # as the table lists it
-    plain: Plain
+    wraps_plain: bool  # whether it gets plain tensors as replicated ShardTensors
     traces: bool  # whether all replicas run one program, as on the IPU they must
     changes: Func | None = None  # for a function that works in place, the one that does not
 
@@ -54,7 +52,7 @@ class Rule(NamedTuple):
 RULES: dict[Any, Rule] = {}
 
 
-def rule(names: str, *, plain: Plain = "none", traces: bool = False, in_place: bool = False) -> Callable[[F], F]:
+def rule(names: str, *, wraps_plain: bool = True, traces: bool = False, in_place: bool = False) -> Callable[[F], F]:
     """Enter the functions `names` in the table; with `in_place`, also their forms that end in an underscore."""
 
     def enter(serve: F) -> F:
@@ -63,9 +61,9 @@ def rule(names: str, *, plain: Plain = "none", traces: bool = False, in_place: b
             for home in _HOMES[prefix]:
                 func = getattr(home, attribute, None)  # an older torch lacks some
                 if callable(func) and not isinstance(func, type):
-                    RULES[func] = Rule(serve, name, plain, traces)
+                    RULES[func] = Rule(serve, name, wraps_plain, traces)
                     if in_place and hasattr(home, f"{attribute}_"):
-                        RULES[getattr(home, f"{attribute}_")] = Rule(serve, name, plain, traces, func)
+                        RULES[getattr(home, f"{attribute}_")] = Rule(serve, name, wraps_plain, traces, func)
         return serve
 
     return enter

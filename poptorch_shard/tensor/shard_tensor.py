@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ..collectives.compat import eager
-from ..collectives.cuts import check_dim
+from ..collectives.cuts import Shape, check_dim
 from ..collectives.errors import ShardError, ShardTypeError, ShardValueError
 from ..collectives.functions import apply
 from ..collectives.pairs import FAN_OUT, Collective
@@ -21,17 +21,18 @@ from ..layout.mesh import Mesh, as_mesh, is_outside, refuse_outsider
 from ..layout.placements import Placement, Replicate
 from ..layout.spec import ShardSpec, with_placements
 from . import interop, ops
-from .compat_tensor import function_being_applied
-from .dispatch import RULES, WAY_OUT, Func, Plain, unsupported
+from .autocast import OPERATORS, promoted
+from .compat_tensor import before_autograd_looks
+from .dispatch import RULES, WAY_OUT, Func, unsupported
 from .from_local import spec_of_local
 from .memory import Memory
 from .operands import check_replicated
 from .ops import Block
-from .partial_leaves import note_leaf
 from .redistribute import redistribute
 
 _Operator = Callable[["ShardTensor", Any], "ShardTensor"]
 _ALIASES = {"axis": "dim", "keepdims": "keepdim"}  # NumPy's names, which torch takes too
+_IS_TERM = "_is_term_of_one_leaf"  # an attribute of a local tensor
 _OUT_OF_PLACE = "write t = t + x in place of t += x, and likewise for other changes in place"
 
 
@@ -68,12 +69,15 @@ class ShardTensor:
     [([1.0, 2.0], 3.0), ([6.0], 3.0)]
     """
 
-    __slots__ = ("__weakref__", "_block", "_memory")
+    __slots__ = ("__weakref__", "_block", "_memory", "_strides")
     __array_ufunc__ = None  # NumPy scalars then leave their operators to us
 
     def __init__(self, local: Tensor, spec: ShardSpec) -> None:
         self._block = Block(local, spec)
         self._memory: Memory | bool = True  # until there is an alias, only whether a plain tensor may share it
+        self._strides: Shape | None = None  # those of the dense tensor, if it would not be contiguous
+        while _guard_autograd:
+            _guard_autograd.pop()()
 
     @staticmethod
     @eager
@@ -108,11 +112,14 @@ class ShardTensor:
         If a block that is not split goes into work that differs along a mesh axis, give that axis
         `Partial()` in `grad_placements`, so that its gradient is summed.
         """
-        _refuse_function()
         local, spec = self._block
+        if local.requires_grad and spec.sums and hasattr(local, _IS_TERM):
+            raise ShardValueError(
+                "each term of a Partial leaf has the gradient of the whole, so a step on its to_local() would count "
+                "once for each replica. Train a Replicate() or Shard leaf, write t -= lr * t.grad under no_grad(), or "
+                "read the term with t.detach().to_local()"
+            )
         self._lend()
-        if local.requires_grad:
-            note_leaf(local, spec, certain=False)
         if grad_placements is None or is_outside(spec.mesh):
             return local
         for axis, (held, grad) in enumerate(zip(spec.placements, with_placements(spec, grad_placements).placements)):
@@ -174,7 +181,8 @@ class ShardTensor:
     def requires_grad_(self, requires_grad: bool = True) -> ShardTensor:
         """Start or stop following this leaf with autograd."""
         self._block.local.requires_grad_(requires_grad)
-        note_leaf(*self._block, certain=True)
+        if self.spec.sums and self.is_leaf and not isinstance(self._block.local, torch.nn.Parameter):
+            setattr(self._block.local, _IS_TERM, True)
         return self
 
     def backward(
@@ -203,12 +211,10 @@ class ShardTensor:
 
     def detach(self) -> ShardTensor:
         """The same values, outside autograd."""
-        _refuse_function()
-        return self._alias(self._block.local.detach(), self.spec)
+        return self._alias(self._block.local.detach(), self.spec, self._strides)
 
     def to(self, *args: Any, **kwargs: Any) -> ShardTensor:
         """As `Tensor.to`: another dtype or device."""
-        _refuse_function()
         args = tuple(arg._block.local if isinstance(arg, ShardTensor) else arg for arg in args)
         dtype = self._block.local.new_empty(0).to(*args, **{**kwargs, "memory_format": torch.preserve_format}).dtype
         local, spec = ops.cast(self._block, dtype)
@@ -224,7 +230,7 @@ class ShardTensor:
         **aliases: Any,
     ) -> ShardTensor:
         """As `Tensor.sum`. Summing a split dim gives a Partial, without communication."""
-        return self._reduce(False, dim, keepdim, dtype, **aliases)
+        return promoted(self, "sum")._reduce(False, dim, keepdim, dtype, **aliases)
 
     def mean(
         self,
@@ -240,19 +246,18 @@ class ShardTensor:
     def _reduce(
         self, mean: bool, dim: Any, keepdim: bool, dtype: Any, axis: Any = None, keepdims: bool = False
     ) -> ShardTensor:
-        _refuse_function()
         return fresh(*ops.reduce(self._block, axis if dim is None else dim, keepdim or keepdims, dtype, mean))
 
     def transpose(self, dim0: int, dim1: int) -> ShardTensor:
         """Swap two dims, without communication."""
         order, (a, b) = list(range(self.ndim)), (check_dim(dim, self.shape) for dim in (dim0, dim1))
         order[a], order[b] = b, a
-        return self._alias(*ops.permute(self._block, order))
+        return self._permuted(order)
 
     @property
     def T(self) -> ShardTensor:
         """The dims reversed."""
-        return self._alias(*ops.permute(self._block, range(self.ndim)[::-1]))
+        return self._permuted(range(self.ndim)[::-1])
 
     def _gradient_spec(self) -> ShardSpec:
         return with_placements(self.spec, [Replicate() if p.is_partial() else p for p in self.placements])
@@ -288,7 +293,7 @@ class ShardTensor:
     __and__, __rand__, __iand__ = _operators(operator.and_)
     __or__, __ror__, __ior__ = _operators(operator.or_)
     __xor__, __rxor__, __ixor__ = _operators(operator.xor)
-    __pow__, __rpow__ = _operators(operator.pow)[:2]
+    __pow__, __rpow__, __ipow__ = _operators(operator.pow)
     __matmul__, __rmatmul__ = _operators(torch.matmul)[:2]
     __lt__, __le__, __gt__, __ge__ = map(_method, (operator.lt, operator.le, operator.gt, operator.ge))
     __abs__, __pos__, __invert__ = map(_method, (torch.abs, operator.pos, operator.invert))
@@ -298,11 +303,6 @@ class ShardTensor:
 
     def __neg__(self) -> ShardTensor:
         return self * -1
-
-    def __ipow__(self, x: Any) -> ShardTensor:
-        if self.requires_grad and self.is_leaf and torch.is_grad_enabled():
-            return self.__pow__(x)  # a new tensor, where torch would refuse
-        return self._update(operator.pow, x)
 
     def __len__(self) -> int:
         if not self.ndim:
@@ -339,8 +339,6 @@ class ShardTensor:
         operands = [each.clone() if saved and isinstance(each, ShardTensor) else each for each in (self, *args)]
         value = call(func, *operands, **kwargs)
         if value.shape != self.shape or not torch.can_cast(value.dtype, self.dtype):
-            if func is operator.pow:
-                return value  # type: ignore[no-any-return]
             raise ShardValueError(
                 f"a result of {value.dtype} {tuple(value.shape)} does not fit in {self.dtype} {tuple(self.shape)}; "
                 + _OUT_OF_PLACE
@@ -365,22 +363,40 @@ class ShardTensor:
             self._memory.is_lent = is_lent
         return self._memory
 
-    def _alias(self, local: Tensor, spec: ShardSpec) -> ShardTensor:
-        alias = ShardTensor(local, spec)
+    def _stand_in(self) -> Tensor:
+        """The dense tensor without its values. It tells where torch would give a view, and where a copy."""
+        return torch.empty_strided(self.shape, self._strides or self.spec.stride, dtype=self.dtype, device="meta")
+
+    def _strided(self, strides: Sequence[int] | None) -> ShardTensor:
+        self._strides = None if strides is None or tuple(strides) == tuple(self.spec.stride) else tuple(strides)
+        return self
+
+    def _alias(self, local: Tensor, spec: ShardSpec, strides: Sequence[int] | None) -> ShardTensor:
+        alias = ShardTensor(local, spec)._strided(strides)
         alias._memory = self._shared()
         alias._memory.holders.add(alias)
         return alias
 
-    def _derive(self, local: Tensor, spec: ShardSpec) -> ShardTensor:
-        """A result that is new, unless there was nothing to do."""
-        return (self._alias if local is self._block.local else fresh)(local, spec)
+    def _permuted(self, order: Sequence[int]) -> ShardTensor:
+        strides = self._strides or self.spec.stride
+        return self._alias(*ops.permute(self._block, order), [strides[dim] for dim in order])
 
-    def _view(self, result: ShardTensor) -> ShardTensor:
-        """A result that torch would give as a view of this tensor."""
-        own, other = (t._block.local.untyped_storage() for t in (self, result))
-        if own.data_ptr() == other.data_ptr():
-            return self._alias(*result._block)
-        twin = fresh(*result._block)
+    def _derive(self, local: Tensor, spec: ShardSpec) -> ShardTensor:
+        """A result that is new, unless there was nothing to do. As in torch, it keeps the order of the dims."""
+        if local is self._block.local:
+            return self._alias(local, spec, self._strides)
+        if self._strides is None or spec.shape != self.shape or is_tracing():
+            return fresh(local, spec)
+        return fresh(local, spec)._strided(torch.empty_like(self._stand_in()).stride())
+
+    def _shares_memory(self, other: ShardTensor) -> bool:
+        return len({t._block.local.untyped_storage().data_ptr() for t in (self, other)}) == 1
+
+    def _view(self, result: ShardTensor, strides: Sequence[int] | None) -> ShardTensor:
+        """A result that torch would give as a view of this tensor, with those strides."""
+        if self._shares_memory(result):
+            return self._alias(*result._block, strides)
+        twin = fresh(*result._block)._strided(strides)
         twin._memory = Memory(twin, self._shared())
         return twin
 
@@ -391,13 +407,13 @@ class ShardTensor:
         else:
             self._memory = True
 
-    def __getstate__(self) -> tuple[None, dict[str, Block]]:
+    def __getstate__(self) -> tuple[None, dict[str, Any]]:
         self._lend()  # `copy.copy` makes an alias
-        return None, {"_block": self._block}
+        return None, {"_block": self._block, "_strides": self._strides}
 
-    def __setstate__(self, state: tuple[None, dict[str, Block]]) -> None:
-        self._block, self._memory = state[1]["_block"], True
-        note_leaf(*self._block, certain=True)
+    def __setstate__(self, state: tuple[None, dict[str, Any]]) -> None:
+        ShardTensor.__init__(self, *state[1]["_block"])
+        self._strides = state[1].get("_strides")
 
     __bool__, __int__, __float__ = map(_of_item, (bool, int, float))
 
@@ -443,7 +459,6 @@ def call(func: Func, /, *args: Any, **kwargs: Any) -> Any:
         raise ShardError(
             f"ShardTensor's {found.name} does not run on the IPU, where all replicas follow one program; {WAY_OUT}"
         )
-    _refuse_function()
     if kwargs:
         kwargs = {_ALIASES.get(name, name): value for name, value in kwargs.items()}
         args = (kwargs.pop("input"), *args) if "input" in kwargs else args
@@ -454,28 +469,29 @@ def call(func: Func, /, *args: Any, **kwargs: Any) -> Any:
             raise ShardTypeError("a plain tensor cannot take a ShardTensor's values in place; pass their full_tensor()")
         kwargs.pop("inplace", None)
         return args[0]._update(found.changes or func, *args[1:], **kwargs)
-    if found.plain != "untouched":
-        values = _as_sharded([*args, *kwargs.values()], found.plain)
+    if found.wraps_plain:
+        values = _as_sharded([*args, *kwargs.values()])
         args, kwargs = tuple(values[: len(args)]), dict(zip(kwargs, values[len(args) :]))
+    if name := OPERATORS.get(found.name.replace("F.", "")):
+        args, kwargs = tuple(promoted(x, name) for x in args), {key: promoted(x, name) for key, x in kwargs.items()}
     return found.serve(func, *args, **kwargs)
 
 
-def _refuse_function() -> None:
-    """Raise in an `autograd.Function` that was given a ShardTensor. torch would leave it out of the graph."""
-    if torch.is_grad_enabled() or (applied := function_being_applied()) is None:
+def _refuse_unseen(what: str, values: Any) -> None:
+    """Raise if an `autograd.Function` or a module's backward hook gets a ShardTensor, which torch would pass over."""
+    if ShardTensor not in map(type, values) or not torch.is_grad_enabled():
         return
-    name, args = applied
-    unseen = [t for t in args if isinstance(t, ShardTensor) and not any(t._block.local is arg for arg in args)]
-    if unseen and any(getattr(arg, "requires_grad", False) for arg in args):
-        way_out = (
-            "pass use_reentrant=False"
-            if name == "CheckpointFunction"
-            else "apply it to full_tensor(), or if it works on each element by itself, to to_local()"
-        )
-        raise ShardTypeError(f"autograd cannot follow {name}, which would lose a ShardTensor's gradient; {way_out}")
+    unseen = [t for t in values if isinstance(t, ShardTensor) and not any(t._block.local is x for x in values)]
+    if unseen and any(getattr(each, "requires_grad", False) for each in values):
+        way_out = "apply it to full_tensor(), or if it works on each element by itself, to to_local()"
+        way_out = "pass use_reentrant=False" if what == "CheckpointFunction" else way_out
+        raise ShardTypeError(f"autograd cannot follow {what}, which would lose a ShardTensor's gradient; {way_out}")
 
 
-def _as_sharded(values: list[Any], plain: Plain) -> list[Any]:
+_guard_autograd = [partial(before_autograd_looks, _refuse_unseen)]  # until the first ShardTensor is made
+
+
+def _as_sharded(values: list[Any]) -> list[Any]:
     """A function's arguments, with all their tensors as ShardTensors on one mesh."""
     flat = [each for value in values for each in (value if type(value) in (list, tuple) else (value,))]
     meshes = [each.mesh for each in flat if isinstance(each, ShardTensor)]
@@ -493,7 +509,7 @@ def _as_sharded(values: list[Any], plain: Plain) -> list[Any]:
             return type(value)(map(convert, value))
         if not isinstance(value, Tensor):
             return value
-        check_replicated(value, meshes[0], "none" if value is values[0] else plain)
+        check_replicated(value, meshes[0])
         return ShardTensor(*ops.replicated(value, meshes[0]))
 
     return list(map(convert, values))

@@ -38,7 +38,7 @@ def each(names, fn, *shapes, **options):
 def spread(whole, mesh, placements):
     """A leaf whose Partial terms are all non-zero, unlike those of shard_tensor."""
     t = shard_tensor(whole, mesh, placements, src=None)
-    local = t.to_local().detach()
+    local = t.detach().to_local()
     for axis in t.spec.sums:
         local = local + (mesh.get_local_rank(axis) - (mesh.shape[axis] - 1) / 2)
     return ShardTensor.from_local(local.requires_grad_(), mesh, placements, "chunk", whole.shape)

@@ -1,5 +1,6 @@
 """Every function in ShardTensor's table gives dense torch's values and derivatives, however its operands are split."""
 
+import contextlib
 import math
 import os
 import random
@@ -12,7 +13,7 @@ from harness import ROOT, run
 from rule_cases import CASES, spread
 from torch.testing import assert_close
 
-from poptorch_shard import Mesh, Partial, Replicate, Shard, ShardTensor
+from poptorch_shard import Mesh, Partial, Replicate, Shard, ShardTensor, shard_tensor
 from poptorch_shard.tensor.dispatch import RULES
 
 GRIDS = [(3,), (2, 2), (2, 3), (2, 2, 2), (3,), (2, 2), (1, 2)]
@@ -139,3 +140,45 @@ def test_the_manual_lists_the_table():
     names = {name for name in names if not name.startswith(("operator.", "__"))}
     written = set(re.findall(r"`([\w.]+)`", listed))
     assert names <= written and (names == written or torch.__version__ < "2.13")  # an older torch lacks some
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    "device", [pytest.param("cpu", marks=pytest.mark.slow), pytest.param("cuda", marks=pytest.mark.gpu)]
+)
+def test_autocast_gives_the_dense_dtypes(device):
+    narrow = torch.float16 if device == "cuda" else torch.bfloat16
+
+    def dtypes(case, make):
+        with torch.autocast(device, narrow):
+            results = case.fn(*(make(torch.randn(shape).to(device, narrow)) for shape in case.shapes))
+        return [getattr(each, "dtype", None) for each in flattened(results)]
+
+    expected = {}
+    for name in CASES.keys() - {"complex views"}:  # bfloat16 has no complex form
+        with contextlib.suppress(RuntimeError, TypeError, AssertionError):  # where torch has no kernel for the dtype
+            expected[name] = dtypes(CASES[name], lambda x: x)
+
+    def body(_, dim):
+        def split(x):
+            return shard_tensor(x, Mesh([0, 1]), [Shard(dim) if x.ndim else Replicate()])
+
+        return {name: dtypes(CASES[name], split) for name in sorted(expected)}
+
+    assert len(expected) > len(CASES) / 2
+    assert run(body, 2, 0) == run(body, 2, -1) == [expected] * 2
+
+
+@pytest.mark.gpu
+def test_autocast_sums_in_float32_and_indices_may_be_on_the_cpu():
+    rows, mask = torch.tensor([299, 0, 7]), torch.arange(300) % 7 == 0
+
+    def use(x):
+        with torch.autocast("cuda"):
+            results = [(x * 0 + 1).sum(), x[rows], x[mask], x[rows, rows]]
+        x[mask] = 0
+        return [gathered(each).cpu() for each in (*results, x)]
+
+    whole = torch.randn(300, 300).half()
+    actual = run(lambda _: use(shard_tensor(whole.cuda(), Mesh([0, 1, 2]), [Shard(0)])), 3)
+    assert_close(actual, [use(whole.cuda())] * 3)

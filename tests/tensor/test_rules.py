@@ -1,6 +1,7 @@
 """ShardTensors in ordinary modules: what travels, what is kept, and what is refused."""
 
 import copy
+import functools
 import math
 
 import pytest
@@ -246,10 +247,24 @@ class RoundingWithoutCtx(Rounding):
     setup_context = staticmethod(lambda *_: None)
 
 
+class Reversal(torch.autograd.Function):
+    forward = staticmethod(lambda _, x: x)
+    backward = staticmethod(lambda _, grad: -grad)
+
+
+reverse = Reversal.apply  # bound before any ShardTensor exists
+
+
+def hooked(x):
+    (layer := nn.Tanh()).register_full_backward_hook(lambda _, into, __: (-into[0],))
+    return layer(x)
+
+
 def test_a_function_is_refused_only_where_it_would_lose_a_gradient():
     def body(_):
         x = field(torch.full(FIELD, 0.7), requires_grad=True)
-        for lose in (Rounding.apply, RoundingWithoutCtx.apply, lambda t: checkpoint(torch.sin, t, use_reentrant=True)):
+        again = functools.partial(checkpoint, torch.sin, use_reentrant=True)
+        for lose in (Rounding.apply, RoundingWithoutCtx.apply, reverse, hooked, again):
             with pytest.raises(ps.ShardError, match="would lose a ShardTensor's gradient"):
                 lose(x)
 
@@ -273,13 +288,22 @@ def test_an_empty_batch_block_has_second_derivatives():
     assert run(body, 3) == [True] * 3
 
 
-class Scaled(nn.Linear):
-    def __init__(self, factor):
-        super().__init__(9, 9)
-        self.factor, self.kept = factor, torch.ones(9)
+def test_a_plain_tensor_is_the_whole_and_is_checked_again_once_it_has_changed():
+    whole, row = torch.randn(FIELD), torch.randn(9)
 
-    def forward(self, x, given=None):
-        return super().forward(x) * self.factor(self, given)
+    def use(x, plain):
+        y = torch.cat([x + plain, torch.ones(FIELD)]) * torch.arange(9.0)
+        y.square().sum().backward()
+        return full(y), plain.grad
+
+    def body(group):
+        x, plain = field(whole), row.clone().requires_grad_()
+        result = use(x, plain)
+        with torch.no_grad(), pytest.raises(ps.ShardError, match="plain tensor of shape .9,. .* must be equal"):
+            x + plain.add_(group.rank)
+        return result
+
+    assert_close(run(body, 4), [use(whole, row.clone().requires_grad_())] * 4)
 
 
 def differing_layer(x):
@@ -290,16 +314,11 @@ def differing_layer(x):
 @pytest.mark.parametrize(
     ("call", "words"),
     [
-        (lambda x: F.conv2d(x, torch.ones(2, 4, 3, 3)), "block or the whole"),
-        (lambda x: nn.MSELoss()(x, torch.ones(FIELD)), "block or the whole"),
-        (lambda x: torch.cat([x, torch.ones(FIELD)]), "block or the whole"),
+        (lambda x: x + x.to_local(), "must be equal .* if these are blocks, say so"),
         (lambda x: torch.ones(FIELD).add_(x), "plain tensor cannot take"),
-        (lambda x: Scaled(lambda module, _: module.kept)(x), "block or the whole"),
-        (lambda x: Scaled(lambda _, given: given[:9])(x, torch.ones(10)), "block or the whole"),
-        (lambda x: Scaled(lambda *_: torch.ones(9) * x.mesh.get_local_rank(0))(x), "in Scaled .* must be equal"),
         (lambda x: torch.nn.utils.clip_grad_norm_(x.requires_grad_(), 1), "no torch.Tensor"),
-        (differing_layer, "parameter or buffer of shape .2, 9. must be equal.*one seed"),
-        (lambda x: x[torch.tensor([x.mesh.get_local_rank(0)])], "plain indices"),
+        (differing_layer, "parameter of shape .2, 9. .* must be equal.*one seed"),
+        (lambda x: x[torch.tensor([x.mesh.get_local_rank(0)])], "must be equal"),
         (lambda x: x[:, :, [3, 11]], "index 11 is out of range"),
         (lambda x: x[2], "index 2 is out of range"),
         (lambda x: x[x[0] > 0], "mask of shape"),

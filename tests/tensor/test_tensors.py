@@ -505,8 +505,7 @@ def of(use):
         (of(lambda t: t + t.T), r"\(4, 6\) and \(6, 4\) do not broadcast"),
         (of(lambda t: t @ t), "inner dims"),
         (of(lambda t: t @ t.T.to(torch.float64)), "cast one"),
-        (of(lambda t: t + torch.ones(2, 6)), "block or the whole"),
-        (of(lambda t: torch.ones(2, 4) @ t), "block or the whole"),
+        (of(lambda t: t + torch.ones(2, 6)), "the whole tensors' shapes"),
         (of(torch.linalg.svd), r"torch's linalg_svd; call it on full_tensor\(\), which gives[^(]*$"),
         (of(numpy.asarray), "does not support"),
         (

@@ -11,12 +11,6 @@ from torch.testing import assert_close
 import poptorch_shard as ps
 from poptorch_shard import Mesh, Partial, Replicate, Shard, ShardTensor, shard_tensor
 
-OPTIMIZERS = {
-    "SGD": lambda params: torch.optim.SGD(params, 0.1),
-    "momentum": lambda params: torch.optim.SGD(params, 0.1, momentum=0.9, weight_decay=0.1),
-    "Adam with decay": lambda params: torch.optim.Adam(params, 0.1, weight_decay=3),
-    "L-BFGS": lambda params: torch.optim.LBFGS(params, 0.1, max_iter=3),
-}
 LEAVES = {
     "scattered": lambda whole, mesh: shard_tensor(whole, mesh, [Partial()], requires_grad=True),
     "in thirds": lambda whole, mesh: ShardTensor.from_local(whole / 3, mesh, [Partial()]).requires_grad_(),
@@ -24,55 +18,20 @@ LEAVES = {
 }
 
 
-def train(t, local, make):
-    optimizer = make([local])
-
-    def closure():
-        optimizer.zero_grad()
-        loss = (t * t * t * t).sum()
-        loss.backward()
-        return loss.item()
-
-    optimizer.step(closure)
-    optimizer.step(closure=closure)
-    return t
-
-
-def dense_after_training(whole, make):
-    leaf = whole.clone().requires_grad_()
-    return train(leaf, leaf, make).detach()
-
-
 @pytest.mark.parametrize("leaf", LEAVES)
-@pytest.mark.parametrize("optimizer", OPTIMIZERS)
-def test_an_optimizer_moves_a_partial_leaf_by_one_step(optimizer, leaf):
+def test_a_partial_leaf_is_stepped_as_a_whole_and_never_by_its_terms(leaf):
     whole = torch.rand(2, 5, dtype=torch.float64)
 
     def body(_):
         t = LEAVES[leaf](whole, Mesh([2, 0, 1]))
-        return train(t, t.to_local(), OPTIMIZERS[optimizer]).full_tensor().detach()
-
-    assert_close(run(body, 3), [dense_after_training(whole, OPTIMIZERS[optimizer])] * 3)
-
-
-@pytest.mark.parametrize(
-    ("backend", "grid", "placements"),
-    [
-        ("shm", [0, 1], [Partial()]),
-        ("simulator", [[3, 1], [0, 2]], [Shard(0), Partial()]),
-        ("simulator", [[3, 1], [0, 2]], [Partial(), Partial()]),
-    ],
-)
-def test_a_partial_leaf_keeps_the_whole_gradient(backend, grid, placements):
-    def body(_):
-        t = shard_tensor(torch.ones(3), Mesh(grid), placements, requires_grad=True)
-        optimizer = torch.optim.SGD([t.to_local()], 0.1)
         (t * t).sum().backward()
-        optimizer.step()
-        assert_close([t.full_tensor(), t.grad.full_tensor()], [torch.full((3,), 0.8), torch.full((3,), 2.0)])
-        assert (t.to_local().grad == 2).all()
+        with pytest.raises(ps.ShardError, match=r"once for each replica.*t -= lr \* t.grad"):
+            t.to_local()
+        with torch.no_grad():
+            t -= 0.1 * t.grad
+        return t.full_tensor().detach()
 
-    run(body, Mesh(grid).size(), backend=backend)
+    assert_close(run(body, 3), [0.8 * whole] * 3)
 
 
 @pytest.mark.parametrize("make", [torch.nn.Parameter, torch.Tensor.requires_grad_])
@@ -82,9 +41,6 @@ def test_terms_that_are_parameters_of_their_own_each_take_a_step(make):
         optimizer, t = torch.optim.SGD([own], 0.1), ShardTensor.from_local(own, Mesh([0, 1]), [Partial()])
         (t * t).backward()
         optimizer.step()
-        if make is not torch.nn.Parameter:
-            with pytest.raises(ps.ShardError, match="cannot know what to train"):
-                torch.optim.SGD([t.to_local()], 0.1).step()
         return own.item()
 
     assert run(body, 2) == [pytest.approx(0.3)] * 2
@@ -143,11 +99,12 @@ def test_a_change_in_place_that_nobody_sees_keeps_what_backward_needs():
         u *= u
         y += u.sum()
         y.backward()
-        t **= 2  # a leaf, so this is a new tensor
-        return t.is_leaf, y.item()
+        with pytest.raises(ps.ShardError, match="a leaf that requires grad"):
+            t **= 2
+        return y.item()
 
     expected = ((whole.exp() @ whole.exp().T).sum() + (2 * whole).exp().sum()).item()
-    assert run(body, 2) == [(False, pytest.approx(expected))] * 2
+    assert run(body, 2) == [pytest.approx(expected)] * 2
 
 
 def test_a_view_of_a_leaf_cannot_change_in_place():
@@ -159,3 +116,62 @@ def test_a_view_of_a_leaf_cannot_change_in_place():
         return leaf.sum().item()
 
     assert run(body, 2) == [4, 4]
+
+
+VIEWS = {
+    "whole": lambda x: x,
+    "columns": lambda x: x[:, :2],
+    "every other row": lambda x: x[::2],
+    "rows": lambda x: x[1:],
+    "a column": lambda x: x[:, 1],
+    "T": lambda x: x.T,
+    "permuted twice": lambda x: x.T.permute(1, 0),
+    "chunk": lambda x: x.chunk(2, 1)[0].detach(),
+    "unbind": lambda x: x[None, :, :2].unbind()[0],
+    "expanded": lambda x: x[:, :1].expand(3, 2),
+    "computed from T": lambda x: x.T + 1,
+}
+COPIES_OR_NOT = {
+    "contiguous": lambda x: x.contiguous(),
+    "reshape": lambda x: x.reshape(-1),
+    "same shape": lambda x: x.reshape(x.shape),
+    "ravel": lambda x: x.ravel(),
+}
+
+
+@pytest.mark.parametrize("then", COPIES_OR_NOT)
+def test_a_copy_is_made_wherever_dense_torch_makes_one(then):
+    def changed(x, view):
+        source = VIEWS[view](x)
+        COPIES_OR_NOT[then](source).mul_(2)
+        return source + 0
+
+    def body(_, view, placement):
+        return changed(shard_tensor(whole, Mesh([0, 1, 2]), [placement]), view).full_tensor()
+
+    whole = torch.arange(9.0).view(3, 3)
+    for view in VIEWS.keys() - {"expanded"} if then == "same shape" else VIEWS:
+        expected = changed(whole.clone(), view)
+        for placement in (Shard(0), Shard(1), Shard(0, (2, 0, 1))):
+            try:
+                assert_close(run(body, 3, view, placement), [expected] * 3, msg=f"{view}, {placement}")
+            except ps.ShardError as error:  # only for a true view, whose data had to move
+                assert "reach only one" in str(error) and not torch.equal(expected, VIEWS[view](whole)), view
+
+
+@pytest.mark.parametrize("dim", [0, 1])
+def test_the_pieces_of_tensor_split_may_change_in_place(dim):
+    whole, upstream = torch.randn(2, 5, 4, dtype=torch.float64)
+
+    def use(leaf):
+        x = leaf + 1
+        x.tensor_split(2, dim)[1].mul_(3)
+        x.square().backward(upstream)
+        return x, leaf.grad
+
+    def body(_):
+        return [
+            each.full_tensor() for each in use(shard_tensor(whole, Mesh([0, 1, 2]), [Shard(0)], requires_grad=True))
+        ]
+
+    assert_close(run(body, 3), [use(whole.clone().requires_grad_())] * 3)

@@ -16,7 +16,7 @@ from ..compat_tensor import can_be_nested, own_body
 from ..dims import Dim, axes_of, chunked, dims_by_label, dims_of, dims_without, labelled, local_of, relaid, whole, wrap
 from ..dispatch import RULES, Func, Rule, rule
 from ..halos import group_of
-from ..operands import check_equal
+from ..operands import check_replicated
 from ..shard_tensor import ShardTensor
 from .random import drawing
 
@@ -86,13 +86,13 @@ def _by_block(func: Func, tensors: list[Any], dropout_p: float, is_causal: bool,
         return labelled(lambda *local: func(*local, dropout_p, is_causal, **options), result, *operands)
 
 
-@rule("F.multi_head_attention_forward", plain="untouched")
+@rule("F.multi_head_attention_forward", wraps_plain=False)
 def multi_head(func: Func, *args: Any, **kwargs: Any) -> Any:
     """torch's layers take only plain masks. Those are whole, since torch checks their shapes against the sequence."""
     mesh = next(each.mesh for each in (*args, *kwargs.values()) if isinstance(each, ShardTensor))
     for name in ("attn_mask", "key_padding_mask"):
         if isinstance(kwargs.get(name), Tensor):
-            check_equal(kwargs[name], mesh, name, "pass the whole mask on all of them")
+            check_replicated(kwargs[name], mesh)
             kwargs[name] = ShardTensor(*ops.replicated(kwargs[name], mesh))
     return own_body(func)(*args, **kwargs)
 

@@ -53,7 +53,7 @@ def _upstream(outputs: list[Any], gradients: Any) -> list[Any]:
     return list(map(of, outputs, listed))
 
 
-@rule("autograd.grad", plain="untouched")
+@rule("autograd.grad", wraps_plain=False)
 def grad(func: Func, outputs: Any, inputs: Any, grad_outputs: Any = None, **options: Any) -> Any:
     if options.get("is_grads_batched"):
         raise ShardValueError("a ShardTensor has no batched gradients; loop over them")
@@ -65,7 +65,7 @@ def grad(func: Func, outputs: Any, inputs: Any, grad_outputs: Any = None, **opti
     )
 
 
-@rule("autograd.backward", plain="untouched")
+@rule("autograd.backward", wraps_plain=False)
 def backward(func: Func, tensors: Any, grad_tensors: Any = None, **options: Any) -> None:
     outputs, inputs = _listed(tensors), options.pop("inputs", None)
     func(_blocks(outputs), _upstream(outputs, grad_tensors), inputs=inputs and _blocks(_listed(inputs)), **options)

@@ -45,7 +45,7 @@ def _convolve(wide: Widened, weights: list[Any], *options: Any) -> Tensor:
     return wide.compute(lambda *operands: torch.convolution(*operands, *options), gradients, *weights)
 
 
-@rule("conv1d conv2d conv3d", plain="weights")
+@rule("conv1d conv2d conv3d")
 def convolution(
     func: Func,
     x: ShardTensor,
@@ -79,7 +79,7 @@ def convolution(
     return _finished(cropped(local, crops), x, dims)
 
 
-@rule("conv_transpose1d conv_transpose2d conv_transpose3d", plain="weights")
+@rule("conv_transpose1d conv_transpose2d conv_transpose3d")
 def transposed(
     func: Func,
     x: ShardTensor,

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ...collectives.errors import ShardValueError
+from ...collectives.runtime import is_tracing
 from .. import ops
 from ..compat_tensor import own_body
 from ..dims import dims_of, labelled, local_of, settled, whole, wrap
@@ -51,22 +52,22 @@ def _is_linear(name: str, a: Any, b: Any) -> bool:
 
 @rule("torch.real torch.imag conj")
 def part(func: Func, x: ShardTensor) -> ShardTensor:
-    return x._view(wrap(func(local_of(x)), x.mesh, dims_of(x), x.spec.sums))
+    return x._view(wrap(func(local_of(x)), x.mesh, dims_of(x), x.spec.sums), func(x._stand_in()).stride())
 
 
 @rule("torch.view_as_real")
 def as_real(func: Func, x: ShardTensor) -> ShardTensor:
-    return x._view(wrap(func(local_of(x)), x.mesh, [*dims_of(x), whole(2)], x.spec.sums))
+    return x._view(wrap(func(local_of(x)), x.mesh, [*dims_of(x), whole(2)], x.spec.sums), func(x._stand_in()).stride())
 
 
 @rule("torch.view_as_complex")
 def as_complex(func: Func, x: ShardTensor) -> ShardTensor:
     if x.shape[-1:] != (2,):
         raise ShardValueError(f"view_as_complex needs a last dim of size 2, got shape {tuple(x.shape)}")
-    return x._view(untyped_torch.complex(*x.unbind(-1)))
+    return x._view(untyped_torch.complex(*x.unbind(-1)), [stride // 2 for stride in x._stand_in().stride()[:-1]])
 
 
-@rule("prelu", plain="weights")
+@rule("prelu")
 def prelu(func: Func, x: ShardTensor, weight: ShardTensor) -> Any:
     slopes = weight.view(-1, *[1] * (x.ndim - 2)) if x.ndim else weight.sum()
     return untyped_torch.where(x > 0, x, x * slopes)
@@ -88,7 +89,19 @@ def one_hot(func: Func, x: ShardTensor, num_classes: int = -1) -> Any:
     return labelled(lambda local: func(local, classes), [*range(x.ndim), None], (x, range(x.ndim)))
 
 
-@rule("clone Tensor.contiguous Tensor.cpu Tensor.cuda", traces=True)
+@rule("Tensor.contiguous", traces=True)
+def contiguous(func: Func, x: ShardTensor, memory_format: Any = torch.contiguous_format) -> ShardTensor:
+    """A copy wherever the dense tensor would be copied, even if the block is contiguous already."""
+    local = func(local_of(x), memory_format=memory_format)
+    if is_tracing():
+        return x._derive(local, x.spec)
+    if (dense := x._stand_in()).is_contiguous(memory_format=memory_format):
+        return x._view(fresh(local, x.spec), dense.stride())
+    strides = torch.empty_like(dense, memory_format=memory_format).stride()
+    return fresh(local.clone() if local is local_of(x) else local, x.spec)._strided(strides)
+
+
+@rule("clone Tensor.cpu Tensor.cuda", traces=True)
 def copy(func: Func, x: ShardTensor, *args: Any, **kwargs: Any) -> ShardTensor:
     return x._derive(func(local_of(x), *args, **kwargs), x.spec)
 
@@ -99,7 +112,7 @@ def cast(func: Func, x: ShardTensor) -> ShardTensor:
     return x.to(func(local_of(x).new_empty(0)).dtype)
 
 
-@rule("Tensor.type_as Tensor.type Tensor.to", plain="untouched", traces=True)
+@rule("Tensor.type_as Tensor.type Tensor.to", wraps_plain=False, traces=True)
 def cast_like(func: Func, x: Any, *args: Any, **kwargs: Any) -> Any:
     like = [local_of(each) if isinstance(each, ShardTensor) else each for each in args]
     if not isinstance(x, ShardTensor):
@@ -129,7 +142,7 @@ def new_tensor(func: Func, x: ShardTensor, *args: Any, **kwargs: Any) -> ShardTe
     return fresh(*ops.replicated(func(local_of(x), *args, **kwargs), x.mesh))
 
 
-@rule("Tensor.copy_ Tensor.fill_ Tensor.zero_", plain="untouched", traces=True)
+@rule("Tensor.copy_ Tensor.fill_ Tensor.zero_", wraps_plain=False, traces=True)
 def overwrite(func: Func, x: Any, *args: Any, **kwargs: Any) -> Any:
     if not isinstance(x, ShardTensor):
         unsupported("copying into a plain tensor")
@@ -141,7 +154,7 @@ def _overwritten(own: Tensor, value: Any) -> Tensor:
     return own.clone().copy_(value) if isinstance(value, Tensor) else own.clone().fill_(value)
 
 
-RULES[_overwritten] = Rule(elementwise, "Tensor.copy_", "none", traces=True)
+RULES[_overwritten] = Rule(elementwise, "Tensor.copy_", True, traces=True)
 
 
 @rule("torch.detach torch.transpose torch.sum torch.mean", traces=True)

@@ -75,7 +75,7 @@ def _as_tensor(entry: Any, x: ShardTensor) -> Any:
     if isinstance(entry, bool) or (isinstance(entry, ShardTensor) and entry.dtype is torch.bool and not entry.ndim):
         unsupported("a single bool as an index")
     if isinstance(entry, ShardTensor):
-        return entry if entry.ndim else check_int("an index", entry.item())
+        return entry.to(x.device) if entry.ndim else check_int("an index", entry.item())
     return entry if entry is None or entry is ... or isinstance(entry, slice) else check_int("an index", entry)
 
 
@@ -100,14 +100,14 @@ def _spread(entries: list[Any]) -> list[Any]:
     return [part for e in entries for part in ([slice(None)] * _dims_used(e) if isinstance(e, ShardTensor) else [e])]
 
 
-@rule("Tensor.__getitem__", plain="indices")
+@rule("Tensor.__getitem__")
 def getitem(func: Func, x: ShardTensor, index: Any) -> ShardTensor:
     slices, entries = _parse(x, index)
     result = _without_ints(_slice(x, slices), entries)
     left = [each for each in entries if not isinstance(each, int)]
     places = [place for place, each in enumerate(left) if isinstance(each, ShardTensor)]
     if not places:
-        return x._view(result)
+        return x._view(result, x._stand_in()[tuple(entries)].stride())
     if len(places) == 1:
         (place,) = places
         return (where_true if left[place].dtype is torch.bool else take)(result, place, left[place])
@@ -122,7 +122,7 @@ def getitem(func: Func, x: ShardTensor, index: Any) -> ShardTensor:
     return take(together.flatten(first, first + len(places) - 1), first, flat)
 
 
-@rule("Tensor.__setitem__", plain="untouched")
+@rule("Tensor.__setitem__", wraps_plain=False)
 def setitem(func: Func, x: Any, index: Any, value: Any) -> None:
     if not isinstance(x, ShardTensor):
         unsupported("assigning into a plain tensor")
@@ -155,7 +155,7 @@ def _assigned(func: Func, x: ShardTensor, index: Any, value: Any) -> Any:
     return wrap(local, x.mesh, dims_of(x))
 
 
-RULES[_assigned] = Rule(_assigned, "Tensor.__setitem__", "indices", traces=False)
+RULES[_assigned] = Rule(_assigned, "Tensor.__setitem__", True, traces=False)
 
 
 @rule("narrow")
@@ -176,13 +176,12 @@ def split(func: Func, x: ShardTensor, sections: Any = None, dim: int = 0, **name
     dim, dims = check_dim(dim, x.shape), dims_of(x)
     pieces = dry_run(func, [x.shape[dim]], sections)
     sizes, starts = [len(piece) for piece in pieces], [piece.storage_offset() for piece in pieces]
-    if sum(sizes) != x.shape[dim]:  # tensor_split's pieces may overlap
+    if func.__name__ == "tensor_split":  # whose pieces may overlap, and under autograd may change in place
         return tuple(x.narrow(dim, start, size) for start, size in zip(starts, sizes))
     cuts = [dims[dim].mapped(lambda edge, at=at: edge - at, n) for at, n in zip([0, *accumulate(sizes)], sizes)]  # type: ignore[misc]
     blocks = local_of(x).split_with_sizes([cut.size(x.mesh) for cut in cuts], dim)
-    return tuple(
-        x._view(wrap(block, x.mesh, with_dim(dims, dim, cut), x.spec.sums)) for block, cut in zip(blocks, cuts)
-    )
+    parts = (wrap(block, x.mesh, with_dim(dims, dim, cut), x.spec.sums) for block, cut in zip(blocks, cuts))
+    return tuple(x._view(part, x._stand_in().stride()) for part in parts)
 
 
 @rule("unbind")
@@ -190,4 +189,5 @@ def unbind(func: Func, x: ShardTensor, dim: int = 0) -> Any:
     dim = check_dim(dim, x.shape)
     source = settled(x, [dim], keep_sums=True)
     dims = [each for index, each in enumerate(dims_of(source)) if index != dim]
-    return tuple(x._view(wrap(row, x.mesh, dims, x.spec.sums)) for row in local_of(source).unbind(dim))
+    strides = [stride for index, stride in enumerate(x._stand_in().stride()) if index != dim]
+    return tuple(x._view(wrap(row, x.mesh, dims, x.spec.sums), strides) for row in local_of(source).unbind(dim))

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 
 from ...collectives.cuts import check_dim, with_extent
 from ...collectives.errors import ShardValueError
+from ..autocast import promoted
 from ..dims import Dim, cat, chunked, cropped, dims_of, local_of, relaid, settled, with_dim, wrap
 from ..dispatch import Func, rule, unsupported
 from ..shard_tensor import ShardTensor
@@ -53,6 +54,8 @@ def pad(func: Func, x: ShardTensor, pad: Sequence[int], mode: str = "constant", 
     x = settled(x)
     if mode == "constant":
         return _pad_with_value(x, widths, value)
+    if mode != "circular" and 1 <= len(widths) <= 3:
+        x = promoted(x, f"{'reflection' if mode == 'reflect' else 'replication'}_pad{len(widths)}d")
     for index, (before, after) in widths.items():
         x = _pad_with_rows(x, index, before, after, mode)
     return x

@@ -102,20 +102,20 @@ def where_true(x: ShardTensor, dim: int, mask: ShardTensor) -> ShardTensor:
     return wrap(local, mesh, dims)
 
 
-@rule("masked_select", plain="indices")
+@rule("masked_select")
 def masked_select(func: Func, x: ShardTensor, mask: ShardTensor) -> ShardTensor:
     x, mask = untyped_torch.broadcast_tensors(x, mask)
     return where_true(x.flatten(), 0, mask.flatten())
 
 
-@rule("index_select", plain="indices")
+@rule("index_select")
 def index_select(func: Func, x: ShardTensor, dim: int, index: ShardTensor) -> ShardTensor:
     if index.ndim > 1:
         raise ShardIndexError(f"index_select needs a vector of indices, got shape {tuple(index.shape)}")
     return take(x, check_dim(dim, x.shape), index.flatten(), negative=False)
 
 
-@rule("gather", plain="indices")
+@rule("gather")
 def gather(func: Func, x: ShardTensor, dim: int, index: ShardTensor) -> Any:
     dim = check_dim(dim, x.shape)
     if index.ndim != x.ndim:
@@ -136,7 +136,7 @@ def nonzero(func: Func, x: ShardTensor, *, as_tuple: bool = False) -> Any:
     return tuple(places) if as_tuple else untyped_torch.stack(places, 1)
 
 
-@rule("scatter_add index_add", plain="indices", in_place=True)
+@rule("scatter_add index_add", in_place=True)
 def add_at(func: Func, x: ShardTensor, dim: int, index: ShardTensor, src: Any = None, **options: Any) -> Any:
     """Each replica adds its own rows of `src` to zeros that are whole along `dim`. Those are the terms of a Partial."""
     dim, src = check_dim(dim, x.shape), options.pop("source", src)
@@ -152,7 +152,7 @@ def add_at(func: Func, x: ShardTensor, dim: int, index: ShardTensor, src: Any = 
     return x + labelled(terms, labels_without(x, [dim]), *operands)
 
 
-@rule("F.embedding", plain="weights")
+@rule("F.embedding")
 def embedding(func: Func, x: ShardTensor, weight: ShardTensor, padding_idx: int | None = None, **options: Any) -> Any:
     for name in ("max_norm", "scale_grad_by_freq", "sparse"):
         if options.get(name):

@@ -104,14 +104,16 @@ def _by_channel(x: ShardTensor, *given: Any) -> list[Any]:
 
 
 def _track(running: Sequence[Any], mean: Any, variance: Any, count: int, momentum: float) -> None:
-    """Move the running statistics, which every replica holds whole."""
+    """Move the running statistics, which every replica holds whole. As in torch, that does not count as a change."""
     with torch.no_grad():
         for buffer, value in zip(running, (mean, variance * (count / (count - 1)))):
             if buffer is not None:
-                buffer.lerp_(value.mean(0).flatten().to(buffer.dtype), momentum)
+                ShardTensor(local_of(buffer).data, buffer.spec).lerp_(
+                    value.mean(0).flatten().to(buffer.dtype), momentum
+                )
 
 
-@rule("F.batch_norm F.instance_norm", plain="weights")
+@rule("F.batch_norm F.instance_norm")
 def batch_norm(
     func: Func,
     x: ShardTensor,
@@ -144,7 +146,7 @@ def batch_norm(
     return result
 
 
-@rule("F.group_norm", plain="weights")
+@rule("F.group_norm")
 def group_norm(
     func: Func, x: ShardTensor, num_groups: int, weight: Any = None, bias: Any = None, eps: float = 1e-5
 ) -> Any:
@@ -164,7 +166,7 @@ def group_norm(
     return wrap(local_of(result).flatten(1, 2), x.mesh, dims)
 
 
-@rule("layer_norm rms_norm", plain="weights")
+@rule("layer_norm rms_norm")
 def layer_norm(
     func: Func, x: ShardTensor, normalized_shape: Sequence[int], weight: Any = None, *args: Any, **kwargs: Any
 ) -> Any:

@@ -27,7 +27,7 @@ def matmul(func: Func, x: Any, other: Any = None, **named: Any) -> ShardTensor:
         return fresh(*ops.matmul(x._block, other._block))
 
 
-@rule("F.linear", plain="weights", traces=True)
+@rule("F.linear", traces=True)
 def linear(func: Func, x: ShardTensor, weight: ShardTensor, bias: Any = None) -> Any:
     product = matmul(func, x, weight.T)
     is_autocast = bias is not None and bias.dtype == weight.dtype != product.dtype
@@ -83,7 +83,9 @@ def einsum(func: Func, equation: Any, *operands: Any) -> Any:
     block = compute(*blocks)
     if block.local.dtype is torch.float16:
         block = ops.unless_overflowing(block, compute, *blocks)
-    return operands[0]._view(fresh(*block)) if len(operands) == 1 and set(result) == set(terms[0]) else fresh(*block)
+    if len(operands) == 1 and set(result) == set(terms[0]):
+        return operands[0]._view(fresh(*block), func(equation, operands[0]._stand_in()).stride())
+    return fresh(*block)
 
 
 def _subscripts(equation: str, ranks: list[int]) -> tuple[list[list[Hashable]], list[Hashable]]:

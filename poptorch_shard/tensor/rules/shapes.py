@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from contextlib import suppress
 from typing import Any, Iterator, Sequence
 
 import torch
@@ -33,16 +34,23 @@ def dry_run(func: Func, shape: Sequence[int], /, *args: Any, **kwargs: Any) -> A
 @rule("permute swapaxes swapdims movedim moveaxis t", traces=True)
 def permute(func: Func, x: ShardTensor, *args: Any, **kwargs: Any) -> ShardTensor:
     order = dry_run(func, range(x.ndim), *args, **kwargs).shape  # each dim's size is its number
-    return x._alias(*ops.permute(x._block, order))
+    return x._permuted(order)
 
 
 @rule("Tensor.view reshape flatten unflatten ravel squeeze unsqueeze")
-@rule("Tensor.view_as Tensor.reshape_as", plain="untouched")
+@rule("Tensor.view_as Tensor.reshape_as", wraps_plain=False)
 def reshape(func: Func, x: ShardTensor, *args: Any, **kwargs: Any) -> Any:
     if any(isinstance(each, torch.dtype) for each in (*args, *kwargs.values())):
         unsupported("a view as another dtype")
     shape = dry_run(func, x.shape, *args, **kwargs).shape
-    return x._view(reshaped(x, shape)) if isinstance(x, ShardTensor) else x.reshape(shape)
+    if not isinstance(x, ShardTensor):
+        return x.reshape(shape)
+    result, dense = reshaped(x, shape), x._stand_in()
+    if func.__name__ != "ravel" or dense.is_contiguous():
+        with suppress(RuntimeError):  # where no view has that shape
+            strides = dense.view(shape).stride()
+            return x._view(result, strides)
+    return result.clone() if result._shares_memory(x) else result
 
 
 def _runs(old: Sequence[int], new: Sequence[int]) -> Iterator[tuple[list[int], list[int]]]:
@@ -84,7 +92,7 @@ def reshaped(x: ShardTensor, shape: Sequence[int]) -> ShardTensor:
 
 
 @rule("Tensor.expand broadcast_to")
-@rule("Tensor.expand_as", plain="untouched")
+@rule("Tensor.expand_as", wraps_plain=False)
 def expand(func: Func, x: ShardTensor, *args: Any, **kwargs: Any) -> Any:
     shape = dry_run(func, x.shape, *args, **kwargs).shape
     if not isinstance(x, ShardTensor):
@@ -95,7 +103,7 @@ def expand(func: Func, x: ShardTensor, *args: Any, **kwargs: Any) -> Any:
     dims = [*map(whole, shape[:added]), *dims_of(source)]
     dims = [dim if dim.extent == extent else whole(extent) for dim, extent in zip(dims, shape)]
     local = local_of(source).expand([dim.size(x.mesh) for dim in dims])
-    return x._view(wrap(local, x.mesh, dims, x.spec.sums))
+    return x._view(wrap(local, x.mesh, dims, x.spec.sums), x._stand_in().expand(shape).stride())
 
 
 @rule("broadcast_tensors")
