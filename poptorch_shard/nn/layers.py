@@ -265,7 +265,7 @@ class RowParallelLinear(ParallelLayer):
         group, weight = self._start(input, -1 if sharded else self.in_features)
         x = self.shares.mask(input, weight, group) if sharded else self.shares.slice(input, -1, group)
         cut = self._sequence_cut(x, group, held=False)
-        if torch.is_grad_enabled() or self.num_chunks > 1:
+        if torch.is_grad_enabled() or self.num_chunks > 1 or autocast(x)[0].dtype is torch.float16:
             y = self._product(x, weight, group, OUT, cut)
         else:
             y = apply(summing(cut), linear(x, weight), group)

@@ -19,13 +19,22 @@ For "rowcolrow" on R replicas, Y is the one that is transferred:
 from __future__ import annotations
 
 import math
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
+from functools import lru_cache
 from typing import Any, Callable, ContextManager, NamedTuple, Optional, Sequence
 
 import torch
 from torch import Tensor
 
-from ..collectives.compat import autocast_dtype, eager, has_tangent, is_any_autocast_enabled, is_compiling, not_a_view
+from ..collectives.compat import (
+    autocast_dtype,
+    eager,
+    has_tangent,
+    is_any_autocast_enabled,
+    is_compiling,
+    is_in_graph,
+    not_a_view,
+)
 from ..collectives.cuts import WIDER, Cut, with_extent
 from ..collectives.errors import ShardTypeError
 from ..collectives.functions import apply
@@ -96,7 +105,34 @@ def is_slight(elements: int, like: Tensor, group: ActiveGroup) -> bool:
 
     The answer is the same on all members, whose second derivatives would else make different calls.
     """
-    return not group.can_overlap(like) and elements <= _SLIGHT_ELEMENTS
+    return not group.can_overlap(like) and elements <= _SLIGHT_ELEMENTS and not has_wide_terms(like, group)
+
+
+def has_wide_terms(like: Tensor, group: ActiveGroup) -> bool:
+    """Whether the replicas' terms of a product are float32. In float16 one may overflow where their sum would not."""
+    return like.dtype is torch.float16 and group.size > 1
+
+
+def wide_term(a: Tensor, b: Tensor) -> Tensor:
+    """`a @ b` of float16 operands, as float32 and without an overflow. `b` is a matrix."""
+    needs_grad = a.requires_grad or b.requires_grad
+    with without_autocast(a):
+        if a.is_cpu and not is_in_graph(a):  # where looking costs less than converting the operands
+            if (term := (a @ b).float()).sum().isfinite():
+                return term
+        elif a.is_cuda and not is_in_graph(a) and not (torch.is_grad_enabled() and needs_grad) and _has_out_dtype():
+            flat = a.reshape(math.prod(a.shape[:-1]), len(b))
+            return torch.mm(flat, b, out_dtype=torch.float32).view(*a.shape[:-1], b.shape[1])
+        return a.float() @ b.float()
+
+
+@lru_cache(maxsize=None)
+def _has_out_dtype() -> bool:
+    """Whether a GPU's product of float16 can give float32, as from torch 2.8."""
+    with suppress(TypeError, RuntimeError):
+        one = torch.ones(1, 1, dtype=torch.float16, device="cuda")
+        return torch.mm(one, one, out_dtype=torch.float32).dtype is torch.float32
+    return False
 
 
 def _finish(out: Tensor, schedule: Schedule) -> Tensor:
@@ -232,7 +268,15 @@ def _contract(tensors: Tensors, schedule: Schedule, wanted: Sequence[int]) -> di
 
 def _start_sum(tensors: Tensors, schedule: Schedule) -> Pending:
     """Make this replica's term of the transferred tensor, and begin to sum it: [all] -> [part]."""
-    return schedule.group.start(summing(schedule.cut), _multiply(tensors, schedule.transferred), is_spare=True)
+    dtype = _given(tensors, (schedule.transferred + 1) % 3).dtype
+    pending = schedule.group.start(summing(schedule.cut), term := _term(tensors, schedule), is_spare=True)
+    return (lambda: pending().to(dtype)) if dtype is torch.float16 and term.dtype is torch.float32 else pending
+
+
+def _term(tensors: Tensors, schedule: Schedule) -> Tensor:
+    role = schedule.transferred
+    is_wide = has_wide_terms(_given(tensors, (role + 1) % 3), schedule.group)
+    return wide_term(*_factors(tensors, role)) if is_wide else _multiply(tensors, role)
 
 
 def _contract_in_chunks(
@@ -268,7 +312,7 @@ def _contract_in_chunks(
             None if t is None or r == transferred else take(t, axes[r], chunk.spans) for r, t in enumerate(tensors)
         ]
         if transferred in wanted:
-            term = _multiply(pieces, transferred)
+            term = _term(pieces, schedule)
             if leaving is not None:
                 store(transferred, chunks[index - 1], leaving())
             leaving = group.start(summing(chunk.cut), term, is_spare=True)

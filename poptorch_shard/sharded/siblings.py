@@ -22,7 +22,7 @@ from ..collectives.graphs import in_graph
 from ..collectives.group import ActiveGroup, Pending, check_graph_thread, forward_thread, note_crossing, note_node
 from ..collectives.pairs import entering, summing
 from .kernel import linear, matmul, weight_gradient
-from .product import is_slight
+from .product import has_wide_terms, is_slight, wide_term
 
 Pair = Tuple[Tensor, Tensor]
 
@@ -49,7 +49,9 @@ class _Enter(torch.autograd.Function):
         ctx.cut, ctx.thread = cut, forward_thread(x, group)
         note_node(ctx, group, (0,) if cut is None else ())
         ctx.gathered, ctx.put_off = None, {}  # the layers fill these; the second by backward pass
-        outputs = x.detach() if cut is None else group.move(entering(cut), x), weight.detach()
+        whole = x.detach() if cut is None else group.move(entering(cut), x)
+        is_wide = ctx.needs_input_grad[0] and has_wide_terms(x, group)  # so that autograd adds the terms in float32
+        outputs = whole.float() if is_wide else whole, weight.detach()
         ctx.mark_non_differentiable(*(out for out, wanted in zip(outputs, ctx.needs_input_grad) if not wanted))
         ctx.set_materialize_grads(False)
         return outputs
@@ -80,7 +82,8 @@ class _Sibling(torch.autograd.Function):
         note_node(ctx, group, (2 if bias is None else 3,))  # `x` gets no gradient from here
         ctx.is_first = whole.grad_fn is not None and weight.grad_fn is whole.grad_fn
         ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight)
-        return not_a_view(linear(whole, weight, bias))
+        ctx.is_wide = whole.dtype is torch.float32 and x.dtype is torch.float16
+        return not_a_view(linear(whole.to(x.dtype), weight, bias))
 
     @staticmethod
     @eager
@@ -93,7 +96,8 @@ class _Sibling(torch.autograd.Function):
         elif wanted[1] and cut is not None:
             whole = None if entry is None else entry.gathered
             arriving = group.start(entering(cut), x) if whole is None else None
-        d_whole = matmul(grad, weight.conj()) if wanted[0] else None  # [..., own out] @ [own out, in]
+        multiply = wide_term if ctx.is_wide else matmul
+        d_whole = multiply(grad, weight.conj()) if wanted[0] else None  # [..., own out] @ [own out, in]
         if arriving is not None:
             whole = arriving()
             if entry is not None:

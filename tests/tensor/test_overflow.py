@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from harness import run
+from harness import device_for, run
 from torch.testing import assert_close
 
 import poptorch_shard as ps
@@ -63,11 +63,45 @@ def test_terms_that_fit_stay_where_they_are_and_a_real_overflow_shows():
     assert run(body, 2) == [(2, [], torch.inf), (4, [], torch.inf)]
 
 
-def test_a_named_matmul_has_the_limit_and_the_way_out_that_the_manual_gives():
-    def body(group, dtype):
-        x, y = X[:1, group.rank, None].to(dtype), Y[None, group.rank].to(dtype)
-        return ps.sharded.colrowrep_sharded_matmul(x, y, group).item()
+@needs_half
+@pytest.mark.parametrize("backend", ["simulator", pytest.param("simulator+cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("chunks", [1, 2])
+def test_named_matmuls(backend, chunks):
+    def body(group):
+        x, y = (t.to(device_for(backend)).half() for t in (X, Y))
+        columns, rows = x.chunk(3, 1)[group.rank], y.chunk(3)[group.rank]
+        out = ps.sharded.colrowrep_sharded_matmul(columns, rows, group, chunks)
+        ones = x.new_ones(2, 1).requires_grad_()
+        ps.sharded.repcolcol_sharded_matmul(ones, rows.T, group, chunks).backward(columns)
+        return out.cpu(), ones.grad.cpu()
 
-    assert run(body, 2, torch.bfloat16) == [0, 0]
-    if torch.__version__ >= "2.2":  # older ones have no float16 product on the CPU
-        assert torch.tensor(run(body, 2, torch.float16)).isnan().all()
+    assert_close(run(body, 3, backend=backend), [[(X @ Y).half()] * 2] * 3, rtol=0, atol=0)
+
+
+@needs_half
+@pytest.mark.parametrize("sequence_dim", [None, 0])
+@pytest.mark.parametrize("autocast", [False, True])
+def test_layers(autocast, sequence_dim):
+    dtype = torch.float32 if autocast else torch.float16
+
+    def layer(kind, weight, group):
+        dense = torch.nn.Linear(*weight.shape[::-1], bias=False, dtype=dtype)
+        dense.weight.data.copy_(weight)
+        return kind.from_dense(dense, replication_factor=group, sequence_dim=sequence_dim)
+
+    def body(group):
+        row, column = layer(ps.nn.RowParallelLinear, Y.T, group), layer(ps.nn.ColumnParallelLinear, Y, group)
+        own, rows = (
+            X.chunk(3, 1)[group.rank],
+            slice(None) if sequence_dim is None else slice(group.rank, group.rank + 1),
+        )
+        x = torch.ones(2, 1, dtype=dtype)[rows].requires_grad_()
+        with torch.autocast("cpu", torch.float16, enabled=autocast):
+            trained, hidden = row(own.to(dtype)), column(x)
+            with torch.no_grad():
+                inferred = row(own.to(dtype))
+        for create_graph in (True, False):
+            (grad,) = torch.autograd.grad(hidden, x, own.half(), create_graph=create_graph)
+            assert_close([trained, inferred, grad], [(X @ Y)[rows].to(t) for t in (torch.half, torch.half, dtype)])
+
+    run(body, 3)

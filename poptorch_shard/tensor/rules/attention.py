@@ -97,4 +97,4 @@ def multi_head(func: Func, *args: Any, **kwargs: Any) -> Any:
     return own_body(func)(*args, **kwargs)
 
 
-RULES[can_be_nested] = Rule(lambda *_: False, "F.multi_head_attention_forward", "untouched", traces=False)
+RULES[can_be_nested] = Rule(lambda *_: False, "F.multi_head_attention_forward", False, traces=False)
