@@ -92,6 +92,7 @@ def main():
     options, by_verdict = parser.parse_args(), collections.defaultdict(list)
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
+    warnings.filterwarnings("error", "context_axis saves no")  # a layer that runs whole would match too easily
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
     signal.signal(signal.SIGALRM, signal.default_int_handler)  # which no model's `except Exception` swallows
     for kind in options.kinds or sorted(CLASSES):

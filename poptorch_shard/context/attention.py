@@ -49,11 +49,24 @@ def check_implementation(module: nn.Module, config: object) -> None:
         raise refusal(f"{type(module).__name__} has {implementation_of(config)!r} attention", _USE_SDPA)
 
 
-def problem_with_call(query: Tensor, key: Tensor, value: Tensor, length: int, options: dict[str, Any]) -> str | None:
-    """What keeps this call of an attention function, for `length` positions, from being split by heads."""
-    shapes = [tuple(x.shape) for x in (query, key, value)]
-    if any(len(shape) != 4 or shape[2] != length for shape in shapes) or key.shape[:2] != value.shape[:2]:
-        return f"attends with a query, key and value of shapes {shapes}, which are not just its {length} positions"
+def problem_with_call(
+    own: int,
+    length: int,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Any = None,
+    *more: Any,
+    **options: Any,
+) -> str | None:
+    """What keeps this call of an attention function, for `own` of `length` positions, from being split by heads."""
+    shapes, mask = [tuple(x.shape) for x in (query, key, value)], attention_mask
+    if any(len(shape) != 4 or shape[2] != own for shape in shapes) or key.shape[:2] != value.shape[:2]:
+        return f"attends with a query, key and value of shapes {shapes}, which are not just its {own} positions"
+    if mask is not None and (not isinstance(mask, Tensor) or mask.ndim != 4 or mask.shape[3] != length):
+        return f"has a mask of shape {tuple(mask.shape)}, which is not one for {length} positions"
+    if more:
+        return "gives its attention more than a mask by position"
     for name, x in options.items():
         is_sinks = name in _SINKS and getattr(x, "shape", None) == query.shape[1:2]
         if isinstance(x, Tensor) and x.ndim and x.is_floating_point() and not is_sinks:
@@ -81,10 +94,7 @@ class HeadsAttention:
         **options: Any,
     ) -> tuple[Tensor, None]:
         group, mask, heads = self._group, attention_mask, query.shape[1]
-        problem = problem_with_call(query, key, value, sizes[group.rank], options)
-        if mask is not None and (not isinstance(mask, Tensor) or mask.ndim != 4 or mask.shape[3] != sum(sizes)):
-            problem = f"has a mask of shape {tuple(mask.shape)}, which is not one for {sum(sizes)} positions"
-        if problem is not None:
+        if problem := problem_with_call(sizes[group.rank], sum(sizes), query, key, value, mask, **options):
             raise refusal(f"{type(module).__name__} {problem}")
         served = heads // key.shape[1] if heads else 1  # query heads by each key head
         # As few copies of each key head as give all members equally many; else as many as query heads.

@@ -13,28 +13,26 @@ from ..collectives.functions import apply
 from ..collectives.group import ActiveGroup
 from ..collectives.pairs import Collective
 from ..plans.transformers.unmade_logits import UnmadeLogits
-from .leaks import Borders
 
 
-def own_part(x: Tensor, dim: int, sizes: tuple[int, ...], group: ActiveGroup, borders: Borders) -> Tensor:
+def own_part(x: Tensor, dim: int, sizes: tuple[int, ...], group: ActiveGroup) -> Tensor:
     """A copy of this member's positions, since a view would keep the whole alive until backward.
 
     Backward gives `x` the members' mean gradient at once. So whole work sees the dense model's, as a wrapper may need.
     """
-    part: Tensor = _OwnPart.apply(x, Cut(dim, sizes), group, borders)  # type: ignore[no-untyped-call]
+    part: Tensor = _OwnPart.apply(x, Cut(dim, sizes), group)  # type: ignore[no-untyped-call]
     return part
 
 
 class _OwnPart(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, cut: Cut, group: ActiveGroup, borders: Borders) -> Tensor:
-        ctx.cut, ctx.group, ctx.borders = cut, group, borders
+    def forward(ctx: Any, x: Tensor, cut: Cut, group: ActiveGroup) -> Tensor:
+        ctx.cut, ctx.group = cut, group
         return group.move(Collective("slice", cut), x)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
-        whole = apply(Collective("all_gather", join=ctx.cut), grad / ctx.group.size, ctx.group)
-        return ctx.borders.note_whole(whole) if torch.is_grad_enabled() else whole, None, None, None
+        return apply(Collective("all_gather", join=ctx.cut), grad / ctx.group.size, ctx.group), None, None
 
 
 class UngatheredLogits(UnmadeLogits):

@@ -15,15 +15,15 @@ from __future__ import annotations
 
 import inspect
 import weakref
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from functools import partial
-from typing import Any, Callable, Dict, Iterator, Mapping, Tuple
+from typing import Any, Callable, Mapping
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..collectives.compat import assert_on_device, backward_pass_id, is_compiled_in_place
+from ..collectives.compat import assert_on_device, backward_pass_id
 from ..collectives.cuts import Cut
 from ..collectives.errors import ShardValueError
 from ..collectives.functions import apply
@@ -31,163 +31,28 @@ from ..collectives.membership import resolve
 from ..collectives.pairs import ALL_REDUCE, FAN_OUT, Collective
 from ..layout.mesh import Mesh
 from ..layout.placements import even_sizes
-from ..nn.layers import ParallelLayer
 from ..nn.loss import on_loss
-from ..nn.streams import Streams, private_random
-from ..parameters import fsdp
-from ..parameters.agreement import FIRST_CALLS, THEN_EVERY
+from ..nn.streams import private_random
 from ..parameters.patches import disguised
-from ..parameters.record import record_of
-from ..plans.transformers.pretrained import IGNORED_LABEL, is_pretrained
-from ..plans.transformers.unmade_logits import hides_logits, is_watched
-from ..plans.wrappers import core_of, is_compiled
-from ..trees import leaves, map_tensors, tensors_in
+from ..plans.transformers.pretrained import IGNORED_LABEL
+from ..plans.transformers.unmade_logits import hides_logits
+from ..trees import tensors_in
 from . import compat
 from .attention import HeadsAttention, own_function, refusal
-from .changes import TriedHooks, check_adapters, structure_of
-from .leaks import Borders, compare_results
+from .hooks import Hooked
 from .parts import UngatheredLogits, own_part
-from .survey import (
-    Stage,
-    Survey,
-    by_key,
-    call_with,
-    is_cache,
-    main_key,
-    survey,
-    with_collected,
-    with_main,
-    wrap,
-)
+from .stages import Layout, Stage, by_key, is_cache, main_key, with_collected, with_main, wrap
 
-Arguments = Tuple[Tuple[Any, ...], Dict[str, Any]]  # of a call, by position and by name
 _TEXT = ("input_ids", "inputs_embeds", "attention_mask", "position_ids", "token_type_ids")
-_NO_CACHE = "call the model itself to generate, which does not split the sequence"
+NO_CACHE = "call the model itself to generate, which does not split the sequence"
 
 
-class Context:
-    """A step's context axis, and the transformers models whose sequences it splits."""
-
-    def __init__(self, model: nn.Module, line: Mesh, data: Mesh | None) -> None:
-        self._model, self._line, self._streams, self._borders = model, line, Streams(line), Borders()
-        self._lines = [each for each in (line, *record_of(model).axes, data) if each is not None and each.size() > 1]
-        self._splits: list[_Split] = []
-        self._tried: list[Any] | None = None  # the model's structure at its last trial
-        self._calls = 0  # since then
-        self._find_owners()
-
-    def _find_owners(self) -> None:
-        model = self._model
-        self._owners = _owners_in(model)
-        if not self._owners:
-            raise refusal(
-                f"this {type(model).__name__} holds no transformers model that takes input_ids and an attention_mask",
-                "in a model of your own, use ps.nn.ring_attention or a ShardTensor",
-            )
-        for owner in self._owners:
-            if getattr(owner.config, "is_encoder_decoder", False):
-                raise refusal(f"{type(owner).__name__} has an encoder and a decoder, and so two sequences")
-        for path, module in model.named_modules():
-            if is_compiled(module) or is_compiled_in_place(module):
-                raise refusal(f"{path or 'the model'} is compiled", "pass it without torch.compile")
-            if isinstance(module, ParallelLayer) and getattr(module, "sequence_dim", None) is not None:
-                raise refusal(f"{path} splits it over the tensor axis already", "shard it without sequence_dim")
-        check_adapters(model)
-
-    def prepare(self, batch: Arguments) -> None:
-        """Check a step's arguments. Try the models if this is the first call, or if any replica's has changed."""
-        for name, value in {**leaves(batch[0], "args"), **leaves(batch[1])}.items():
-            if is_cache(value) or (value is True and name.rstrip("']").endswith("use_cache")):
-                raise refusal(f"{name} asks for a cache, which would hold only one replica's positions", _NO_CACHE)
-        has_changed = structure_of(self._model) != self._tried
-        for line in self._lines:
-            has_changed = any(resolve(line).exchange(has_changed))
-        self._calls += 1
-        if has_changed:
-            self._tried = None
-            self._find_owners()
-            found = [survey(owner, self._entry_to(owner), self._lines) for owner in self._owners]
-            self._splits = [_Split(each, self._line, self._borders) for each in found]
-            self._tried, self._calls = structure_of(self._model), 1
-
-    def _entry_to(self, owner: nn.Module) -> nn.Module:
-        if core_of(self._model) is owner:
-            return self._model
-        for module in fsdp.fully_sharded_modules(self._model):
-            if core_of(module) is owner:
-                return module  # type: ignore[no-any-return]
-            if owner in set(module.modules()):
-                raise refusal(
-                    f"{type(owner).__name__} cannot be tried by itself inside a fully sharded {type(module).__name__}",
-                    "apply fully_shard to the transformers model, and not to a module around it",
-                )
-        return owner
-
-    @contextmanager
-    def splitting(self) -> Iterator[None]:
-        """Around the model's calls and their backward passes, which may run the layers again."""
-        self._streams.synchronise(self._model)  # whole work must draw the same numbers on all members
-        with ExitStack() as stack:
-            stack.callback(self._borders.clear)
-            for split in self._splits:
-                split.patch(stack)
-            yield
-
-    def can_hide_logits(self) -> bool:
-        """Whether only transformers' code and ours sees the logits on their way to the step."""
-        core = self._owners[0]
-        return core_of(self._model) is core and hides_logits(core) and not is_watched(self._model)
-
-    def call(self, part: Arguments, only_loss: bool = False, defers_logits: bool = False) -> Any:
-        """The model's output, of which the step may need `only_loss`."""
-        self._borders.clear()
-        with ExitStack() as stack:
-            for split in self._splits:
-                split.begin_call()
-                split.patch_output(stack, only_loss, defers_logits)
-            return self._model(*part[0], **part[1])
-
-    def check_loss(self, loss: Tensor) -> None:
-        """Raise if the last call's `loss` was made from own positions."""
-        self._borders.check(loss)
-        self._borders.clear()
-        self.compare(loss, "the loss")
-
-    @contextmanager
-    def repeating(self) -> Iterator[None]:
-        """Around a backward pass, in which a checkpoint may call a whole model again."""
-        with ExitStack() as stack:
-            for split in self._splits:
-                split.patch_output(stack)
-            yield
-
-    def infer(self, part: Arguments) -> Any:
-        """The model's output, without gradients. Logits that a wrapper neither reads nor keeps are never gathered."""
-        is_wrapped = core_of(self._model) is not self._owners[0]
-        output = self.call(part, defers_logits=is_wrapped)
-        kept = [split.gather_kept_logits() for split in self._splits if is_wrapped]
-        if any(kept):
-            output = map_tensors(lambda x, _: x.make() if isinstance(x, UngatheredLogits) else x, output)
-        return output
-
-    def compare(self, result: Any, name: str) -> None:
-        """On the first calls after a trial, and then now and then, raise unless all members have this `result`."""
-        if self._calls <= FIRST_CALLS or not self._calls % THEN_EVERY:
-            try:
-                compare_results(result, name, resolve(self._line))
-            except ShardValueError:
-                self._calls = 0  # so that no later call gets by unchecked
-                raise
-
-
-class _Split:
+class Split:
     """The stand-ins for one model's methods."""
 
-    def __init__(self, found: Survey, line: Mesh, borders: Borders) -> None:
-        self._found, self._group, self._name = found, resolve(line), type(found.holders[0]).__name__
-        self._attention, self._borders = HeadsAttention(self._group), borders
-        heads = [] if found.head is None else [("the output layer", found.head)]
-        self._hooks = TriedHooks([*((stage.path, stage.module) for stage in found.stages), *heads])
+    def __init__(self, layout: Layout, line: Mesh, hooked: Hooked) -> None:
+        self._layout, self._group, self._name = layout, resolve(line), type(layout.holders[0]).__name__
+        self._attention, self._hooked = HeadsAttention(self._group), hooked
         self._waiting: list[Stage] | None = None  # those that have yet to run, while the model does
         self._rows = 0
         self._sizes: tuple[int, ...] = ()  # each member's number of positions
@@ -197,15 +62,15 @@ class _Split:
         self._deferred: list[tuple[weakref.ref[UngatheredLogits], Callable[[], Tensor]]] = []
         # Given images, say, a model may run code between its layers that the trial has not seen.
         self._has_more_inputs = False
-        self._inputs = list(inspect.signature(found.holders[-1].forward).parameters)
+        self._inputs = list(inspect.signature(layout.holders[-1].forward).parameters)
 
     def patch(self, stack: ExitStack) -> None:
         stack.callback(self._attention.masks.clear)
         stack.callback(self._deferred.clear)
         stack.enter_context(
-            compat.redirected({m: partial(self._attend, own_function(m)) for m in self._found.attention})
+            compat.redirected({m: partial(self._attend, own_function(m)) for m in self._layout.attention})
         )
-        for stage in self._found.stages:
+        for stage in self._layout.stages:
             wrap(stack, stage.module, partial(self._stage, stage))
 
     def begin_call(self) -> None:
@@ -213,14 +78,14 @@ class _Split:
         self._sizes = ()
 
     def patch_output(self, stack: ExitStack, only_loss: bool = False, defers_logits: bool = False) -> None:
-        *outer, decoder = self._found.holders
-        can_split = self._found.loss_takes_parts and not compat.has_own_loss(outer[0])
+        *outer, decoder = self._layout.holders
+        can_split = self._layout.loss_takes_parts and not compat.has_own_loss(outer[0])
         stays_split = can_split and (only_loss or (defers_logits and hides_logits(outer[0])))
         wrap(stack, decoder, self._decoder)
         for holder in outer:
             wrap(stack, holder, lambda forward, /, *args, **kwargs: self._whole_output(forward(*args, **kwargs)))
-        if self._found.head is not None:
-            wrap(stack, self._found.head, self._head)
+        if self._layout.head is not None:
+            wrap(stack, self._layout.head.module, self._head)
         if stays_split:
             loss = compat.as_loss_function(partial(self._loss, outer[0].loss_function))
             stack.enter_context(disguised(outer[0], type(outer[0]), loss))
@@ -263,8 +128,7 @@ class _Split:
         if self._waiting is None:
             self._check_is_repeat(type(module).__name__)
         sizes = tuple(self._group.exchange(query.shape[2])) if self._waiting is None else self._sizes
-        out, weights = self._attention(sizes, function, config, module, query, *args, **kwargs)
-        return self._borders.note_part(out, f"a {type(module).__name__}"), weights
+        return self._attention(sizes, function, config, module, query, *args, **kwargs)
 
     def _check_is_repeat(self, what: str) -> None:
         """Checkpointing runs layers again in backward, perhaps for an earlier call, whose sizes must be asked anew."""
@@ -273,14 +137,14 @@ class _Split:
 
     def _decoder(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if any(is_cache(value) and value.get_seq_length() for value in (*args, *kwargs.values())):
-            raise refusal(f"{self._name} is given a cache of earlier positions", _NO_CACHE)
+            raise refusal(f"{self._name} is given a cache of earlier positions", NO_CACHE)
         asked = kwargs.get("output_attentions")
-        if getattr(self._found.holders[-1].config, "output_attentions", False) if asked is None else asked:
+        if getattr(self._layout.holders[-1].config, "output_attentions", False) if asked is None else asked:
             raise refusal("no replica has all of output_attentions", "turn that off, or call the model itself")
-        self._hooks.check()
+        self._hooked.check(self._layout)
         given = {**dict(zip(self._inputs, args)), **kwargs}
         self._has_more_inputs = any(tensors_in(given.get(name)) for name in self._inputs if name not in _TEXT)
-        self._waiting, self._sizes = list(self._found.stages), ()
+        self._waiting, self._sizes = list(self._layout.stages), ()
         try:
             output = forward(*args, **kwargs)
             if self._waiting:
@@ -313,27 +177,22 @@ class _Split:
                 raise refusal(f"its {length} positions are too few for {group.size} replicas", "pad it")
             self._rows, self._sizes = rows, tuple(even_sizes(length, group.size))
 
-        def own(dims: Mapping[str, int], x: Tensor, path: str) -> Tensor:
-            if path in dims and (x.ndim <= dims[path] or x.shape[dims[path]] != sum(self._sizes)):
-                raise refusal(f"{stage.path} got a tensor of shape {tuple(x.shape)} for {sum(self._sizes)} positions")
-            if path not in dims:
+        def own(x: Tensor, dim: int, is_hidden: bool) -> Tensor:
+            if is_hidden and not takes_whole:
                 return x
-            if x.requires_grad or x is hidden:
-                return self._borders.note_part(own_part(x, dims[path], self._sizes, group, self._borders), stage.path)
-            return self._own(x, dims[path])
+            if x.ndim <= dim or x.shape[dim] != sum(self._sizes):
+                raise refusal(f"{stage.path} got a tensor of shape {tuple(x.shape)} for {sum(self._sizes)} positions")
+            return own_part(x, dim, self._sizes, group) if x.requires_grad or is_hidden else self._own(x, dim)
 
-        for key in stage.cuts.keys() & arguments.keys():
-            if takes_whole or key != main_key(args):
-                arguments[key] = map_tensors(partial(own, stage.cuts[key]), arguments[key])
         with private_random(group.rank, hidden.device):
-            output = with_main(call_with(forward, arguments), lambda x: self._borders.note_part(x, stage.path))
+            output = stage.call(forward, args, kwargs, own)
         return with_main(output, self._whole) if stage.gives_whole or self._has_more_inputs else output
 
     def _head(self, forward: Callable[..., Any], hidden: Tensor) -> Any:
         if not self._sizes or hidden.ndim < 3 or hidden.shape[1] != sum(self._sizes):  # as with logits_to_keep
             return forward(hidden)
         with private_random(self._group.rank, hidden.device):
-            logits = forward(own_part(hidden, 1, self._sizes, self._group, self._borders))
+            logits = forward(own_part(hidden, 1, self._sizes, self._group))
         if not self._keeps_logits_split:
             return with_main(logits, self._whole)
         self._has_part_of_logits, self._width = True, logits.shape[-1]
@@ -362,7 +221,7 @@ class _Split:
         _check_labels(target, vocab_size, ignore_index)
         own = self._own(target.reshape(self._rows, -1), 1).contiguous()
         term = built_in(logits, own, vocab_size, 1, ignore_index, own, **options)
-        total = self._borders.note_whole(apply(FAN_OUT, apply(ALL_REDUCE, term, self._group), self._group))
+        total = apply(FAN_OUT, apply(ALL_REDUCE, term, self._group), self._group)
         count = (target != ignore_index).sum().to(total.device)
         loss = total / count if num_items_in_batch is None else total
         if on_loss.listener is not None:
@@ -377,7 +236,7 @@ class _Split:
         return x.narrow(dim, sum(self._sizes[: self._group.rank]), self._sizes[self._group.rank])
 
     def _whole(self, x: Tensor) -> Tensor:
-        return self._borders.note_whole(apply(Collective("all_gather", join=Cut(1, self._sizes)), x, self._group))
+        return apply(Collective("all_gather", join=Cut(1, self._sizes)), x, self._group)
 
     def _whole_output(self, output: Any) -> Any:
         """Without its cache, and with all positions of what was collected from the layers, such as router logits."""
@@ -401,16 +260,3 @@ def _check_labels(labels: Tensor, words: int, ignored: int) -> None:
         assert_on_device(~is_bad.any(), f"a label {advice}")
     elif is_bad.any():
         raise ShardValueError(f"the label {int(labels[is_bad][0])} {advice}")
-
-
-def _owners_in(module: nn.Module) -> list[Any]:
-    """The outermost transformers models that can be called on tokens alone."""
-    if is_pretrained(module) and compat.implementation_of(vars(module).get("config")):
-        signature = inspect.signature(module.forward)
-        try:
-            signature.bind(input_ids=None, attention_mask=None)
-        except TypeError:
-            pass
-        else:
-            return [module]
-    return list(dict.fromkeys(owner for child in module.children() for owner in _owners_in(child)))

@@ -19,7 +19,7 @@ from ..collectives.group import ActiveGroup
 from ..collectives.membership import resolve
 from ..collectives.pairs import ALL_REDUCE
 from ..collectives.runtime import note_failed_step
-from ..context.split import Context
+from ..context.axis import Context
 from ..layout.mesh import Mesh
 from ..layout.placements import even_sizes
 from ..nn.streams import leave, private_random
@@ -207,8 +207,6 @@ class Training(_Step):
         with scale.watching, skipping_logits(self._model) if loss_fn is None else nullcontext():
             output = self._model(*part.args, **part.kwargs) if context is None else context.call(part, only_loss)
             loss = loss_of(output, loss_fn, self._has_pretrained)
-        if context is not None:
-            context.check_loss(loss)
         return loss, scale.weigh(loss, output, is_users_choice=loss_fn is not None)
 
     def _warn_of_batch_norm(self) -> None:
@@ -235,8 +233,6 @@ class Inference(_Step):
             scale = Scale(part, rows, self._loss_weight, is_whole_batch=self._data is None)
             with scale.watching:
                 output = self._call(part)
-            if self._context is not None:
-                self._context.compare(output, "output")
         if self._data is None:
             return output
 

@@ -1,6 +1,5 @@
 """An argument error that only one member finds never lets the others take its next call for the one they made."""
 
-
 import pytest
 import torch
 from harness import CPU_BACKENDS, run, total

@@ -1,6 +1,7 @@
 """Steps that split the sequence of a transformers model, against the dense model."""
 
 import copy
+import functools
 
 import pytest
 import torch
@@ -46,9 +47,10 @@ def step_of(model, shape=(1, 3, 1), **options):
     return ps.training_model(model, optimizer, mesh, context_axis="context", **options)
 
 
-def check(make, inputs, shape=(1, 3, 1), backend="simulator", wrap=None, **options):
+def check(make, inputs, shape=(1, 3, 1), backend="simulator", wrap=None, change=id, **options):
     """Two steps give the dense losses and weights. These models take norms and losses in float32."""
     dense, loss_fn, losses = make(), options.get("loss_fn", lambda out: getattr(out, "loss", out)), []
+    change(dense)
     optimizer = torch.optim.SGD(dense.parameters(), lr=0.5)
     for _ in range(2):
         optimizer.zero_grad()
@@ -59,6 +61,7 @@ def check(make, inputs, shape=(1, 3, 1), backend="simulator", wrap=None, **optio
 
     def replica(group):
         model, mesh = placed(make(), shape)
+        change(model)
         if wrap is not None:
             wrap(model, mesh)
         optimizer = torch.optim.SGD(model.parameters(), lr=0.5)
@@ -117,6 +120,7 @@ CASES = {
     "auxiliary loss": ("mixtral", EXPERTS, padded()),
     "sinks": ("gpt_oss", {"num_key_value_heads": 2, "head_dim": 6, "num_local_experts": 4}, padded()),
 }
+QUICK = ("packed", "shifted labels and a count", "rope by length", "window", "capped", "auxiliary loss", "sinks")
 
 
 def case(name):
@@ -125,7 +129,7 @@ def case(name):
     return lambda: model_of(family, **options), inputs
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", [name if name in QUICK else pytest.param(name, marks=slow) for name in CASES])
 def test_what_depends_on_positions(name):
     check(*case(name))
 
@@ -191,6 +195,7 @@ def test_activation_checkpointing_with_two_lengths(reentrant):
     check(make, padded())
 
 
+@slow
 def test_torchs_checkpoint_wrapper_around_the_layers():
     def make():
         wrapper = Preference()
@@ -221,12 +226,23 @@ def test_fully_shard(shape, axis):
     check(model_of, padded(), shape, "gloo", wrap, accumulation_steps=2)
 
 
+@slow
+@pytest.mark.skipif(torch.__version__ < "2.8", reason="fully_shard on CPUs needs a recent torch")
+def test_fully_shard_around_a_wrapper():
+    check(Preference, padded(), (1, 2, 1), "gloo", lambda model, mesh: ps.fully_shard(model, mesh, axis="context"))
+
+
 def test_dropout_has_own_masks_in_split_work_and_gives_the_gradient_of_its_loss():
+    def noting(forward, dropped, x):  # a hook would make the layer run whole
+        out = forward(x)
+        dropped += [(out[:, :3] == 0).tolist()] if len(x) == 3 else []
+        return out
+
     def replica(group):
         model, dropped = model_of("gpt2").train(), []
         model.activation_checkpointing_enable()
         for module in (model.transformer.drop, model.transformer.h[0].mlp.dropout):
-            module.register_forward_hook(lambda m, _, out: dropped.append(out[:, :3] == 0) if m.training else None)
+            module.forward = functools.partial(noting, module.forward, dropped)
         mesh, weight = ps.Mesh.from_shape((3,), ("context",)), model.transformer.h[0].attn.c_attn.bias
         step = ps.training_model(model, torch.optim.SGD(model.parameters(), lr=0), mesh, context_axis="context")
         losses = []
@@ -240,10 +256,11 @@ def test_dropout_has_own_masks_in_split_work_and_gives_the_gradient_of_its_loss(
 
     losses, whole, split = zip(*run(replica, 3))
     assert losses[0] == losses[1] == losses[2]
-    assert torch.equal(whole[0], whole[1]) and not torch.equal(split[0], split[1])
+    assert whole[0] == whole[1] and split[0] != split[1]
 
 
 @pytest.mark.parametrize("attention", ["sdpa", "eager"])
+@slow
 def test_autocast_with_a_replica_that_has_no_head(attention):
     def loss(group):
         model = model_of(num_attention_heads=2, attn_implementation=attention).float()
@@ -271,7 +288,8 @@ def test_inference_gives_whole_outputs_and_leaves_the_model_as_it_was(more):
     run(replica, 4)
 
 
-@pytest.mark.parametrize("shape", [(1, 4, 1), pytest.param((1, 4, 2), marks=slow)])
+@pytest.mark.parametrize("shape", [(1, 4, 1), (1, 4, 2)])
+@slow
 def test_a_replica_keeps_its_share_of_the_activations(shape):
     def saved_bytes(group, shape):
         model, sizes = model_of(num_hidden_layers=4, num_attention_heads=8, num_key_value_heads=8, vocab_size=500), {}
@@ -305,7 +323,11 @@ def refused(words, make=model_of, inputs=None, shape=(1, 2, 1)):
     ("family", "options", "words"),
     [
         ("bloom", {}, "BloomForCausalLM mixes positions by code of its own"),
-        ("lfm2", {"layer_types": ["conv", "full_attention"], "num_key_value_heads": 2}, "layers.0.conv, a Lfm2Short"),
+        (
+            "lfm2",
+            {"layer_types": ["conv", "full_attention"], "num_key_value_heads": 2},
+            "convolution in model.layers.0.conv",
+        ),
         ("llama", {"output_attentions": True, "attn_implementation": "eager"}, "output_attentions"),
         ("llama", {"attn_implementation": "flex_attention"}, "'flex_attention' attention; call model.set_attn"),
     ],
@@ -317,20 +339,23 @@ def test_models_that_cannot_be_split(family, options, words):
 class Changed(nn.Module):
     def __init__(self, inner, change):
         super().__init__()
-        self.inner, self.change = inner, change
+        self.inner, self.change, self.gate = inner, change, nn.Parameter(torch.zeros(()))  # which starts closed
 
     def forward(self, x):
-        return self.inner(x) + 0 * self.change(x)  # as a gate that starts closed
+        return self.inner(x) + self.gate * self.change(x)
 
 
 @pytest.mark.parametrize(
     ("change", "words"),
     [
-        (lambda x: x.roll(1, 1), "layers.1.mlp, a Changed, mixes positions"),
-        (lambda x: x.mean(1, keepdim=True), "layers.1.mlp, a Changed, mixes positions"),
-        (lambda x: torch.arange(x.shape[1])[:, None] * x, "layers.1 counts positions from the length"),
-        (lambda x: torch.randn(64, 24)[: x.shape[1]], "layers.1 counts positions from the length"),
-        (lambda x: (x > 0).cumsum(1), "layers.1 takes a cumsum along the sequence"),
+        (lambda x: x.roll(1, 1), "layers.1 mixes positions .* with add in model.layers.1.mlp"),
+        (lambda x: 0 * x.mean(1, keepdim=True), "with mean in model.layers.1.mlp"),
+        (lambda x: (x > 0).cumsum(1), "with cumsum in model.layers.1.mlp"),
+        (lambda x: torch.arange(x.shape[1])[:, None] // 8192 * x, "layers.1 counts positions from the length"),
+        (lambda x: torch.linspace(0, 1, 64)[: x.shape[1], None], "layers.1 depends on the length"),
+        (lambda x: x / x.shape[1], "layers.1 depends on the length"),
+        (lambda x: torch.from_numpy(x.numpy().mean(1, keepdims=True)), "layers.1 depends on .* other positions"),
+        (lambda x: x * (torch.rand(len(x), 1, 1) < 0.9), "layers.1 draws one random number for all positions"),
     ],
 )
 @pytest.mark.parametrize("shape", [(1, 2, 1), pytest.param((1, 2, 2), marks=slow)])
@@ -344,18 +369,53 @@ def test_a_layer_that_depends_on_other_positions_is_named_whatever_its_weights(c
     ps.run_replicas(replica, 2 * shape[2])
 
 
+def test_a_layer_is_tried_in_the_mode_that_runs():
+    def replica(group):
+        model, dense = model_of(), model_of()
+        for mlp in (each.model.layers[0].mlp for each in (model, dense)):
+            mlp.forward = lambda x, mlp=mlp: x - x.mean(1, keepdim=True) if mlp.training else x
+        step = step_of(model.eval())
+        assert_close(step(**padded()), dense.eval()(**padded()).loss, rtol=1e-6, atol=1e-6)
+        model.train()
+        with pytest.raises(ps.ShardError, match="with mean in model.layers.0.mlp"):
+            step(**padded())
+
+    ps.run_replicas(replica, 3)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@slow
+def test_weights_that_are_too_large_for_a_trial_neither_hide_nor_feign_a_difference(dtype):
+    def make(change):
+        model = model_of(intermediate_size=3000).to(dtype)
+        mlp = model.model.layers[0].mlp
+        mlp.forward = lambda x: type(mlp).forward(mlp, change(x))
+        return model
+
+    refused("layers.0 depends on the length", lambda: make(lambda x: x * x.shape[1]))
+    losses = run(lambda group: step_of(make(lambda x: x))(**padded()).item(), 3)
+    assert losses == pytest.approx([make(lambda x: x)(**padded()).loss.item()] * 3, rel=8 * torch.finfo(dtype).eps)
+
+
 def test_a_rope_that_follows_the_length_inside_a_layer_is_named():
     def make():
-        model = model_of(rope_parameters=DYNAMIC)
-        rope = copy.deepcopy(model.model.rotary_emb)
+        model = model_of(rope_parameters={**DYNAMIC, "factor": 2.0})
+        attention = model.model.layers[1].self_attn
+        attention.rope = copy.deepcopy(model.model.rotary_emb)
 
-        def own_rope(_, args, kwargs):
-            return args, {**kwargs, "position_embeddings": rope(kwargs["hidden_states"], kwargs["position_ids"])}
+        def forward(**inputs):
+            inputs["position_embeddings"] = attention.rope(inputs["hidden_states"], inputs["position_ids"])
+            return type(attention).forward(attention, **inputs)
 
-        model.model.layers[1].self_attn.register_forward_pre_hook(own_rope, with_kwargs=True)
+        attention.forward = forward
         return model
 
     refused("layers.1 combines the position_ids or tokens of several positions, with max", make)
+
+
+@slow
+def test_a_norm_that_also_runs_before_the_layers():
+    check(lambda: model_of("nanochat", num_key_value_heads=2), padded())
 
 
 def test_code_between_the_layers_gets_whole_tensors():
@@ -392,13 +452,15 @@ class Direct(nn.Module):
         return self.model.model.norm(self.model.model.embed_tokens(input_ids)).sum()
 
 
+@slow
 def test_calls_that_cannot_be_split():
     refused("use_cache asks for a cache", inputs=plain(use_cache=True))
     refused("cache asks for a cache", inputs=plain(cache=transformers.DynamicCache()))
     refused("1 positions are too few for 2 replicas", inputs={name: x[:, :1] for name, x in plain().items()})
     refused(r"labels have shape \(3, 5\), for 3 rows of 11", inputs=plain(labels=plain()["labels"][:, :5]))
     refused("model.norm is called from outside its model", Direct)
-    refused("set any layerdrop to 0", lambda: model_of("opt", layerdrop=1.0, ffn_dim=8, word_embed_proj_dim=24).train())
+    dropping = {"layerdrop": 0.5, "num_hidden_layers": 5, "ffn_dim": 8, "word_embed_proj_dim": 24}
+    refused("set any layerdrop to 0", lambda: model_of("opt", **dropping).train())
     crossing = plain(encoder_hidden_states=torch.zeros(3, 5, 24).double())
     refused(
         r"h.0 gets an argument \w+ of shape \(3, 5, 24\)", lambda: model_of("gpt2", add_cross_attention=True), crossing

@@ -1,5 +1,7 @@
 """A context axis with hooks, wrappers and adapters of the user's: exact, or refused by name."""
 
+import collections
+import threading
 import warnings
 
 import pytest
@@ -12,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 import poptorch_shard as ps
 
+pytestmark = pytest.mark.filterwarnings("ignore:context_axis saves no")
 CLOSE = {"rtol": 1e-6, "atol": 1e-6}  # these models take norms and losses in float32
 
 
@@ -56,24 +59,31 @@ def test_a_model_that_changes_is_tried_again(shape):
             assert_close(step(**padded()).loss, dense(**padded()).loss, **CLOSE)
 
         compare()
-        for path in ("model.layers.0", "model.norm"):
+        for path in ("model.layers.0", "model.norm", "model.layers.0.mlp"):
             ours, theirs = (each.get_submodule(path).register_forward_hook(centred) for each in (model, dense))
             with ours, theirs:
                 compare()
-        hook = model.model.layers[0].mlp.register_forward_hook(centred)
-        with hook, pytest.raises(ps.ShardError, match="layers.0.mlp, a LlamaMLP, mixes positions"):
-            step(**padded())
         for each in (model, dense):
             del each.model.layers[1]
         compare()
         if group.rank == 1:  # a hook that only one replica has, and that needs all positions
             model.model.layers[0].register_forward_hook(lambda _, __, x: seen.append(x[:, -1].shape))
         compare()
-        seen.clear()
-        step(**padded(), output_hidden_states=True), step(**padded())
-        assert len(seen) == 2 * (group.rank == 1)  # no more trials
+        assert len(seen) == (group.rank == 1)
 
     ps.run_replicas(replica, shape[0] * shape[1] * shape[2])
+
+
+@pytest.mark.slow
+def test_prompt_tuning_is_served_and_prefix_tuning_and_lily_are_named():
+    peft = pytest.importorskip("peft")
+
+    def adapted(kind, **options):
+        return lambda: peft.get_peft_model(model_of(), kind(task_type="CAUSAL_LM", **options))
+
+    check(adapted(peft.PromptTuningConfig, num_virtual_tokens=2), padded())
+    refused("is given a cache of earlier positions", adapted(peft.PrefixTuningConfig, num_virtual_tokens=2))
+    refused("mixes positions .* in model.layers.0", adapted(peft.LilyConfig, r=2, target_modules=["q_proj"]))
 
 
 def test_a_layer_that_is_replaced():
@@ -116,19 +126,20 @@ def steered(change):
 @pytest.mark.parametrize(
     "change",
     [
-        lambda x: x[:, -1].add_(0),
+        lambda x: x[:, -1].add_(0.01),
         lambda x: x.__setitem__((slice(None), 0), 0),
         lambda x: x.view(-1, x.shape[-1])[-1].mul_(2),
         lambda x: x + x[:, :1].clone(),
         lambda x: x + x.select(1, 0).unsqueeze(1),
         lambda x: x.narrow(1, 0, 2).zero_(),
         lambda x: x.index_fill(1, torch.tensor([0]), 1.0),
-        lambda x: x[:, torch.arange(x.shape[1]) < 2] * 2,
+        lambda x: x.index_put((torch.tensor(0), torch.arange(x.shape[1]) < 2), x.new_zeros(())),
         lambda x: torch.cat([part * n for n, part in enumerate(x.tensor_split([1], 1))], 1),
     ],
 )
+@pytest.mark.slow
 def test_a_layer_that_picks_a_position_is_named(change):
-    refused("model.layers.0 picks positions by their place", lambda: steered(change))
+    refused("model.layers.0 (depends on .* a position's place|mixes positions)", lambda: steered(change))
 
 
 def test_a_layer_may_pick_features_and_keep_positions():
@@ -150,6 +161,7 @@ def test_the_gradient_of_an_argument(shape):
 
 
 @pytest.mark.parametrize("is_penalty", [False, True])
+@pytest.mark.slow
 def test_a_wrapper_that_takes_a_gradient(is_penalty):
     def call(self, inputs):
         embedded = self.model.get_input_embeddings()(inputs["input_ids"])
@@ -162,45 +174,123 @@ def test_a_wrapper_that_takes_a_gradient(is_penalty):
     check(lambda: Wrapper(call, attn_implementation="eager"), plain())
 
 
-def probe(path, use):
-    wrapper = Wrapper(lambda self, inputs: self.model(**inputs).loss + use(self.kept[:, -1].square().mean()))
-    wrapper.model.get_submodule(path).register_forward_hook(lambda _, __, x: setattr(wrapper, "kept", x))
+def probe(path, by_hook):
+    wrapper = Wrapper(lambda self, inputs: self.model(**inputs).loss + self.kept[:, -1].square().mean())
+    module = wrapper.model.get_submodule(path)
+
+    def forward(*args, **kwargs):
+        wrapper.kept = type(module).forward(module, *args, **kwargs)
+        return wrapper.kept
+
+    if by_hook:
+        module.register_forward_hook(lambda _, __, x: setattr(wrapper, "kept", x))
+    else:
+        module.forward = forward
     return wrapper
 
 
-@pytest.mark.parametrize("path", ["model.layers.0", "model.layers.1.mlp"])
-def test_a_loss_from_a_stored_output_is_refused(path):
-    refused("the loss reads one replica's positions.*output_hidden_states", lambda: probe(path, lambda x: 0 * x))
-    refused("the loss has the magnitude.*output_hidden_states", lambda: probe(path, lambda x: 1e4 * x.detach()))
+@pytest.mark.parametrize("by_hook", [True, False])
+@pytest.mark.parametrize(
+    "path", ["model.layers.0", "model.layers.1.mlp", pytest.param("model.norm", marks=pytest.mark.slow)]
+)
+def test_a_loss_from_a_stored_output(path, by_hook):
+    check(lambda: probe(path, by_hook), padded())
 
+
+@pytest.mark.parametrize("shape", [(1, 3, 1), pytest.param((1, 2, 2), marks=pytest.mark.slow)])
+@pytest.mark.parametrize("path", ["model.layers.0.mlp", "model.layers.1.mlp.up_proj", "lm_head"])
+def test_a_hook_may_mix_positions(path, shape):
+    check(model_of, padded(), shape, change=lambda model: model.get_submodule(path).register_forward_hook(centred))
+
+
+@pytest.mark.slow
+def test_a_number_that_a_layer_keeps():
+    def kept(call):
+        mlp = (model := model_of()).model.layers[0].mlp
+        mlp.forward = lambda x: setattr(mlp, "largest", x.max().item()) or x
+        call(model)(**padded())
+        return mlp.largest
+
+    assert run(lambda group: kept(inference_of), 3) == pytest.approx([kept(lambda model: model)] * 3)
+
+
+def seen_by_hooks(model, call, paths):
+    seen = []
+    for module in map(model.get_submodule, paths):
+        module.register_forward_hook(lambda _, args, x: seen.append([args[0].detach(), x.detach()]))
+        module.register_full_backward_pre_hook(lambda _, grads: seen.append(grads[0]))
+    call(**padded())
+    return seen
+
+
+@pytest.mark.parametrize(
+    "paths", [["model.embed_tokens", "model.layers.1"], ["model.layers.0.mlp"], ["model.norm", "lm_head"]]
+)
+@pytest.mark.filterwarnings("ignore:Full backward hook")
+def test_hooks_see_dense_values_and_gradients_and_no_trial(paths):
     def replica(group):
-        step = inference_of(probe(path, lambda x: 1e4 * x))
-        for _ in range(5):
-            with pytest.raises(ps.ShardError, match="output has the magnitude"):
-                step(**padded())
+        return seen_by_hooks(model := model_of(), step_of(model), paths)
 
-    ps.run_replicas(replica, 3)
+    expected = seen_by_hooks(dense := model_of(), lambda **inputs: dense(**inputs).loss.backward(), paths)
+    assert_close(run(replica, 3), [expected] * 3, **CLOSE)
 
 
-def test_a_stored_output_that_is_whole_may_be_used():
-    check(lambda: probe("model.norm", lambda x: x), padded())
+def test_so_does_a_hook_on_all_modules():
+    seen = collections.defaultdict(list)
+
+    def note(module, _, x):
+        seen[threading.get_ident()] += [x.detach()] if isinstance(module, (nn.Linear, nn.Embedding)) else []
+
+    with nn.modules.module.register_module_forward_hook(note):
+        model_of()(**padded())
+        ps.run_replicas(lambda group: step_of(model_of())(**padded()), 3)
+    dense, *others = seen.values()
+    assert_close(others, [dense] * 3, **CLOSE)
 
 
-def test_a_hook_that_starts_after_the_next_call_sees_no_trial():
+def test_a_hook_that_clamps_a_gradient():
+    def make():
+        model = model_of()
+        model.model.layers[0].mlp.up_proj.weight.register_hook(lambda grad: grad.clamp(-1e-4, 1e-4))
+        return model
+
+    check(make, padded())
+
+
+@pytest.mark.slow
+def test_layers_that_share_keys_run_whole_together():
+    def make():
+        model = model_of(
+            "gemma4_text",
+            num_hidden_layers=4,
+            num_kv_shared_layers=2,
+            layer_types=["sliding_attention", "full_attention"] * 2,
+            vocab_size_per_layer_input=37,
+            hidden_size_per_layer_input=4,
+            num_key_value_heads=2,
+            head_dim=8,
+            global_head_dim=8,
+        )
+        model.model.layers[0].mlp.register_forward_hook(centred)
+        return model
+
+    check(make, padded())
+
+
+def test_only_a_layer_with_a_hook_inside_runs_whole_and_is_named():
     def replica(group):
-        model, seen = model_of(), []
-        model.model.layers[0].mlp.register_forward_hook(lambda _, __, x: seen.append(x))
+        model = model_of(num_hidden_layers=3)
+        for path in ("model.layers.0", "model.layers.1.mlp"):
+            model.get_submodule(path).register_forward_hook(centred)
         step = inference_of(model)
-        step(**padded())
-        seen.clear()
-        step(**padded())
-        (own,) = seen
-        return own
+        with ps.collectives.record() as calls:
+            step(**padded()), step(**padded())
+        return sum(call.op == "all_to_all" for call in calls)
 
-    dense, whole = model_of(), []
-    dense.model.layers[0].mlp.register_forward_hook(lambda _, __, x: whole.append(x))
-    dense(**padded())
-    assert_close(torch.cat(run(replica, 3), 1), whole[0], **CLOSE)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        assert ps.run_replicas(replica, 3) == [2 * 2 * 4] * 3
+    assert sum("saves no memory or time in model.layers.1:" in str(each.message) for each in caught) == 3
 
 
 @pytest.mark.parametrize("shape", [(1, 3, 1), (2, 2, 1), pytest.param((1, 2, 2), marks=pytest.mark.slow)])
@@ -236,6 +326,7 @@ def test_a_wrapper_that_reads_returns_or_keeps_logits_gets_them_all():
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.slow
 def test_a_checkpoint_around_the_whole_model(reentrant):
     def call(self, inputs):
         def loss_of(embedded):
@@ -251,16 +342,16 @@ def test_a_bad_label_raises_alike_on_all():
     refused("the label 99 is outside the vocabulary of 37", inputs=plain(labels=labels), shape=(1, 3, 1))
 
 
-@pytest.mark.parametrize("error", [torch.cuda.OutOfMemoryError("x"), RuntimeError("can't allocate memory")])
-def test_running_out_of_memory_in_the_trial_is_no_refusal(error):
-    def fail(*_):
-        raise error
+def test_running_out_of_memory_in_the_trial_is_no_refusal():
+    def fail(*_, **__):
+        raise torch.cuda.OutOfMemoryError
 
     def replica(group):
         step = inference_of(model := model_of())
-        with model.model.layers[1].register_forward_hook(fail), pytest.raises(RuntimeError) as caught:
+        model.model.layers[1].forward = fail
+        with pytest.raises(torch.cuda.OutOfMemoryError):
             step(**padded())
-        assert caught.value is error
+        del model.model.layers[1].forward
         assert_close(step(**padded()).loss, model(**padded()).loss, **CLOSE)
 
     ps.run_replicas(replica, 3)
