@@ -35,8 +35,10 @@ version_of = attrgetter("_version")  # of a tensor: it grows at each change in p
 
 is_profiling = torch._C._autograd._profiler_enabled
 
-# Whether collectives can be in a compiled graph, which takes ops with ordered effects. Checked on 2.13 and 2.14.
-CAN_COMPILE = hasattr(torch.library, "EffectType")
+# Whether collectives can be in a compiled graph. That takes ops with ordered effects, and a Dynamo that can read our
+# code, which 2.10's cannot. Checked on 2.13 and 2.14.
+CAN_COMPILE = torch.__version__ >= "2.13.0.dev"
+_RECOMPILE_LIMIT = 8  # torch's default
 # Whether Dynamo is reading the caller's code, for a graph that may hold collectives.
 is_compiling: Callable[[], bool] = torch.compiler.is_dynamo_compiling if CAN_COMPILE else lambda: False
 # Whether Dynamo would read the next function that is called. Older versions do not say.
@@ -81,44 +83,29 @@ def starts_no_graph(fn: F) -> F:
     return fn
 
 
-class CopiedName(str):
-    """The `__name__` in a copy of a module's globals, which has compiled code read the copy and not the module.
-
-    Dynamo finds a function's globals by importing that name, unless it starts like the name of a namedtuple's scope.
-    Torch 2.0 makes no such exception. There the graph is broken, so that the function starts one with its own globals.
-    """
-
-    was_compiled = False  # whether a graph may depend on the copy
-
-    def startswith(self, prefix: Any, *bounds: Any) -> bool:
-        if prefix != "namedtuple_":
-            return super().startswith(prefix, *bounds)
-        self.was_compiled = True
-        return True
-
-    def __contains__(self, part: Any) -> bool:
-        if part == "torch_package" and not CAN_COMPILE:  # what Dynamo asks just before that import
-            raise torch._dynamo.exc.Unsupported(f"a replica's copy of the globals of {self}")
-        return super().__contains__(part)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return str, (str(self),)
-
-
-def mark_as_copy(scope: dict[str, Any]) -> dict[str, Any]:
-    """Give these globals a `CopiedName`."""
-    if isinstance(name := scope.get("__name__"), str):
-        scope["__name__"] = CopiedName(name)
-    return scope
-
-
 def is_compiled_function(value: object) -> bool:
     """Whether `value` is what `torch.compile` makes of a function."""
     return type(value) is types.FunctionType and hasattr(value, "get_compiler_config")
 
 
-def forget_graphs() -> None:
-    torch._dynamo.reset()
+def share_compile_cache(users: int) -> None:
+    """On this thread, allow a function as many compiled forms as that many processes would have together."""
+    config = getattr(sys.modules.get("torch._dynamo"), "config", None)
+    if CAN_COMPILE and config is not None and config.recompile_limit == _RECOMPILE_LIMIT:
+        config.recompile_limit *= users
+
+
+def with_own_identity(reduced: tuple[Any, ...], suffix: Callable[[], str]) -> tuple[Any, ...]:
+    """How cloudpickle copies a class, but making another class for each `suffix()` of the code that loads it.
+
+    It would else hand out the original, to all who load it in the process that has that. Checked on cloudpickle 3.1.
+    """
+    return (_make_class, (suffix, *reduced[:2]), *reduced[2:])
+
+
+def _make_class(suffix: Callable[[], str], make: Callable[..., type], args: tuple[Any, ...]) -> type:
+    *first, identity, extra = args
+    return make(*first, identity + suffix(), extra)
 
 
 def _change_nothing(x: Tensor) -> None:

@@ -168,20 +168,23 @@ def test_processes_and_their_groups(backend):
 def test_the_graphs_hold_the_products_on_either_kernel(monkeypatch):
     from torch._dynamo.backends.common import aot_autograd
 
-    def note(graph, _):
-        seen.extend(
-            str(node.args[1] if "with_effects" in str(node.target) else node.target) for node in graph.graph.nodes
-        )
-        return graph
+    def body(group):
+        seen = []
+
+        def note(graph, _):
+            nodes = graph.graph.nodes
+            seen.extend(str(node.args[1] if "with_effects" in str(node.target) else node.target) for node in nodes)
+            return graph
+
+        same_as_eager(group, chunked_matmul, aot_autograd(fw_compiler=note))
+        return seen
 
     monkeypatch.setattr(kernel, "LEAST_WORK", 1)
     monkeypatch.setattr(kernel, "_USES_OF_A_COPY", 1)
     for prefers, product in ((False, "aten.mm.default"), (True, "poptorch_shard.linear.default")):
-        seen = []
         monkeypatch.setattr(kernel, "PREFERS_ONEDNN", prefers)
         torch.compiler.reset()
-        compiler = aot_autograd(fw_compiler=note)  # not an argument, which each replica would copy
-        run(lambda group, compiler=compiler: same_as_eager(group, chunked_matmul, compiler), 3)
+        seen = [target for each in run(body, 3) for target in each]
         assert seen.count("poptorch_shard.collective.default") == 6
         assert prefers or "addmm" in "".join(seen)
         assert product in seen
@@ -243,18 +246,18 @@ def sliced_list(_):
 
 
 @pytest.mark.parametrize("case", [sliced_list, *(pytest.param(case, marks=slow) for case in (collectives, llama))])
-def test_an_import_needs_no_new_graph(case, monkeypatch):
-    graphs = []
-
+def test_an_import_needs_no_new_graph(case):
     def body(group):
-        function, inputs, *_ = case(group)
-        compiled = torch.compile(function, backend=lambda graph, _: graphs.append(group.rank) or graph, fullgraph=True)
-        for count in range(3):
+        (function, inputs, *_), graphs = case(group), []
+        compiled = torch.compile(function, backend=lambda graph, _: graphs.append(graph) or graph, fullgraph=True)
+        names = [f"new_{count}_{group.rank}" for count in range(3)]
+        for name in names:
             compiled(*inputs)
-            monkeypatch.setitem(sys.modules, f"new_{count}_{group.rank}", types.ModuleType("new"))
+            sys.modules[name] = types.ModuleType("new")
+        [sys.modules.pop(name) for name in names]
+        return len(graphs)
 
-    run(body, 3)
-    assert graphs and len(graphs) == len(set(graphs))
+    assert max(run(body, 3)) == 1
 
 
 @slow

@@ -1,142 +1,105 @@
-"""Gives each simulated replica its own arguments and models, as a process would have.
+"""What simulated replicas need beyond the pickled job, because they live in their caller's process.
 
-Threads share whatever a function captures, and a shared parameter would collect every replica's gradient. So
-all that leads from the function to a module, an optimizer or a tensor that requires grad is copied too. The
-rest stays shared, which lets a test collect results in a list.
-
-A copied function gets a copy of its globals. So the functions that use an assigned global are all copied, or none is.
+A process imports the module that defines the job's function, and so has its own globals of that module. A simulated
+replica gets them in the pickle, as it does a script's. It also gets classes of its own, which results and errors trade
+for the caller's on their way back.
 """
 
 from __future__ import annotations
 
-import copy
+import contextlib
 import functools
-import gc
-import inspect
+import io
+import pickle
 import sys
 import sysconfig
-import types
-from typing import Any, Callable, ContextManager, Iterable
+from typing import Any, cast
 
+import cloudpickle
 import torch
 
-from ..compat import mark_as_copy
+from ..compat import share_compile_cache
 from ..errors import ShardTypeError
-from .assigned import assigned_by, warning_of
+from .job import Job
+from .pickling import Pickler, dump_job, give_names, load_job
 
 _LIBRARIES = (sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"))
 
 
-def _is_trainable(value: object) -> bool:
-    if isinstance(value, torch.Tensor):
-        return value.requires_grad and value.is_leaf
-    return isinstance(value, (torch.nn.Module, torch.optim.Optimizer))
+def _users_module(fn: Any) -> Any:
+    """The module that defines `fn`, unless that is a library's, whose globals are no part of a job."""
+    while isinstance(fn, functools.partial):
+        fn = fn.func
+    name = getattr(fn, "__module__", None) or ""
+    file = getattr(sys.modules.get(name), "__file__", None)
+    if not file or file.startswith(_LIBRARIES) or "site-packages" in file or name.startswith("poptorch_shard."):
+        return None
+    return sys.modules[name]
 
 
-@functools.lru_cache(maxsize=None)
-def _is_users(module: str | None) -> bool:
-    """Whether to look inside this module's functions and objects. Through a library's, all is reachable."""
-    file = getattr(sys.modules.get(module or ""), "__file__", None) or ""
-    installed = file.startswith(_LIBRARIES) or "site-packages" in file
-    return not installed and str(module).partition(".")[0] not in ("builtins", "poptorch_shard")
-
-
-def _global_names(code: types.CodeType) -> set[str]:
-    return set(code.co_names).union(*(_global_names(inner) for inner in code.co_consts if inspect.iscode(inner)))
-
-
-def _own_code(code: types.CodeType) -> types.CodeType:
-    """A copy. torch.compile keeps its work on the code, but the names that this needs in one copy's globals."""
-    return code.replace(co_consts=tuple(_own_code(x) if inspect.iscode(x) else x for x in code.co_consts))
-
-
-def _named_globals(fn: types.FunctionType) -> dict[str, Any]:
-    names = _global_names(fn.__code__) if _is_users(fn.__globals__.get("__name__")) else ()
-    return {name: fn.__globals__[name] for name in sorted(names) if name in fn.__globals__ and name != "__name__"}
-
-
-def _referents(value: Any) -> Iterable[Any]:
-    if isinstance(value, types.FunctionType):
-        return [*_named_globals(value).values(), *(value.__closure__ or ()), value.__defaults__, value.__kwdefaults__]
-    if isinstance(value, types.CellType):
-        return gc.get_referents(value)  # nothing, if it is not assigned yet
-    if isinstance(value, types.MethodType):
-        return [value.__self__]
-    if isinstance(value, functools.partial):
-        return [value.func, value.args, value.keywords]
-    if isinstance(value, (dict, list, tuple, set)):
-        return value.values() if isinstance(value, dict) else value
-    kind = type(value)
-    open_to_us = (
-        _is_users(kind.__module__) or kind.__module__.startswith("torch.optim") or kind is types.SimpleNamespace
-    )
-    return getattr(value, "__dict__", {}).values() if open_to_us and not isinstance(value, type) else ()
-
-
-class Copier:
-    """Works out once what to copy; each call then makes one replica's function and arguments."""
-
-    def __init__(self, fn: Callable[..., Any], args: tuple[Any, ...]) -> None:
-        self._fn, self._args = fn, args
-        self._shared: dict[int, Any] = {id(fn): fn, id(args): args}
-        holders: dict[int, list[Any]] = {}
-        unseen, leading = [fn, args], []
-        while unseen:
-            value = unseen.pop()
-            if _is_trainable(value):
-                leading.append(value)
-                continue
-            for inner in _referents(value):
-                if not isinstance(inner, (int, float, str, type(None))):
-                    holders.setdefault(id(inner), []).append(value)
-                    if id(inner) not in self._shared:
-                        self._shared[id(inner)] = inner
-                        unseen.append(inner)
-        functions = [value for value in self._shared.values() if isinstance(value, types.FunctionType)]
-        self._assigned = assigned_by([each for each in functions if _is_users(each.__globals__.get("__name__"))])
-        for each in self._assigned:
-            for user in each.users:
-                holders.setdefault(id(user), []).extend(each.users)
-        self._own: list[Any] = []
-        while leading:
-            value = leading.pop()
-            if id(value) in self._shared:
-                self._own.append(self._shared.pop(id(value)))
-                leading += holders.get(id(value), ())
-
-    def watching_globals(self) -> ContextManager[None]:
-        """Around a run, to warn where its globals do not behave as on processes."""
-        return warning_of(self._assigned, lambda fn: id(fn) not in self._shared)
-
-    def __call__(self) -> tuple[Callable[..., Any], tuple[Any, ...]]:
-        # deepcopy leaves functions alone unless its memo has their copies, so those are made first, empty.
-        cells = {id(cell): types.CellType() for cell in self._own if isinstance(cell, types.CellType)}
-        functions = [value for value in self._own if isinstance(value, types.FunctionType)]
-        scopes = {id(fn.__globals__): mark_as_copy(dict(fn.__globals__)) for fn in functions}
-        memo: dict[int, Any] = {}
-        for fn in functions:
-            closure = fn.__closure__ and tuple(cells.get(id(cell), cell) for cell in fn.__closure__)
-            code, scope = _own_code(fn.__code__), scopes[id(fn.__globals__)]
-            memo[id(fn)] = types.FunctionType(code, scope, fn.__name__, None, closure)
+def dump_for_threads(job: Job) -> tuple[bytes, Pickler]:
+    """As `dump_job`, with all that the function uses of its own module."""
+    module = _users_module(job.fn)
+    if module is not None and module.__name__ not in cloudpickle.list_registry_pickle_by_value():
+        cloudpickle.register_pickle_by_value(module)
         try:
-            args = self._copy_args(memo)
-            for key, value in self._shared.items():
-                memo.setdefault(key, value)
+            with contextlib.suppress(ShardTypeError):  # processes, which import the module, might still run it
+                return dump_job(job)
+        finally:
+            cloudpickle.unregister_pickle_by_value(module)
+    return dump_job(job)
 
-            def own(value: Any) -> Any:
-                return value if id(value) in self._shared else copy.deepcopy(value, memo)
 
-            for cell in (value for value in self._own if id(value) in cells):
-                cells[id(cell)].cell_contents = own(cell.cell_contents)
-            for fn in functions:
-                memo[id(fn)].__globals__.update({name: own(value) for name, value in _named_globals(fn).items()})
-                memo[id(fn)].__defaults__, memo[id(fn)].__kwdefaults__ = own(fn.__defaults__), own(fn.__kwdefaults__)
-            return own(self._fn), args
-        except TypeError as error:
-            raise ShardTypeError(f"cannot copy the arguments for each replica ({error}); make them in fn") from error
+class Copies:
+    """One simulated replica's copies of the caller's definitions. `name` is that of no other replica in the process."""
 
-    def _copy_args(self, memo: dict[int, Any]) -> tuple[Any, ...]:
-        for value in self._shared.values():  # deepcopy refuses the results of differentiable ops
-            if isinstance(value, torch.Tensor) and not value.is_leaf:
-                memo[id(value)] = value.detach().clone().requires_grad_()
-        return copy.deepcopy(self._args, memo)
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._classes: dict[type, type] = {}  # the caller's, by their copies
+        self._named: list[Any] = []
+
+    def load(self, data: bytes, pickler: Pickler) -> Job:
+        """This replica's own job."""
+        job, self._named, classes = load_job(data, self._name, own_classes=True)
+        self._classes.update(zip(classes, pickler.copied_classes))
+        give_names(self._named)
+        return job
+
+    def take_turn(self, replicas: int) -> None:
+        """Let `pickle` find this replica's definitions by name, and `torch.compile` keep code for each one's."""
+        give_names(self._named)
+        share_compile_cache(replicas)
+
+    def result_for_caller(self, result: Any) -> Any:
+        """`result` with the caller's classes. It stays as it is if it has none of ours, or cannot be pickled."""
+        if not self._classes:
+            return result
+        file, held, classes = io.BytesIO(), cast("list[Any]", []), self._classes
+
+        class Returner(Pickler):
+            def persistent_id(self, value: Any) -> int | None:
+                if type(value) in (torch.Tensor, torch.nn.Parameter) or (isinstance(value, type) and value in classes):
+                    held.append(value)
+                    return len(held) - 1
+                return None
+
+        class Receiver(pickle.Unpickler):
+            def persistent_load(self, index: int) -> Any:
+                return classes[held[index]] if isinstance(held[index], type) else held[index]
+
+        with contextlib.suppress(Exception):
+            Returner(file).dump(result)
+            if any(isinstance(value, type) for value in held):
+                return Receiver(io.BytesIO(file.getvalue())).load()
+        return result
+
+    def error_for_caller(self, error: BaseException) -> BaseException:
+        """`error` itself, so that it keeps its traceback, with the caller's class."""
+        if type(error) in self._classes:
+            error.__class__ = self._classes[type(error)]
+        return error
+
+    def drop(self) -> None:
+        """Forget the modules that hold the replica's globals."""
+        for name in [name for name in list(sys.modules) if name.endswith(f".{self._name}")]:
+            del sys.modules[name]

@@ -1,4 +1,8 @@
-"""How jobs and results cross between processes: as bytes, which outlive their sender."""
+"""How jobs reach replicas, and results leave processes: as bytes, which outlive their sender.
+
+Functions that a replica cannot import are copied, with the globals that they name. Those of `__main__` become a module
+such as `__main__.replica0`, since `torch.compile` finds a function's globals by importing their `__name__`.
+"""
 
 from __future__ import annotations
 
@@ -8,24 +12,23 @@ import io
 import pickle
 import sys
 import types
-from contextvars import ContextVar
+from contextvars import ContextVar, copy_context
 from functools import lru_cache, reduce
 from multiprocessing.reduction import ForkingPickler
-from typing import Any, cast
-from weakref import WeakKeyDictionary
+from typing import Any, Dict
 
 import cloudpickle
 import torch
 
-from ..compat import OPERATOR_TYPES, CopiedName, forget_graphs, is_compiled_function, mark_as_copy
+from ..compat import OPERATOR_TYPES, is_compiled_function, with_own_identity
 from ..errors import ShardTypeError
 from .job import Job
 
-__all__ = ["dump_job", "dumps", "load_job", "loads", "serve_child_processes"]
-
 _to_own_gpu = ContextVar("to_own_gpu", default=False)
-# For each copied class, the names in the globals of the job that last brought it.
-_came_with: WeakKeyDictionary[type, list[CopiedName]] = WeakKeyDictionary()
+_replica = ContextVar("replica", default="")  # the name of the one that is loading its job
+_class_suffix = ContextVar("class_suffix", default="")
+_ORIGIN = "__copy_of__"  # in a copy of globals: their real `__name__`, and that of the copy
+_OF_A_MODULE = ("__package__", "__path__", "__file__")
 
 
 def _load(data: bytes) -> Any:
@@ -44,30 +47,67 @@ def _rebuild(data: bytes, parameter: bool, requires_grad: bool, grad: torch.Tens
     return tensor
 
 
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+class _Globals(Dict[str, Any]):
+    """What a copied function's globals start with. `key` tells them from others of that name."""
+
+    key = ""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _new_globals, (dict(self), self.key)
+
+
+def _new_globals(start: dict[str, Any], key: str) -> dict[str, Any]:
+    if not _replica.get():
+        return start
+    name = f"{start['__name__']}{key}.{_replica.get()}"
+    scope = vars(sys.modules.setdefault(name, types.ModuleType(name)))
+    scope.update(start, __name__=name, **{_ORIGIN: (start["__name__"], name)})
+    return scope
+
+
+def _own_suffix() -> str:
+    return _class_suffix.get()
+
+
+class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Pickles what cloudpickle does, and all of torch's tensors, operators and settings."""
+
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file)
-        self.from_script: list[Any] = []  # the script's top-level classes and functions that were met
-        self.copied_classes: list[type] = []  # those that a replica cannot import
+        self.named: list[Any] = []  # the copied classes and functions that a module has under their names
+        self.copied_classes: list[type] = []
         self.compiled: str | None = None  # the name of the last compiled function that had to be copied
 
+    def _reduce_definition(self, value: Any) -> Any:
+        scope = getattr(value, "__globals__", {}) if isinstance(value, types.FunctionType) else {}
+        if isinstance(name := scope.get("__name__"), str) and id(scope) not in self.globals_ref:
+            start = self.globals_ref[id(scope)] = _Globals({key: scope[key] for key in _OF_A_MODULE if key in scope})
+            start["__name__"] = scope.get(_ORIGIN, [name])[0]
+            start.key = "" if scope is getattr(sys.modules.get(name), "__dict__", None) else f"_{id(scope):x}"
+        reduced = super().reducer_override(value)
+        if reduced is NotImplemented or len(reduced) < 3:
+            return reduced
+        if getattr(sys.modules.get(value.__module__), "__dict__", {}).get(value.__qualname__) is value:
+            self.named.append(value)
+        if is_compiled_function(value):
+            self.compiled = value.__name__
+        if isinstance(value, types.FunctionType):
+            return reduced
+        self.copied_classes.append(value)
+        return with_own_identity(reduced, _own_suffix)
+
     def reducer_override(self, value: Any) -> Any:
-        if _is_definition(value) and value.__module__ == "__main__" and value.__qualname__.isidentifier():
-            self.from_script.append(value)
-        elif place := _place_of(value):
+        if place := _place_of(value):
             return _look_up, place
+        if _is_definition(value):
+            return self._reduce_definition(value)
         if type(value) in (torch.TypedStorage, torch.UntypedStorage):  # as in a subclass of Tensor
             return _load, value.__reduce__()[1]
         if isinstance(value, torch.Tensor) and hasattr(value, "__reduce_as_it_is__"):  # its `__reduce__` is for files
             return value.__reduce_as_it_is__()
         # Plain pickling drops `.grad`, fails for newer dtypes, and sends all the storage behind a view.
         if type(value) not in (torch.Tensor, torch.nn.Parameter):
-            reduced = super().reducer_override(value)
-            if reduced is not NotImplemented and issubclass(type(value), type) and value.__module__ != "builtins":
-                self.copied_classes.append(value)
-            if reduced is not NotImplemented and is_compiled_function(value):
-                self.compiled = value.__name__
-            return reduced
+            return NotImplemented
         data, file = value.detach(), io.BytesIO()
         if data.layout is torch.strided and data.untyped_storage().nbytes() > data.numel() * data.element_size():
             data = data.clone()
@@ -118,7 +158,7 @@ def _set_attributes(tensor: torch.Tensor, attributes: dict[str, Any]) -> None:
 def dumps(value: Any) -> bytes:
     """Pickle anything that cloudpickle can, lambdas and closures included."""
     file = io.BytesIO()
-    _Pickler(file).dump(value)
+    Pickler(file).dump(value)
     return file.getvalue()
 
 
@@ -131,35 +171,41 @@ def loads(data: bytes, to_own_gpu: bool = False) -> Any:
         _to_own_gpu.reset(token)
 
 
-def dump_job(job: Job) -> bytes:
+def dump_job(job: Job) -> tuple[bytes, Pickler]:
     """Pickle a job, and after it the lists of the definitions and globals that were copied for it."""
     file = io.BytesIO()
-    pickler = _Pickler(file)
+    pickler = Pickler(file)
     try:
-        pickler.dump((job, pickler.from_script, pickler.copied_classes, pickler.globals_ref))
+        pickler.dump((job, pickler.named, pickler.copied_classes, pickler.globals_ref))
     except Exception as error:
         way_out = "make such objects in fn"
         if pickler.compiled is not None:
             way_out = (
                 f"{pickler.compiled!r} is compiled already, so pass the plain function and call torch.compile in fn"
             )
-        raise ShardTypeError(
-            f"cannot pickle fn and its arguments for the replica processes ({error}); {way_out}"
-        ) from error
-    return file.getvalue()
+        raise ShardTypeError(f"cannot pickle fn and its arguments for the replicas ({error}); {way_out}") from error
+    return file.getvalue(), pickler
 
 
-def load_job(data: bytes, to_own_gpu: bool = False) -> Job:
-    """The job. The script's definitions get their names here too, by which `pickle` and `torch.save` find them."""
-    job, from_script, classes, scopes = loads(data, to_own_gpu)
-    names = [mark_as_copy(scope).get("__name__") for scope in scopes.values()]
-    # A class that comes again gets methods with this job's globals, and Dynamo does not notice new methods.
-    if any(name.was_compiled for each in classes for name in _came_with.get(each, ())):
-        forget_graphs()
-    for each in classes:
-        _came_with[each] = [name for name in names if isinstance(name, CopiedName)]
-    vars(sys.modules["__main__"]).update({value.__qualname__: value for value in from_script})
-    return cast(Job, job)
+def load_job(
+    data: bytes, replica: str, to_own_gpu: bool = False, own_classes: bool = False
+) -> tuple[Job, list[Any], list[type]]:
+    """The job, and the copies of its pickler's `named` and `copied_classes`."""
+    context = copy_context()
+    context.run(_replica.set, replica)
+    context.run(_class_suffix.set, replica * own_classes)
+    job, named, classes, scopes = context.run(loads, data, to_own_gpu)
+    for scope in scopes.values():
+        if _ORIGIN in scope:  # a function that reads `__name__` has brought the caller's
+            scope["__name__"] = scope[_ORIGIN][1]
+    return job, named, classes
+
+
+def give_names(definitions: list[Any]) -> None:
+    """Put classes and functions into their modules, where `pickle` and `torch.save` look for them."""
+    for value in definitions:
+        if value.__module__ in sys.modules:
+            setattr(sys.modules[value.__module__], value.__qualname__, value)
 
 
 def serve_child_processes() -> None:

@@ -104,8 +104,8 @@ def run_replicas(
 ) -> list[T]:
     """Call `fn(group, *args)` on each of `replicas` new replicas. Returns the results in replica order.
 
-    Each replica gets its own copy of `args`, and all start from the caller's `torch.initial_seed()`. An
-    exception on a replica is raised here with its type, its traceback and the replica's number.
+    Each replica gets its own copy of `fn` and `args`, and all start from the caller's `torch.initial_seed()`.
+    An exception on a replica is raised here with its type, its traceback and the replica's number.
 
     Args:
         fn: any function, lambda or closure. The script needs no `__main__` guard.

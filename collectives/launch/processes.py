@@ -73,7 +73,7 @@ class Processes:
 
     def run(self, job: Job) -> list[Any]:
         """Every replica's result."""
-        data = dump_job(job)
+        data, _ = dump_job(job)
         with self._running:
             try:
                 if any(link.poll() for link in self._links):  # one has died since the last job

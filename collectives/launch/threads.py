@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import threading
 from functools import partial
 from typing import Any
@@ -12,8 +13,9 @@ from ..compat import start_no_daemons
 from ..group import keeps_something
 from ..membership import resolve
 from ..runtime import Channels, Ranks, Runtime, simulations, thread
-from .copying import Copier
 from .job import Failure, Job, compare_calls, how_it_ended, raise_first_cause
+
+_numbers = itertools.count()
 
 
 class Threads:
@@ -22,12 +24,20 @@ class Threads:
     def __init__(self, size: int, timeout: float) -> None:
         self._size, self._timeout = size, timeout
         self._kept: tuple[Simulation, list[Runtime]] | None = None
+        self._copies: list[Any] = []
 
     def run(self, job: Job) -> list[Any]:
         """Every replica's result."""
-        copier = Copier(job.fn, job.args)
+        from .copying import Copies, dump_for_threads  # these import cloudpickle, which is slow
+        from .pickling import give_names
+
+        data, pickler = dump_for_threads(job)
+        if self._kept is None:
+            self.close()
+            self._copies = [Copies(f"replica{rank}_{next(_numbers)}") for rank in range(self._size)]
+        copies = self._copies
         (simulation, runtimes), self._kept = self._kept or self._start(), None
-        simulation.scheduler = Scheduler(self._size, self._timeout)
+        simulation.scheduler = Scheduler(self._size, self._timeout, lambda rank: copies[rank].take_turn(self._size))
         results: list[Any] = [None] * self._size
         failures: list[Failure] = []
 
@@ -35,32 +45,33 @@ class Threads:
             thread.runtime, how = runtimes[rank], how_it_ended(None)
             start_no_daemons(threading.current_thread())
             try:
-                fn, args = copier()
-                results[rank] = job._replace(fn=fn, args=args).run(resolve(self._size))
+                results[rank] = copies[rank].load(data, pickler).run(resolve(self._size))
             except Cancelled:
                 raise
             except BaseException as error:
-                failures.append(Failure(rank, error))
+                failures.append(Failure(rank, copies[rank].error_for_caller(error)))
                 how = how_it_ended(error)
             simulation.leave(rank, how)
             return how
 
         simulations.append(simulation)
         try:
-            with copier.watching_globals():
-                simulation.scheduler.run(main)
+            simulation.scheduler.run(main)
         finally:
             simulations.remove(simulation)
+            give_names(pickler.named)
         if failures:
             raise_first_cause(failures)
         wanted = any(keeps_something(runtime.groups[self._size]) for runtime in runtimes)
         if wanted and not any(compare_calls(runtime.calls() for runtime in runtimes)):
             self._kept = simulation, runtimes
-        return results
+        return [own.result_for_caller(result) for own, result in zip(copies, results)]
 
     def close(self) -> None:
         """Drop what the replicas keep."""
         self._kept = None
+        while self._copies:
+            self._copies.pop().drop()
 
     def _start(self) -> tuple[Simulation, list[Runtime]]:
         simulation, size = Simulation(), self._size

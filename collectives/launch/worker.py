@@ -22,7 +22,7 @@ from ..errors import ReplicaLostError, ShardError, ShardTypeError
 from ..membership import resolve
 from ..runtime import Runtime, install
 from .job import how_it_ended
-from .pickling import dumps, load_job, loads, serve_child_processes
+from .pickling import dumps, give_names, load_job, loads, serve_child_processes
 
 _STUCK_SECONDS = 1.5
 
@@ -82,12 +82,13 @@ class Worker:
         if has_gpu := self.setup.backend == "nccl":
             torch.cuda.set_device(self.rank)  # the last job may have set another
         try:
-            job = load_job(data, to_own_gpu=has_gpu)
+            job, named, _ = load_job(data, f"replica{self.rank}", to_own_gpu=has_gpu)
         except ImportError as error:
             raise ShardError(
                 f"a replica process cannot import what the job refers to ({error}); put that module on "
                 "sys.path, or pass it to cloudpickle.register_pickle_by_value"
             ) from error
+        give_names(named)
         torch.set_default_device(None)  # the last job may have set one
         with torch.enable_grad():  # also undoes a set_grad_enabled(False) of this job
             return job.run(resolve(self.setup.size))

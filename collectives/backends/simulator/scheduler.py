@@ -45,8 +45,8 @@ class Globals:
 class Scheduler:
     """Passes one turn around `size` threads. Only the thread that holds it touches this object."""
 
-    def __init__(self, size: int, timeout: float) -> None:
-        self.size, self.timeout = size, timeout
+    def __init__(self, size: int, timeout: float, at_turn: Callable[[int], None]) -> None:
+        self.size, self.timeout, self._at_turn = size, timeout, at_turn
         self.waiting: dict[int, str] = {}  # rank -> the collective that it waits in
         self.left: dict[int, str] = {}  # rank -> how it left
         self.cancelled = False
@@ -114,6 +114,7 @@ class Scheduler:
         if self.cancelled:
             raise Cancelled
         state.restore()
+        self._at_turn(rank)
 
     def _hand_over(self, rank: int) -> None:
         if len(self.left) == self.size:

@@ -32,23 +32,20 @@ def rescale(value):
     global scale
     scale = value
 
-def body(group, is_process):
+def body(group):
     compile = functools.partial(torch.compile, backend="aot_eager", fullgraph=ps.collectives.compat.CAN_COMPILE)
     x, caller = torch.ones(3), Caller()
     caller.function = weigh
     compile(torch.nn.Sequential(caller))(x * (group.rank + 1)).sum().backward()
     model = compile(torch.nn.Sequential(Activation()))
     before = model(x)[0].item()
-    if is_process:
-        rescale(5.0)
-    return weight.grad[0].item(), before, model(x)[0].item(), __name__
+    rescale(5.0)
+    return weight.grad[0].item(), before, model(x)[0].item(), __name__.partition(".")[0]
 
 with ps.ReplicaPool(3, backend=sys.argv[1]) as pool:
     for scale in (2.0, 3.0):
-        is_process = sys.argv[1] != "simulator"
-        results = pool.run(body, is_process)
-        assert results == [(rank + 1, scale, 5 if is_process else scale, "__main__") for rank in range(3)], results
-        assert type(results[0][3]) is str or not is_process  # it is pickled as a plain one
+        results = pool.run(body)
+        assert results == [(rank + 1, scale, 5, "__main__") for rank in range(3)], results
 assert weight.grad is None
 """
 

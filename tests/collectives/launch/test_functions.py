@@ -1,6 +1,8 @@
 """Replicas take the functions that people write, and keep what those leave on the group."""
 
 import os
+import pickle
+import sys
 import threading
 
 import pytest
@@ -146,8 +148,7 @@ os.write(1, b"%d %d\\n" % (attempt, total))
     assert (result.returncode, result.stdout) == (0, "2 2\n" * 2), result.stderr
 
 
-SETTING, WEIGHT = None, torch.ones(1, requires_grad=True)
-SEEN_BY_A_METHOD = None
+SETTING = None
 
 
 def set_setting(value):
@@ -155,43 +156,43 @@ def set_setting(value):
     SETTING = value
 
 
-def get_setting():
-    return SETTING
-
-
 class Reader:
+    calls = 0
+
     def read(self):
-        return SEEN_BY_A_METHOD
+        Reader.calls += 1
+        return SETTING
 
 
-def assigns_for_a_helper(group):
-    global SETTING
-    SETTING = group.rank * WEIGHT.item()
-    total(group)
-    return get_setting()
+class Refused(Exception):
+    pass
 
 
-def has_a_helper_assign(group):
+def assigns_a_global(group):
     set_setting(group.rank)
+    Reader().read()
     total(group)
-    return SETTING * WEIGHT.item()
+    return Reader().read(), Reader.calls, pickle.loads(pickle.dumps(Reader()))
 
 
-@pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize("body", [assigns_for_a_helper, has_a_helper_assign])
-def test_a_simulated_replicas_functions_agree_on_its_own_global(body):
-    assert run(body, 3) == [0, 1, 2] and SETTING is None
+@pytest.mark.parametrize("backend", ["simulator", "shm"])
+def test_a_replica_has_its_own_globals_and_classes(backend):
+    for rank, (setting, calls, reader) in enumerate(run(assigns_a_global, 3, backend=backend)):
+        assert (setting, calls, type(reader)) == (rank, 2, Reader)
+    assert (SETTING, Reader.calls, Reader().read()) == (None, 0, None)
+    Reader.calls = 0
 
 
-def test_the_simulator_warns_of_a_global_that_is_not_a_replicas_own(monkeypatch):
-    def assigns_for_a_method(group):
-        global SEEN_BY_A_METHOD
-        SEEN_BY_A_METHOD = WEIGHT
-        return Reader().read()
+def test_a_simulated_replicas_error_has_the_callers_class():
+    def body(_):
+        raise Refused("no")
 
-    monkeypatch.setitem(globals(), "SETTING", None)  # to be put back
-    with pytest.warns(RuntimeWarning, match="share the global 'SETTING'.*attribute of the group"):
-        assert run(lambda group: set_setting(7) or get_setting(), 3) == [7] * 3
-    assert SETTING == 7
-    with pytest.warns(RuntimeWarning, match="methods do not see .* 'SEEN_BY_A_METHOD'"):
-        run(assigns_for_a_method, 3)
+    with pytest.raises(Refused, match="no"):
+        run(body, 2)
+
+
+def test_a_simulation_leaves_no_modules_behind():
+    ps.run_replicas(assigns_a_global, 2)
+    before = set(sys.modules)
+    ps.run_replicas(assigns_a_global, 2)
+    assert set(sys.modules) == before

@@ -40,7 +40,7 @@ def test_cuda_arguments_and_results_go_to_the_receivers_gpu(places, monkeypatch,
     monkeypatch.setattr(torch.cuda, "set_device", chosen.append)
     monkeypatch.setattr(worker, "resolve", lambda _: ps.collectives.world())
     monkeypatch.setattr(torch, "set_default_device", lambda _: None)
-    data = pickling.dump_job(Job(lambda _, x: x, (sent,), 0, torch.float32))
+    data, _ = pickling.dump_job(Job(lambda _, x: x, (sent,), 0, torch.float32))
     replica = worker.Worker(3, worker.Setup(4, backend, 1, ""), None)
     result = pickling.dumps(replica._work(data, list(sys.path), os.getcwd()))
     assert chosen == [3] * (backend == "nccl")
@@ -65,24 +65,20 @@ def test_no_process_opens_anothers_gpu():
 
 @pytest.mark.parametrize("backend", ["simulator", pytest.param("shm", marks=pytest.mark.slow)])
 def test_a_late_error_of_the_device_is_raised_by_its_own_job(backend):
-    patch, waited = pytest.MonkeyPatch(), []
-
-    def synchronize(index):
-        waited.append(index)
-        patch.undo()
-        raise RuntimeError(f"device-side assert triggered on GPUs {waited}")
-
     def body(_):
+        patch = pytest.MonkeyPatch()
+
+        def synchronize(index):
+            patch.undo()
+            raise RuntimeError(f"device-side assert triggered on GPU {index}")
+
         patch.setattr(torch.cuda, "is_initialized", lambda: True)
         patch.setattr(torch.cuda, "device_count", lambda: 4)
         patch.setattr(torch.cuda, "memory_reserved", lambda index: index == 2)
         patch.setattr(torch.cuda, "synchronize", synchronize)
 
-    try:
-        with pytest.raises(RuntimeError, match=r"assert triggered on GPUs \[2\] \(on replica 0\)"):
-            run(body, 1, backend=backend)
-    finally:
-        patch.undo()
+    with pytest.raises(RuntimeError, match=r"assert triggered on GPU 2 \(on replica 0\)"):
+        run(body, 1, backend=backend)
     assert run(total, 1, backend=backend) == [1]
 
 

@@ -40,6 +40,17 @@ def test_each_replica_has_its_own_arguments(backend):
     assert (items, x.item()) == ([], 0)
 
 
+@every_backend
+def test_what_the_function_captures_is_each_replicas_own(backend):
+    x, array = torch.ones(()), numpy.ones(1)
+
+    def body(group):
+        x.mul_(2), numpy.multiply(array, 2, out=array)
+        return C.all_reduce_cross_replica_sum(x * array[0], group).item()
+
+    assert run(body, 3, backend=backend) == [12] * 3 and x == array[0] == 1
+
+
 WEIGHT = torch.nn.Parameter(torch.ones(1))
 
 
@@ -68,7 +79,7 @@ def helper(x):
 def test_the_simulator_copies_models_however_the_function_reaches_them():
     class Trainer:
         def __init__(self):
-            self.weights, self.lock = [torch.ones(1, requires_grad=True)], threading.Lock()
+            self.weights = [torch.ones(1, requires_grad=True)]
 
         def go(self, group, loss_fn):
             (self.weights[0] * 2 + loss_fn(torch.ones(1))).backward()
@@ -80,9 +91,9 @@ def test_the_simulator_copies_models_however_the_function_reaches_them():
     def body(group):
         helper(torch.ones(1)).backward()
         log.append(trainer.go(group, helper))
-        return LAYER.bias.grad.item()
+        return LAYER.bias.grad.item(), log
 
-    assert run(body, 3) == [2] * 3 and log == [2] * 3
+    assert run(body, 3) == [(2, [2])] * 3 and log == []
     assert run(trainer.go, 3, helper) == [2] * 3
     assert LAYER.bias.grad is None and trainer.weights[0].grad is None
 
@@ -283,7 +294,7 @@ if {own_init}:
         (lambda: ps.run_replicas(meet, 99, backend="nccl"), r"one GPU for each replica, and this machine has \d"),
         (lambda: ps.run_replicas(meet, 2, timeout=0), "positive number of seconds"),
         (lambda: ps.run_replicas(2, 2), "fn must be a function"),
-        (lambda: ps.run_replicas(lambda g, lock: 0, 2, threading.Lock()), "cannot copy the arguments"),
+        (lambda: ps.run_replicas(lambda g, lock: 0, 2, threading.Lock()), "cannot pickle fn"),
         (lambda: pool("shm", 2).run(lambda g, lock: 0, threading.Lock()), "cannot pickle fn"),
         (lambda: pool("shm", 2).run(lambda g: threading.Lock()), "cannot pickle the result"),
         (lambda: C.all_gather_cross_replica(torch.ones(2), 2), "no replicas are running.*run_replicas.*torchrun"),
