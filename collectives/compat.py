@@ -83,9 +83,16 @@ def starts_no_graph(fn: F) -> F:
     return fn
 
 
-def is_compiled_function(value: object) -> bool:
-    """Whether `value` is what `torch.compile` makes of a function."""
-    return type(value) is types.FunctionType and hasattr(value, "get_compiler_config")
+def compiler_of(value: object) -> tuple[Any, tuple[Any]] | None:
+    """If `value` is what `torch.compile` makes of a function: a decorator and a function that make it again."""
+    if type(value) is not types.FunctionType or not CAN_COMPILE or not hasattr(value, "get_compiler_config"):
+        return None
+    held = {name: cell.cell_contents for name, cell in zip(value.__code__.co_freevars, value.__closure__ or ())}
+    return (
+        (held["self"], (held["fn"],))
+        if isinstance(held.get("self"), torch._dynamo.eval_frame.OptimizeContext)
+        else None
+    )
 
 
 def share_compile_cache(users: int) -> None:

@@ -184,7 +184,7 @@ def test_the_graphs_hold_the_products_on_either_kernel(monkeypatch):
     for prefers, product in ((False, "aten.mm.default"), (True, "poptorch_shard.linear.default")):
         monkeypatch.setattr(kernel, "PREFERS_ONEDNN", prefers)
         torch.compiler.reset()
-        seen = [target for each in run(body, 3) for target in each]
+        seen = run(body, 3)[0]
         assert seen.count("poptorch_shard.collective.default") == 6
         assert prefers or "addmm" in "".join(seen)
         assert product in seen
@@ -224,8 +224,10 @@ def test_replicas_with_equal_shapes_share_a_graph_but_not_a_position():
         return C.slice_cross_replica(x, group, dim=0) + C.replica_index(x, group)
 
     compiled = torch.compile(function, backend="aot_eager", fullgraph=True)
-    results = ps.run_replicas(lambda group: compiled(torch.arange(12), group).item(), 12)  # more than Dynamo's limit
+    before = torch._dynamo.utils.counters["stats"]["unique_graphs"]
+    results = ps.run_replicas(lambda group: compiled(torch.arange(12), group).item(), 12)
     assert results == list(range(0, 24, 2))
+    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == before + 1
 
 
 def test_simulated_replicas_that_copy_a_function_can_compile_it():

@@ -13,7 +13,7 @@ import io
 import pickle
 import sys
 import sysconfig
-from typing import Any, cast
+from typing import Any
 
 import cloudpickle
 import torch
@@ -74,7 +74,8 @@ class Copies:
         """`result` with the caller's classes. It stays as it is if it has none of ours, or cannot be pickled."""
         if not self._classes:
             return result
-        file, held, classes = io.BytesIO(), cast("list[Any]", []), self._classes
+        file, classes = io.BytesIO(), self._classes
+        held: list[Any] = []
 
         class Returner(Pickler):
             def persistent_id(self, value: Any) -> int | None:

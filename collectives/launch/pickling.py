@@ -9,6 +9,7 @@ from __future__ import annotations
 import builtins
 import importlib
 import io
+import marshal
 import pickle
 import sys
 import types
@@ -20,7 +21,7 @@ from typing import Any, Dict
 import cloudpickle
 import torch
 
-from ..compat import OPERATOR_TYPES, is_compiled_function, with_own_identity
+from ..compat import OPERATOR_TYPES, compiler_of, with_own_identity
 from ..errors import ShardTypeError
 from .job import Job
 
@@ -76,7 +77,6 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         super().__init__(file)
         self.named: list[Any] = []  # the copied classes and functions that a module has under their names
         self.copied_classes: list[type] = []
-        self.compiled: str | None = None  # the name of the last compiled function that had to be copied
 
     def _reduce_definition(self, value: Any) -> Any:
         scope = getattr(value, "__globals__", {}) if isinstance(value, types.FunctionType) else {}
@@ -89,10 +89,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return reduced
         if getattr(sys.modules.get(value.__module__), "__dict__", {}).get(value.__qualname__) is value:
             self.named.append(value)
-        if is_compiled_function(value):
-            self.compiled = value.__name__
         if isinstance(value, types.FunctionType):
-            return reduced
+            return compiler_of(value) or reduced
         self.copied_classes.append(value)
         return with_own_identity(reduced, _own_suffix)
 
@@ -101,6 +99,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return _look_up, place
         if _is_definition(value):
             return self._reduce_definition(value)
+        if type(value) is types.CodeType:  # cloudpickle may drop the file's name, which tracebacks and debuggers need
+            return marshal.loads, (marshal.dumps(value),)
         if type(value) in (torch.TypedStorage, torch.UntypedStorage):  # as in a subclass of Tensor
             return _load, value.__reduce__()[1]
         if isinstance(value, torch.Tensor) and hasattr(value, "__reduce_as_it_is__"):  # its `__reduce__` is for files
@@ -178,12 +178,9 @@ def dump_job(job: Job) -> tuple[bytes, Pickler]:
     try:
         pickler.dump((job, pickler.named, pickler.copied_classes, pickler.globals_ref))
     except Exception as error:
-        way_out = "make such objects in fn"
-        if pickler.compiled is not None:
-            way_out = (
-                f"{pickler.compiled!r} is compiled already, so pass the plain function and call torch.compile in fn"
-            )
-        raise ShardTypeError(f"cannot pickle fn and its arguments for the replicas ({error}); {way_out}") from error
+        raise ShardTypeError(
+            f"cannot pickle fn and its arguments for the replicas ({error}); make such objects in fn"
+        ) from error
     return file.getvalue(), pickler
 
 

@@ -265,9 +265,12 @@ def test_a_flag_and_a_split_tensor_hide_nothing():
 
 
 def test_a_model_that_differs_from_itself_is_not_refused():
-    counter = itertools.count()
-    run(lambda _: ps.parallelize(Between(lambda _, h: h * next(counter)), line(), PAIR)(X).shape, 2)
-    assert next(counter) > 4
+    def body(_):
+        counter = itertools.count()
+        ps.parallelize(Between(lambda _, h: h * next(counter)), line(), PAIR)(X)
+        return next(counter)
+
+    assert min(run(body, 2)) > 2
 
 
 @pytest.mark.slow

@@ -77,11 +77,10 @@ def test_a_model_kept_on_the_group_is_compiled_once():
             assert pool.run(step, Batch(x=torch.tensor([value, -value]))) == [([value, 0.0], 1)]
 
 
-@pytest.mark.skipif(not ps.collectives.compat.CAN_COMPILE, reason="an older torch may pickle it")
-def test_a_function_that_is_compiled_already_is_refused_by_name():
+@pytest.mark.skipif(not ps.collectives.compat.CAN_COMPILE, reason="an older torch cannot pickle it")
+def test_a_function_that_is_compiled_already_is_compiled_on_the_replicas():
     @torch.compile(backend="aot_eager")
     def doubled(x):
-        return 2 * x
+        return 2 * x if torch.compiler.is_compiling() else x
 
-    with pytest.raises(ps.ShardError, match=r"'doubled' is compiled already.*call torch\.compile in fn"):
-        run(lambda group: doubled(torch.ones(1)), 2, backend="shm")
+    assert run(lambda group: doubled(torch.ones(1)).item(), 2, backend="shm") == [2, 2]

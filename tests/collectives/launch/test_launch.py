@@ -180,7 +180,7 @@ def test_an_exception_arrives_with_its_type_traceback_and_replica(backend, make)
     with pytest.raises(type(make()), match="boom") as raised:
         run(deep_inside, 3, backend=backend)
     text = "".join(traceback.format_exception(raised.type, raised.value, raised.tb))
-    assert "in deep_inside" in text and "on replica 1" in text
+    assert "in deep_inside\n    raise make()" in text and "on replica 1" in text
     assert run(lambda g: C.all_reduce_cross_replica_sum(torch.tensor(1), g).item(), 3, backend=backend) == [3] * 3
 
 
