@@ -220,14 +220,15 @@ def test_integer_arguments_may_change_between_calls(function):
 
 
 def test_replicas_with_equal_shapes_share_a_graph_but_not_a_position():
-    def function(x, group):
-        return C.slice_cross_replica(x, group, dim=0) + C.replica_index(x, group)
+    def body(group):
+        own, index = (
+            torch.compile(f, backend="aot_eager", fullgraph=True) for f in (C.slice_cross_replica, C.replica_index)
+        )
+        return (own(x := torch.arange(12), group, dim=0) + index(x, group)).item()
 
-    compiled = torch.compile(function, backend="aot_eager", fullgraph=True)
     before = torch._dynamo.utils.counters["stats"]["unique_graphs"]
-    results = ps.run_replicas(lambda group: compiled(torch.arange(12), group).item(), 12)
-    assert results == list(range(0, 24, 2))
-    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == before + 1
+    assert ps.run_replicas(body, 12) == list(range(0, 24, 2))
+    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == before + 2
 
 
 def test_simulated_replicas_that_copy_a_function_can_compile_it():

@@ -7,7 +7,6 @@ import os
 import threading
 import warnings
 from datetime import timedelta
-from functools import lru_cache
 from typing import Any
 
 import torch
@@ -46,11 +45,11 @@ def launched_as() -> tuple[int, int] | None:
     missing = [name for name in (*names, *_ADDRESS) if not os.environ.get(name, "").strip()]
     if names is _SRUN and (names[1] in missing or os.environ[names[1]].strip() == "1"):
         if os.environ.get("RANK", "0") != "0" or os.environ.get("WORLD_SIZE", "1") != "1":
-            _warn_of_lone_process("RANK and WORLD_SIZE must be set together")
+            raise _incomplete("RANK and WORLD_SIZE must be set together")
         return None
     if missing:
         if os.environ[names[1]].strip() != "1":
-            _warn_of_lone_process(f"{names[1]} is {os.environ[names[1]]}, but {' and '.join(missing)} must be set too")
+            raise _incomplete(f"{names[1]} is {os.environ[names[1]]}, but {' and '.join(missing)} must be set too")
         return None
     rank, size, port = (os.environ[name].strip() for name in (*names, "MASTER_PORT"))
     if not (rank.isdecimal() and size.isdecimal() and int(rank) < int(size)):
@@ -60,13 +59,10 @@ def launched_as() -> tuple[int, int] | None:
     return int(rank), int(size)
 
 
-@lru_cache(maxsize=None)
-def _warn_of_lone_process(why: str) -> None:
-    warnings.warn(
-        f"a launcher seems to have started several processes, but each runs by itself: {why}. To make them replicas "
-        "of one job, export those. MASTER_ADDR is the first node's name, and MASTER_PORT any free port.",
-        RuntimeWarning,
-        stacklevel=1,
+def _incomplete(why: str) -> ShardValueError:
+    return ShardValueError(
+        f"a launcher has started several processes, which cannot meet: {why}. MASTER_ADDR is the first node's name, "
+        "and MASTER_PORT any free port. To run each process by itself instead, set RANK=0 and WORLD_SIZE=1"
     )
 
 

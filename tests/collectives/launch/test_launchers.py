@@ -110,8 +110,9 @@ def test_which_variables_make_a_replica(monkeypatch):
         ({**master, **task, "MASTER_ADDR": ""}, "but MASTER_ADDR must be set"),
         ({**master, "RANK": "1"}, "RANK and WORLD_SIZE must be set together"),
     ]:
-        with pytest.warns(RuntimeWarning, match=f"each runs by itself.*{words}"):
-            assert place(**variables) is None
+        with pytest.raises(ps.ShardError, match=f"cannot meet.*{words}"):
+            place(**variables)
+    assert place(**task, RANK="0", WORLD_SIZE="1") is None
     with pytest.raises(ps.ShardError, match="MASTER_PORT=x must be a number"):
         place(**{**master, "MASTER_PORT": "x"}, **task)
     with pytest.raises(ps.ShardError, match="RANK=2 must be a number from 0 to below WORLD_SIZE=2"):
