@@ -36,14 +36,23 @@ SIZES = {
     r"d_model|n_embd|dim|emb_dim|d_embed": 32,
     r".*vocab_size.*": WORDS,
     r"mm_tokens_per_image|num_query_tokens|resampler_n_latents": 4,
-    r"image_size": PIXELS,
+    r"(pretrain_)?image_size|max_img_size": PIXELS,
     r"patch_size": 8,
     r"max_source_positions": 16,
+    # What is small beside the blocks at real sizes, and would outweigh them here.
+    r"project_dim|entity_emb_size|embedding_rank|output_dim|output_channels|conv_channels|latent_channels": 32,
+    r"rel_extent|latent_query_num|num_conv_pos_embeddings|mamba_d_state": 16,
     r"max_position_embeddings|n_positions|max_target_positions": 64,
 }
+SPEECH = ("audioflamingo3_encoder", "nemotron3_5_transcribe_asr_audio", "nemotron3_diarization_audio")
 SWIN = ("swin", "swinv2", "donut-swin", "maskformer-swin")
 # What the patterns cannot guess, by `model_type`.
 SETTINGS = {
+    "audio-spectrogram-transformer": {"max_length": 32, "num_mel_bins": 32},
+    "glm_image_vqmodel": {"num_embeddings": WORDS},
+    "higgs_audio_v2": {"codebook_size": 16, "audio_stream_bos_id": 14, "audio_stream_eos_id": 15},
+    "slanext": {"post_conv_in_channels": 32, "post_conv_out_channels": 32, "max_text_length": 4},
+    **{kind: {"num_mel_bins": 8} for kind in SPEECH},
     "falcon": {"num_kv_heads": 4},
     "gpt_neo": {"attention_types": [[["global", "local"], 1]]},
     "esm": {"pad_token_id": 1, "mask_token_id": 3},
@@ -108,6 +117,8 @@ def small_settings(config):
             settings[name] = size if value is None or value > 0 else value
         elif isinstance(value, (list, tuple)) and len(value) == layers and name.endswith(("types", "type", "layers")):
             settings[name] = [value[0], next((kind for kind in value if kind != value[0]), value[0])]
+        elif name in ("image_size", "patch_size", "tubelet_size") and isinstance(value, (list, tuple)):
+            settings[name] = [*value[:-2], *[size or 8] * 2]
         elif name == "conv_dim" and isinstance(value, (list, tuple)):
             settings[name] = [8] * len(value)
         elif name == "rope_parameters" and re.search("vl|omni|glm4v|glm_image|cosmos|ocr|qwen3_5", config.model_type):

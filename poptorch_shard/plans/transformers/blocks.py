@@ -41,19 +41,19 @@ def declared_styles(model: nn.Module) -> dict[str, str]:
 
 
 def declared_names(model: nn.Module, prefix: str) -> dict[str, str]:
-    """The name that the plan of the model at `prefix` gives each layer. We know better for experts and sinks."""
+    """The name that the plan of the model at `prefix` gives each layer. We know better for experts and parameters."""
     styles, modules = declared_styles(model), dict(model.named_modules())
-    index = Paths([*modules, *dict(model.named_parameters())])
+    index = Paths(modules)
     names = {path: styles[pattern] for pattern in reversed(styles) for path in index.matching(pattern)}  # first wins
     experts = {path for path, module in modules.items() if experts_style(module)}
     found = {}
-    for path in filter(names.__contains__, index.starting("")):
+    for path in filter(names.__contains__, modules):
         if path.rpartition(".")[2] in families.PER_HEAD_TENSORS or not experts.isdisjoint([path, *ancestors(path)]):
             continue
-        if names[path] not in families.STYLES or path not in modules:
+        if names[path] not in families.STYLES:
             raise ShardValueError(
                 f"the tp_plan of {qualified_name(type(model))} gives {path} the style {names[path]!r}, which is not "
-                f"supported for it; pass your own plan. Modules may have: {', '.join(families.STYLES)}"
+                f"supported; pass your own plan. Modules may have: {', '.join(families.STYLES)}"
             )
         found[full_name(prefix, path)] = names[path]
     return found
@@ -147,7 +147,8 @@ def known_block(path: str, module: nn.Module, form: families.Form) -> Block:
         heads = _first_int(home, families.QUERY_HEADS) or width // (_first_int(home, families.HEAD_SIZES) or width + 1)
         groups = heads // (_first_int(home, (families.GROUP_SIZE,)) or 1)
         keys = width * groups // max(heads, 1)
-        shapes = [[width, keys, keys], [width + 2 * keys]] if form.fused == 1 or keys == width else []
+        queries = width * (1 + (family_of(module) in families.GATED_QUERIES))
+        shapes = [[queries, keys, keys], [width + 2 * keys]] if form.fused == 1 or keys == width else []
         fits = groups and not width % heads and not heads % groups and outputs in shapes
     else:
         fits = set(outputs) == {form.fused * width}

@@ -98,27 +98,27 @@ LISTED = frozenset(
     """
     aimv2 albert altclip audio_spectrogram_transformer axk2 bart beit bert bert_generation big_bird bigbird_pegasus
     biogpt blenderbot blenderbot_small blip bloom camembert canary canine chinese_clip clip clipseg cohere_asr
-    colmodernvbert convbert cosmos3_edge data2vec deberta deberta_v2 deepseek_vl deit diffllama dinov2
+    colmodernvbert convbert cosmos3_edge data2vec deberta deberta_v2 deepseek_v32 deepseek_vl deit diffllama dinov2
     dinov2_with_registers dinov3_vit distilbert donut dpr dpt electra encoder_decoder ergo ernie esm exaone4_5
-    exaone_moe falcon falcon_h1 flaubert flava flint fnet fuyu git glm4_moe_lite glm4v glm4v_moe glm5_next glm_ocr
-    glmasr got_ocr2 gpt_bigcode gpt_neo gpt_neox_japanese gpt_oss granite_docling groupvit gte higgs_audio_v2 hubert
-    hunyuan_v1_dense idefics2 idefics3 ijepa imagegpt internvl jamba jina_embeddings_v3 lasr layoutlm led lfm2_moe
-    lfm3_vl llama4 llava_onevision1_5 longformer longt5 luke m2m_100 marian markuplm mbart megatron_bert metaclip_2
-    minimax_m3_vl mlcd mllama modernbert modernbert_decoder modernvbert moss_transcribe_diarize mpnet mpt mra mt5 mvp
-    nemotron3_5_asr nemotron3_5_transcribe nemotron3_diarization nemotron_asr_streaming nemotron_h nllb_moe nomic_bert
-    nystromformer openai openai_privacy_filter opt ovis2 owlv2 owlvit parakeet pegasus pegasus_x persimmon pixio pixtral
-    plbart pop2piano qianfan_ocr qwen2_5_vl qwen2_audio qwen2_moe qwen2_vl qwen3_5 qwen3_5_moe qwen3_vl qwen3_vl_moe
-    qwen4 qwen4_moe radio recurrent_gemma rembert roberta_prelayernorm roc_bert roformer sam3 sam3_lite_text sapiens2
-    sew sew_d siglip siglip2 slanext smolvlm solar_open speech_encoder_decoder speech_to_text speecht5 splinter stablelm
-    swin swinv2 switch_transformers t5 t5gemma tapas timesformer tipsv2 trocr ultravbert umt5 unispeech unispeech_sat
-    videomae videomt videoprism vilt vision_encoder_decoder vision_text_dual_encoder visual_bert vit vit_mae vit_msn
-    vitdet vivit voxtral wav2vec2 wav2vec2_bert wav2vec2_conformer wavlm whisper x_clip xglm xlm xlm_roberta_xl xmod
-    yolos yoso zaya
+    exaone_moe falcon falcon_h1 flaubert flava flint fnet fuyu git glm4_moe_lite glm4v glm4v_moe glm5_next glm_moe_dsa
+    glm_ocr glmasr got_ocr2 gpt_bigcode gpt_neo gpt_neox_japanese gpt_oss granite_docling groupvit gte higgs_audio_v2
+    hubert hunyuan_v1_dense hy_v4 idefics2 idefics3 ijepa imagegpt internvl jamba jina_embeddings_v3 lasr layoutlm led
+    lfm2_moe lfm3_vl llama4 llava_onevision1_5 longformer longt5 luke m2m_100 marian markuplm mbart megatron_bert
+    metaclip_2 minimax_m3_vl mlcd mllama modernbert modernbert_decoder modernvbert moss_transcribe_diarize mpnet mpt mra
+    mt5 mvp nemotron3_5_asr nemotron3_5_transcribe nemotron3_diarization nemotron_asr_streaming nemotron_h nllb_moe
+    nomic_bert nystromformer openai openai_privacy_filter opt ovis2 owlv2 owlvit parakeet pegasus pegasus_x persimmon
+    pixio pixtral plbart pop2piano qianfan_ocr qwen2_5_vl qwen2_audio qwen2_moe qwen2_vl qwen3_5 qwen3_5_moe qwen3_vl
+    qwen3_vl_moe qwen4 qwen4_moe radio recurrent_gemma rembert roberta_prelayernorm roc_bert roformer sam3
+    sam3_lite_text sapiens2 sew sew_d siglip siglip2 slanext smolvlm solar_open speech_encoder_decoder speech_to_text
+    speecht5 splinter stablelm swin swinv2 switch_transformers t5 t5gemma tapas timesformer tipsv2 trocr ultravbert umt5
+    unispeech unispeech_sat videomae videomt videoprism vilt vision_encoder_decoder vision_text_dual_encoder visual_bert
+    vit vit_mae vit_msn vitdet vivit voxtral wav2vec2 wav2vec2_bert wav2vec2_conformer wavlm whisper x_clip xglm xlm
+    xlm_roberta_xl xmod yolos yoso zaya
     """.split()  # noqa: SIM905
 )
 
 # Those of them whose attention has a known form, but code that needs all heads.
-MLP_ONLY = (
+MLP_ONLY: tuple[str, ...] = (
     "big_bird",
     "bigbird_pegasus",
     "blip",
@@ -127,9 +127,10 @@ MLP_ONLY = (
     "pegasus_x",
     "sam3",
     "sam3_lite_text",
-    "speecht5",
-    "trocr",
 )
+MLP_ONLY += ("speecht5", "trocr")
+# Those whose query layer makes a gate after each head's query.
+GATED_QUERIES = ("qwen4", "qwen4_moe")
 # Those with a head that multiplies by the embedding's weight itself.
 WHOLE_VOCABULARY = ("deberta", "deberta_v2")
 
@@ -145,7 +146,7 @@ WIDTH_ATTRIBUTES = ("all_head_size", "inner_dim", "embed_dim", "split_size")
 MASKS = ("attention_mask", "encoder_attention_mask", "mask")
 PER_HEAD_ARGUMENTS = {"bloom": "alibi", "mpt": "position_bias", "mpnet": "position_bias"}
 # Members beside a block's layers that act before or after them: patterns for attention and for MLPs.
-BESIDE_ATTENTION = "LayerNorm"
+BESIDE_ATTENTION = "LayerNorm|indexer"  # the second chooses the keys that all heads attend to
 BESIDE_MLP = r".*(attn|attention).*|(final_|full_layer_)?layer_norm\d?|(pre_|post_projection_)?norm\d?|proj"
 # A block in which all these attributes exceed these values multiplies by slices of its dense weights.
 READS_OWN_WEIGHTS = {"slow_but_exact": 0, "pretraining_tp": 1}
