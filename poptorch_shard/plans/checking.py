@@ -80,7 +80,14 @@ def check_sequence_dims(model: nn.Module, styles: Mapping[str, Style]) -> None:
 
 def can_check(model: nn.Module, line: Mesh) -> bool:
     """A model with layers that were sharded by hand has no dense form."""
-    return line.size() > 1 and not holds_every_shard(line) and not record_of(model).specs
+    return line.size() > 1 and not record_of(model).specs
+
+
+def check_before_tracing(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    """For the IPU, where a model's hooks run only inside PopTorch's trace: check its plan with one call's inputs."""
+    for hook in list(hooks_of(core_of(model), "forward_pre").values()):
+        if isinstance(hook, PlanCheck) and not hook._is_proven:
+            hook.check(model, Call(args, kwargs))
 
 
 class PlanCheck:
@@ -92,7 +99,7 @@ class PlanCheck:
     def __init__(
         self, model: nn.Module, line: Mesh, styles: Mapping[str, Style], is_proven: bool, was_found: bool
     ) -> None:
-        self._was_found = was_found
+        self._was_found, self._is_on_ipu = was_found, holds_every_shard(line)
         self._line, self._dense = line, _own_ints(model)
         places = places_of(model).items()
         self._by_request = {name for name, paths in places if isinstance(styles.get(paths[0]), Vocab)}
@@ -105,12 +112,14 @@ class PlanCheck:
 
     def attach(self, model: nn.Module) -> None:
         """From now on, check it."""
-        checks = current().state.setdefault(_CHECKS, weakref.WeakKeyDictionary())
-        checks[model] = self
+        if not self._is_on_ipu:
+            current().state.setdefault(_CHECKS, weakref.WeakKeyDictionary())[model] = self
         model.register_forward_pre_hook(starts_no_graph(self), with_kwargs=True)
 
     @compilable
     def __call__(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if self._is_on_ipu:
+            return
         args, kwargs = heads.whole_input(model, args, kwargs)
         if not is_compiling():
             values = (*enumerate(args), *kwargs.items())
@@ -162,6 +171,9 @@ class PlanCheck:
 
     def _problem(self, model: nn.Module, call: Call) -> str | None:
         layers, position = layers_of(model), heads.own_position(self._line)
+        if self._is_on_ipu:  # the last without padding, since the first would not show a wrong offset
+            columns = [each.module for each in layers.values() if getattr(each.module, "output_is_split", False)]
+            position = min((s.count(s[0]) - 1 for column in columns for s in column.shares.sections), default=0)
         form = _form_of(model, layers, position, self._by_request)
         found = _difference(model, layers, call, form)
         if found is None:

@@ -18,6 +18,7 @@ from ..analysis.rehearsal import Communicates, Rehearsal
 from ..analysis.values import made_up_weight
 from ..collectives.compat import own_tensors
 from ..collectives.cuts import Range, Shape
+from ..collectives.errors import ShardError
 from ..nn.heads import whole_input
 from ..parameters.compat import is_reentrant_checkpoint
 from .regions import named_values
@@ -135,7 +136,7 @@ class Comparison:
             for name in kept.keys() & self._kept.keys():
                 if kept[name].shape == self._kept[name].shape:  # one of another shape may be this replica's cache
                     self._kept[name].check(kept[name])
-        except Communicates:
+        except (Communicates, ShardError):  # the second is how a collective ends where no replicas run
             pass
         except Difference as error:
             found = error

@@ -21,6 +21,7 @@ from ..collectives.errors import ShardError, ShardTypeError
 from ..nn.dense import CONVOLUTIONS, channels, features
 from ..nn.layers import ParallelLayer, VocabParallelEmbedding
 from ..parameters.operations import tensors_in
+from ..parameters.record import record_of
 from .checks import check_parameters
 from .plain_torch import leave_fused_path
 from .transformers import families
@@ -147,6 +148,10 @@ def staged(
 ) -> Iterator[Call]:
     """Stage a rehearsal in which these functions run in the place of the layers at those paths. Gives its call."""
     sealed = [(path, module) for path, module in rehearsal.model.named_modules() if _is_sealed(module)]
+    for parameter, spec in record_of(rehearsal.model).specs.items():
+        if spec.stacked:  # on the IPU, where it lacks the dense shape
+            dense = nn.Parameter(torch.empty(spec.shape, dtype=parameter.dtype, device="meta"), requires_grad=False)
+            rehearsal.copy.give(parameter, rehearsal.copy(dense))
     with rehearsal.staged(call) as own:
         for module in rehearsal.model.modules():
             leave_fused_path(module, always=True)

@@ -16,6 +16,7 @@ from ..collectives.errors import ShardError, ShardTypeError, ShardValueError
 from ..collectives.ipu import tied_to
 from ..parameters.record import record_of
 from ..parameters.summing import summed_everywhere
+from ..plans.checking import check_before_tracing
 from ..plans.meta import refuse_meta
 from ..plans.transformers.pretrained import has_pretrained
 from ..plans.wrappers import is_compiled
@@ -159,6 +160,7 @@ class _Executor:
             self._check_parts(batch)
         if not self.wrapped.isCompiled():
             self._prepare()
+            check_before_tracing(self._model, *batch)
         return self._resident.run(self._feed.send(batch, self.wrapped.isCompiled()))
 
 

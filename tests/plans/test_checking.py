@@ -374,3 +374,24 @@ def test_a_function_may_put_a_plan_right(function):
     ps.testing.assert_matches_dense(make, X, 3, {**PAIR, "": function})
     with pytest.raises(ps.ShardError, match="the plan changes what"):
         ps.testing.assert_matches_dense(make, X, 3, {**PAIR, "": lambda module, mesh: module})
+
+
+@pytest.mark.parametrize("replicas", [2, 3], ids=["padded", "even"])
+@pytest.mark.parametrize("name", ["no sections", "a scale", "a softmax"])
+def test_a_wrong_plan_raises_on_the_ipu(poptorch, name, replicas):
+    (make, plan, _), mesh = WRONG[name], ps.Mesh(range(replicas), device_type="ipu")
+    with pytest.raises(ps.ShardError, match="the plan changes what"):
+        ps.parallelize(make(), mesh, plan, example_inputs=X)
+    model = ps.parallelize(make().eval(), mesh, plan)
+    with pytest.raises(ps.ShardError, match="the plan changes what"):
+        ps.inference_model(model, mesh)(X)
+
+
+def test_a_plan_with_an_embedding_is_checked_on_the_ipu(poptorch):
+    mesh, plan = ps.Mesh([0, 1], device_type="ipu"), {"0": ps.nn.Vocab(), "1.up": Column(), "1.down": Row()}
+    model = ps.parallelize(
+        nn.Sequential(nn.Embedding(7, 12), Between(lambda _, h: h * torch.arange(h.shape[-1]))), mesh, plan
+    )
+    step = ps.training_model(model, poptorch.optim.SGD(model.parameters(), lr=0.1), mesh, loss_fn=torch.sum)
+    with pytest.raises(ps.ShardError, match="the input of 1.down has other values"):
+        step(torch.tensor([[1, 6]]))
