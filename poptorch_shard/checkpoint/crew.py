@@ -58,7 +58,7 @@ class Crew:
     def agree(self, what: str, value: Any, way_out: str) -> None:
         """Raise unless all members have the same `value`, by its `repr`."""
         if len(set(self.tell(zlib.crc32(repr(value).encode())))) > 1:
-            first, *others = self.tell(f"{value!r:.100}")
+            first, *others = self.tell(f"{value!r:.300}")
             other = next((each for each in others if each != first), "one that begins alike")
             raise ShardValueError(f"{what} differs between the replicas, as {first} and {other} do; {way_out}")
 

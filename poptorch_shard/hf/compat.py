@@ -1,9 +1,10 @@
-"""Every private name of transformers and accelerate that the package uses. Each was checked on transformers 5.27."""
+"""Every private name of transformers and accelerate that the package uses. Checked on transformers 5.17 and 5.27."""
 
 from __future__ import annotations
 
 import copy
 import dataclasses
+import functools
 import importlib
 import sys
 from types import SimpleNamespace
@@ -31,9 +32,11 @@ def unwrapped(model: nn.Module) -> Any:
 def require_transformers() -> None:
     """Raise unless there is a transformers with the tables that `ps.hf` reads."""
     try:
-        from transformers.core_model_loading import apply_converters  # noqa: F401
+        import transformers
     except ImportError as error:
-        raise ShardError(f"this needs transformers 5.27 or later ({error}); pip install -U transformers") from error
+        raise ShardError(f"this needs transformers 5.17 or later ({error}); pip install transformers") from error
+    if tuple(map(int, transformers.__version__.split(".")[:2])) < (5, 17):
+        raise ShardError(f"this needs transformers 5.17 or later, not {transformers.__version__}; upgrade it")
 
 
 def find_on_hub(name: str, file: str, hub: dict[str, Any], is_needed: bool = False) -> str | None:
@@ -125,7 +128,7 @@ def parse_size(text: str) -> int:
     return parse_size_to_int(text)
 
 
-# What `Trainer` needs. Checked on transformers 5.27 and accelerate 1.16. It also overrides these private methods:
+# What `Trainer` needs. Checked on accelerate 1.16. It also overrides these private methods:
 # _save_checkpoint, _save_optimizer_and_scheduler, _load_from_checkpoint, _load_best_model,
 # _load_optimizer_and_scheduler and _load_rng_state.
 
@@ -143,6 +146,13 @@ def require_trainer() -> None:
     require_transformers()
     if base_class("accelerate", "Accelerator") is object:
         raise ShardError("ps.hf.Trainer needs accelerate; pip install accelerate")
+
+
+@functools.lru_cache(maxsize=None)
+def around_skipping(wrapper: Callable[..., Any]) -> None:
+    """Have a Trainer that resumes call `wrapper(accelerate's function, loader, count)`. 5.17 has no method for it."""
+    home: Any = importlib.import_module("transformers.trainer")
+    home.skip_first_batches = functools.partial(wrapper, home.skip_first_batches)
 
 
 def for_one_process(args: Any, position: int, count: int, device: torch.device) -> Any:

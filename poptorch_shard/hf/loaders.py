@@ -132,3 +132,8 @@ class Batches:
         if name == "loader":  # while it is being copied
             raise AttributeError(name)
         return getattr(self.loader, name)
+
+
+def without_first(skip: Callable[[Any, int], Any], loader: Any, count: int) -> Any:
+    """The loader without the batches that were trained on already. `skip` does that for a plain one."""
+    return Batches(skip(loader.loader, count), loader.on_batch) if isinstance(loader, Batches) else skip(loader, count)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any, Mapping
 
@@ -60,12 +60,10 @@ def from_pretrained(
     mesh = as_mesh(mesh)
     with Crew(mesh, f"cannot load {name_or_folder}") as crew, ExitStack() as stack:
         _check_arguments(auto_class, name_or_folder, kwargs)
-        from transformers.utils.hub import resolve_revision
-
         name, hub = os.fspath(name_or_folder), {key: kwargs.pop(key) for key in _HUB_ARGUMENTS if key in kwargs}
         access: dict[str, Any] = {key: hub[key] for key in ("cache_dir", "local_files_only", "token") if key in hub}
         _finder(name, hub)  # which raises for a path that cannot be a name on the hub
-        hub["revision"] = resolve_revision(name, hub.get("revision"), **access)  # so that all files are of one commit
+        hub["revision"] = _commit(name, hub.get("revision"), access)
         find = _finder(name, hub)
         refuse_quantised(stored := read_config(find))
         if find(adapter_files.CONFIG):
@@ -130,6 +128,17 @@ def _finder(name: str, hub: dict[str, Any]) -> Find:
     except ValueError:
         raise FileNotFoundError(f"there is no folder at {name}, and that cannot be a name on the hub") from None
     return partial(compat.find_on_hub, name, hub=hub)
+
+
+def _commit(name: str, revision: str | None, access: dict[str, Any]) -> str | None:
+    """The commit that `revision` stands for, so that all files are of one. If that fails, finding a file says why."""
+    from huggingface_hub import HfApi, is_offline_mode
+
+    if not os.path.isdir(name):
+        is_local = access.get("local_files_only") or is_offline_mode()
+        with suppress(Exception):
+            return HfApi().resolve_revision(name, revision=revision, **{**access, "local_files_only": is_local})
+    return revision
 
 
 def _list_adapter(name: str, hub: dict[str, Any]) -> Listing:

@@ -40,7 +40,7 @@ from . import compat
 from .accelerator import MeshAccelerator
 from .adapter_files import has_adapters
 from .folder import WEIGHTS
-from .loaders import Batches
+from .loaders import Batches, without_first
 from .loading import load
 from .optimizer_file import save_optimizer
 from .parts import Part, Rule, shares_of
@@ -77,6 +77,7 @@ class Trainer(compat.base_class("transformers", "Trainer")):  # type: ignore[mis
         args = compat.for_one_process(args, position, self._mesh.size(), device_of(model))
         if args.data_seed is None:  # the sampler would take the generator's seed, in which our streams keep a count
             args.data_seed = args.seed
+        compat.around_skipping(without_first)
         super().__init__(model, args, *more, **options)
         if args.device.type == "cuda":  # without LOCAL_RANK, making TrainingArguments selects GPU 0
             torch.cuda.set_device(args.device)
@@ -97,12 +98,6 @@ class Trainer(compat.base_class("transformers", "Trainer")):  # type: ignore[mis
     def get_total_train_batch_size(self, args: Any) -> int:
         """The samples of one optimizer step."""
         return int(args.train_batch_size * args.gradient_accumulation_steps * self.accelerator.place.size)
-
-    def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
-        """The loader without the batches that were trained on already."""
-        if not isinstance(dataloader, Batches):
-            return super().get_resumed_dataloader(dataloader, num_batches)
-        return Batches(super().get_resumed_dataloader(dataloader.loader, num_batches), dataloader.on_batch)
 
     def get_batch_samples(self, epoch_iterator: Iterator[Any], num_batches: int, device: Any) -> tuple[list[Any], Any]:
         """One step's micro-batches, and the count of their labels over all data replicas."""

@@ -21,6 +21,8 @@ from ..layout.placements import chunk_sizes
 from .holding import Holding
 from .split import SplitTensor
 
+IN_UNIT = "_poptorch_shard_in_unit"  # an attribute of such a parameter
+
 
 def fully_sharded_modules(model: nn.Module) -> list[Any]:
     """The modules that `fully_shard` was applied to."""

@@ -34,6 +34,8 @@ def fully_shard(module: M, mesh: Mesh, *, axis: Axis = "data", **options: Any) -
     device_mesh = line.to_device_mesh()
     from torch.distributed.fsdp import fully_shard as torchs
 
+    from . import twice  # noqa: F401  # which follows assignments to `data`
+
     ignored = options.get("ignored_params") or set()
     places = [
         (holder, name, parameter)

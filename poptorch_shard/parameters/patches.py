@@ -12,6 +12,7 @@
 | a parallelized model             | a hook before a call            | checking its plan, and users' hooks          |
 | a transformers model             | hooks around a call             | gathering `output_attentions`                |
 | the parent of column layers      | a hook after a call             | one sum of their input's gradient            |
+| a unit of `fully_shard`          | two of its methods              | keeping replicas in step (`units.py`)        |
 | `nn.DataParallel` around shards  | a hook before a call            | refusing several devices                     |
 | a transformers model             | `save_pretrained`               | refusing to write shards as the model        |
 | a transformers model             | its stopping criteria           | ending `generate` at one token               |
@@ -35,6 +36,7 @@ models that hold none. `tensor/compat_tensor.py` adds two checks to autograd, on
 | `nn.Module`                      | global hooks, inside ours       | keeping them out of trials                   |
 | `nn.Module`                      | `to_empty`                      | knowing what has no values (`empty.py`)      |
 | `nn.Parameter`                   | assigning to `data`             | a split value, whose memory it would share   |
+| `DTensor`                        | assigning to `data`             | a parameter whose memory `fully_shard` keeps |
 | `Optimizer`                      | a hook before a step            | comparing the replicas (`agreement.py`)      |
 | `Optimizer`                      | `load_state_dict`               | the same as on a module                      |
 | `get_state_dict`                 | its function that gathers       | `full_state_dict=True`                       |
@@ -138,8 +140,12 @@ def before_steps(hook: Callable[..., Any]) -> None:
 @functools.lru_cache(maxsize=None)
 def before_setting_data(change: Callable[[Any], Any]) -> None:
     """Pass what is assigned to a plain parameter's `data` through `change`. torch would crash on a wrapper subclass."""
-    kind: Any = nn.Parameter
-    kind.data = property(DATA.__get__, lambda self, value: DATA.__set__(self, change(value)))
+    on_setting_data(nn.Parameter, lambda self, value: DATA.__set__(self, change(value)))
+
+
+def on_setting_data(kind: Any, setter: Callable[[Any, Any], None]) -> None:
+    """Have `x.data = value` call `setter(x, value)` for tensors of that class."""
+    kind.data = property(DATA.__get__, setter)
 
 
 @functools.lru_cache(maxsize=None)

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from ..collectives.compat import map_nested
+from ..collectives.cuts import slices
 from ..collectives.errors import ShardValueError
 from ..collectives.membership import resolve
 from ..collectives.runtime import is_replicas_thread
@@ -21,6 +22,7 @@ from . import compat, fsdp
 from .holding import USE_SAVE, Holding, meet
 from .labels import WAYS_TO_SAVE, labelled, saving
 from .operations import is_elementwise, tensors_in
+from .patches import on_setting_data
 
 
 class SplitTwice(DTensor):
@@ -57,19 +59,6 @@ class SplitTwice(DTensor):
     @grad.setter
     def grad(self, value: Any) -> None:
         compat.GRAD.__set__(self, SplitTwice.of(value, self._holding) if type(value) is DTensor else value)
-
-    @property
-    def data(self) -> Any:
-        """What is assigned is copied, since FSDP keeps the memory."""
-        return compat.DATA.__get__(self)
-
-    @data.setter
-    def data(self, value: Tensor) -> None:
-        if (value.shape, value.dtype) != (self.shape, self.dtype):
-            self.refuse(f"assigning data of {value.dtype} {tuple(value.shape)}")
-        if not isinstance(value, SplitTwice):
-            value = fsdp.split_again(self._holding.cut(value.detach()), self, self._holding.name)
-        self.detach().copy_(value.detach())
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
@@ -135,4 +124,21 @@ def _is_plain(x: Tensor) -> bool:
     return bool(x.ndim) and not isinstance(x, DTensor)
 
 
+def _set_data(x: Any, value: Tensor) -> None:
+    """FSDP keeps a parameter's memory, and would not see other data. So what is assigned to one is copied."""
+    if not hasattr(x, fsdp.IN_UNIT):
+        return compat.DATA.__set__(x, value)  # type: ignore[no-any-return]
+    if (value.shape, value.dtype) != (x.shape, x.dtype):
+        raise ShardValueError(
+            f"fully_shard keeps the memory of this weight of {x.dtype} {tuple(x.shape)}, which cannot take data of "
+            f"{value.dtype} {tuple(value.shape)}; resize or cast it first"
+        )
+    if not fsdp.is_fully_sharded(value):
+        value = (x._holding.cut(value) if isinstance(x, SplitTwice) else value)[
+            slices(fsdp.local_box(fsdp.shard_in(x)))
+        ]
+    fsdp.local_part(x).copy_(fsdp.local_part(value.detach()))
+
+
 compat.allow_foreach(SplitTwice)
+on_setting_data(DTensor, _set_data)

@@ -31,6 +31,8 @@ def keep_in_step(model: nn.Module, *lines: Mesh | None) -> None:
             if line is not None and "unshard" not in vars(unit):
                 number = resolve(line).exchange(next(_numbers))[0]
                 follower = _Follower(unit, line, f"{type(module).__name__} (fully_shard's unit {number}, {_WAY_OUT})")
+                for member in unit.fsdp_params:
+                    setattr(member.sharded_param, fsdp.IN_UNIT, True)
                 unit.unshard, unit.post_backward = follower.unshard, follower.post_backward
 
 

@@ -235,6 +235,7 @@ def test_each_replica_reads_only_its_slices_in_small_pieces(tmp_path, monkeypatc
 
 
 def test_conversions_that_split_and_permute(tmp_path, monkeypatch):
+    pytest.importorskip("transformers", "5.27", "older ones have no Split")
     from transformers import conversion_mapping
     from transformers.core_model_loading import Interleave, Split, Transpose, WeightConverter
 

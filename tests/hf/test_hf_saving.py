@@ -24,9 +24,8 @@ def test_only_the_models_files_are_replaced(tmp_path, before, after):
     (tmp_path / "ours" / "tokenizer.json").write_text("kept")
     (tmp_path / "ours" / "config.json").chmod(0o640)
 
-    def body(group, model):  # only the first has the disk
-        folder = tmp_path / ("elsewhere" if group.rank else "ours")
-        ps.hf.save_pretrained(ps.parallelize(model, line()), folder, max_shard_size=after)
+    def body(_, model):
+        ps.hf.save_pretrained(ps.parallelize(model, line()), tmp_path / "ours", max_shard_size=after)
 
     run(body, 3, dense)
     assert names(tmp_path) == ["ours", "theirs"]

@@ -145,6 +145,8 @@ class ByRows(Own):
         return {"loss": loss, "logits": logits}
 
 
+IS_RENAMED = hasattr(transformers.TrainingArguments, "activation_checkpointing")
+CHECKPOINTING = "activation_checkpointing" if IS_RENAMED else "gradient_checkpointing"
 NO_DROPOUT = {"hidden_dropout_prob": 0, "attention_probs_dropout_prob": 0}
 Classifier = transformers.AutoModelForSequenceClassification
 CASES = {
@@ -155,7 +157,7 @@ CASES = {
     "stream": (adapted, {"train": Stream(13), "evaluate": Stream(7), "max_steps": 3}),
     "sized stream": (adapted, {"train": SizedStream(13), "evaluate": SizedStream(7)}),
     "drop_last": (adapted, {"dataloader_drop_last": True, "train": samples(16)}),
-    "smoothing": (lambda: seeded("llama"), {"label_smoothing_factor": 0.1, "activation_checkpointing": True}),
+    "smoothing": (lambda: seeded("llama"), {"label_smoothing_factor": 0.1, CHECKPOINTING: True}),
 }
 
 

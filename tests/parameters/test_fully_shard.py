@@ -320,17 +320,19 @@ def test_an_empty_shard(units):
     assert_close(run(body, 4, backend="gloo"), [train(make(), x)] * 4)
 
 
-def test_assigning_to_data_sets_a_weight_that_is_split_both_ways():
-    new = torch.randn_like(build().mlp[0].weight)
+def test_assigning_to_data_sets_a_weight():
+    new = torch.randn_like(build().mlp[0].weight), torch.randn_like(build().norm.weight)
 
-    def body(_):
-        model = fully_sharded(ps.Mesh.from_shape((2, 2), NAMES))
+    def changed(model):
         model(*batch(0))
-        model.mlp[0].weight.data = new
+        model.mlp[0].weight.data, model.norm.weight.data = new
+        for weight in (model.mlp[0].weight, model.norm.weight):
+            weight.data = weight.data * 2
+            weight.data += 1
         return model(*batch(0))[1].detach()
 
-    (dense := build()).mlp[0].weight.data = new
-    assert_close(run(body, 4, backend="gloo"), [dense(*batch(0))[1].detach()] * 4)
+    actual = run(lambda _: changed(fully_sharded(ps.Mesh.from_shape((2, 2), NAMES))), 4, backend="gloo")
+    assert_close(actual, [changed(build())] * 4)
 
 
 @pytest.mark.skipif(not os.path.isdir("/proc/self/fd"), reason="counts descriptors in /proc")
