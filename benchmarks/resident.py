@@ -7,12 +7,14 @@ Linux only. Every measurement has fresh processes, which have run the same code 
 from __future__ import annotations
 
 import gc
+import os
 import re
 import statistics
 import tempfile
 import time
 from pathlib import Path
 from typing import Any, Callable
+from unittest import mock
 
 import torch
 from common import Results
@@ -126,11 +128,13 @@ def measure() -> tuple[Results, Results]:
             llama(sizes, "cpu").bfloat16().save_pretrained(folder / name)
         ours, theirs = (ps.run_replicas(load, 4, folder, each, backend="shm") for each in (True, False))
         saving = most(save, 4, folder)
+    with mock.patch.dict(os.environ, MALLOC_MMAP_THRESHOLD_=str(2**20)):  # as the manual advises
+        training = most(train, 4)
     (peak, seconds, share), (their_peak, their_seconds, _) = (map(max, zip(*each)) for each in (ours, theirs))
     peaks: Results = {
         "load bfloat16 as float32, 4 replicas": {"ours": peak, "own share": share, "transformers": their_peak},
         "save with AdamW, 4 replicas": {"ours": saving, "dense": 3 * dense},
-        "train with AdamW and fully_shard, 2x2": {"ours": most(train, 4), "dense": 4 * dense},
+        "train with AdamW and fully_shard, 2x2": {"ours": training, "dense": 4 * dense},
         "head and loss, 2 replicas": {
             "ours": most(head_and_loss, 2, True),
             "dense": 4 * TOKENS * VOCABULARY,

@@ -83,16 +83,15 @@ def test_any_model_loads_an_index_of_its_own_names(tmp_path):
 
 
 def test_replicas_keep_answering_during_a_slow_download():
-    heard = threading.Semaphore(0)
-
-    class Counting(Crew):
-        def tell(self, value=None):
-            told = super().tell(value)
-            if self.position == 0:
-                heard.release()
-            return told
-
     def body(group):
+        heard = threading.Semaphore(0)
+
+        class Counting(Crew):
+            def tell(self, value=None):
+                told = super().tell(value)
+                heard.release()  # a turn ends only once the other replica has taken it too
+                return told
+
         with Counting(ps.Mesh([0, 1]), "cannot fetch") as crew:
             return crew.wait_for(lambda: [heard.acquire(timeout=30) for _ in range(3 * group.rank)])
 
@@ -100,7 +99,7 @@ def test_replicas_keep_answering_during_a_slow_download():
 
 
 def test_a_missing_transformers_is_named(monkeypatch):
-    monkeypatch.setitem(sys.modules, "transformers.core_model_loading", None)
+    monkeypatch.setitem(sys.modules, "transformers", None)
     with pytest.raises(ps.ShardError, match="needs transformers 5"):
         ps.hf.from_pretrained(None, "name", ps.Mesh([0]))
 
