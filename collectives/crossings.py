@@ -5,7 +5,7 @@ from __future__ import annotations
 import weakref
 from collections import deque
 from itertools import islice
-from typing import Any, Callable, Container, Iterable, Iterator
+from typing import Any, Callable, Iterable, Iterator
 
 from torch import Tensor, nn
 
@@ -86,11 +86,11 @@ def share_members(first: Ranks, second: Ranks) -> bool:
     return len(set(first).intersection(second)) > 1
 
 
-def nodes_behind(node: Any, ends: Container[Any] = ()) -> Iterator[Any]:
-    """The autograd nodes that backward reaches from `node` without passing one of `ends`, the nearest first."""
+def nodes_behind(node: Any) -> Iterator[Any]:
+    """The autograd nodes that backward reaches from `node`, the nearest first."""
     waiting, seen = deque([node]), {node}
     while waiting:
-        if (node := waiting.popleft()) is not None and node not in ends:
+        if (node := waiting.popleft()) is not None:
             yield node
             for each, _ in node.next_functions:
                 if each not in seen:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 def map_leaves(fn: Callable[[Any, str], Any], value: Any, path: str = "", is_leaf: Any = None) -> Any:
     """`value` with each `leaf` in its tuples, lists, mappings and dataclasses replaced by `fn(leaf, path)`."""
-    if isinstance(value, Tensor) or (is_leaf is not None and is_leaf(value)):
+    if isinstance(value, Tensor) or (is_leaf is not None and is_leaf(value, path)):
         return fn(value, path)
     if isinstance(value, (tuple, list)):
         items = [map_leaves(fn, item, f"{path}[{i}]", is_leaf) for i, item in enumerate(value)]

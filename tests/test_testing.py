@@ -66,7 +66,7 @@ def test_training_mode_shows_dropout_that_needs_the_shared_stream():
         check(contextlib.nullcontext, training=True)
 
 
-def test_a_data_axis_shows_a_loss_that_needs_a_weight():
+def test_a_data_axis_shows_a_wrong_loss_weight():
     class Masked(nn.Linear):
         def forward(self, x, mask):
             return super().forward(x)[mask].square().mean()
@@ -75,9 +75,9 @@ def test_a_data_axis_shows_a_loss_that_needs_a_weight():
         inputs = torch.randn(3, 5, 4), torch.arange(5) < torch.tensor([[5], [4], [1]])
         ps.testing.assert_matches_dense(lambda: Masked(4, 2), inputs, 1, {}, data_replicas=2, **options)
 
-    check(loss_weight=lambda x, mask: mask.sum())
+    check(), check(loss_weight=lambda x, mask: mask.sum())
     with pytest.raises(AssertionError, match="output differs from the dense model's"):
-        check()
+        check(loss_weight=lambda x, mask: len(x))
 
 
 def test_noise_cannot_be_compared_on_a_data_axis():

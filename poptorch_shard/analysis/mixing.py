@@ -14,12 +14,12 @@ from torch import Tensor, nn
 
 from ..collectives.compat import map_nested
 from ..parameters.compat import name_of, written_arguments
-from ..parameters.operations import tensors_in
+from ..parameters.operations import is_elementwise, tensors_in
 from . import compat, indexing
 from .labels import Ids, Label, Labels, compact
 from .rehearsal import Rehearsal, Step, call_by_name, without_randomness
 from .rules import Named, rule_for, without_rule
-from .values import made_up, made_up_weight
+from .values import made_up
 
 _FIRST_MIXED = 1 << 30  # later ones count down, so that the largest id names the earliest cause
 _FRESH = {"zeros_like", "ones_like", "full_like", "rand_like", "randn_like"}
@@ -33,9 +33,11 @@ class Mixing(Labels):
         super().__init__(0)
         self.count, self._causes = count, [Step("", "")]  # the last is the operator that is running
         self._learned: set[object] = set()
+        self._picked: set[object] = set()
+        self.numbers: list[Any] = []  # those that Python has read from tensors
 
     def follow(self, rehearsal: Rehearsal) -> None:
-        """Label all that it computes."""
+        """Label all that it computes. It must run with `LargeWeights`."""
         self._rehearsal, rehearsal.on_step = rehearsal, self._on_step
 
     def cause(self, x: object) -> Step | None:
@@ -46,6 +48,10 @@ class Mixing(Labels):
     def is_learned(self, x: Tensor) -> bool:
         """Whether `x` is a float that depends on a parameter."""
         return isinstance(x, nn.Parameter) or compat.memory_of(x) in self._learned
+
+    def is_picked(self, x: object) -> bool:
+        """Whether a mask has decided how many elements `x` has."""
+        return isinstance(x, Tensor) and (not x.numel() or compat.memory_of(x) in self._picked)
 
     def join(self, *labels: Label) -> Label:
         """The label of a result for which these are broadcast."""
@@ -67,12 +73,16 @@ class Mixing(Labels):
     def _on_step(self, op: Any, named: Named, out: Any) -> None:
         name, written = name_of(op)[1], [named.get(name) for _, name in written_arguments(op)]
         inputs, outs = _strided(list(named.values())), _strided(written if out is None else out)
+        self.numbers += [out] if type(out) in (int, float) else []
         if not outs or op.is_view or name in _FRESH or name.startswith("new_"):
             return
         if not written and compat.memory_of(outs[0]) in map(compat.memory_of, inputs):  # a view that does not say so
             return
         if any(map(self.is_learned, inputs)):
             self._learned.update(compat.memory_of(x) for x in outs if x.is_floating_point() or x.is_complex())
+        masks = [x for x in inputs[1:] if x.dtype == torch.bool] if name in ("index", "masked_select") else []
+        if masks or name == "nonzero" or (not written and any(x.numel() and self.is_picked(x) for x in inputs)):
+            self._picked.update(map(compat.memory_of, outs))
         given = [ids for x in inputs if (ids := self[x]) is not None]
         if not given or not any(x.numel() for x in outs):
             return
@@ -82,6 +92,8 @@ class Mixing(Labels):
             self[outs[0]] = indexing.ids_of(self, named["src"])
         elif name in _BATCH_FIRST and (ids := self[inputs[0]]) is not None and ids.size == len(inputs[0]) == len(ids):
             self[outs[0]] = self.join(ids, self.mix(self[inputs[1]], range(inputs[1].ndim)))
+        elif is_elementwise(op) and outs[0].ndim:
+            rule(self, op, {name: x for name, x in named.items() if not self._is_one_number(x)}, outs)
         elif rule is not without_rule and "batch_norm" not in name:
             rule(self, op, named, outs)
         elif len({int(each) for ids in given for each in numpy.unique(ids)} - {0}) == 1 or not outs[0].ndim:
@@ -89,18 +101,19 @@ class Mixing(Labels):
         else:
             self._try(op, named, inputs, outs)
 
+    def _is_one_number(self, x: object) -> bool:
+        """An integer of one row, such as `mask[0, 0]`, counts as it would if Python had read it: as having no id."""
+        return isinstance(x, Tensor) and not x.ndim and not x.is_floating_point() and self.cause(x) is None
+
     def _try(self, op: Any, named: Named, inputs: list[Tensor], outs: list[Tensor]) -> None:
         """Integers beside floats are taken to be their sizes or indices, and stay as they are."""
         labelled = [x for x in inputs if self[x] is not None]
         changed = [x for x in labelled if x.is_floating_point() or x.is_complex()] or labelled
-        device = self._rehearsal.device
 
         def run(chosen: int) -> list[Tensor]:
             def given(x: Any) -> Any:
                 if not isinstance(x, Tensor) or x.layout is not torch.strided:
                     return x
-                if x.is_meta:
-                    return made_up_weight("", x, device)
                 if not any(x is each for each in changed):
                     return x.clone()
                 return torch.where(torch.as_tensor(self[x] == chosen, device=x.device), _changed(x), x)

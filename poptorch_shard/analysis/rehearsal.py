@@ -20,7 +20,7 @@ from ..collectives.compat import COMPILED_PREFIX, TENSOR_TABLES, map_nested, own
 from ..collectives.runtime import recorders
 from ..parameters.compat import is_composite, name_of, named_arguments, written_arguments
 from ..parameters.operations import tensors_in
-from ..parameters.patches import is_ours
+from ..parameters.patches import drop_disguises, is_ours
 from . import compat
 from .values import Copier, made_up
 
@@ -99,6 +99,7 @@ class Rehearsal(compat.DispatchMode):
                     done.add(module)
                     stack.callback(object.__setattr__, module, "__dict__", vars(module))
                     object.__setattr__(module, "__dict__", self._attributes_for(module))
+                    drop_disguises(module)
             for path, module in self.model.named_modules():
                 module.register_forward_pre_hook(functools.partial(self._enter, path))
                 module.register_forward_hook(self._leave)
@@ -164,7 +165,8 @@ class Rehearsal(compat.DispatchMode):
 
 def call_by_name(op: Any, named: dict[str, Any]) -> Any:
     """Call an operator with the arguments that `on_step` gets."""
-    return op(*[named["self"]] if "self" in named else (), **{name: x for name, x in named.items() if name != "self"})
+    count = list(named).index("self") + 1 if "self" in named else 0  # Python keeps that name from a keyword
+    return op(*list(named.values())[:count], **dict(list(named.items())[count:]))
 
 
 def without_randomness(op: Any, named: dict[str, Any]) -> Any:

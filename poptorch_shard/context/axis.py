@@ -25,7 +25,7 @@ from .attention import refusal
 from .hooks import Hooked
 from .parts import UngatheredLogits
 from .split import NO_CACHE, Split
-from .stages import Layout, is_cache
+from .stages import Layout, is_cache, with_collected
 from .trial import Trial
 
 Arguments = Tuple[Tuple[Any, ...], Dict[str, Any]]  # of a call, by position and by name
@@ -99,6 +99,11 @@ class Context:
             for split in self._splits:
                 split.patch(stack)
             yield
+
+    def drop_caches(self) -> None:
+        """Give the models in a dense rehearsal outputs without a cache, as split ones have."""
+        for owner in self._owners:
+            owner.register_forward_hook(lambda _, __, output: with_collected(output, lambda x, _: x))
 
     def can_hide_logits(self) -> bool:
         """Whether only transformers' code and ours sees the logits on their way to the step."""

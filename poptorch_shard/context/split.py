@@ -19,7 +19,6 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any, Callable, Mapping
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -31,7 +30,6 @@ from ..collectives.membership import resolve
 from ..collectives.pairs import ALL_REDUCE, FAN_OUT, Collective
 from ..layout.mesh import Mesh
 from ..layout.placements import even_sizes
-from ..nn.loss import on_loss
 from ..nn.streams import private_random
 from ..parameters.patches import disguised
 from ..plans.transformers.pretrained import IGNORED_LABEL
@@ -222,15 +220,8 @@ class Split:
         own = self._own(target.reshape(self._rows, -1), 1).contiguous()
         term = built_in(logits, own, vocab_size, 1, ignore_index, own, **options)
         total = apply(FAN_OUT, apply(ALL_REDUCE, term, self._group), self._group)
-        count = (target != ignore_index).sum().to(total.device)
-        loss = total / count if num_items_in_batch is None else total
-        if on_loss.listener is not None:
-            on_loss.listener(loss, count, num_items_in_batch is None)
-        if num_items_in_batch is None:
-            return loss
-        return total / (
-            num_items_in_batch.to(total.device) if torch.is_tensor(num_items_in_batch) else num_items_in_batch
-        )
+        divisor = (target != ignore_index).sum() if num_items_in_batch is None else num_items_in_batch
+        return total / (divisor.to(total.device) if isinstance(divisor, Tensor) else divisor)
 
     def _own(self, x: Tensor, dim: int) -> Tensor:
         return x.narrow(dim, sum(self._sizes[: self._group.rank]), self._sizes[self._group.rank])

@@ -17,6 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from ..analysis.compat import without_modes
+from ..analysis.large_weights import LargeWeights
 from ..analysis.rehearsal import Rehearsal
 from ..analysis.values import made_up
 from ..collectives.errors import ShardError
@@ -30,7 +31,7 @@ from . import compat
 from .attention import check_implementation, problem_with_call, refusal
 from .positions import LEAKS, Positions
 from .stages import Layout, Stage, by_key, main_key, with_collected, with_main, wrap
-from .stand_ins import LargeWeights, attend
+from .stand_ins import attend
 
 _LENGTHS = (13, 17, 19, 23, 29, 31, 37, 41, 43, 47)
 

@@ -8,8 +8,10 @@ from typing import Any, Callable, NamedTuple, Sequence
 from torch import Tensor
 
 from ..collectives.errors import ShardValueError
-from ..training.batches import Batch
-from ..training.weighting import Scale, Total
+from ..training.formula import Formula
+from ..training.pattern import assume
+from ..training.tape import Tape
+from ..training.weighting import check_weight
 
 Exchange = Callable[[Any], Sequence[Any]]  # gives every data replica's value
 
@@ -18,7 +20,6 @@ class Rule(NamedTuple):
     """How a trainer weighs its parts."""
 
     exchange: Exchange
-    total: Total
     loss_weight: Callable[..., Any] | None
     follows_labels: bool  # whether the loss is known to be a mean over the labels that Trainer counts
 
@@ -35,22 +36,22 @@ class Part:
     def __init__(self, batch: Any, rows: int | None, share: float | None, rule: Rule) -> None:
         from transformers.trainer_pt_utils import find_batch_size
 
-        self.rows, self.share, self._rule, self._scale = rows, share, rule, None
-        self.watching: Any = nullcontext()
-        if share is None or not rule.follows_labels:
-            known = (find_batch_size(batch) or 1) if rows is None else rows
-            self._scale = Scale(Batch((), dict(batch)), known, rule.loss_weight, is_whole_batch=False)
-            self.watching = self._scale.watching
+        self.rows, self.share, self._exchange = rows, share, rule.exchange
+        self._is_settled, self._rows = share is not None and rule.follows_labels, find_batch_size(batch) or 1
+        self._weight = None if rule.loss_weight is None or rows == 0 else rule.loss_weight(**batch)
+        self.watching: Any = nullcontext() if self._is_settled or rule.loss_weight else Tape()
 
-    def weigh(self, loss: Tensor | None) -> float:
-        """The share, from what the loss turns out to be a mean over. All data replicas must call this."""
-        if self._scale is not None:
-            weight, self._scale = self._scale.weigh(loss, None), None
-            is_unclear = weight.labels is None or bool(weight.doubt)
-            if self.share is not None and is_unclear and self._rule.loss_weight is None:  # so go by the labels
-                weight = weight._replace(amount=self.share, labels=self.share, doubt=weight.doubt or "if uneven")
-            weights = self._rule.exchange(None if self.rows == 0 else list(weight))
-            self.share = weight.amount / (self._rule.total(list(filter(None, weights)), "the loss") or 1)
+    def weigh(self, loss: Tensor) -> float:
+        """The share: by `loss_weight`, the loss's own divisor, the labels or the rows. All data replicas call this."""
+        if not self._is_settled:
+            if isinstance(self.watching, Tape):
+                root = self.watching.node_of(loss)
+                own = Formula(assume(root), root).read().divisor()
+            else:
+                own = None if self._weight is None else check_weight("loss_weight's result", self._weight)
+            mine = [0, 0, 0] if self.rows == 0 else [own, self.share, self.rows or self._rows]
+            amount, amounts = next(each for each in zip(mine, zip(*self._exchange(mine))) if None not in each[1])
+            self.share, self._is_settled, self.watching = (amount or 0) / (sum(amounts) or 1), True, nullcontext()
         return self.share or 0.0
 
 

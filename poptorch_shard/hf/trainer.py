@@ -35,7 +35,6 @@ from ..plans.wrappers import core_of
 from ..training.batches import Batch
 from ..training.gradients import reduce_gradients
 from ..training.guards import Guard
-from ..training.weighting import Total
 from . import compat
 from .accelerator import MeshAccelerator
 from .adapter_files import has_adapters
@@ -57,7 +56,8 @@ class Trainer(compat.base_class("transformers", "Trainer")):  # type: ignore[mis
     `Trainer` does in one process with `n` times the `per_device_train_batch_size`. It works on a copy of `args`.
 
     Args:
-        loss_weight: as in `ps.training_model`, for a loss of your own whose count cannot be found.
+        loss_weight: given the items of one data replica's batch, returns its weight. By default that is what its loss
+            is a mean over.
     """
 
     def __init__(
@@ -72,7 +72,7 @@ class Trainer(compat.base_class("transformers", "Trainer")):  # type: ignore[mis
         check_arguments(args, exchange_over(self._mesh, [args.seed, args.data_seed]))
         self._parts: deque[Part] = deque()
         self._rows: int | None = None  # of the last micro-batch
-        self._loss_weight, self._total = loss_weight, Total()
+        self._loss_weight = loss_weight
         position = self._mesh.ranks.index(current().rank)
         args = compat.for_one_process(args, position, self._mesh.size(), device_of(model))
         if args.data_seed is None:  # the sampler would take the generator's seed, in which our streams keep a count
@@ -139,7 +139,7 @@ class Trainer(compat.base_class("transformers", "Trainer")):  # type: ignore[mis
         own = [None if count is None else int(count) * (rows != 0) for count, (_, rows) in zip(counts, fetched)]
         shares, total = shares_of(own, self.accelerator.exchange)
         follows_labels = self._data is None or (self._loss_weight is None and self._has_built_in_loss())
-        rule = Rule(self.accelerator.exchange, self._total, self._loss_weight, follows_labels)
+        rule = Rule(self.accelerator.exchange, self._loss_weight, follows_labels)
         return [Part(batch, rows, share, rule) for (batch, rows), share in zip(fetched, shares)], total
 
     def _has_built_in_loss(self) -> bool:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import threading
 from typing import Callable, Sequence
 
 import torch
@@ -20,14 +19,6 @@ from ..collectives.pairs import ALL_REDUCE, MAXIMUM
 from ..layout.placements import chunk_sizes
 from ..layout.sections import Sections
 from .layers import ColumnParallelLinear, check_range, own_indices
-
-
-class _OnLoss(threading.local):  # which Dynamo can read, unlike a ContextVar
-    # Is told each loss, its count and whether it is a mean. A step weights the parts of a batch by that.
-    listener: Callable[[Tensor, Tensor, bool], None] | None = None
-
-
-on_loss = _OnLoss()
 
 
 @compilable
@@ -125,13 +116,10 @@ class Targets:
         loss = totals[0].log() - (1 - smoothing) * totals[1]
         if smoothing:
             loss = loss - smoothing / self._vocab_size * totals[2]
-        loss, count, is_mean = loss.masked_fill(~counted, 0), counted.sum(), self._reduction == "mean"
+        loss = loss.masked_fill(~counted, 0)
         if self._reduction != "none":
-            loss = loss.sum() / count if is_mean else loss.sum()
-        loss = loss.to(dtype)
-        if on_loss.listener is not None:
-            on_loss.listener(loss, count, is_mean)
-        return loss
+            loss = loss.sum() / counted.sum() if self._reduction == "mean" else loss.sum()
+        return loss.to(dtype)
 
 
 def _usual_sizes(vocab_size: int, members: int) -> tuple[int, ...]:

@@ -62,7 +62,7 @@ from ..layout.parameter_spec import ParameterSpec
 from .compat import DATA, GATHER_STATE, STATE_DICT_MODULE
 from .holding import Holding
 
-_NOTE, _REPLACED = "_poptorch_shard", "_replaced_by_shard"
+_NOTE, _REPLACED, _HIDDEN = "_poptorch_shard", "_replaced_by_shard", "_hidden_by_disguise"
 LENT = "_poptorch_shard_lent_"  # before the name of a parameter that a tensor hides while `forward` runs
 
 
@@ -166,7 +166,8 @@ def disguised(module: nn.Module, kind: type[nn.Module], attributes: Mapping[str,
     """Give `module` another class and these attributes, for one block. What the block itself assigns stays."""
     own_kind, own = type(module), dict(vars(module))
     object.__setattr__(module, "__class__", kind)
-    vars(module).update(attributes)
+    hidden = {**{name: {name: own[name]} if name in own else {} for name in attributes}, **own.get(_HIDDEN, {})}
+    vars(module).update(attributes := {**attributes, _HIDDEN: hidden})
     try:
         yield
     finally:
@@ -176,6 +177,13 @@ def disguised(module: nn.Module, kind: type[nn.Module], attributes: Mapping[str,
                 vars(module)[name] = own[name]
             elif vars(module).get(name) is value:
                 vars(module).pop(name, None)
+
+
+def drop_disguises(module: nn.Module) -> None:
+    """Give a module the attributes that it has outside all blocks of `disguised`. For a rehearsal's copies."""
+    for name, held in vars(module).pop(_HIDDEN, {}).items():
+        vars(module).pop(name, None)
+        vars(module).update(held)
 
 
 def override(module: nn.Module, name: str, value: object) -> None:

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from ..analysis.compat import global_hooks
 from ..analysis.rehearsal import Rehearsal
 from ..analysis.values import LARGE, made_up_weight
-from ..collectives.compat import convolve, own_tensors
+from ..collectives.compat import convolve, hooks_of, own_tensors
 from ..collectives.membership import alone
 from ..nn.convolutions import ParallelConvolution
 from ..nn.layers import ParallelLayer, VocabParallelEmbedding
@@ -37,6 +37,11 @@ def is_users_hook(hook: Any) -> bool:
     return not _home_of(hook).startswith(_SHARDING + _PART_OF_THE_MODEL)
 
 
+def unwrapped(hook: Any) -> Any:
+    """The user's hook inside one of ours that gives it all features, or else the hook itself."""
+    return getattr(hook, "hook", hook) if _home_of(hook).startswith(_PACKAGE) else hook
+
+
 @contextmanager
 def dense_trial(
     model: nn.Module, inputs: T, device: torch.device, keeps_hook: Callable[[Any], bool] = lambda _: False
@@ -46,7 +51,9 @@ def dense_trial(
     Users' hooks run only if `keeps_hook` says so. Every group has one member meanwhile.
     """
     rehearsal, notes = Rehearsal(model, device), {module: note_of(module) for module in model.modules()}
-    rehearsal.keeps_hook = lambda hook: keeps_hook(hook) if is_users_hook(hook) else _is_models_own(hook)
+    rehearsal.keeps_hook = lambda hook: (keeps_hook if is_users_hook(unwrapped(hook)) else _is_models_own)(
+        unwrapped(hook)
+    )
     for module, note in notes.items():
         for name, x in [item for table in own_tensors(module) for item in table.items() if item[1] is not None]:
             if name in note.specs or isinstance(module, nn.RNNBase):
@@ -78,6 +85,8 @@ def _weight(name: str, like: Tensor, shape: Any, device: torch.device, needs_val
 
 def _make_dense(module: Any, note: Note) -> None:
     """The module's attributes are copies by now, and its weights have the dense shapes."""
+    for table in (hooks_of(module, kind) for kind in ("forward_pre", "forward")):
+        table.update({key: unwrapped(hook) for key, hook in table.items()})
     own = vars(module)
     own.update(note.dense_attributes, **{_IN_TRIAL: True})
     leave_fused_path(module, always=True)

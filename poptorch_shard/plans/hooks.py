@@ -69,7 +69,7 @@ class _OnWholeInput(NamedTuple):
 
 class _OnAllFeatures:
     def __init__(self, hook: Callable[..., Any], path: str, kind: str) -> None:
-        self._hook, self._path, self._is_before = hook, path, kind == "forward_pre"
+        self.hook, self._path, self._is_before = hook, path, kind == "forward_pre"
 
     @eager
     def __call__(self, module: Any, args: tuple[Any, ...], *rest: Any) -> Any:
@@ -77,7 +77,7 @@ class _OnAllFeatures:
         layer = getattr(module, "base_layer", module)
         is_row = getattr(layer, "input_is_sharded", False)
         if not _sees_share(layer, self._is_before) or (is_row and not args):
-            return self._hook(module, args, *rest)
+            return self.hook(module, args, *rest)
         group, dim, own = resolve(layer.mesh), getattr(layer, "channel_dim", -1), args[0] if is_row else rest[-1]
         meet(group, f"the hook on {self._path} (which gathers all features; register it on all replicas)")
         size = layer.shares.sizes[group.rank]  # which is 0 where the layer gives a blank head
@@ -88,7 +88,7 @@ class _OnAllFeatures:
             part: Tensor = layer.shares.slice(x, dim, group)
             return part if size == own.shape[dim] else blank_head(part, own.shape[dim])
 
-        new = self._hook(module, (whole, *args[1:]), *rest) if is_row else self._hook(module, args, *rest[:-1], whole)
+        new = self.hook(module, (whole, *args[1:]), *rest) if is_row else self.hook(module, args, *rest[:-1], whole)
         if is_row and not self._is_before:
             return new
         if new is None and version is not None and version == version_of(whole):

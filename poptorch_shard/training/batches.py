@@ -22,20 +22,19 @@ class Batch(NamedTuple):
         """The leaves, under names such as "args[0]" and "labels"."""
         return {**leaves(self.args, "args", is_leaf), **leaves(self.kwargs, "", is_leaf)}
 
-    def count_rows(self, why: str) -> int:
-        """The size of dim 0, which all tensors that have one must share."""
-        sizes = {name: len(x) for name, x in self.named().items() if isinstance(x, Tensor) and x.ndim}
-        if len(set(sizes.values())) != 1:
-            raise ShardValueError(
-                f"to be {why}, the tensor arguments need one batch size on dim 0, got {sizes}; "
-                "expand those that lack it"
-            )
-        return next(iter(sizes.values()))
+    def lengths(self) -> dict[str, int]:
+        """The size of dim 0 of each tensor that has one."""
+        return {name: len(x) for name, x in self.named().items() if isinstance(x, Tensor) and x.ndim}
 
     def rows_to_split(self, over: str) -> int:
         """The batch size, if every part would get its own rows of all that has some."""
-        size = self.count_rows(f"split over {over}")
-        for name, value in self.named(lambda v: isinstance(v, list) and len(v) == size and not _has_rows(v)).items():
+        if len(set(self.lengths().values())) != 1:
+            raise ShardValueError(
+                f"to be split over {over}, the tensor arguments need one batch size on dim 0, got {self.lengths()}; "
+                'expand those that lack it, or pass batch="local" without accumulation, which cuts nothing'
+            )
+        size = max(self.lengths().values())
+        for name, value in self.named(lambda v, _: isinstance(v, list) and len(v) == size and not _has_rows(v)).items():
             if size and not isinstance(value, Tensor) and size in _lengths(value):
                 raise ShardValueError(
                     f"{name} is a {type(value).__name__} as long as the batch, but only tensors are split over "

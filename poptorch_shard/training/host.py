@@ -2,22 +2,17 @@
 
 from __future__ import annotations
 
-import math
-import warnings
-from contextlib import contextmanager, nullcontext
-from typing import Any, ContextManager, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
+from functools import partial
+from typing import Any, Callable, ContextManager, Iterator
 
 import torch
 from torch import Tensor
 
-from ..collectives.compat import BatchNorm
-from ..collectives.crossings import nodes_behind
 from ..collectives.cuts import WIDER, dtype_name
-from ..collectives.errors import ReplicaMismatchError, ShardValueError
-from ..collectives.functions import apply
+from ..collectives.errors import ReplicaMismatchError, ShardError, ShardValueError
 from ..collectives.group import ActiveGroup
 from ..collectives.membership import resolve
-from ..collectives.pairs import ALL_REDUCE
 from ..collectives.runtime import note_failed_step
 from ..context.axis import Context
 from ..layout.mesh import Mesh
@@ -29,22 +24,31 @@ from ..parameters.record import device_of
 from ..parameters.units import keep_in_step
 from ..plans.meta import UntilFilled
 from ..plans.start import attach_streams, broadcast_weights, other_axes
-from ..plans.transformers import pretrained
+from ..plans.transformers import pretrained, rotary
 from ..plans.transformers.unmade_logits import skipping_logits
+from .accumulation import LOSS, Accumulation, Part
 from .averaging import Average, rescale
+from .batch_norm import SharedStatistics
 from .batches import Batch
+from .findings import Run, Wanted, weighted
+from .formula import Formula
 from .gradients import clip_grad_norm_, reduces_in_backward
 from .guards import Guard
 from .inputs import Inputs
 from .outputs import join
+from .pattern import Unclear
 from .settings import Setting, Update
-from .weighting import Scale, Total, Weight, loss_of
+from .tape import Tape
+from .trials import Task, Trials
+from .weighting import Refusal, Told, check_weight, loss_of
+
+_STEP = "a step's own exchange"
 
 
 class _Step:
     """What training and inference share: an equal start, the guard, and this replica's parts of a batch."""
 
-    def __init__(self, setting: Setting, steps: int = 1, optimizer: Any = None) -> None:
+    def __init__(self, setting: Setting, name: str, loss_fn: Any = None, steps: int = 1, optimizer: Any = None) -> None:
         self._model, self._mesh, self._data, self._local, self._loss_weight, _, self._context_line = setting
         model, data, context = self._model, self._data, self._context_line
         self._context = None if context is None else Context(model, context, data)
@@ -56,9 +60,22 @@ class _Step:
             attach_streams(model)
             add_to_note(model, mesh=self._mesh)
         self._steps, self._is_whole = steps, data is None and steps == 1
-        self._guard, self._total = Guard(model, data, self._local, optimizer, context), Total()
-        self._check_values = UntilFilled()
         keep_in_step(model, data, context)
+        self._guard, self._check_values = Guard(model, data, self._local, optimizer, context), UntilFilled()
+        self._is_cut, is_weighted = not (self._local and data and steps == 1), self._loss_weight is not None
+        self._norms = SharedStatistics(model, data if steps == 1 and not is_weighted else None)
+        wanted = Wanted(joins_rows=not self._local, is_weighted=is_weighted)
+        self._trials = Trials(model, Task(self._result, loss_fn, name, wanted, self._is_cut), self._norms)
+        self._name, self._has_communicated = name, False  # whether the last call has, with another data replica
+        self._has_run, self._rotary = False, [] if self._is_whole else rotary.scaled_by_length(model)
+
+    def _result(self, part: Batch, loss_fn: Any) -> Any:
+        """For a trial: the model's output."""
+        if pretrained.argument(part.named(), "position_ids") is not None:
+            rotary.hold_still(self._rotary)
+        if self._context is not None:
+            self._context.drop_caches()
+        return self._model(*part.args, **part.kwargs)
 
     def _check(self, batch: Batch) -> None:
         self._check_values(self._model)
@@ -66,8 +83,45 @@ class _Step:
         if self._context is not None:
             self._context.prepare(batch)
 
-    def _splitting(self) -> ContextManager[None]:
-        return nullcontext() if self._context is None else self._context.splitting()
+    @contextmanager
+    def _splitting(self, batch: Batch) -> Iterator[None]:
+        """Around the model's calls on the parts of `batch`, and their backward passes."""
+        with ExitStack() as stack:
+            if self._context is not None:
+                stack.enter_context(self._context.splitting())
+            if self._rotary:
+                positions = pretrained.argument(batch.named(), "position_ids")
+                largest = int(positions.max()) if positions is not None and positions.numel() else 0
+                largest = max(resolve(self._data).exchange(largest)) if self._data and self._local else largest
+                stack.enter_context(rotary.up_to(largest, self._rotary if largest else []))
+            stack.enter_context(self._norms.sharing())
+            yield
+
+    def _run(self, call: Callable[[Batch], Any], part: Batch, batch: Batch, needs_trial: bool) -> tuple[Run, Any]:
+        """The result of `call(part)`, and its reading, or else why it has none."""
+        group = self._data and resolve(self._data)
+        calls, tape = group and group.count_calls(), Tape()
+        watching = self._trials.watching_hooks(part) if needs_trial else nullcontext()
+        try:
+            with watching, tape if self._loss_weight is None else nullcontext():
+                run = Run(call(part), tape, self._name)
+        except (RuntimeError, ValueError, IndexError) as error:
+            is_new = not self._has_run and self._is_cut and not isinstance(error, ShardError)
+            if is_new and not self._trials.runs_on(part) and self._trials.runs_on(batch.to(device_of(self._model))):
+                raise ShardValueError(
+                    f"the model runs on the whole batch, but not on a part that is cut from dim 0 of {batch.lengths()}."
+                    ' If one of those has its rows elsewhere, cut the batch yourself, and pass batch="local"'
+                ) from error
+            raise
+        self._has_run, self._has_communicated = True, calls != (group and group.count_calls())
+        try:
+            return run, self._trials.read(part, run, self._has_communicated) if needs_trial else {}
+        except Unclear as error:
+            return run, str(error)
+
+    def _weight(self, part: Batch, rows: int) -> float:
+        assert self._loss_weight is not None
+        return check_weight("loss_weight's result", self._loss_weight(*part.args, **part.kwargs)) if rows else 0.0
 
     def _parts(self, batch: Batch) -> list[tuple[Batch, int]]:
         """This replica's micro-batches, each with its number of rows. The first ones are the larger."""
@@ -78,7 +132,7 @@ class _Step:
             with _noting_failure(self._mesh):  # other data replicas may have no such error
                 pretrained.refuse_whole_count(batch.named())
                 if steps == 1:
-                    return [(batch, batch.count_rows("weighted against the other data replicas'"))]
+                    return [(batch, max(batch.lengths().values(), default=1))]
                 return list(batch.parts(even_sizes(batch.rows_to_split(f"{steps} accumulation steps"), steps)))
         size, position = (data.size(), data.rank) if data else (1, 0)
         rows = batch.rows_to_split(f"{size} data replica(s) x {steps} accumulation step(s)")
@@ -96,29 +150,22 @@ class Training(_Step):
     """
 
     def __init__(self, setting: Setting, update: Update) -> None:
-        super().__init__(setting, update.accumulation_steps, update.optimizer)
+        super().__init__(setting, LOSS, update.loss_fn, update.accumulation_steps, update.optimizer)
         self._update, self._has_pretrained = update, pretrained.has_pretrained(self._model)
-        # A wrapper that communicates in backward needs every data replica to run as often as the others.
         self._is_wrapped = reduces_in_backward(self._model)
-        self._in_lockstep = self._data is not None and self._is_wrapped
-        self._has_communicated = False  # whether the last forward pass has, with another data replica
-        self._norms = (
-            [] if self._is_whole else [each for each in self._model.named_modules() if isinstance(each[1], BatchNorm)]
-        )
         self.grad_norm: Tensor | None = None
 
     def __call__(self, *args: Any, **kwargs: Any) -> Tensor:
         model, data, batch = self._model, self._data, Batch(args, kwargs)
         self._check(batch)
-        self._warn_of_batch_norm()
         inputs = Inputs(batch, is_split=not self._is_whole or self._context is not None)
         with torch.enable_grad() if inputs.leaves else nullcontext():
             parts = self._parts(inputs.batch)
         with _noting_failure(self._mesh), torch.enable_grad():
             model.zero_grad(set_to_none=True)
             # Different examples get different masks, while the stream that makes batches stays shared.
-            with private_random(data.rank, device_of(model)) if data else nullcontext(), self._splitting():
-                loss, total = self._accumulate(inputs, parts)
+            with private_random(data.rank, device_of(model)) if data else nullcontext(), self._splitting(batch):
+                loss = self._train_whole(inputs) if self._is_whole else self._accumulate(inputs, parts)
             if self._context_line is not None:
                 Average(model, self._context_line).finish(1 / self._context_line.size())
             Shared.of(model).compare_gradients()  # the other axes have just been summed
@@ -126,153 +173,126 @@ class Training(_Step):
                 self.grad_norm = clip_grad_norm_(model, self._update.max_grad_norm)
             with without_comparison():
                 self._update.optimizer.step()
-        return loss if total else loss + math.nan  # a mean over nothing
+        return loss
 
-    def _accumulate(self, inputs: Inputs, parts: list[tuple[Batch, int]]) -> tuple[Tensor, float]:
-        """Leave the whole batch's gradients. Returns its loss, and the count that this is a mean over.
+    def _train_whole(self, inputs: Inputs) -> Tensor:
+        loss = self._loss(inputs.batch.to(device_of(self._model)))
+        with self._repeating():
+            loss.backward()
+        inputs.pass_on(1.0, None, self._context_line)
+        return loss.detach().to(WIDER.get(loss.dtype, loss.dtype))
 
-        Backward runs from each part's `loss * count / unit`, where the unit is a first guess at all counts. The last
-        pass waits until those are known, so that the sum over the data axis can begin inside it.
-
-        If gradients pass between data replicas in backward, those are *tied*: all use one unit, and all run backward.
-        """
-        model, group = self._model, self._data and resolve(self._data)
-        losses: list[Tensor] = []
-        weights, unit, last, is_quiet = [], 0.0, None, not self._is_wrapped
-        is_agreed = False  # whether all members have this unit
+    def _accumulate(self, inputs: Inputs, parts: list[tuple[Batch, int]]) -> Tensor:
+        """Leave the whole batch's gradients, and return its loss."""
+        model, data, group = self._model, self._data, self._data and resolve(self._data)
+        passes = Accumulation(
+            partial(_exchange, group, any(rows for _, rows in parts)) if group else lambda mine: [mine],
+            group.size if group else 1,
+            self._steps,
+            self._is_wrapped,
+            lambda factor: rescale([*model.parameters(), *inputs.leaves.values()], factor),
+        )
+        # A wrapper that communicates in backward needs every data replica to run as often as the others.
+        in_lockstep = data is not None and (self._is_wrapped or self._norms.is_active)
+        is_quiet, dtype = not self._is_wrapped, None
         for part, rows in parts:
-            if not rows and not self._in_lockstep and not self._has_communicated:
-                continue
-            self._backward(last)
-            calls = group and group.count_calls()
-            # The model's own collectives would take a stand-in for a sample.
-            last, weight = self._forward(part if rows or self._has_communicated else inputs.batch.stand_in(), rows)
-            has_communicated = calls != (group and group.count_calls())
-            self._has_communicated = has_communicated
-            is_quiet &= not has_communicated  # else the model's own calls could cross ours
-            is_tied = has_communicated or self._in_lockstep
-            weights += [weight] if rows else []
-            unit = unit or weight.amount * self._steps
-            if group and is_tied and not is_agreed:
-                own, unit = unit, max(group.exchange(unit))
-                is_agreed = bool(unit)
-                if own and own != unit and losses:  # earlier parts were not tied
-                    rescale([*model.parameters(), *inputs.leaves.values()], own / unit)
-                    losses = [each * (own / unit) for each in losses]
-            if weight.amount or is_tied:  # a mean over nothing is NaN
-                last = last.to(WIDER.get(last.dtype, last.dtype)) * (weight.amount / (unit or 1))
-                losses.append(last.detach() if weight.amount else torch.zeros_like(last))
-                if not weight.amount:
-                    _drop_nans_in_backward(last)
-            else:
-                last = None
-        if not is_quiet and last is not None:  # before our exchange, and before `fully_shard`'s parameters are listed
-            self._backward(last)
-            last = None
+            if rows or in_lockstep or self._has_communicated:
+                with self._repeating():
+                    passes.backward()
+                # The model's own collectives would take a stand-in for a sample.
+                is_own = rows or (self._has_communicated and not self._norms.is_active)
+                passes.add(
+                    last := self._forward(part if is_own else inputs.batch.stand_in(), rows, inputs, in_lockstep)
+                )
+                is_quiet &= not self._has_communicated  # else the model's own calls could cross ours
+                dtype = dtype_name(WIDER.get(last.loss.dtype, last.loss.dtype))
+                del last
 
-        average = self._data and Average(model, self._data)
-        mine = [weights, dtype_name(losses[0].dtype) if losses else None, is_quiet, average and average.digest]
-        all_weights, dtypes, quiet, digests = zip(*(_exchange(group, mine, bool(weights)) if group else [mine]))
-        total = self._total([weight for theirs in all_weights for weight in theirs], "the loss", depth=4)
-        share = unit / total if total else 0.0  # turns count / unit into count / total
+        average = data and Average(model, data)
+        loss, share, extras = passes.settle([dtype, is_quiet, average and average.digest])
+        dtypes, quiet, digests = zip(*extras)
         if average:
             average.check(digests)
-        with average.during_backward(share) if average and all(quiet) else nullcontext():
-            self._backward(last)
-        wide = getattr(torch, next(filter(None, dtypes), "float32"))
-        loss = torch.stack(losses).sum() if losses else torch.zeros((), dtype=wide, device=device_of(model))
-        if not average or not group:
+        with average.during_backward(share) if average and all(quiet) else nullcontext(), self._repeating():
+            passes.backward()
+        average = (
+            data and Average(model, data) if self._is_wrapped else average
+        )  # `fully_shard` has other parameters now
+        if not average or (self._local and inputs.leaves):  # those may come from weights, whose terms must join the sum
             rescale(model.parameters(), share)
             inputs.pass_on(share, None, self._context_line)
-            return loss * share, total
-        if self._local and inputs.leaves:  # they may come from the model's weights, whose terms must join the sum
-            rescale(model.parameters(), share)
-            inputs.pass_on(share, None, self._context_line)
-            average.finish(1.0 if share else 0.0)
+            if average:
+                average.finish(1.0 if share else 0.0)
         else:
             average.finish(share)
-            inputs.pass_on(share, self._data, self._context_line)
-        return apply(ALL_REDUCE, loss * share, group), total
+            inputs.pass_on(share, data, self._context_line)
+        return torch.full(
+            (), loss, dtype=getattr(torch, next(filter(None, dtypes), "float32")), device=device_of(model)
+        )
 
-    def _backward(self, loss: Tensor | None) -> None:
-        if loss is not None:
-            with nullcontext() if self._context is None else self._context.repeating():
-                loss.backward()
+    def _repeating(self) -> ContextManager[None]:
+        return nullcontext() if self._context is None else self._context.repeating()
 
-    def _forward(self, part: Batch, rows: int) -> tuple[Tensor, Weight]:
-        part, loss_fn = part.to(device_of(self._model)), self._update.loss_fn
-        scale = Scale(part, rows, self._loss_weight, self._is_whole)
-        context = self._context
+    def _forward(self, part: Batch, rows: int, inputs: Inputs, in_lockstep: bool) -> Part:
+        part, is_weighted, self._norms.has_rows = part.to(device_of(self._model)), self._loss_weight, bool(rows)
+        weight = self._weight(part, rows) if is_weighted else 0.0
+        run, reading = self._run(self._loss, part, inputs.batch, needs_trial=not is_weighted)
+        is_tied = in_lockstep or self._has_communicated
+        if isinstance(reading, str):
+            return Part(run.result, None, Told(None, reading, run.result.item() == 0) if rows else None, is_tied)
+        formula = Formula.of_mean(run.result, weight).read() if is_weighted else reading[LOSS]
+        return Part(run.result, formula, Told.of(formula) if rows else None, is_tied)
+
+    def _loss(self, part: Batch) -> Tensor:
+        context, loss_fn = self._context, self._update.loss_fn
         only_loss = loss_fn is None and context is not None and context.can_hide_logits()
-        with scale.watching, skipping_logits(self._model) if loss_fn is None else nullcontext():
+        with skipping_logits(self._model) if loss_fn is None else nullcontext():
             output = self._model(*part.args, **part.kwargs) if context is None else context.call(part, only_loss)
-            loss = loss_of(output, loss_fn, self._has_pretrained)
-        return loss, scale.weigh(loss, output, is_users_choice=loss_fn is not None)
+            return loss_of(output, loss_fn, self._has_pretrained)
 
-    def _warn_of_batch_norm(self) -> None:
-        for path in [path for path, module in self._norms if module.training][:1]:
-            self._norms = []
-            warnings.warn(
-                f"{path} takes its statistics from one part of the batch at a time, so the step differs from one on "
-                "the whole batch. To be exact, put it in eval mode, or use a norm that works row by row",
-                stacklevel=3,
-            )
+    def _result(self, part: Batch, loss_fn: Any) -> Tensor:
+        return loss_of(super()._result(part, loss_fn), loss_fn, self._has_pretrained)
 
 
 class Inference(_Step):
     """Calls the model on this replica's part of a batch, and joins the outputs."""
 
+    def __init__(self, setting: Setting) -> None:
+        super().__init__(setting, "output")
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         batch = Batch(args, kwargs)
         self._check(batch)
         ((part, rows),) = self._parts(batch)
-        part = (part if rows else batch.stand_in()).to(device_of(self._model))
+        part, self._norms.has_rows = (part if rows else batch.stand_in()).to(device_of(self._model)), bool(rows)
         if self._data is None and self._context is None:
             return self._call(part)
-        with _noting_failure(self._mesh), self._splitting():
-            scale = Scale(part, rows, self._loss_weight, is_whole_batch=self._data is None)
-            with scale.watching:
-                output = self._call(part)
-        if self._data is None:
-            return output
-
-        def again(count: int) -> Any:
-            first = next(batch.parts([count]))[0].to(device_of(self._model))
-            with _noting_failure(self._mesh), self._splitting():
-                return self._call(first)
-
-        return join(output, rows, self._data, scale, self._total, None if self._local else again)
+        with _noting_failure(self._mesh), self._splitting(batch):
+            if self._data is None:
+                return self._call(part)
+            weight = None if self._loss_weight is None else self._weight(part, rows)
+            run, reading = self._run(self._call, part, batch, needs_trial=True)
+        if weight is not None and not isinstance(reading, str):
+            reading.update({path: each.read() for path, each in weighted(run, reading, weight).items()})
+        return join(run, reading, bool(rows), resolve(self._data), joins_rows=not self._local)
 
     def _call(self, part: Batch) -> Any:
         return self._model(*part.args, **part.kwargs) if self._context is None else self._context.infer(part)
 
 
-def _exchange(group: ActiveGroup, mine: list[Any], has_rows: bool) -> list[Any]:
+def _exchange(group: ActiveGroup, has_rows: bool, mine: Any) -> list[Any]:
     """A member that has not run the model may meet the model's own collective here."""
-    if has_rows:
-        return group.exchange(mine)
     problem = (
         f"replica {group.ranks[group.rank]} has no rows, and so has not run the model, but the others are in another "
         "call. If the model calls collectives between data replicas, give each replica a row at the step's first call"
     )
     try:
-        told = group.exchange(mine)
+        told = group.exchange([_STEP, mine])
     except ReplicaMismatchError as error:
-        raise ReplicaMismatchError(f"{problem}. {error}") from error
-    if not all(isinstance(each, list) and len(each) == len(mine) for each in told):
+        raise error if has_rows else ReplicaMismatchError(f"{problem}. {error}") from error
+    if not all(isinstance(each, list) and each[:1] == [_STEP] for each in told):
         raise ReplicaMismatchError(problem)
-    return told
-
-
-def _drop_nans_in_backward(loss: Tensor) -> None:
-    """For a loss that counts nothing: its gradient of 0 may be divided by that count, and then reach other replicas."""
-
-    def cleaned(grads: Any, _: object) -> tuple[Any, ...]:
-        return tuple(x.masked_fill(x.isnan(), 0) if x is not None and x.layout is torch.strided else x for x in grads)
-
-    for node in nodes_behind(loss.grad_fn):
-        if node.next_functions:  # a parameter's node may outlive the pass
-            node.register_hook(cleaned)
+    return [theirs for _, theirs in told]
 
 
 @contextmanager
@@ -280,7 +300,7 @@ def _noting_failure(mesh: Mesh) -> Iterator[None]:
     """A replica that catches a step's error and goes on would otherwise add the wrong tensors, silently."""
     try:
         yield
-    except ReplicaMismatchError:
+    except (ReplicaMismatchError, Refusal):
         raise  # all members of the group have seen it
     except BaseException:
         note_failed_step(mesh.ranks)

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import importlib
-import warnings
 from contextlib import nullcontext
 from typing import Any, Callable
 
 import torch
 from torch import Tensor, nn
 
-from ..collectives.compat import BatchNorm, is_compiled_in_place
+from ..collectives.compat import is_compiled_in_place
 from ..collectives.compat_poptorch import group_weight, has_state_to_upload, note_step, steps_per_call
 from ..collectives.errors import ShardError, ShardTypeError, ShardValueError
 from ..collectives.ipu import tied_to
@@ -20,15 +19,16 @@ from ..plans.checking import check_before_tracing
 from ..plans.meta import refuse_meta
 from ..plans.transformers.pretrained import has_pretrained
 from ..plans.wrappers import is_compiled
-from ..trees import leaves
+from .accumulation import LOSS
 from .batches import Batch
+from .findings import Run, formulas_in
 from .ipu_feed import Feed, Grid
-from .ipu_losses import Doubts, Form, OnDevice, TraceWatcher, report
+from .ipu_losses import EqualParts
 from .ipu_optimizers import check_supported, native, settings_of
-from .ipu_outputs import check_joinable
 from .ipu_random import NoDraws
-from .ipu_weights import Resident, classes_kept, residents_of, substituted
+from .ipu_weights import OnDevice, Resident, classes_kept, residents_of, substituted
 from .settings import Setting, Update
+from .tape import Tape
 from .weighting import loss_of
 
 
@@ -77,15 +77,14 @@ class _Executor:
     """The options and replica groupings, which training and inference share."""
 
     _resident: Resident
+    _parts: EqualParts | None  # if a batch has several
 
     def __init__(self, setting: Setting, accumulation_steps: int = 1) -> None:
         mesh, data, options = setting.mesh, setting.data, setting.options
         self._model = setting.model
-        self._said: set[str] = set()
-        if setting.local or setting.loss_weight is not None:
+        if setting.local:
             raise ShardValueError(
-                'batch="local" and loss_weight are not supported on the IPU, where the host passes the whole batch '
-                "and PopTorch gives its parts equal weights; leave them out"
+                'batch="local" is not supported on the IPU, where the host passes the whole batch; leave it out'
             )
         if setting.context is not None:
             raise ShardValueError(
@@ -140,7 +139,7 @@ class _Executor:
             if parameter in specs and specs[parameter].stacked:
                 group_weight(self.wrapped, name, kind, self._grid.data)
 
-    def _check_parts(self, batch: Batch) -> None:
+    def _cut(self, batch: Batch) -> list[Batch]:
         steps, data = self._grid.steps, self._grid.data
         parts, over = steps * data, f"{data} data replica(s) x {steps} accumulation step(s) and device iteration(s)"
         rows = batch.rows_to_split(over)
@@ -149,18 +148,17 @@ class _Executor:
                 f"a batch of {rows} cannot be split equally over {over}, as the IPU needs; use a multiple of {parts}, "
                 "for instance with drop_last=True"
             )
-
-    def _warn_once(self, message: str) -> None:
-        if message not in self._said:
-            self._said.add(message)
-            warnings.warn(message, stacklevel=3)
+        return [part for part, _ in batch.parts([rows // parts] * parts)]
 
     def _run(self, batch: Batch) -> Any:
-        if self._grid.steps * self._grid.data > 1:
-            self._check_parts(batch)
+        parts = self._cut(batch) if self._grid.steps * self._grid.data > 1 else [batch]
+        if self._parts is not None:
+            self._parts.check_weights(parts)
         if not self.wrapped.isCompiled():
             self._prepare()
             check_before_tracing(self._model, *batch)
+            if self._parts is not None:
+                self._parts.prepare(parts[0])
         return self._resident.run(self._feed.send(batch, self.wrapped.isCompiled()))
 
 
@@ -185,26 +183,27 @@ class Training(_Executor):
         self._optimizer, self._settings, first = optimizer, settings_of(optimizer), has_pretrained(model)
         self._trained: dict[str, int | None] = {}
         self._on_host: dict[str, Tensor] = {}
-        self._traced: dict[str, Any] = {}
-        self._parts = parts = self._grid.data * steps  # of one update
-        self._doubts = Doubts(parts)
-        trained, on_host, traced = self._trained, self._on_host, self._traced
+        self._count = self._grid.data * steps  # of the parts of one update
+
+        def loss_on_host(part: Batch, loss_fn: Any) -> Tensor:
+            return loss_of(model(*part.args, **part.kwargs), loss_fn, first)
+
+        self._parts = parts = EqualParts(setting, self._count, LOSS, loss_on_host, loss_fn) if self._count > 1 else None
+        trained, on_host = self._trained, self._on_host
 
         def run(model: nn.Module, tensors: tuple[Tensor, ...]) -> Any:  # without `self`, which PopTorch would keep
             # PopTorch trains all that gets a gradient, in the optimizer or not, and 3.3 forgets that a shard is frozen.
             named, part = dict(model.named_parameters(remove_duplicate=False)), feed.part(tensors)
             fixed = {name: x.detach() for name, x in named.items() if trained[name] is None}
             mode = OnDevice({id(on_host[name]): x for name, x in {**named, **fixed}.items()})
-            watcher = TraceWatcher(part) if parts > 1 else None
-            with substituted(model, fixed), watcher or nullcontext(), mode:
+            with substituted(model, fixed), (tape := Tape()) if parts else nullcontext(), mode:
                 with summed_everywhere(model):
                     output = model(*part.args, **part.kwargs)
                 loss = loss_of(output, loss_fn, first)
-            form, counts = watcher.weigh(loss, output) if watcher else (Form(), [])
-            traced.update(form=form)
-            # PopTorch takes the mean of the parts.
-            final = poptorch.identity_loss(loss * parts if form.is_whole else loss, reduction="none")
-            return (final, report(final, counts)) if watcher else (final,)
+            if parts is None:
+                return (poptorch.identity_loss(loss, reduction="none"),)
+            final = poptorch.identity_loss(loss if parts.scale == 1 else loss * parts.scale, reduction="none")
+            return final, *parts.report(part, Run(loss, tape, LOSS), final)
 
         for resident in residents_of(model):
             resident.step_aside()
@@ -223,8 +222,8 @@ class Training(_Executor):
         with torch.enable_grad():  # as on the other back ends
             losses, *told = self._run(batch)
         note_step(optimizer)
-        if told:
-            self._doubts.check("the loss", self._traced["form"], self._grid.parts(told[0]), batch)
+        for report in self._grid.parts(told[0]).split(self._count) if self._parts else ():  # each device iteration's
+            self._parts.scalars([report])  # type: ignore[union-attr]
         mean: Tensor = losses.detach().float().mean()
         return mean
 
@@ -240,12 +239,6 @@ class Training(_Executor):
         self._on_host.update(self._model.named_parameters(remove_duplicate=False))
         if all(group is None for group in self._trained.values()):
             raise ShardValueError("the optimizer has no parameter that requires grad, so there is nothing to train")
-        norms = [path for path, m in self._model.named_modules() if isinstance(m, BatchNorm) and m.training]
-        if norms and self._parts > 1:
-            self._warn_once(
-                f"{norms[0]} takes its statistics from one part of the batch at a time, so the step differs from one "
-                "on the whole batch. To be exact, put it in eval mode, or use a norm that works row by row"
-            )
 
     def _check_trained(self) -> None:
         for name, group in self._groups().items():
@@ -261,41 +254,23 @@ class Inference(_Executor):
 
     def __init__(self, setting: Setting) -> None:
         super().__init__(setting)
-        self._forms: dict[str, Form] = {}  # of the output's scalars, by path
-        self._parts = parts = self._grid.steps * self._grid.data
-        self._doubts = Doubts(parts)
-        feed, forms = self._feed, self._forms
+        count, feed, own = self._grid.steps * self._grid.data, self._feed, self._model
+        parts = EqualParts(setting, count, "output", lambda part, _: own(*part.args, **part.kwargs))
+        self._parts = parts if count > 1 else None
 
         def run(model: nn.Module, tensors: tuple[Tensor, ...]) -> Any:
-            part = feed.part(tensors)
-            watcher = TraceWatcher(part) if parts > 1 else None
-            with watcher or nullcontext():
+            part, tape = feed.part(tensors), Tape()
+            with tape if count > 1 else nullcontext():
                 output = model(*part.args, **part.kwargs)
-            told = []
-            for path, x in leaves(output, "output").items():
-                if watcher and isinstance(x, Tensor) and not x.ndim and x.is_floating_point():
-                    forms[path], counts = watcher.weigh(x, output)
-                    told.append(report(x, counts))
-            return (*told, *feed.reply(output))
+            reports = parts.report(part, Run(output, tape, "output")) if count > 1 else []
+            return *reports, *feed.reply(output)
 
-        self._resident = Resident(
-            self._model, _poptorch().inferenceModel(_Wrapper(self._model, run, self._grid), self._options)
-        )
-
-    def _prepare(self) -> None:
-        super()._prepare()
-        self._forms.clear()  # of a first call that failed
+        self._resident = Resident(own, _poptorch().inferenceModel(_Wrapper(own, run, self._grid), self._options))
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        batch = Batch(args, kwargs)
-        results = self._run(batch)
-        tensors = results[len(self._forms) :]
-        if self._parts > 1:
-            for path in check_joinable(self._feed.first_part(tensors), batch.count_rows("split") // self._parts):
-                self._warn_once(
-                    f"{path} is a plain value that the model made for one of {self._parts} parts of the batch, and is "
-                    "returned as it is. Unless it is a constant, return a tensor with the rows on dim 0"
-                )
-        for (path, form), told in zip(self._forms.items(), results):
-            self._doubts.check(path, form, self._grid.parts(told), batch)
-        return self._feed.receive(tensors, [path for path, form in self._forms.items() if form.is_whole])
+        results = self._run(Batch(args, kwargs))
+        if self._parts is None:
+            return self._feed.receive(results, {}, {})
+        count = len(formulas_in(self._parts.reading))
+        scalars = self._parts.scalars([self._grid.parts(each) for each in results[:count]])
+        return self._feed.receive(results[count:], self._parts.reading, scalars)

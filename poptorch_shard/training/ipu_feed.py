@@ -7,7 +7,7 @@ call it gives the members of a group different rows.
 
 from __future__ import annotations
 
-from typing import Any, Callable, Container, NamedTuple, Sequence
+from typing import Any, Callable, Mapping, NamedTuple, Sequence
 
 import numpy
 import torch
@@ -17,6 +17,8 @@ from ..collectives.cuts import dtype_name
 from ..collectives.errors import ShardValueError
 from ..trees import leaves, map_leaves, map_tensors
 from .batches import Batch
+from .findings import Reading, Rows
+from .outputs import like
 
 
 class Grid(NamedTuple):
@@ -105,26 +107,31 @@ class Feed:
 
     def reply(self, output: Any) -> tuple[Tensor, ...]:
         """In the trace: the executor's outputs. It joins them along dim 0, so a new dim keeps scalars distinct."""
-        # Tensors in other objects, such as a transformers cache, would never get values.
-        self._output, tensors = _flatten(map_leaves(lambda leaf, _: None if _hides_tensors(leaf) else leaf, output))
+
+        def without_cache(leaf: Any, path: str) -> Any:
+            if _hides_tensors(leaf) and not hasattr(leaf, "get_seq_length"):  # as transformers' caches have
+                raise ShardValueError(
+                    f"{path} is a {type(leaf).__name__}, whose tensors cannot leave the IPU; return them in a tuple, "
+                    "list, dict or dataclass"
+                )
+            return None if _hides_tensors(leaf) else leaf
+
+        self._output, tensors = _flatten(map_leaves(without_cache, output, "output"))
         return tuple(x.unsqueeze(0) for x in tensors)
 
-    def first_part(self, tensors: Sequence[Tensor]) -> Any:
-        """On the host: the output of one run."""
-        return _filled(self._output, lambda slot: tensors[slot.index][0])
-
-    def receive(self, tensors: Sequence[Tensor], added: Container[str]) -> Any:
-        """On the host: the whole batch's output. Rows are joined, and scalars averaged unless their path is `added`."""
+    def receive(self, tensors: Sequence[Tensor], reading: Reading, scalars: Mapping[str, Any]) -> Any:
+        """On the host: the whole batch's output."""
 
         def whole(slot: Any, path: str) -> Any:
+            found = reading.get(path)
             if not isinstance(slot, _Slot):
-                return slot
+                return slot * (self._grid.steps * self._grid.data) if isinstance(found, Rows) else slot
             parts = self._grid.parts(tensors[slot.index])
-            if slot.ndim:
-                return parts.flatten(0, 1)
-            return parts[0] if len(parts) == 1 else parts.sum() / (1 if path in added else len(parts))
+            if isinstance(found, Rows):
+                return torch.cat(list(parts), found.dim or 0)
+            return like(parts[0], scalars[path]) if path in scalars else parts[0]
 
-        return map_leaves(whole, self._output, "output")
+        return map_leaves(whole, self._output, "output", lambda _, path: isinstance(reading.get(path), Rows))
 
 
 def _slots(named: dict[str, Any]) -> list[str]:

@@ -1,205 +1,140 @@
-"""How the parts of a batch add up to its loss on the IPU, where PopTorch gives them equal weights.
+"""How the equal parts of a batch make its result on the IPU, where PopTorch gives their gradients equal weights.
 
-A trace shows what a loss is divided by, but has no values. So it settles only whether the parts are to be added. The
-counts leave the IPU beside the loss, and the host warns if they call for unequal weights.
+The trial runs on the host, before PopTorch compiles. The sums of each part then leave the IPU beside its result. The
+host adds them up, and raises if they call for unequal weights.
 """
 
 from __future__ import annotations
 
-import warnings
-from typing import Any, Mapping, NamedTuple
+import math
+from typing import Any, Sequence
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
-from ..collectives.compat import map_nested
-from ..plans.transformers.pretrained import IGNORED_LABEL, compares_rows
-from ..trees import tensors_in
+from .accumulation import LOSS
+from .batch_norm import SharedStatistics
 from .batches import Batch
-from .counting import LossWatcher, Origin
+from .findings import Reading, Run, Wanted, formulas_in, match, weighted
+from .formula import Amounts, Formula, Mismatch
+from .pattern import Unclear
+from .settings import Setting
+from .trials import Learned, Task, Trials
+from .weighting import Refusal, Told, add_up, check_weight, ratio_of, slopes_at
 
-_CROSS_ENTROPIES = {F.cross_entropy, F.nll_loss}
-_CONVERSIONS = {"to", "float", "double", "half", "type_as", "clone", "detach", "view", "reshape", "squeeze"}
-_GUARDS = {"clamp", "clamp_min"}
-_SUMS = "is a sum over the batch, but PopTorch takes the mean of its parts. Make it a mean"
-_UNCLEAR = (
-    "may be divided by a count of the whole batch, but is not just a sum over that count, so the step takes the mean "
-    "of its parts. Make it a mean, or divide only a sum by an argument named num_items_in_batch"
+_WAY_OUT = "For the plain mean of the parts, as PopTorch gives by itself, pass loss_weight=lambda *_, **__: 1"
+_UNEQUAL = (
+    "PopTorch gives the parts equal weights, but the loss needs others, as a mean over different counts does. Divide "
+    "a sum by the whole batch's count instead, passed as a 0-d tensor"
 )
-_EXPERTS = "has a term that balances experts over one part at a time. Turn that off to get the whole batch's loss"
 
 
-class Form(NamedTuple):
-    """What a trace has shown of one scalar."""
+class EqualParts:
+    """The `count` parts of one batch. `call(part, loss_fn)` gives the result of that `name`.
 
-    is_seen: bool = False  # whether it comes from a loss that was followed
-    is_whole: bool = False  # whether it is divided by the whole batch's count, so that the parts add up
-    doubt: str = ""
+    Attributes:
+        reading: of the traced part, without its values.
+        scale: turns the mean of the parts' gradients into the whole batch's.
+    """
 
+    def __init__(self, setting: Setting, count: int, name: str, call: Any, loss_fn: Any = None) -> None:
+        self._count, self._name, self._loss_weight, self._trains = count, name, setting.loss_weight, name == LOSS
+        task = Task(call, loss_fn, name, Wanted(True, self._loss_weight is not None), is_cut=True)
+        self._trials = Trials(setting.model, task, SharedStatistics(setting.model, None))
+        self._learned: Learned | None = None
+        self._may_communicate = setting.data is not None
+        self.reading: Reading = {}
+        self.scale = 1.0
 
-class _Sum(NamedTuple):
-    """A sum of anything but a cross-entropy's terms, so far only multiplied and divided."""
+    def check_weights(self, parts: Sequence[Batch]) -> None:
+        """Raise unless the user's `loss_weight` is the same for all."""
+        if self._loss_weight is not None:
+            weights = [check_weight("loss_weight's result", self._loss_weight(*x.args, **x.kwargs)) for x in parts]
+            if len(set(weights)) > 1:
+                raise Refusal.of(f"PopTorch gives them equal weights, but loss_weight gives {weights}", _WAY_OUT)
 
-    is_over_rows: bool  # as opposed to perhaps over means or weights
-    divisors: tuple[Any, ...] = ()
-    factors: tuple[Any, ...] = ()
+    def prepare(self, part: Batch) -> None:
+        """On the host, before the trace."""
+        try:
+            if not self._trains or self._loss_weight is None:
+                self._learned = self._trials.learn(part, None, self._may_communicate)
+            if self._trains and self._learned is not None:
+                formula = self._learned.reading[self._name]
+                rough, leaves = formula.scaled(1), formula.leaves
+                other = [b if x.pattern.is_learned else a for x, a, b in zip(leaves, rough, formula.scaled(1.5))]
+                weight = self._weight_of_each(formula, [other, *[rough] * (self._count - 1)])
+                self.scale = round(self._count * weight, 9)
+        except Unclear as error:
+            raise Refusal.of(error, _WAY_OUT) from None
 
+    def report(self, part: Batch, run: Run, final: Tensor | None = None) -> list[Tensor]:
+        """In the trace: for each scalar, the values that its formula needs, as an output of the executor.
 
-class TraceWatcher(LossWatcher):
-    """A `LossWatcher` that needs no values, and also follows the part's 0-d arguments and other sums."""
+        The scalar itself comes first, or the `final` loss, so that PopTorch does not fold the counts to a constant.
+        """
+        try:
+            self.reading = reading = self._read(part, run)
+        except (Unclear, Mismatch) as error:
+            raise Refusal.of(error, _WAY_OUT) from None
+        inputs = map(self._inputs, formulas_in(reading).values())
+        rows = [[first if final is None else final, *filter(torch.is_tensor, rest)] for first, *rest in inputs]
+        return [torch.cat([x.detach().float().reshape(-1) for x in row]).unsqueeze(0) for row in rows]
 
-    def __init__(self, part: Batch) -> None:
-        super().__init__()
-        named = part.named()
-        self._rows = next((len(x) for x in tensors_in(part) if x.ndim), 1)
-        self._numbers = [x for x in named.values() if type(x) in (int, float)]
-        self._count = next((x for path, x in named.items() if "num_items_in_batch" in path), None)
-        # By id, each with the tensor itself, so that no other gets that id.
-        self._arguments = {id(x): (x, x) for x in tensors_in(part) if not x.ndim}  # and conversions of them
-        self._derived = {key: x for key, (x, _) in self._arguments.items()}  # 0-d, from those and numbers alone
-        self._sums: dict[int, tuple[Tensor, _Sum]] = {}
+    def _inputs(self, formula: Formula) -> list[Any]:
+        """In training the learned ones are made up, since PopTorch would take each for another loss."""
+        inputs = formula.inputs()
+        for place, leaf in enumerate(formula.leaves):
+            if self._trains and leaf.pattern.is_learned:
+                inputs[1 + 2 * place] = [1.0] * leaf.node.size if leaf.node.value.ndim else 1.0
+        return inputs
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, name = kwargs or {}, getattr(func, "__name__", "").strip("_")
-        out = func(*args, **kwargs)
-        if func in _CROSS_ENTROPIES:
-            self._note_call(func, args, kwargs, out, _count)
-        elif isinstance(out, Tensor):
-            if self._found and out.is_floating_point() and (origin := self._of_result(func, args, out)) is not None:
-                self._found.append((out, origin))
-            elif args and not out.ndim:
-                self._follow_scalar(name, args, kwargs, out)
-        return out
+    def _read(self, part: Batch, run: Run) -> Reading:
+        try:
+            reading = match((self._learned or self._trials.assume(part, run)).findings, run)
+        except Mismatch:
+            if not (self._learned and self._learned.calls_collectives and self.scale == 1):
+                raise
+            reading = match(self._trials.assume(part, run).findings, run)
+        if self._loss_weight is not None:
+            reading.update(weighted(run, reading, 1))
+        values = run.leaves(reading)  # a plain float is a constant of the trace
+        return {path: x if isinstance(values[path], (Tensor, list, tuple)) else None for path, x in reading.items()}
 
-    def _follow_scalar(self, name: str, args: Any, kwargs: Mapping[str, Any], out: Tensor) -> None:
-        operands = [x for x in args if isinstance(x, Tensor)]
-        if name in _CONVERSIONS | _GUARDS and id(args[0]) in self._arguments:
-            self._arguments[id(out)], self._derived[id(out)] = (out, self._arguments[id(args[0])][1]), out
-        elif operands and all(id(x) in self._derived for x in operands):
-            self._derived[id(out)] = out
-        elif kwargs.get("reduction") == "sum" or (name == "sum" and getattr(args[0], "ndim", 0)):
-            self._sums[id(out)] = out, _Sum(name != "sum")
-        elif known := [x for x in operands if id(x) in self._sums]:
-            total, others = self._sums[id(known[0])][1], tuple(x for x in args[:2] if x is not known[0])
-            if name in _CONVERSIONS or name == "neg":
-                self._sums[id(out)] = out, total
-            elif name in ("div", "truediv", "itruediv", "true_divide") and known[0] is args[0]:
-                self._sums[id(out)] = out, total._replace(divisors=total.divisors + others)
-            elif name in ("mul", "rmul", "imul") and len(known) == 1:
-                self._sums[id(out)] = out, total._replace(factors=total.factors + others)
+    def scalars(self, reports: Sequence[Tensor]) -> dict[str, Any]:
+        """On the host: the whole batch's, from the `report` of each of its parts. Training only checks the counts."""
+        found = {}
+        try:
+            for (path, formula), report in zip(formulas_in(self.reading).items(), reports):
+                told = [Told.of(formula.read(_values_of(self._inputs(formula), row))) for row in report]
+                whole = add_up(told, [formula], path)
+                assert whole is not None
+                found[path] = formula.evaluate(whole[1])[0].tolist()
+                if self._trains:
+                    self._check_counts(formula, [each.amounts for each in told])
+        except Unclear as error:
+            raise Refusal.of(
+                error, _WAY_OUT + ". The IPU has made this batch's update already" * self._trains
+            ) from None
+        return found
 
-    def _is_count(self, x: Any) -> bool:
-        """Whether `x` is the argument `num_items_in_batch`."""
-        if isinstance(x, Tensor):
-            return id(x) in self._arguments and self._arguments[id(x)][1] is self._count
-        return isinstance(self._count, (int, float)) and x == self._count
+    def _check_counts(self, formula: Formula, parts: list[Amounts]) -> None:
+        counts = {repr([x for x, leaf in zip(each, formula.leaves) if not leaf.pattern.is_learned]) for each in parts}
+        if len(counts) > 1 and not math.isclose(self.scale, self._count * self._weight_of_each(formula, parts)):
+            raise Unclear(_UNEQUAL)
 
-    def _form_of_sum(self, total: Origin | _Sum, is_over_rows: bool) -> Form:
-        divisors, factors = total.divisors, total.factors
-        by_data = [x for x in (*divisors, *factors) if isinstance(x, Tensor) and id(x) not in self._derived]
-        by_argument = is_over_rows and divisors and all(id(x) in self._arguments for x in divisors)
-        if not by_data and (by_argument or any(map(self._is_count, divisors))):
-            return Form(True, is_whole=True)
-        by_rows = [x for x in divisors if not isinstance(x, Tensor) and x and x % self._rows == 0]
-        is_mean = any(x is y for x in divisors for y in by_data) and not any(x is y for x in factors for y in by_data)
-        if is_mean or (by_rows and not any(x in self._numbers for x in by_rows)):
-            return Form(True)
-        if any(
-            id(x) in self._derived or (not isinstance(x, Tensor) and x in self._numbers) for x in divisors + factors
-        ):
-            return Form(True, doubt=_UNCLEAR)
-        return Form(True, doubt=_SUMS if is_over_rows and not divisors else "")
-
-    def weigh(self, value: Tensor, output: object) -> tuple[Form, list[Tensor]]:
-        """The form of a scalar, and the counts in which the parts should agree."""
-        origin, counts = self.origin_of(value), []
-        if origin is not None and origin.is_plain:
-            form = self._form_of_sum(origin, True)
-            above, below = ([x for x in side if isinstance(x, Tensor)] for side in (origin.divisors, origin.factors))
-            amount = value.new_ones((), dtype=torch.float32)
-            for x, power in [(x, power) for side, power in ((above, 1), (below, -1)) for x in side]:
-                if not x.requires_grad:
-                    amount = amount * x.float() if power > 0 else amount / x.float()
-            counts = [amount]
-        elif origin is None and id(value) in self._sums:
-            total = self._sums[id(value)][1]
-            form = self._form_of_sum(total, total.is_over_rows)
-            counts = [x for x in total.divisors if isinstance(x, Tensor) and not x.requires_grad]
-        else:
-            terms = [self._form_of_sum(each, True) for _, each in self._found if each.is_plain]
-            terms += [self._form_of_sum(each, each.is_over_rows) for _, each in self._sums.values()]
-            is_unclear = any(term.is_whole for term in terms) or (origin is None and self._count is not None)
-            form = Form(origin is not None, doubt=_UNCLEAR if is_unclear else "")
-            counts = [x for x in (origin.labels if origin else ()) if isinstance(x, Tensor)]
-        if origin is not None and not origin.is_plain and compares_rows(output):
-            form = form._replace(doubt=_EXPERTS)
-        return form, counts
+    def _weight_of_each(self, formula: Formula, parts: list[Amounts]) -> float:
+        """What each part's loss must be multiplied by, for their gradients to add up to the whole batch's."""
+        whole = add_up([Told(formula.key, amounts, False) for amounts in parts], [formula], self._name)
+        assert whole is not None
+        wanted, own = slopes_at(*whole)[1], [slopes_at(formula, x)[1] for x in parts]
+        shared = {place: sum(each[place] for each in own) for place in wanted if not formula.leaves[place].is_sum}
+        ratios = [ratio_of(wanted, {**each, **shared}) for each in own]  # type: ignore[dict-item]
+        if ratios[0] is None or not all(each is not None and math.isclose(each, ratios[0]) for each in ratios):
+            raise Unclear(_UNEQUAL)
+        return ratios[0]
 
 
-def report(value: Tensor, counts: list[Tensor]) -> Tensor:
-    """The counts as an executor's output. `value` comes first, so that PopTorch does not fold it to a constant."""
-    return torch.stack([x.detach().float() for x in (value, *counts)]).unsqueeze(0)
-
-
-def _count(arguments: Mapping[str, Any]) -> Any:
-    """What torch's loss with these arguments divides by, if it takes the mean. A trace cannot index by a mask."""
-    target, class_weights, ignored = (arguments[name] for name in ("target", "weight", "ignore_index"))
-    if target.is_floating_point():  # probabilities, of which none is ignored
-        return target.numel() // target.shape[min(1, target.ndim - 1)]
-    counted = (target != ignored).to(target.dtype)
-    if class_weights is None:
-        return counted.sum()
-    return (class_weights.detach().float().index_select(0, (target * counted).flatten()) * counted.flatten()).sum()
-
-
-class OnDevice(TorchFunctionMode):
-    """In a training trace: gives the traced parameter to code that holds the host's."""
-
-    def __init__(self, traced: Mapping[int, Tensor]) -> None:
-        super().__init__()
-        self._traced = traced
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        given = [x for arg in (*args, *(kwargs or {}).values()) for x in (arg if type(arg) in (list, tuple) else [arg])]
-        if any(id(x) in self._traced for x in given):
-            args, kwargs = map_nested(lambda x: self._traced.get(id(x), x), (args, kwargs))
-        return func(*args, **(kwargs or {}))
-
-
-class Doubts:
-    """Says once if equal weights may not give the whole batch's scalars."""
-
-    def __init__(self, parts: int) -> None:
-        self._parts, self._has_warned = parts, False  # the parts of one batch; a call may hold several batches
-
-    def check(self, what: str, form: Form, told: Tensor, batch: Batch) -> None:
-        """`told` has the `report` of each part of the call."""
-        if self._has_warned or form.is_whole:
-            return
-        counts = told[:, 1:].reshape(len(told) // self._parts, self._parts, told.shape[1] - 1)
-        uneven = [each for each in counts if not torch.allclose(each, each[:1], 1e-6, 0, equal_nan=True)]
-        message = form.doubt and f"{what} {form.doubt}"
-        if not message and (uneven or not form.is_seen) and (name := self._unevenly_padded(batch, len(told))):
-            message = (
-                f"the parts of {name} have different numbers of ignored labels, but PopTorch gives them equal "
-                "weights, so a mean over labels differs from the whole batch's. Pad the parts alike"
-            )
-        elif not message and uneven:
-            message = (
-                f"{what} is a mean over different counts in the parts of this batch, {uneven[0].squeeze(1).tolist()}, "
-                "but PopTorch gives them equal weights, so it differs from the whole batch's. Divide a sum by the "
-                "whole batch's count instead, passed as a 0-d tensor named num_items_in_batch"
-            )
-        if message:
-            self._has_warned = True
-            warnings.warn(message, stacklevel=3)
-
-    def _unevenly_padded(self, batch: Batch, parts: int) -> str | None:
-        for name, x in batch.named().items():
-            if isinstance(x, Tensor) and x.ndim and x.dtype in (torch.int32, torch.int64):
-                ignored = (x == IGNORED_LABEL).reshape(parts // self._parts, self._parts, x.numel() // parts).sum(2)
-                if (ignored != ignored[:, :1]).any():
-                    return name
-        return None
+def _values_of(inputs: list[Any], row: Tensor) -> list[Any]:
+    """The values of a formula's inputs, from one part's report."""
+    pieces = iter(row.split([x.numel() for x in inputs if isinstance(x, Tensor)]))
+    return [next(pieces).reshape(x.shape).tolist() if isinstance(x, Tensor) else x for x in inputs]

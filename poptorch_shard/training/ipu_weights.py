@@ -15,8 +15,9 @@ from contextlib import contextmanager
 from typing import Any, Iterator, Mapping
 
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
-from ..collectives.compat import count_writes, own_tensors, without_torch_function
+from ..collectives.compat import count_writes, map_nested, own_tensors, without_torch_function
 from ..collectives.compat_poptorch import upload_state_again, uses_ipu_model
 from ..collectives.errors import ShardValueError
 from ..parameters.record import full_name
@@ -163,3 +164,17 @@ class Resident:
         if not sys.is_finalizing():
             self.fetch()
             self.executor.destroy()  # its optimizer would keep it alive
+
+
+class OnDevice(TorchFunctionMode):
+    """In a training trace: gives the traced parameter to code that holds the host's."""
+
+    def __init__(self, traced: Mapping[int, Tensor]) -> None:
+        super().__init__()
+        self._traced = traced
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        given = [x for arg in (*args, *(kwargs or {}).values()) for x in (arg if type(arg) in (list, tuple) else [arg])]
+        if any(id(x) in self._traced for x in given):
+            args, kwargs = map_nested(lambda x: self._traced.get(id(x), x), (args, kwargs))
+        return func(*args, **(kwargs or {}))

@@ -1,126 +1,130 @@
-"""The one rule by which the parts of a batch add up to its loss, in training and in evaluation.
-
-Each part's loss is a mean over some count, so the whole batch's is  sum(count * loss) / sum(count).
-"""
+"""Adds up the sums of a batch's parts, and gives each part's backward pass its share of the whole batch's loss."""
 
 from __future__ import annotations
 
 import math
-import warnings
-from contextlib import nullcontext
-from typing import Any, Callable, Mapping, NamedTuple, Sequence
+from typing import Any, Callable, Iterable, Mapping, NamedTuple, Sequence
 
 import torch
 from torch import Tensor
 
+from ..collectives.crossings import nodes_behind
 from ..collectives.errors import ShardTypeError, ShardValueError
-from ..plans.transformers import pretrained
-from ..trees import tensors_in
-from .batches import Batch
-from .counting import LossWatcher
+from .formula import Amounts, Formula
+from .pattern import Unclear
+
+Slopes = Mapping[int, Tensor]  # the derivatives of a loss by the amounts at those places of its formula
+
+WEIGH_IT = (
+    "For the weighted mean of the parts, as DistributedDataParallel gives, pass loss_weight=, a function of one part's "
+    "arguments that gives its weight"
+)
 
 
-class Weight(NamedTuple):
-    """What one part's loss is a mean over. Replicas exchange it as a list."""
+class Refusal(ShardValueError):
+    """The parts of a batch cannot give its result. All replicas of the step raise this together."""
 
-    amount: float
-    rows: int = 1
-    labels: float | None = None  # how many its cross-entropies counted, if it has any
-    doubt: str = ""  # about the amount: "", "if uneven" or "always"
-    is_whole: bool = False  # whether the model has divided by the whole batch's count already
-    is_zero: bool = False  # whether the loss is 0, as a model's guard against NaN makes a mean over nothing
+    @classmethod
+    def of(cls, problem: object, way_out: str = WEIGH_IT) -> Refusal:
+        """With the whole message."""
+        return cls(f"the parts of this batch cannot give the whole batch's result: {problem}. {way_out}")
 
 
-class Scale:
-    """Weighs the scalars of one part. The model must run inside `watching`."""
+class Told(NamedTuple):
+    """What the replicas tell each other of one part's scalar."""
 
-    def __init__(self, part: Batch, rows: int, loss_weight: Callable[..., Any] | None, is_whole_batch: bool) -> None:
-        self._part, self._rows = part, rows
-        self._given = 1.0 if is_whole_batch else 0.0 if not rows else None
-        if self._given is None and loss_weight is not None:
-            self._given = check_weight("loss_weight's result", loss_weight(*part.args, **part.kwargs))
-        tensors = tensors_in(part) if self._given is None else []
-        may_be_labels = len(tensors) > 1 or any(not x.is_floating_point() for x in tensors)
-        self._watcher = LossWatcher() if may_be_labels else None
-        self.watching: Any = self._watcher or nullcontext()
+    key: int | None  # of its formula, if it has one
+    amounts: Any  # or else why not
+    is_empty: bool  # whether it is 0, and has counted nothing
 
-    def weigh(self, loss: Any, output: object, is_users_choice: bool = False) -> Weight:
-        """The weight of `loss`, which is in the model's `output`, or which the user's `loss_fn` made of it."""
-        if self._given is not None:
-            return Weight(self._given)
-        rows, named = self._rows, self._part.named()
-        origin = self._watcher and self._watcher.origin_of(loss)
-        own_labels = pretrained.labels_of(output, loss, named)
-        if not origin:
-            if own_labels is not None:  # of a fused or compiled loss, say
-                return Weight(own_labels, rows, own_labels, "if uneven")
-            return Weight(rows, rows, is_zero=bool(self._watcher and loss == 0))
-        labels, factor = sum(map(float, origin.labels)), math.prod(map(_size, origin.factors))
-        if not origin.is_plain or not factor:
-            mostly_one_mean = own_labels is not None and len(origin.labels) == 1
-            doubt = "always" if pretrained.compares_rows(output) else "if uneven"
-            return Weight(labels if mostly_one_mean else rows, rows, labels, doubt)
-        if not origin.divisors and not origin.factors:  # a sum
-            return Weight(rows, rows, labels, "always")
-        amount = math.prod(map(_size, origin.divisors)) / factor
-        doubt, is_whole = "if uneven" if is_users_choice else "", False
-        if len(origin.divisors) == 1 and (divisor := origin.divisors[0]) is not origin.labels[0]:
-            numbers = [x for x in named.values() if type(x) in (int, float) or getattr(x, "ndim", None) == 0]
-            is_argument = isinstance(divisor, Tensor) and any(x is divisor for x in numbers)
-            is_whole = is_argument or _size(divisor) == pretrained.whole_count(named)
-            if not is_whole and _size(divisor) in map(_size, numbers):  # it may be that argument
-                doubt = "always"
-        return Weight(amount, rows, labels, doubt, is_whole, bool(loss == 0))
+    @classmethod
+    def of(cls, formula: Formula) -> Told:
+        """For a part that has one."""
+        counts = (x for x, leaf in zip(formula.amounts, formula.leaves) if leaf.is_sum and not leaf.pattern.is_learned)
+        return cls(formula.key, formula.amounts, formula.value == 0 and not any(counts))
 
 
-def _size(number: Any) -> float:
-    return abs(float(number.detach() if isinstance(number, Tensor) else number))
+def add_up(parts: Sequence[Told], formulas: Iterable[Formula], name: str) -> tuple[Formula, Amounts] | None:
+    """The whole batch's formula and amounts, if that is among the `formulas`.
+
+    An empty part may have another formula: a model's guard against a mean over nothing has left it out.
+    """
+    counted = [part for part in parts if not part.is_empty] or [part for part in parts if part.key is not None][:1]
+    if problem := next((part.amounts for part in counted or parts if part.key is None), None):
+        raise Unclear(problem)
+    formula = next((each for each in formulas if counted and each.key == counted[0].key), None)
+    if formula is None:
+        return None
+    if any(part.key != formula.key for part in (parts if any(x.pattern.is_size for x in formula.leaves) else counted)):
+        raise Unclear(
+            f"{name} is computed in different ways in different parts. If a count may be 0, keep it a tensor, and "
+            "clamp it"
+        )
+    totals = []
+    for leaf, amounts in zip(formula.leaves, zip(*(part.amounts for part in parts if part.key == formula.key))):
+        if leaf.is_sum:
+            totals.append(list(map(sum, zip(*amounts))) if isinstance(amounts[0], list) else sum(amounts))
+        elif len(set(map(repr, amounts))) == 1 or (each := torch.tensor(amounts).double()).allclose(each[:1]):
+            totals.append(amounts[0])
+        else:
+            raise Unclear(f"{name} uses a value that differs by part, but is not seen to be a sum: {amounts!s:.80}")
+    return formula, totals
 
 
-class Total:
-    """Adds up the weights of all parts, and says once if that may not give the whole batch's loss."""
-
-    def __init__(self) -> None:
-        self._has_warned = False
-
-    def __call__(self, weights: Sequence[Sequence[Any]], what: str, depth: int = 3) -> float:
-        parts = [Weight(*weight) for weight in weights]
-        rest = [part for part in parts if part.labels and not part.is_zero]
-        if len(parts) > 1 and not self._has_warned and _is_in_doubt(parts, rest):
-            self._has_warned = True
-            warnings.warn(
-                f"{what} is not known to be one plain mean over the parts of this batch, so it may differ from the "
-                "whole batch's. Pass loss_weight=, a function of one part's arguments that gives the count that "
-                "its loss is a mean over",
-                stacklevel=depth,
-            )
-        counted = [part for part in parts if not (part.is_zero and rest) or _is_in_line(part, rest)]
-        return next((part.amount for part in parts if part.is_whole), sum(part.amount for part in counted))
+def slopes_at(formula: Formula, amounts: Amounts) -> tuple[float, Slopes]:
+    """The value, and its derivatives by the amounts through which gradients may pass."""
+    places = [place for place, leaf in enumerate(formula.leaves) if leaf.is_trained or leaf.pattern.is_learned]
+    value, slopes = formula.evaluate(amounts, places)
+    return float(value), dict(zip(places, slopes))
 
 
-def _is_in_line(part: Weight, rest: Sequence[Weight]) -> bool:
-    """Whether a part whose loss is 0 was divided as the others were. If not, a guard has replaced a count of 0."""
-    return part.labels is not None and any(_follows([part, *rest], "amount", by) for by in ("labels", "rows"))
+def ratio_of(wanted: Slopes, given: Slopes) -> float | None:
+    """The number that turns the `given` slopes into the `wanted` ones, if one does."""
+    a, b = ([x for place in given for x in each[place].reshape(-1).tolist()] for each in (wanted, given))
+    ratio = next((x / y for x, y in zip(a, b) if y), 0.0)
+    is_exact = all(math.isclose(x, y * ratio, rel_tol=1e-6) for x, y in zip(a, b))
+    return ratio if is_exact and math.isfinite(ratio) else None
 
 
-def _is_in_doubt(parts: Sequence[Weight], rest: Sequence[Weight]) -> bool:
-    doubts, seen = {part.doubt for part in parts}, [part for part in parts if part.labels is not None]
-    if "always" in doubts or (rest and any(part.labels is None and not part.is_zero for part in parts)):
-        return True
-    if "if uneven" in doubts:
-        return not _follows(seen, "labels", "rows") or any(part.is_whole for part in parts)
-    if not rest or rest[0].is_whole:
-        return False
-    if all(part.amount == part.labels for part in rest):  # with one label a row, is a divisor of 1 the rows or a guard?
-        return any(part.is_zero and part.labels == 0 and _is_in_line(part, rest) for part in parts)
-    is_constant = len({part.amount for part in rest}) == 1  # a sum over a constant is no mean
-    return is_constant and not any(_follows(rest, "amount", by) for by in ("labels", "rows"))
+def seeds_of(formula: Formula, slopes: Slopes) -> dict[int, Tensor]:
+    """The gradients of the trained leaves' own values, if their amounts have these. A mean over nothing gets none."""
+    trained = ((place, x, formula.factors[place]) for place, x in slopes.items() if formula.leaves[place].is_trained)
+    return {place: (x * factor).where(torch.as_tensor(factor, device="cpu") != 0, 0.0) for place, x, factor in trained}
 
 
-def _follows(parts: Sequence[Weight], field: str, by: str) -> bool:
-    """Whether `field` is in proportion to `by`."""
-    pairs = [(getattr(part, field), getattr(part, by)) for part in parts]
-    return all(math.isclose(a * pairs[-1][1], b * pairs[-1][0], rel_tol=1e-6) for a, b in pairs)
+def run_backward(loss: Tensor, formula: Formula | None, slopes: Slopes, is_tied: bool, is_wrapped: bool) -> None:
+    """Run backward so that the formula's amounts get the gradients `slopes`: from the loss if it can, else from those.
+
+    If the replicas are tied, it runs even for nothing. A wrapper around the model waits for the loss's gradient.
+    """
+    seeds = {} if formula is None else seeds_of(formula, slopes)
+    counts = any(seed.any() for seed in seeds.values())
+    if formula is not None and math.isfinite(formula.value) and (loss.requires_grad or formula.value):
+        own = slopes_at(formula, formula.amounts)[1]
+        ratio = ratio_of({place: seeds.get(place, 0 * x) for place, x in own.items()}, seeds_of(formula, own))
+        if ratio is not None:
+            return torch.autograd.backward(loss, torch.full_like(loss, ratio))
+    roots = [(formula.leaves[place].tensor, seed) for place, seed in seeds.items()] if formula else []
+    if any(x is None and seed.any() for x, seed in roots):
+        problem = "the loss has terms inside a custom autograd Function, which need different weights"
+        raise ShardValueError(*Refusal.of(problem).args)  # perhaps on this replica alone
+    if counts or is_tied:
+        grads = [(x, seed.to(x).reshape(x.shape)) for x, seed in roots if x is not None]
+        grads += [(loss, torch.zeros_like(loss))] if is_wrapped or not grads else []
+        if (is_wrapped or not counts) and not loss.isfinite():
+            _drop_nans_in_backward(loss)
+        torch.autograd.backward(*map(list, zip(*grads)))  # type: ignore[arg-type]
+
+
+def _drop_nans_in_backward(loss: Tensor) -> None:
+    """For a loss that counts nothing: its gradient of 0 may be divided by that count, and then reach other replicas."""
+
+    def cleaned(grads: Any, _: object) -> tuple[Any, ...]:
+        return tuple(x.masked_fill(x.isnan(), 0) if x is not None and x.layout is torch.strided else x for x in grads)
+
+    for node in nodes_behind(loss.grad_fn):
+        if node.next_functions:  # a parameter's node may outlive the pass
+            node.register_hook(cleaned)
 
 
 def check_weight(name: str, value: Any) -> float:

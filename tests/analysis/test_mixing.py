@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from poptorch_shard.analysis.labels import Labels
+from poptorch_shard.analysis.large_weights import LargeWeights
 from poptorch_shard.analysis.mixing import Mixing
 from poptorch_shard.plans.dense_trial import dense_trial
 
@@ -62,6 +63,7 @@ APART = {
     "one hot": lambda _, x: F.one_hot(x.argmax(-1), 6) * x,
     "last of each": lambda _, x: x[torch.arange(len(x)), x[..., 0].argmax(1)],
     "gather": lambda _, x: x.gather(1, x.argsort(1)),
+    "searchsorted": lambda _, x: torch.searchsorted(x.abs().cumsum(-1) / 9, x.abs() / 3) + (x > 9).long()[0, 0, 0],
     "experts in a loop": by_loop,
     "sorted experts": by_sorting,
     "masks": by_mask,
@@ -86,7 +88,7 @@ def trace(function):
     with dense_trial(model, torch.randn(3, 5, 6), torch.device("cpu")) as (rehearsal, x):
         mixing.follow(rehearsal)
         mixing[x] = numpy.arange(1, 4, dtype=numpy.int32).reshape(3, 1, 1)
-        with rehearsal:
+        with rehearsal, LargeWeights(x.device):
             out = model(x)
     return mixing, out
 

@@ -193,6 +193,10 @@ def squares(self, logits, labels):
     return logits[:, :3].square().mean()
 
 
+def largest(self, logits, labels):  # whose count cannot be seen
+    return torch.ones(len(logits), 1).div(len(logits)).T.mm(logits[:, 0].amax(1, keepdim=True))[0, 0]
+
+
 def with_loss(loss, base, **options):
     class Mine(base):
         def __init__(self, *args, **kwargs):
@@ -206,20 +210,15 @@ def with_loss(loss, base, **options):
     return Mine
 
 
-@pytest.mark.parametrize("loss", [by_class, slow(by_sequence), slow(squares)])
+@pytest.mark.parametrize("loss", [by_class, slow(by_sequence), slow(squares), slow(largest)])
 def test_a_loss_that_is_no_mean_over_the_labels(loss, tmp_path):
     make, settings = CASES["classes"] if loss is by_class else (adapted, {})
-    told = {"loss_weight": lambda input_ids, **_: len(input_ids)} if loss is squares else {}
+    told = {"loss_weight": lambda input_ids, **_: len(input_ids)} if loss is largest else {}
 
     def trained(shape, base, **options):
         return outcome(build(make, shape, tmp_path, with_loss(loss, base, **options), **settings))
 
     assert_agree(run(lambda _: trained((2, 2), ps.hf.Trainer, **told), 4), trained(None, transformers.Trainer))
-
-
-def test_a_loss_whose_count_is_unknown_gets_a_warning(tmp_path):
-    with pytest.warns(UserWarning, match="Pass loss_weight="):
-        run(lambda _: build(adapted, (2, 1), tmp_path, with_loss(squares, ps.hf.Trainer), max_steps=1).train(), 2)
 
 
 def test_a_loader_that_is_not_dealt_out_is_refused(tmp_path):

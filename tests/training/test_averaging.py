@@ -76,4 +76,4 @@ def test_the_last_layers_are_summed_before_the_first_has_its_gradient(monkeypatc
             step(torch.randn(6, 4))
         return seen, len(calls)
 
-    assert run(body, 3) == [([2], 4)] * 3  # a bucket for each layer, and the loss
+    assert run(body, 3) == [([2], 3)] * 3  # a bucket for each layer

@@ -211,7 +211,10 @@ def evaluate(fn, rows, **options):
 def test_outputs_are_joined(rows):
     def fn(x):
         items = {"signs": (x[:, 0] > 0).tolist(), "names": [f"{v:.2f}" for v in x[:, 1].tolist()]}
-        return {"flat": x.flatten(), "pair": [x, x.mean()], "number": x.mean().item(), "same": None}, items, "kind"
+        sums = {"sum": x.abs().sum(), "count": (x > 0).sum(), "each": x.mean(0), "hits": (x[x > -1] > 0).float().mean()}
+        rows = {"flat": x.flatten(), "turned": x.T[:2], "some": x[x[:, 0] > 0], "table": X[:2] * 1}
+        numbers = {**sums, **rows, "pair": [x, x.mean()], "number": x.mean().item(), "same": None}
+        return numbers, items, tuple(x[:, 0].tolist()), "kind"
 
     for numbers, *others in evaluate(fn, rows):
         assert_close(numbers, fn(X[:rows])[0], rtol=1.3e-6, atol=1e-7)
@@ -229,15 +232,19 @@ def test_constants_stay_even_if_they_are_as_long_as_a_part(rows):
 @pytest.mark.parametrize(
     ("fn", "words"),
     [
-        (lambda x: {"count": (x > 0).sum()}, r"output\['count'\] is an integer"),
-        (lambda x: (x, len(x)), r"output\[1\] is an integer"),
-        (lambda x: list(x[:, :3]), "output has an item for each row"),
-        (lambda x: list(x[:, 0]), "output has an item for each row"),
+        (lambda x: (x, len(x)), r"output\[1\] is a plain int that depends on the rows"),
+        (lambda x: (x > 100).sum().item() + (x[-1, 0] == X[5, 0]).item(), "output (is a plain int|has no rows)"),
+        (lambda x: list(x[:, :3]), "output has a tensor for each row"),
+        (lambda x: list(x[:, 0]), "output has a tensor for each row"),
         (lambda x: [object() for _ in x], "output has an item for each row"),
-        (lambda x: tuple(x[:, 0].tolist()), "output has an item for each row"),
-        (lambda x: x.numpy(), "is a NumPy array"),
-        (lambda x: x.T[:3], r"has shapes \[\(3, 2\).* for \[2, 2, 2\] rows"),
-        (lambda x: {"text": str(x)}, "is not alike on all data replicas"),
+        (lambda x: x.numpy(), "is a plain ndarray"),
+        (lambda x: {"text": str(x)}, "is a plain str"),
+        (lambda x: x.T.flatten(), "does not have the rows one after the other"),
+        (lambda x: torch.cat([x, -x]), "does not have the rows one after the other"),
+        (lambda x: x @ x.T, "depends on mm in the model, which mixes the rows"),
+        (lambda x: x[0], "holds some of the rows"),
+        (lambda x: x.max(), "combines the rows with max"),
+        (lambda x: x.sum().item() / len(x), "differs by part"),
     ],
 )
 def test_outputs_that_cannot_be_joined_are_refused_by_name(fn, words):

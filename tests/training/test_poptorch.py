@@ -93,10 +93,9 @@ def test_what_poptorch_cannot_do_is_refused_by_name(poptorch, tmp_path):
 def test_parts_that_poptorch_cannot_weight(poptorch):
     mesh, (ids, labels) = ps.Mesh([0, 1], ("data",), "ipu"), batch(0)
     model = build(dtype=torch.float32)
-    for options in ({"batch": "local"}, {"loss_weight": lambda ids, labels: 1}):
-        with pytest.raises(ps.ShardError, match="not supported on the IPU"):
-            ps.inference_model(model, mesh, **options)
+    with pytest.raises(ps.ShardError, match="not supported on the IPU"):
+        ps.inference_model(model, mesh, batch="local")
     step = ps.training_model(model, poptorch.optim.SGD(model.parameters(), lr=0.1), mesh)
-    with pytest.warns(UserWarning, match=r"the parts of args\[1\] have different numbers of ignored labels"):
+    with pytest.raises(ps.ShardError, match="gives the parts equal weights"):
         step(ids, labels.masked_fill(torch.arange(20).view(4, 5) < 3, -100))
     assert step.grad_norm is None

@@ -238,8 +238,8 @@ def test_data_replicas_keep_buffers_of_their_own_only_if_asked(ipu):
     (poptorch, options), (dense, model, mesh) = ipu, pair((2, 2), kind=Tracking)
     x = torch.randn(4, 4)
     with pytest.raises(poptorch.Error, match=r"broadcastBuffers\(False\)"):
-        ps.inference_model(model, mesh, options=options)(x)
-    forward = ps.inference_model(model, mesh, options=options.broadcastBuffers(False))
+        ps.inference_model(model, mesh, options=options, loss_weight=len)(x)
+    forward = ps.inference_model(model, mesh, options=options.broadcastBuffers(False), loss_weight=len)
     assert_close(forward(x), torch.cat([copy.deepcopy(dense)(part) for part in x.chunk(2)]))
 
 

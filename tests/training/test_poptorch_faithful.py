@@ -3,6 +3,7 @@
 import copy
 import warnings
 from contextlib import contextmanager
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -71,6 +72,9 @@ RIGHT = {
     "other loss": (lambda m, out, y, n: F.mse_loss(out, torch.ones_like(out), reduction="sum") / n, N),
     "a mean over a temperature": (lambda m, out, y, n: F.cross_entropy(out, y) / n, N),
     "a sum over the rows": (lambda m, out, y, n: summed(out, y) / len(y) / n, N),
+    "a sum": (lambda m, out, y: summed(out, y), {}),
+    "a reciprocal": (lambda m, out, y, n: summed(out, y) * (1 / n), N),
+    "two means": (lambda m, out, y: F.cross_entropy(out, y) + out.square().mean(), {}),
 }
 
 
@@ -87,45 +91,38 @@ def test_a_loss_divided_by_an_argument_is_the_whole_batchs(poptorch, name):
 
 
 @pytest.mark.parametrize(
-    ("finish", "words"),
+    "finish",
     [
-        (lambda m, out, y, n: F.cross_entropy(out, y, weight=m.classes), r"different counts .*\[7.0, 31.0\]"),
-        (lambda m, out, y, n: F.cross_entropy(out, y, ignore_index=0), r"different counts .*\[1.0, 4.0\]"),
-        (lambda m, out, y, n: F.cross_entropy(out, y, ignore_index=0) + out.mean(), "different counts"),
-        (lambda m, out, y, n: (out[:, 0] * (y > 0)).sum() / (y > 0).sum(), "different counts"),
-        (lambda m, out, y, n: summed(out, y), "is a sum over the batch"),
-        (lambda m, out, y, n: summed(out, y) / n + out.mean(), "may be divided by a count"),
-        (lambda m, out, y, n: summed(out, y) * (1 / n), "may be divided by a count"),
-        (lambda m, out, y, n: out.sum() / n, "may be divided by a count"),
+        lambda m, out, y: F.cross_entropy(out, y, weight=m.classes),
+        lambda m, out, y: F.cross_entropy(out, y, ignore_index=0) + out.mean(),
+        lambda m, out, y: (out[:, 0] * (y > 0)).sum() / (y > 0).sum(),
+        lambda m, out, y: summed(out, y) + out.mean(),
+        lambda m, out, y: F.cross_entropy(out, y).sqrt(),
     ],
 )
-def test_parts_that_need_other_weights_are_warned_of_once(poptorch, finish, words):
-    _, model = pair(finish)
-    for run in (ps.training_model(model, sgd(model), MESH), ps.inference_model(model, MESH)):
-        with pytest.warns(UserWarning, match=words):
-            run(X, Y, **N)
-        with quiet():
-            run(X, Y, **N)
+def test_parts_that_need_other_weights_are_exact_in_inference_and_refused_in_training(poptorch, finish):
+    dense, model = pair(finish)
+    assert_close(ps.inference_model(model, MESH)(X, Y), dense(X, Y))
+    with pytest.raises(ps.ShardError, match="PopTorch gives the parts equal weights"):
+        ps.training_model(model, sgd(model), MESH)(X, Y)
 
 
 def test_the_counts_are_compared_at_every_call(poptorch):
     dense, model = pair(lambda m, out, y: F.cross_entropy(out, y, weight=m.classes, ignore_index=0))
     step, even = ps.training_model(model, sgd(model), MESH), torch.tensor([0, 1, 2, 2, 2, 1, 0, 2])
-    with quiet():
-        assert_close(step(X, even), dense(X, even))
-    with pytest.warns(UserWarning, match="different counts"):
+    assert_close(step(X, even), dense(X, even))
+    with pytest.raises(ps.ShardError, match="different counts.*has made this batch's update"):
         step(X, Y)
 
 
-def test_batch_norm_over_parts_is_warned_of(poptorch):
-    _, model = pair()
-    model.pre = nn.BatchNorm1d(4)
-    step = ps.training_model(model, sgd(model), MESH)
-    with pytest.warns(UserWarning, match="pre takes its statistics from one part"):
-        step(X)
-    model.pre.num_batches_tracked.add_(1)  # which it does not read
-    with quiet():
-        step(X)
+def test_batch_norm_over_parts_is_refused_unless_the_user_asks_for_their_mean(poptorch):
+    dense, model = pair()
+    dense.pre, model.pre = nn.BatchNorm1d(4, track_running_stats=False), nn.BatchNorm1d(4, track_running_stats=False)
+    with pytest.raises(ps.ShardError, match="batch_norm in pre, which mixes the rows.*loss_weight="):
+        ps.training_model(model, sgd(model), MESH)(X)
+    with pytest.raises(ps.ShardError, match="equal weights, but loss_weight gives"):
+        ps.training_model(model, sgd(model), MESH, loss_weight=lambda x: x.abs().sum())(X)
+    assert_close(ps.training_model(model, sgd(model), MESH, loss_weight=len)(X), sum(map(dense, X.chunk(2))) / 2)
 
 
 def test_a_loss_fn_may_hold_the_hosts_parameters(poptorch):
@@ -144,10 +141,9 @@ def test_a_loss_fn_may_hold_the_hosts_parameters(poptorch):
 @pytest.mark.parametrize(
     ("finish", "words"),
     [
-        (lambda m, out: {"hits": (out > 0).sum()}, r"output\['hits'\] is an integer"),
-        (lambda m, out: out.T, r"output has shape \(3, 4\) for a part of 4 rows"),
-        (lambda m, out: (out, m.classes * 1), r"output\[1\] has shape \(3,\)"),
-        (lambda m, out: [row.sum() for row in out.unbind()], "output has an item for each row"),
+        (lambda m, out: (out.flatten(), len(out)), r"output\[1\] is a plain int"),
+        (lambda m, out: out.softmax(0), "softmax in the model, which mixes the rows"),
+        (lambda m, out: [row.sum() for row in out.unbind()], "output has a tensor for each row"),
     ],
 )
 def test_outputs_that_cannot_be_joined_are_refused(poptorch, finish, words):
@@ -158,10 +154,15 @@ def test_outputs_that_cannot_be_joined_are_refused(poptorch, finish, words):
     assert_close(in_one_part(X), dense(X), check_dtype=False)
 
 
-def test_a_plain_count_in_the_output_is_warned_of(poptorch):
-    dense, model = pair(lambda m, out: (out.flatten(), len(out)))
-    with pytest.warns(UserWarning, match=r"output\[1\] is a plain value"):
-        assert_close(ps.inference_model(model, MESH)(X)[0], dense(X)[0])
+def test_an_object_that_holds_outputs_is_refused(poptorch):
+    _, model = pair(lambda m, out: (out, SimpleNamespace(value=out)))
+    with pytest.raises(ps.ShardError, match=r"output\[1\] is a SimpleNamespace, whose tensors cannot leave"):
+        ps.inference_model(model, MESH)(X)
+
+
+def test_outputs_are_joined_by_what_they_are(poptorch):
+    dense, model = pair(lambda m, out: ((out > 0).sum(), out.T, m.classes * 1, m.pre.weight * 1, out.mean(0), 3))
+    assert_close(ps.inference_model(model, MESH)(X), dense(X), check_dtype=False)
 
 
 # What PopTorch would not run as torch does

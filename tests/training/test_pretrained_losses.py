@@ -1,7 +1,6 @@
 """The built-in losses of transformers models are found through subclasses and wrappers."""
 
 import copy
-import warnings
 
 import pytest
 import torch
@@ -18,6 +17,8 @@ SIZES = {"vocab_size": 37, "num_hidden_layers": 1, "num_attention_heads": 3, "hi
 SIZES.update(pad_token_id=0, initializer_range=0.3)
 IDS = torch.randint(1, 30, (5, 6), generator=torch.Generator().manual_seed(0))
 LABELS = IDS.masked_fill(torch.arange(6) >= torch.tensor([[6], [2], [5], [0], [3]]), -100)
+
+PACKED = torch.arange(6) % torch.tensor([[3], [2], [3], [6], [3]])
 
 
 class Mine(transformers.LlamaForCausalLM):
@@ -53,6 +54,23 @@ def t5():
     return transformers.T5ForConditionalGeneration(transformers.T5Config(vocab_size=37, **sizes))
 
 
+def mixtral():
+    return transformers.MixtralForCausalLM(
+        transformers.MixtralConfig(**SIZES, num_key_value_heads=3, experts_implementation="eager")
+    )
+
+
+def phi3():  # whose rotary table changes from 4 positions on
+    rope = {"rope_type": "longrope", "short_factor": [1.0, 1.0], "long_factor": [3.0, 9.0], "rope_theta": 10.0}
+    sizes = {"max_position_embeddings": 16, "original_max_position_embeddings": 4, "bos_token_id": 1, "eos_token_id": 1}
+    return transformers.Phi3ForCausalLM(transformers.Phi3Config(**SIZES, **sizes, rope_parameters=rope))
+
+
+def own_loss(model):
+    model.loss_function = lambda logits, labels, **_: -logits.log_softmax(-1)[labels >= 0][:, 0].mean()
+    return model
+
+
 class Wrapper(nn.Module):
     def __init__(self, call):
         super().__init__()
@@ -85,6 +103,10 @@ CASES = {
         {},
     ),
     "own mean of rows": (lambda: Wrapper(mean_of_rows), *PADDED),
+    "own loss function": (lambda: own_loss(llama()), *PADDED),
+    "long rows": (llama, (IDS.repeat(1, 25),), {"labels": F.pad(LABELS, (144, 0), value=-100)}),
+    "experts": (mixtral, *PADDED),
+    "longrope": (phi3, (IDS,), {"labels": IDS, "use_cache": False, "position_ids": PACKED}),
     "own classes": (
         lambda: Wrapper(lambda lm, ids, labels: F.cross_entropy(lm(ids).logits[:, -1], labels)),
         (IDS,),
@@ -114,34 +136,24 @@ def test_the_dense_loss_and_update(name, tensor):
         step = ps.training_model(model, torch.optim.SGD(model.parameters(), lr=1.0), mesh, accumulation_steps=2)
         return evaluated, step(*args, **kwargs), ps.full_state_dict(model)
 
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", ".*loss_weight")
-        actual = run(body, 2 * tensor)
+    actual = run(body, 2 * tensor)
     expected = (loss.detach(), loss.detach(), dense.state_dict())
     assert_close(actual, [expected] * (2 * tensor), rtol=1.3e-6, atol=1e-5)  # float32's, in which these take the loss
 
 
-def fused(model):
-    model.loss_function = lambda logits, labels, **_: -logits.log_softmax(-1)[labels >= 0][:, 0].mean()
-    return model
-
-
 @pytest.mark.parametrize(
-    ("make", "kwargs", "options"),
+    ("make", "kwargs"),
     [
-        (lambda: bert(transformers.BertForPreTraining), {"next_sentence_label": IDS[:, 0] % 2}, {}),
-        (llama, {}, {"loss_fn": lambda output: output.loss}),
-        (lambda: fused(llama()), {}, {}),
+        (lambda: bert(transformers.BertForPreTraining), {"next_sentence_label": IDS[:, 0] % 2}),
+        (mixtral, {"output_router_logits": True}),
     ],
-    ids=["two means", "loss_fn", "a loss that cannot be seen"],
+    ids=["two means", "balanced experts"],
 )
-def test_one_warning_names_loss_weight(make, kwargs, options):
+def test_micro_batches_refuse_terms_that_they_cannot_weigh(make, kwargs):
     model = make()
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-    step = ps.training_model(model, optimizer, ps.Mesh([0]), accumulation_steps=2, **options)
-    with pytest.warns(UserWarning, match="loss_weight") as caught:
-        step(IDS, labels=LABELS, **kwargs), step(IDS, labels=LABELS, **kwargs)
-    assert sum("loss_weight" in str(warning.message) for warning in caught) == 1
+    step = ps.training_model(model, torch.optim.SGD(model.parameters(), lr=0.1), ps.Mesh([0]), accumulation_steps=2)
+    with pytest.raises(ps.ShardError, match="cannot give the whole batch's result.*loss_weight"):
+        step(IDS, labels=LABELS, **kwargs)
 
 
 def test_local_batches_refuse_a_count_that_could_be_either():

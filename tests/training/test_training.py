@@ -131,7 +131,7 @@ def test_plain_data_parallelism_with_unused_parameters():
     def body(group):
         torch.manual_seed(group.rank)
         model, mesh = Branches(), ps.Mesh([0, 1], ("data",))
-        step = ps.training_model(model, torch.optim.SGD(model.parameters(), lr=0.1), mesh)
+        step = ps.training_model(model, torch.optim.SGD(model.parameters(), lr=0.1), mesh, loss_weight=len)
         torch.manual_seed(0)
         step(torch.tensor([0, 1])), step(torch.tensor([0, 1]))
         ps.testing.assert_replicas_agree(model)

@@ -1,6 +1,6 @@
 """However a batch is split, its parts add up to the dense loss and update, or the step says why they may not."""
 
-import warnings
+import random
 
 import pytest
 import torch
@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from harness import CPU_BACKENDS, run
 from torch import nn
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 import poptorch_shard as ps
 
@@ -58,9 +59,7 @@ def sharded_step(_, loss, batch, shape, steps, options):
 
 def check(loss, lengths, shape=(3, 1), steps=2, backend="simulator", **options):
     count, batch = shape[0] * shape[1], padded(lengths)
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", ".*loss_weight")
-        actual = run(sharded_step, count, loss, batch, shape, steps, options, backend=backend)
+    actual = run(sharded_step, count, loss, batch, shape, steps, options, backend=backend)
     assert_close(actual, [dense_step(loss, batch)] * count, rtol=1e-9, atol=1e-12)
 
 
@@ -89,12 +88,127 @@ LOSSES = {
     "two means": lambda logits, labels: each(logits, labels).mean(0).mean(),
     "no cross-entropy": lambda logits, labels: logits.square().mean(),
     "an unused one": lambda logits, labels: (F.cross_entropy(logits, labels), logits.square().mean())[1],
+    "a sum": lambda logits, labels: F.cross_entropy(logits, labels, reduction="sum"),
+    "a masked mean": lambda logits, labels: logits.mT[labels >= 0].square().mean(),
+    "gathered by hand": lambda z, labels: (
+        -(z.log_softmax(1).gather(1, labels.clamp(0)[:, None])[:, 0] * (labels >= 0)).sum() / (labels >= 0).sum()
+    ),
+    "a dot product": lambda z, y: each(z, y).flatten() @ (y > 1).double().flatten() / (y > 1).count_nonzero(),
+    "a Python count": lambda logits, labels: each(logits, labels).sum() / max((labels >= 0).sum().item(), 1),
+    "one over the rows": lambda logits, labels: 0.5 / len(labels) * each(logits, labels).sum(),
+    "a root": lambda logits, labels: F.cross_entropy(logits, labels).sqrt(),
+    "a norm": lambda logits, labels: (logits * (labels >= 0)[:, None]).norm(),
+    "row by row": lambda z, labels: sum(each(*row).sum() for row in zip(z.mT, labels)) / len(z),
+    "stacked rows": lambda z, labels: torch.stack([row.square().mean() for row in z]).mean(),
+    "counted in a loop": lambda z, y: sum(x.square().sum() for x in z) / sum((x >= 0).sum() for x in y).clamp(1),
+    "terms of one count": lambda z, labels: F.cross_entropy(z, labels) + 0.3 * F.cross_entropy(-z, labels),
+    "in place": lambda logits, labels: in_place(logits, labels),
+    "a Function": lambda logits, labels: Squares.apply(logits, labels >= 0),
+    "checkpointed": lambda logits, labels: checkpoint(F.cross_entropy, logits, labels, use_reentrant=True),
 }
+# These are exact if each replica has one part. Micro-batches would need each term's weight in advance.
+SEVERAL = {
+    "two means": lambda logits, labels: F.cross_entropy(logits, labels) + F.cross_entropy(logits[..., 3], labels[:, 3]),
+    "another term": lambda logits, labels: F.cross_entropy(logits, labels) + logits.square().mean(),
+    "a sum and a mean": lambda logits, labels: F.cross_entropy(logits, labels) + logits.square().sum(),
+    "overlap by class": lambda z, y: 1 - (z.softmax(1).sum((0, 2)) / z.sigmoid().sum((0, 2))).mean(),
+}
+
+
+def in_place(logits, labels):
+    total, terms = logits.new_zeros(()), torch.zeros(2, dtype=logits.dtype)
+    terms[1] += each(-logits, labels).sum()
+    terms[0] = each(logits, labels).sum()
+    total += terms.sum()
+    total /= (labels >= 0).sum()
+    return total
+
+
+class Squares(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, logits, mask):
+        ctx.save_for_backward(kept := logits * mask[:, None], count := mask.double().sum().clamp(1))
+        return kept.square().sum() / count
+
+    @staticmethod
+    def backward(ctx, grad):
+        return 2 * grad * ctx.saved_tensors[0] / ctx.saved_tensors[1], None
 
 
 @pytest.mark.parametrize("name", LOSSES)
 def test_padded_uneven_parts_give_the_dense_step_and_outputs(name):
+    if name == "in place" and torch.__version__ < "2.1":
+        pytest.skip("this torch hides indexing from the tape, and the step raises")
     check(LOSSES[name], [6, 2, 5, 0, 0, 4, 3])  # one data replica counts no label
+
+
+@pytest.mark.parametrize("name", SEVERAL)
+def test_terms_with_different_counts_are_exact_side_by_side_and_else_refused(name):
+    check(SEVERAL[name], [6, 2, 5, 0, 0, 4, 3], steps=1)
+    with pytest.raises(ps.ShardError, match="several terms.*accumulation_steps=1.*loss_weight="):
+        check(SEVERAL[name], [6, 2, 5, 0, 0, 4, 3], shape=(1, 1))
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda z, y: each(z, y).sum() / len(y) if y.max() >= 0 else z.sum() * 0,
+        lambda z, y: each(z, y).mean() if y.max() >= 0 else z.sum() * 0,
+        lambda z, y: z.square().sum() / max((y >= 0).sum(), 1),
+    ],
+)
+def test_a_guard_that_leaves_out_rows_that_count_is_refused(loss):
+    with pytest.raises(ps.ShardError, match="computed in different ways in different parts"):
+        check(loss, [6, 2, 5, 0, 0, 4, 3])
+
+
+def test_terms_whose_counts_are_in_proportion_are_exact_in_micro_batches():
+    check(SEVERAL["another term"], [4] * 7)
+
+
+def random_loss(seed):
+    """Reductions, masks and several terms, some of which mix the rows."""
+    pick = random.Random(seed).choice
+    masks = [lambda y: y >= 0, lambda y: y > 1, lambda y: y < 100]
+    values = [each, each, lambda z, y: z[:, 0].square(), lambda z, y: z.logsumexp(1), lambda z, y: z[:, 1].abs()]
+    values.append(lambda z, y: (z - z.mean(0))[:, 0].square())
+    reductions = [
+        lambda x, mask: (x * mask).sum(),
+        lambda x, mask: x[mask].mean(),
+        lambda x, mask: x.masked_select(mask).sum() / len(x),
+        lambda x, mask: (x * mask).sum() / mask.sum(),
+        lambda x, mask: (x * mask).sum() / max(mask.sum(), 1),
+        lambda x, mask: (x * mask).sum() / max(mask.sum().item(), 1),
+        lambda x, mask: (x * mask).sum() / (mask.double().sum() + 1e-3),
+        lambda x, mask: x[mask].mean() if mask.any() else 0 * x.sum(),
+        lambda x, mask: ((x * mask).sum(1) / mask.sum(1).clamp(1)).mean(),
+        lambda x, mask: ((x * mask).sum(0) / mask.sum(0).clamp(1)).mean(),
+        lambda x, mask: x.where(mask, torch.nan).nanmean(),
+        lambda x, mask: (x * mask).mean(0).sum(),
+        lambda x, mask: F.mse_loss(x[mask], x[mask].detach() / 2),
+        lambda x, mask: x.max(),
+        lambda x, mask: x.std(),
+    ]
+    outers = [lambda x: x, lambda x: x, lambda x: -0.3 * x, lambda x: (1 + x).log(), lambda x: x / (1 + x.detach())]
+    terms = [list(map(pick, (outers, reductions, values, masks))) for _ in range(pick([1, 1, 1, 2, 3]))]
+    return lambda z, y: sum(outer(reduce(value(z, y), mask(y))) for outer, reduce, value, mask in terms)
+
+
+def outcome_of_random_loss(seed):
+    pick = random.Random(-seed).choice
+    lengths = [6, *(pick([0, 0, 1, 3, 6]) for _ in range(pick([1, 3, 6])))][:: pick([1, -1])]
+    try:
+        check(random_loss(seed), lengths, *pick([((3, 1), 1), ((2, 1), 1), ((2, 1), 2), ((1, 1), 3)]))
+    except ps.ShardError as error:
+        assert "cannot give the whole batch's result" in str(error)
+        return "refused"
+    return "dense"
+
+
+@pytest.mark.parametrize("seeds", [range(30), pytest.param(range(30, 400), marks=pytest.mark.slow)], ids=str)
+def test_random_losses_are_dense_or_refused(seeds):
+    outcomes = list(map(outcome_of_random_loss, seeds))
+    assert outcomes.count("dense") > len(seeds) / 3 and "refused" in outcomes  # about half are of kinds that mix
 
 
 def test_counts_that_a_model_takes_in_other_ways():
@@ -103,10 +217,7 @@ def test_counts_that_a_model_takes_in_other_ways():
     check(lambda z, labels: F.cross_entropy(z.mT[labels >= 0], targets[labels[labels >= 0]]), lengths)
     if hasattr(F, "linear_cross_entropy"):
         check(lambda z, labels: F.linear_cross_entropy(z.mT.flatten(0, 1), targets, labels.flatten()), lengths)
-    with pytest.warns(UserWarning, match="loss_weight="):  # with one row in each part, this looks like one mean
-        loss, batch = lambda z, labels: sum(map(F.cross_entropy, z.mT, labels)) / len(z), padded([6, 2, 5])
-        actual = run(sharded_step, 3, loss, batch, (3, 1), 1, {})
-    assert_close(actual[0], dense_step(loss, batch))
+    check(lambda z, labels: sum(map(F.cross_entropy, z.mT, labels)) / len(z), [6, 2, 5], steps=1)  # one row each
 
 
 @pytest.mark.parametrize("kind", [torch.tensor, int])
@@ -118,11 +229,7 @@ def test_a_sum_over_a_count_that_is_passed_in(kind):
     model, (x, labels) = Model(nn.CrossEntropyLoss(reduction="sum")), padded([6, 2, 1, 4])
     batch = x, labels.double(), kind(13)
     step = ps.training_model(model, torch.optim.SGD(model.parameters(), lr=0), ps.Mesh([0]), accumulation_steps=2)
-    if kind is int:  # which cannot be told from an equal number
-        with pytest.warns(UserWarning, match="loss_weight="):
-            step(*batch)
-    else:
-        assert_close(step(*batch), model(*batch))
+    assert_close(step(*batch), model(*batch))
 
 
 @pytest.mark.parametrize("rows", [3, 1])
@@ -136,12 +243,15 @@ def test_accumulation_alone(shape):
     check(F.cross_entropy, [0, 0, 5, 2, 6], shape, 3)
 
 
-def masked_squares(logits, labels):
-    return logits.mT[labels >= 0].square().mean()
+def test_loss_weight_gives_the_weighted_mean_of_the_parts_whatever_they_mix():
+    def mixes(logits, labels):
+        return (logits - logits.mean(0)).square().max()
 
+    def weighted(logits, labels):
+        return sum(mixes(*part) * (part[1] >= 0).sum() for part in zip(logits.split(2), labels.split(2))) / 15
 
-def test_loss_weight_says_what_cannot_be_seen():
-    check(masked_squares, [6, 2, 5, 0, 0, 4, 3], loss_weight=lambda x, labels: (labels >= 0).sum())
+    batch, options = padded([6, 2, 0, 0, 4, 3]), {"loss_weight": lambda x, labels: (labels >= 0).sum()}
+    assert_close(run(sharded_step, 3, mixes, batch, (3, 1), 1, options), [dense_step(weighted, batch)] * 3)
 
 
 def test_the_split_cross_entropy_is_seen():
@@ -156,28 +266,6 @@ def test_the_split_cross_entropy_is_seen():
 
     plan = {"head": ps.nn.Vocab(gather_output=False)}
     ps.testing.assert_matches_dense(Model, padded([6, 1, 3]), 3, plan, data_replicas=2)
-
-
-@pytest.mark.parametrize(
-    ("loss", "loss_fn"),
-    [
-        (lambda logits, labels: F.cross_entropy(logits, labels) + F.cross_entropy(logits[..., 0], labels[:, 0]), None),
-        (lambda logits, labels: F.cross_entropy(logits, labels) + logits.square().mean(), None),
-        (lambda logits, labels: F.cross_entropy(logits, labels).exp(), None),
-        (lambda logits, labels: sum(map(F.cross_entropy, logits.mT, labels)) / len(labels), None),
-        (F.cross_entropy, lambda output: output["loss"]),
-    ],
-    ids=["two means", "another term", "not linear", "row by row", "loss_fn"],
-)
-@pytest.mark.parametrize("lengths", [[6, 2], [4, 4]], ids=["padded", "alike"])
-def test_one_warning_where_it_cannot_know_and_it_matters(loss, loss_fn, lengths):
-    model, mesh = Tagger(loss), ps.Mesh([0])
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-    step = ps.training_model(model, optimizer, mesh, accumulation_steps=2, loss_fn=loss_fn)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        step(*padded(lengths)), step(*padded(lengths))
-    assert [("loss_weight=" in str(w.message), w.filename) for w in caught] == [(True, __file__)] * (lengths == [6, 2])
 
 
 def test_a_batch_without_any_label_leaves_the_weights_alone():
@@ -238,22 +326,13 @@ def test_a_model_inside_ddp_over_the_data_axis_is_weighted_too(backend):
     assert_close(run(body, 2, backend=backend), [dense_step(F.cross_entropy, whole)[:3]] * 2)
 
 
-@pytest.mark.skipif(torch.__version__ < "2.13", reason="older compilers may hide the loss, and the step warns")
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="older compilers may hide the loss, and the step raises")
 def test_a_compiled_model_is_seen_too():
     whole = padded([6, 1, 3])
     torch.manual_seed(0)
     model = torch.compile(Tagger(), backend="aot_eager")
     step = ps.training_model(model, torch.optim.SGD(model.parameters(), lr=1.0), ps.Mesh([0]), accumulation_steps=2)
     assert_close(step(*whole), dense_step(F.cross_entropy, whole)[0])
-
-
-def test_batch_norm_gets_one_warning():
-    model = nn.Sequential(nn.Linear(2, 3), nn.BatchNorm1d(3))
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-    step = ps.training_model(model, optimizer, ps.Mesh([0]), accumulation_steps=2, loss_fn=torch.mean)
-    with pytest.warns(UserWarning, match="1 takes its statistics from one part") as caught:
-        step(torch.randn(4, 2)), step(torch.randn(4, 2))
-    assert len(caught) == 1
 
 
 @pytest.mark.parametrize(

@@ -48,33 +48,15 @@ def save_if_dense(module: Any, *args: Any, state_dict: Mapping[str, Tensor] | No
     return type(module).save_pretrained(module, *args, state_dict=dict(state_dict), **kwargs)
 
 
-def _argument(named: Mapping[str, Any], name: str) -> Any:
+def argument(named: Mapping[str, Any], name: str) -> Any:
     """A step's argument, also from inside a dict that holds the batch."""
     return next((value for path, value in named.items() if path == name or path.endswith(f"[{name!r}]")), None)
 
 
-def whole_count(named: Mapping[str, Any]) -> float | None:
-    """The whole batch's count of labels, if a step's arguments tell the model to divide by that."""
-    count = _argument(named, "num_items_in_batch")
-    return None if count is None else float(count)
-
-
 def refuse_whole_count(named: Mapping[str, Any]) -> None:
-    """Raise if a data replica's own arguments give such a count."""
-    if whole_count(named) is not None:
+    """Raise if a data replica's own arguments tell the model to divide by a count of the whole batch."""
+    if argument(named, "num_items_in_batch") is not None:
         raise ShardValueError(
             'with batch="local", num_items_in_batch could be this replica\'s count or that of all; '
             "leave it out, since the step counts the labels itself"
         )
-
-
-def labels_of(output: object, loss: object, named: Mapping[str, Any]) -> int | None:
-    """How many labels are not padding, if `loss` is a transformers model's own."""
-    labels = _argument(named, "labels")
-    is_own = hasattr(output, "to_tuple") and getattr(output, "loss", None) is loss
-    return int((labels != IGNORED_LABEL).sum()) if is_own and isinstance(labels, Tensor) else None
-
-
-def compares_rows(output: object) -> bool:
-    """Whether the output's loss has a term that balances experts over all the rows that the model saw."""
-    return getattr(output, "aux_loss", None) is not None
