@@ -49,6 +49,8 @@ SWIN = ("swin", "swinv2", "donut-swin", "maskformer-swin")
 # What the patterns cannot guess, by `model_type`.
 SETTINGS = {
     "audio-spectrogram-transformer": {"max_length": 32, "num_mel_bins": 32},
+    "codegen": {"n_head": 8, "n_embd": 64},  # more heads than its fused layer has groups
+    "data2vec-audio": {"num_conv_pos_embeddings": 5},  # which here counts layers
     "glm_image_vqmodel": {"num_embeddings": WORDS},
     "higgs_audio_v2": {"codebook_size": 16, "audio_stream_bos_id": 14, "audio_stream_eos_id": 15},
     "slanext": {"post_conv_in_channels": 32, "post_conv_out_channels": 32, "max_text_length": 4},

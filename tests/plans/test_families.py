@@ -269,6 +269,11 @@ def test_families_that_use_weights_from_outside_their_blocks(kind, options):
     ps.testing.assert_matches_dense(lambda: dense, inputs, 3, tolerance=1e-4)
 
 
+def test_heads_that_a_fused_layer_keeps_in_groups():
+    dense = small_model("codegen")
+    ps.testing.assert_matches_dense(lambda: dense, list(possible_inputs(dense))[-1], 3, tolerance=1e-4)
+
+
 def test_what_needs_all_heads_or_the_whole_sequence_says_so():
     def body(_):
         for styles in ({"*.embed_tokens": ps.nn.Vocab(sequence_dim=1)}, {"*.q_proj": ps.nn.Column(8, sequence_dim=1)}):

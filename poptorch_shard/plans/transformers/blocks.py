@@ -82,7 +82,7 @@ def declared_blocks(model: nn.Module, names: Mapping[str, str], modules: Modules
         owners = [each for each in ancestors(path) if _is_attention(modules[each])]
         around = [each for each in owners or ancestors(path) if each in columns and each in rows]
         root = around[-1] if around else owners[0] if owners else ""
-        groups = _config_groups(path, modules[owners[-1]], model) if owners and around else None
+        groups = _declared_groups(path, modules[owners[-1]], model) if owners and around else None
         block = blocks.setdefault(root, Block(root, {}, {}, groups, is_declared=True))
         with naming(path):
             inputs, outputs, _ = features(modules[path])
@@ -98,7 +98,9 @@ def _is_attention(module: nn.Module) -> bool:
     return families.GROUP_SIZE in vars(module) or any(families.ATTENTION_WORD in name for name in names)
 
 
-def _config_groups(path: str, attention: Any, model: nn.Module) -> int:
+def _declared_groups(path: str, attention: Any, model: nn.Module) -> int:
+    if families.FUSED_GROUPS in vars(attention):
+        return int(vars(attention)[families.FUSED_GROUPS])
     config: Any
     for config in (getattr(attention, "config", None), getattr(model, "config", None)):
         if getattr(config, "is_heterogeneous", False) and getattr(attention, "layer_idx", None) is not None:

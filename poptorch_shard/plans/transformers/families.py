@@ -45,6 +45,10 @@ PLANS = {
 ATTENTION_WORD = "Attention"
 # The config's fields that count the units of such a split; the first that is set.
 HEAD_COUNTS = ("num_key_value_heads", "num_attention_heads")
+# An attribute of attention that counts them instead: the groups of heads whose queries, keys and values lie together.
+FUSED_GROUPS = "mp_num"
+# The attributes of such attention that shrink. Its code was written to run on a share with all others as they are.
+HEAD_ATTRIBUTES = ("split_size", "num_heads", "num_attention_heads", "num_key_value_heads", "all_head_size")
 # In latent attention, what comes before the column layers, and the one of those that reads the latent.
 LATENT_MODULES, LATENT_READER = ("q_a_proj", "q_a_layernorm", "kv_a_layernorm"), "kv_b_proj"
 

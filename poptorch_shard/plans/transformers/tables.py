@@ -58,7 +58,8 @@ def table_plan(model: nn.Module) -> TablePlan:
     _add_blocks(plan, blocks, modules)
     for prefix, part in {**dict(_listed_models(model, "")), **parts}.items() if plan.styles or parts else ():
         plan.styles.update({path: style for path, style in vocabulary_styles(part, modules).items() if style})
-        plan.styles.update({prefix: split_causal_loss} if hasattr(part, "get_output_embeddings") else {})
+        if plan.styles and hasattr(part, "get_output_embeddings"):
+            plan.styles[prefix] = split_causal_loss
     return plan
 
 
@@ -185,15 +186,19 @@ def _block_styles(block: Block, modules: Modules, settled: Container[str]) -> di
             elif not is_beside or (is_own_width and parameter.shape == (width,)):
                 raise ShardTypeError(f"its {relative_to(block.path, [path])[path]} may act on split features")
         if block.groups:
-            styles[home] = _attention(module, block.groups, width, isinstance(styles[first], MultiQuery), per_head)
+            styles[home] = _attention(module, block, block.groups, width, per_head)
     return styles
 
 
-def _attention(module: nn.Module, groups: int, width: int, is_multi_query: bool, per_head: list[str]) -> Attention:
-    ints = {name: value for name, value in vars(module).items() if type(value) is int}
+def _attention(module: nn.Module, block: Block, groups: int, width: int, per_head: list[str]) -> Attention:
+    ints, family = {name: value for name, value in vars(module).items() if type(value) is int}, family_of(module) or ""
+    is_multi_query = any(isinstance(style, MultiQuery) for style in block.columns.values())
     counts = (*families.COUNT_ATTRIBUTES, *[families.GROUP_SIZE] * is_multi_query)
-    names = [name for name in counts if name in ints and not ints[name] % groups]
-    names += [name for name in families.WIDTH_ATTRIBUTES if ints.get(name) == width]
-    heads, family = groups * (1 if is_multi_query else ints.get(families.GROUP_SIZE, 1)), family_of(module) or ""
+    counts += tuple(name for name in families.WIDTH_ATTRIBUTES if ints.get(name) == width)
+    names = [
+        n for n in (families.HEAD_ATTRIBUTES if block.is_declared else counts) if n in ints and not ints[n] % groups
+    ]
+    heads = groups if is_multi_query else groups * ints.get(families.GROUP_SIZE, 1)
+    heads = ints["num_attention_heads"] if families.FUSED_GROUPS in ints else heads
     bias, learned = families.PER_HEAD_ARGUMENTS.get(family), families.LEARNED_ARGUMENTS.get(family)
     return Attention(groups, heads, tuple(names), tuple(per_head), bias, learned)
