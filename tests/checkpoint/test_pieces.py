@@ -100,10 +100,15 @@ def test_layers_on_groups_of_their_own(tmp_path):
     run(body, 4)
 
 
-@pytest.mark.parametrize("backend", ["simulator", pytest.param("gloo", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("backend", ["shm", pytest.param("gloo", marks=pytest.mark.slow)])
 def test_only_the_first_replica_needs_the_disk(tmp_path, backend):
-    run(lambda group: ps.save(sharded(), tmp_path / str(group.rank) / "file"), 3, backend=backend)
-    assert os.listdir(tmp_path) == ["0"]
+    def body(group):
+        (own := tmp_path / str(group.rank)).mkdir()  # stands for its host's disk
+        os.chdir(own)  # until the pool's next job
+        ps.save(sharded(), "file")
+
+    run(body, 3, backend=backend)
+    assert list(tmp_path.glob("*/*")) == [tmp_path / "0" / "file"]
     assert torch.equal(load_file(tmp_path / "0" / "file")["mlp.3.weight"], build().mlp[3].weight)
 
 
