@@ -436,6 +436,7 @@ def resetter_of(module: nn.Module) -> Any:
 # Modules' and parameters' own tables. Checked on torch 2.0 and 2.13.
 
 without_torch_function = torch._C.DisableTorchFunctionSubclass
+current_node = torch._C._current_autograd_node  # the one that this thread's backward pass is in, if any
 backward_pass_id = torch._C._current_graph_task_id
 
 # The tables of a module's hooks other than those after `forward`, by what a message calls them.

@@ -12,7 +12,7 @@ from torch import Tensor
 from .backends.channel import Channel, exchange_values
 from .backends.channel import Pending as Pending
 from .backends.transfer import Transfer, plan_transfer
-from .compat import eager, has_tangent, is_profiling, note_change, run_backward_on_this_thread, tracer_of
+from .compat import current_node, eager, has_tangent, is_profiling, note_change, run_backward_on_this_thread, tracer_of
 from .crossings import Crossings, crossings_among, crossings_in, on_collective, share_members
 from .cuts import dtype_name
 from .errors import ShardError, ShardTypeError, ShardValueError
@@ -106,6 +106,8 @@ class ActiveGroup(Group):
         pair, channel = PAIRS[collective.name], self._channel_of(x)
         if not pair.op:
             return pair.local(x, collective, self.size, self.rank)
+        if (node := current_node()) is not None:  # whoever wrote that backward, or compiled it
+            note_crossing(node, self)
         result: Tensor | None
         if self._runtime.recorders or is_profiling():
             transfer = self._transfer(collective, x)
@@ -275,8 +277,6 @@ class _Differentiable(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> Any:
         if torch.is_grad_enabled():
             check_graph_thread(ctx.thread, ctx.group)
-        if ctx.collective.name in MOVE_IN_BACKWARD:
-            note_crossing(ctx, ctx.group)
         dense = grad if grad.layout is torch.strided else grad.to_dense()
         return _run_eagerly(ctx.group, ctx.collective.partner(), dense), None, None
 

@@ -1,14 +1,19 @@
+import configparser
+import contextlib
 import functools
 import gc
+import importlib.metadata
 import inspect
 import os
 import re
+import sys
 
 import pytest
 import torch
-from harness import close_pools
+from harness import ROOT, close_pools
 from hypothesis import HealthCheck, settings
 from ipu_fixture import poptorch  # noqa: F401
+from packaging.requirements import Requirement
 
 os.environ.setdefault("USE_HUB_KERNELS", "NO")  # which transformers would download for a GPU
 
@@ -18,6 +23,31 @@ settings.register_profile(
 settings.load_profile("seeded")
 torch.set_num_threads(1)
 source_of = functools.lru_cache(inspect.getsource)
+
+
+def unsupported_libraries():
+    """Why, for each of the `models` extra that is installed in a version that setup.cfg excludes."""
+    config = configparser.ConfigParser()
+    config.read(ROOT / "setup.cfg")
+    reasons = {}
+    for wanted in map(Requirement, config["options.extras_require"]["models"].split()):
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            if not wanted.specifier.contains(found := importlib.metadata.version(wanted.name), prereleases=True):
+                reasons[wanted.name] = f"{wanted.name} {found} is installed, and the tests need {wanted}"
+    return reasons
+
+
+class Unsupported:
+    """Makes a test, or a file of them, skip where it imports such a library."""
+
+    reasons = unsupported_libraries()
+
+    def find_spec(self, name, *_):
+        if name in self.reasons:
+            pytest.skip(self.reasons[name], allow_module_level=True)
+
+
+sys.meta_path.insert(0, Unsupported())
 
 
 @pytest.fixture(autouse=True)

@@ -29,6 +29,9 @@ HOSTS = [(backend, n) for backend in CPU_BACKENDS for n in (1, 2, 3)] + [
 SDK = [pytest.param("sdk", n, marks=pytest.mark.ipu) for n in (2, 4)]
 IPUS = [("double", n) for n in (2, 3, 4, 6)] + SDK
 
+# Graphs and pinned memory, which a CPU build that imitates a GPU lacks.
+needs_cuda_build = pytest.mark.skipif(not torch.backends.cuda.is_built(), reason="needs a CUDA build of torch")
+
 _pools = {}
 
 

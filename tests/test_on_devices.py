@@ -5,6 +5,7 @@ few times what plain torch is wrong by, on the same device and in the same dtype
 """
 
 import copy
+import importlib.util
 from typing import NamedTuple
 
 import pytest
@@ -158,7 +159,8 @@ def test_autocast(place):
 @pytest.mark.skipif(not CAN_COMPILE, reason="one graph needs torch 2.13")
 def test_compiling(place):
     dense, x, upstream = Gated().double(), torch.randn(16, 32).double(), torch.randn(16, 24)
-    compiler = "inductor" if place in [("nccl", 1), ("nccl", 2)] else "aot_eager"  # inductor takes many seconds
+    has_triton = torch.backends.cuda.is_built() and importlib.util.find_spec("triton") is not None
+    compiler = "inductor" if has_triton and place in [("nccl", 1), ("nccl", 2)] else "aot_eager"  # inductor is slow
 
     def body(mesh, device):
         model = sharded(copy.deepcopy(dense), mesh, GATED)

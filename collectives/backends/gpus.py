@@ -52,6 +52,8 @@ def take_gpu(meeting: Meeting, wish: str, bound: torch.device | None = None) -> 
     index = indices[meeting.rank]
     if index is not None and (index or problem is None):  # selecting opens a context, which a CPU job does not need
         torch.cuda.set_device(index)
+    if index is not None and problem is None:
+        os.environ.setdefault("LOCAL_RANK", str(index))  # srun sets none, and transformers would then select GPU 0
     return problem is None
 
 

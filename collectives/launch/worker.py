@@ -68,6 +68,7 @@ class Worker:
         os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback, LOCAL_WORLD_SIZE=str(size))
         if backend == "nccl":
             torch.cuda.set_device(self.rank)
+            os.environ["LOCAL_RANK"] = str(self.rank)  # without which transformers would select GPU 0
         store = dist.FileStore(os.path.join(folder, "store"), size)  # type: ignore[attr-defined]
         # Our own waits end sooner; this one also covers connecting.
         init_process_group(backend == "nccl", timeout + 30, store=store, rank=self.rank, world_size=size)

@@ -41,7 +41,13 @@ class SplitTwice(DTensor):
     @staticmethod
     def convert(parameter: Any, holding: Holding) -> None:
         """Make one of the very parameter that FSDP keeps."""
-        compat.DATA.__set__(parameter, SplitTwice.of(parameter, holding))
+        twice = SplitTwice.of(parameter, holding)
+        if not isinstance(twice.detach(), SplitTwice):
+            raise ShardValueError(
+                f"torch {torch.__version__} runs every DTensor's operations itself, and would take the shard of "
+                f"{holding.name} for the whole; use torch 2.13 or later to combine ps.fully_shard with a tensor axis"
+            )
+        compat.DATA.__set__(parameter, twice)
         parameter.__class__, parameter._holding = SplitTwice, holding
 
     def shard(self) -> Any:

@@ -6,7 +6,7 @@ import threading
 
 import pytest
 import torch
-from harness import run
+from harness import needs_cuda_build, run
 from torch import nn
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
@@ -151,6 +151,7 @@ def captured(model, x, upstream):
 
 
 @pytest.mark.gpu
+@needs_cuda_build
 @pytest.mark.parametrize("backend", ["gloo+cuda", "nccl"])
 def test_a_graph_replays_a_sharded_model(backend):
     def body(group):

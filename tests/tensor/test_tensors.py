@@ -6,7 +6,7 @@ import numpy
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import CPU_BACKENDS, IPUS, SLOW_GLOO, SLOW_SHM, differentiate, examples, run
+from harness import CPU_BACKENDS, IPUS, SLOW_GLOO, SLOW_SHM, differentiate, examples, needs_cuda_build, run
 from hypothesis import given
 from hypothesis import strategies as st
 from rule_cases import spread
@@ -378,6 +378,7 @@ def test_kinds_of_data(data, options, dtype, src):
 
 
 @pytest.mark.gpu
+@needs_cuda_build
 def test_paddles_device_names():
     assert shard_tensor([1.0], Mesh([0]), [Replicate()], device="gpu:0").device == torch.device("cuda:0")
     assert shard_tensor([1.0], Mesh([0]), [Replicate()], device="gpu_pinned").to_local().is_pinned()

@@ -222,3 +222,25 @@ def test_arguments_get_the_whole_batchs_gradients(batch, rows):
             assert_close(ours.grad, theirs.grad[own])
 
     run(replica, 3)
+
+
+class Shift(torch.autograd.Function):
+    forward = staticmethod(lambda _, x: ps.collectives.shift_cross_replica(x, 3))
+    backward = staticmethod(lambda _, gradient: ps.collectives.shift_cross_replica(gradient, 3, offset=-1))
+
+
+@pytest.mark.parametrize("backend", ["simulator", "shm"])
+@pytest.mark.parametrize("how", ["function", pytest.param("compiled", marks=pytest.mark.slow)])
+def test_late_weights_are_refused_after_a_backward_that_is_not_ours(backend, how):
+    def body(group):
+        model, mesh = nn.Linear(4, 4), ps.Mesh([0, 1, 2], ("data",))
+        shift = Shift.apply
+        if how == "compiled":
+            shift = torch.compile(lambda x: ps.collectives.shift_cross_replica(x.sin(), 3), backend="aot_eager")
+        for _ in range(3):  # so that the call has a shortcut
+            shift(model(torch.ones(4))).square().sum().backward()
+            with pytest.raises(ps.ShardError, match="backward has passed gradients"):
+                ps.reduce_gradients(model, mesh, weight=1 + group.rank)
+            ps.reduce_gradients(model, mesh)
+
+    run(body, 3, backend=backend)

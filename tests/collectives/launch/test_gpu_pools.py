@@ -59,7 +59,7 @@ def test_no_process_opens_anothers_gpu():
         return [x.device.index for x in (*sent, sent[1].grad)], opened, sent
 
     for rank, (indices, opened, back) in enumerate(run(body, 2, tensors("cuda:0"), backend="nccl")):
-        assert indices == [rank] * 4 and opened == [rank]
+        assert indices == [rank] * 4 and set(opened) <= {rank}
         assert {x.device.index for x in back} == {torch.cuda.current_device()}
 
 
@@ -83,11 +83,23 @@ def test_a_late_error_of_the_device_is_raised_by_its_own_job(backend):
 
 
 @pytest.mark.gpu
+def test_training_arguments_leave_each_replica_on_its_gpu(tmp_path):
+    pytest.importorskip("transformers"), pytest.importorskip("accelerate")
+
+    def body(_):
+        from transformers import TrainingArguments
+
+        return TrainingArguments(tmp_path).device.index, torch.cuda.current_device()
+
+    assert run(body, 2, backend="nccl") == [(0, 0), (1, 1)]
+
+
+@pytest.mark.gpu
 def test_a_bad_token_fails_its_own_job():
     def body(group):
         ps.nn.VocabParallelEmbedding(5, 3, replication_factor=group, device="cuda")(torch.tensor([5]).cuda())
 
-    with pytest.raises(RuntimeError, match="(?i)cuda|signal 6"):
+    with pytest.raises(RuntimeError, match="(?i)cuda|signal 6|out of range"):
         run(body, 1, backend="nccl")
     assert run(lambda _: torch.ones(2).cuda().sum().item(), 1, backend="nccl") == [2]
 

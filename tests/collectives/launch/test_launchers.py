@@ -145,6 +145,7 @@ if "OWN" in os.environ:
     seen["nccl"] = True
 seen["backend"] = ps.collectives.world().backend
 seen["sum"] = ps.collectives.all_reduce_cross_replica_sum(torch.tensor(2), ps.Mesh([1, 0])).item()
+seen["local"] = os.environ.get("LOCAL_RANK")
 print(json.dumps(seen))
 """
 
@@ -163,7 +164,13 @@ def test_srun_gives_each_task_a_gpu_and_an_error_ends_its_replica_at_once():
     results = launch(script, *({**task, "SLURM_PROCID": f"{r}", "SLURM_LOCALID": f"{2 - r}"} for r in range(2)))
     for rank, (output, errors, status) in enumerate(results):
         report, *rest = output.splitlines() or [errors]
-        assert json.loads(report) == {"gpu": 2 - rank, "nccl": True, "backend": "nccl", "sum": 4}
+        assert json.loads(report) == {
+            "gpu": 2 - rank,
+            "nccl": True,
+            "backend": "nccl",
+            "sum": 4,
+            "local": f"{2 - rank}",
+        }
         assert (status, rest) == [(3, ["drained"]), (1, [])][rank], errors
 
 
