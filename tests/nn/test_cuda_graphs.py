@@ -22,6 +22,10 @@ class Generator(threading.local):
 
     seed, offset, is_capturing = 5, 0, False
 
+    def __reduce__(self):
+        """A replica's copy of its job gets the one that is installed."""
+        return lambda: torch.cuda.default_generators[0], ()
+
     def get_state(self, _):
         assert not self.is_capturing
         return torch.tensor(list(struct.pack("QQ", self.seed, self.offset)), dtype=torch.uint8)
