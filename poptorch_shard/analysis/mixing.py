@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from ..collectives.compat import map_nested
 from ..parameters.compat import name_of, written_arguments
-from ..parameters.operations import is_elementwise, tensors_in
+from ..parameters.operations import tensors_in
 from . import compat, indexing
 from .labels import Ids, Label, Labels, compact
 from .rehearsal import Rehearsal, Step, call_by_name, without_randomness
@@ -27,14 +27,20 @@ _BATCH_FIRST = {"convolution", "_grouped_mm"}  # each item of the first argument
 
 
 class Mixing(Labels):
-    """The labels of one rehearsal, whose inputs have the ids 1 to `count`."""
+    """The labels of one rehearsal, whose inputs have the ids 1 to `count`.
+
+    Attributes:
+        numbers: those that Python has read from tensors.
+        is_random: whether it has drawn integers, which differ from run to run.
+    """
 
     def __init__(self, count: int) -> None:
         super().__init__(0)
         self.count, self._causes = count, [Step("", "")]  # the last is the operator that is running
         self._learned: set[object] = set()
         self._picked: set[object] = set()
-        self.numbers: list[Any] = []  # those that Python has read from tensors
+        self.numbers: list[Any] = []
+        self.is_random = False
 
     def follow(self, rehearsal: Rehearsal) -> None:
         """Label all that it computes. It must run with `LargeWeights`."""
@@ -70,10 +76,18 @@ class Mixing(Labels):
         top = ids.max(tuple(dims), keepdims=True)
         return self.join(top, numpy.where(ids > 0, ids, top).min(tuple(dims), keepdims=True))
 
-    def _on_step(self, op: Any, named: Named, out: Any) -> None:
+    def _on_step(self, op: Any, named: Named, out: Any) -> Any:
+        if type(out) not in (int, float):
+            return self._label(op, named, out)
+        self.numbers.append(out)
+        # A Python float carries no id. One that mixes rows, and is no count, comes out changed, so that its use shows.
+        cause = self.cause(x := named.get("self")) if type(out) is float else None
+        return 2 * out if cause is not None and (cause.name != "sum" or self.is_learned(x)) else None  # type: ignore[arg-type]
+
+    def _label(self, op: Any, named: Named, out: Any) -> None:
         name, written = name_of(op)[1], [named.get(name) for _, name in written_arguments(op)]
         inputs, outs = _strided(list(named.values())), _strided(written if out is None else out)
-        self.numbers += [out] if type(out) in (int, float) else []
+        self.is_random |= torch.Tag.nondeterministic_seeded in op.tags and not any(map(torch.is_floating_point, outs))
         if not outs or op.is_view or name in _FRESH or name.startswith("new_"):
             return
         if not written and compat.memory_of(outs[0]) in map(compat.memory_of, inputs):  # a view that does not say so
@@ -92,8 +106,8 @@ class Mixing(Labels):
             self[outs[0]] = indexing.ids_of(self, named["src"])
         elif name in _BATCH_FIRST and (ids := self[inputs[0]]) is not None and ids.size == len(inputs[0]) == len(ids):
             self[outs[0]] = self.join(ids, self.mix(self[inputs[1]], range(inputs[1].ndim)))
-        elif is_elementwise(op) and outs[0].ndim:
-            rule(self, op, {name: x for name, x in named.items() if not self._is_one_number(x)}, outs)
+        elif name == "add" and outs[0].ndim and self._is_zero(named["other"]):  # such as an offset from `mask[0, 0]`
+            self[outs[0]] = self[named["self"]]
         elif rule is not without_rule and "batch_norm" not in name:
             rule(self, op, named, outs)
         elif len({int(each) for ids in given for each in numpy.unique(ids)} - {0}) == 1 or not outs[0].ndim:
@@ -101,9 +115,8 @@ class Mixing(Labels):
         else:
             self._try(op, named, inputs, outs)
 
-    def _is_one_number(self, x: object) -> bool:
-        """An integer of one row, such as `mask[0, 0]`, counts as it would if Python had read it: as having no id."""
-        return isinstance(x, Tensor) and not x.ndim and not x.is_floating_point() and self.cause(x) is None
+    def _is_zero(self, x: object) -> bool:
+        return isinstance(x, Tensor) and not x.ndim and not x.is_floating_point() and not self.cause(x) and not x
 
     def _try(self, op: Any, named: Named, inputs: list[Tensor], outs: list[Tensor]) -> None:
         """Integers beside floats are taken to be their sizes or indices, and stay as they are."""

@@ -8,8 +8,7 @@ from typing import Any, Callable, NamedTuple, Sequence
 from torch import Tensor
 
 from ..collectives.errors import ShardValueError
-from ..training.formula import Formula
-from ..training.pattern import assume
+from ..training.assumed import divisor_of
 from ..training.tape import Tape
 from ..training.weighting import check_weight
 
@@ -45,8 +44,7 @@ class Part:
         """The share: by `loss_weight`, the loss's own divisor, the labels or the rows. All data replicas call this."""
         if not self._is_settled:
             if isinstance(self.watching, Tape):
-                root = self.watching.node_of(loss)
-                own = Formula(assume(root), root).read().divisor()
+                own = divisor_of(self.watching.node_of(loss))
             else:
                 own = None if self._weight is None else check_weight("loss_weight's result", self._weight)
             mine = [0, 0, 0] if self.rows == 0 else [own, self.share, self.rows or self._rows]

@@ -11,12 +11,12 @@ from __future__ import annotations
 
 from typing import Any, Callable, NamedTuple
 
-import torch
 from torch import Tensor
 
-from .formula import Formula
+from .backward import run_backward, seeds_of
+from .formula import Formula, as_double
 from .pattern import Unclear
-from .weighting import Refusal, Slopes, Told, add_up, ratio_of, run_backward, seeds_of, slopes_at
+from .weighting import Refusal, Slopes, Told, add_up, ratio_of, slopes_at
 
 LOSS = "the loss"
 _UNEQUAL = (
@@ -73,10 +73,11 @@ class Accumulation:
         }
 
     def _agree(self) -> None:
+        """Take the first replica's guesses, and scale what earlier passes have done with others."""
         mine = [[key, [[place, x.tolist()] for place, x in each.items()]] for key, each in self._guesses.items()]
         own, told = self._guesses, [each for theirs in self._exchange(mine)[::-1] for each in theirs]
-        self._guesses = {key: {place: _double(x) for place, x in slopes} for key, slopes in told}
-        for key in {key for key, _ in self._used}:  # earlier parts may not have been tied
+        self._guesses = {key: {place: as_double(x) for place, x in slopes} for key, slopes in told}
+        for key in {key for key, _ in self._used}:
             ratio = ratio_of(self._guesses[key], {place: own[key][place] for each, place in self._used if each == key})
             self._problem = self._problem or (_UNEQUAL if ratio is None else None)
             self._rescale(ratio or 1)
@@ -127,7 +128,3 @@ class Accumulation:
                 for place, x in slopes.items()
             }
         return loss, share
-
-
-def _double(x: Any) -> Tensor:
-    return torch.tensor(x, dtype=torch.float64, device="cpu")

@@ -7,11 +7,10 @@ from typing import Any, Dict, NamedTuple
 import numpy
 from torch import Tensor
 
-from ..analysis.mixing import Mixing
 from ..trees import leaves, tensors_in
 from . import pattern
 from .formula import Formula, Mismatch
-from .pattern import Unclear, check_apart
+from .pattern import Evidence, Unclear
 from .tape import Tape
 
 
@@ -63,8 +62,8 @@ def is_scalar(x: Any) -> bool:
     return isinstance(x, (float, numpy.floating))
 
 
-def learn(once: Run, twice: Run, mixing: Mixing, wanted: Wanted, may_mix: bool) -> Findings:
-    """From runs on a few rows and on those twice. `mixing` has the ids of the second."""
+def learn(once: Run, twice: Run, evidence: Evidence, wanted: Wanted) -> Findings:
+    """From runs on a few rows and on those twice."""
     lengths = once.lengths()
     found: Findings = {path: Rows(None) for path, n in twice.lengths().items() if lengths.get(path, n) != n}
     first, second = once.leaves(found), twice.leaves(found)
@@ -75,13 +74,13 @@ def learn(once: Run, twice: Run, mixing: Mixing, wanted: Wanted, may_mix: bool) 
             if is_scalar(b) and wanted.is_weighted:
                 found[path] = None
             elif isinstance(b, Tensor) and a.shape != b.shape:
-                found[path] = _rows_of(a, b, None if may_mix or wanted.is_weighted else mixing)
+                found[path] = _rows_of(a, b, evidence._replace(may_mix=evidence.may_mix or wanted.is_weighted))
             elif isinstance(b, Tensor) and not b.numel():  # as from a mask that has picked nothing
                 found[path] = Rows(list(b.shape).index(0))
             elif is_scalar(b) or (isinstance(b, Tensor) and twice.tape.node_of(b).operands and wanted.joins_rows):
-                found[path] = pattern.learn(once.tape.node_of(a), twice.tape.node_of(b), mixing, may_mix)
+                found[path] = pattern.learn(once.tape.node_of(a), twice.tape.node_of(b), evidence)
             elif path not in found:
-                found[path] = _constant(a, b, mixing) if wanted.joins_rows else None
+                found[path] = _constant(a, b, evidence) if wanted.joins_rows else None
             elif tensors_in(b) and wanted.joins_rows:
                 raise Unclear("has a tensor for each row")
         except Unclear as error:
@@ -91,22 +90,25 @@ def learn(once: Run, twice: Run, mixing: Mixing, wanted: Wanted, may_mix: bool) 
     return {path: found[path] for path in first}
 
 
-def _rows_of(once: Tensor, twice: Tensor, mixing: Mixing | None) -> Rows:
-    check_apart(mixing, twice)
+def _rows_of(once: Tensor, twice: Tensor, evidence: Evidence) -> Rows:
+    evidence.check_apart(twice)
     dims = [dim for dim, (a, b) in enumerate(zip(once.shape[::-1], twice.shape[::-1]), 1) if a != b]
     if once.ndim != twice.ndim or len(dims) > 1:
         raise Unclear(f"has the shape {tuple(once.shape)}, and {tuple(twice.shape)} for twice the rows")
-    if mixing is not None and (ids := mixing[twice]) is not None:
+    ids = evidence.mixing[twice]
+    if (ids is None or twice.is_floating_point()) and not evidence.grows(once, twice):  # rounding may flip an argmax
+        raise Unclear("has rows that depend on the others, or on how many there are")
+    if ids is not None and not evidence.may_mix:
         order = numpy.moveaxis(ids, -dims[0], 0).ravel()
         if (numpy.diff(order[order > 0]) < 0).any():
             raise Unclear("does not have the rows one after the other")
     return Rows(twice.ndim - dims[0])
 
 
-def _constant(once: Any, twice: Any, mixing: Mixing) -> Constant | None:
+def _constant(once: Any, twice: Any, evidence: Evidence) -> Constant | None:
     if isinstance(twice, Tensor):
-        check_apart(mixing, twice)
-        if mixing[twice] is not None:
+        evidence.check_apart(twice)
+        if evidence.mixing[twice] is not None:
             raise Unclear("holds some of the rows, but does not grow with them")
         return Constant()
     if not isinstance(twice, (int, str, numpy.ndarray, numpy.generic)):
@@ -114,23 +116,6 @@ def _constant(once: Any, twice: Any, mixing: Mixing) -> Constant | None:
     if not numpy.array_equal(once, twice):
         raise Unclear(f"is a plain {type(twice).__name__} that depends on the rows")
     return Constant(twice)
-
-
-def assume(run: Run, rows: int, wanted: Wanted) -> Findings:
-    """For a model that could not be tried. Its floats must be means, and its other tensors have rows on dim 0."""
-    found: Findings = {}
-    for path, x in run.leaves({}).items():
-        if is_scalar(x) and not wanted.is_weighted:
-            found[path] = pattern.assume(run.tape.node_of(x))
-            if not Formula(found[path], run.tape.node_of(x)).is_mean():
-                raise Unclear(f"{path} is not written as a mean")
-        elif isinstance(x, Tensor) and x.shape[:1] == (rows,):
-            found[path] = Rows(0)
-        elif isinstance(x, Tensor) and not is_scalar(x) and wanted.joins_rows:
-            raise Unclear(f"{path} has the shape {tuple(x.shape)} for {rows} rows")
-        else:
-            found[path] = None
-    return found
 
 
 def match(findings: Findings, run: Run) -> Reading:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import zlib
 from itertools import zip_longest
 from typing import Any, List, NamedTuple, Sequence
@@ -10,7 +9,7 @@ from typing import Any, List, NamedTuple, Sequence
 import torch
 from torch import Tensor
 
-from .pattern import COUNT, SAME, TERMS, Pattern
+from .pattern import COUNT, INSIDE, SAME, TERMS, Pattern
 from .tape import MEAN, SUM, Node
 
 Amounts = List[Any]  # a number or a list for each leaf. Those of sums add up over the parts.
@@ -78,6 +77,12 @@ class Formula:
                 total, count = pattern.operands
                 parts = [self._add_leaf(Leaf(total, node, call.count)), self._add_leaf(Leaf(count, Node(call.count)))]
                 self._add(_Step(Node(node.value, replay=_quotient), parts), "div")
+            elif pattern.name == INSIDE:
+                if call.divisor is None:
+                    raise Mismatch
+                total, count = pattern.operands
+                parts = [self._add_leaf(Leaf(total, node, call.divisor.value)), self._match(count, call.divisor)]
+                self._add(_Step(Node(node.value, replay=_quotient), parts), "div")
             elif pattern.operands:
                 name = pattern.name.rstrip("()")
                 if (name, len(pattern.operands)) != (call.name, len(call.operands)):
@@ -100,9 +105,14 @@ class Formula:
         self._names.append((name, *step.operands))
         return len(self._steps) - 1
 
-    def inputs(self) -> list[Any]:
-        """The tensors and numbers whose values `read` needs."""
-        return [self.root.value, *(x for leaf in self.leaves for x in (leaf.node.value, leaf.count))]
+    def inputs(self, with_learned: bool = True) -> list[Any]:
+        """The tensors and numbers whose values `read` needs. Ones may stand in for those that depend on weights."""
+
+        def value_of(leaf: Leaf) -> Any:
+            x = leaf.node.value
+            return x if with_learned or not leaf.pattern.is_learned else [1.0] * len(x) if x.ndim else 1.0
+
+        return [self.root.value, *(x for leaf in self.leaves for x in (value_of(leaf), leaf.count))]
 
     def read(self, values: Sequence[Any] | None = None) -> Formula:
         """Take the values of the `inputs` to the host, unless they are given."""
@@ -112,7 +122,7 @@ class Formula:
         for leaf, value, count in zip(self.leaves, rest[::2], rest[1::2]):
             power, factor = leaf.pattern.power, count
             if power != 1 or count != 1:
-                x = _double(value) if count else _double(value).zero_()  # a mean over nothing is NaN
+                x = as_double(value) if count else as_double(value).zero_()  # a mean over nothing is NaN
                 value, factor = (count * x**power).tolist(), count * power * x ** (power - 1)
             self.amounts.append(value)
             self.factors.append(factor)
@@ -127,7 +137,7 @@ class Formula:
             values: list[Any] = []
             for node, operands in self._steps:
                 values.append(next(leaves) if node is None else _replay(node, [values[each] for each in operands]))
-            value = _double(values[-1])
+            value = as_double(values[-1])
             slopes = torch.autograd.grad(value, inputs, allow_unused=True) if inputs and value.requires_grad else None
         found = zip(inputs, slopes or [None] * len(inputs))
         return value.detach(), [torch.zeros_like(x) if slope is None else slope for x, slope in found]
@@ -138,41 +148,22 @@ class Formula:
             values = (leaf.node.value for leaf in self.leaves)
             amounts = [torch.full(x.shape, 3).tolist() if isinstance(x, Tensor) else x for x in values]
         return [
-            (_double(amount).where(_double(amount) != 0, 1.0) * factor).tolist() if leaf.is_sum else amount
+            (as_double(amount).where(as_double(amount) != 0, 1.0) * factor).tolist() if leaf.is_sum else amount
             for leaf, amount in zip(self.leaves, amounts)
         ]
 
     def is_faithful(self) -> bool:
         """Whether it gives about the model's own value, as it does unless something has acted unseen."""
-        own, actual = self.evaluate(self.amounts)[0], _double(self.value)
+        own, actual = self.evaluate(self.amounts)[0], as_double(self.value)
         terms = [
             x.value for node, _ in self._steps if node and node.name in ("add", "sub", "rsub") for x in node.operands
         ]
-        scale = max(float(_double(x).detach().abs().max()) for x in (actual, *terms))
+        scale = max(float(as_double(x).detach().abs().max()) for x in (actual, *terms))
         return not ((own - actual).abs() > scale / 8).any()
 
     def numbers(self) -> list[Any]:
         """The plain numbers that it starts from."""
         return [leaf.node.value for leaf in self.leaves if leaf.pattern.is_number]
-
-    def divisor(self) -> float | None:
-        """If the value is one sum times other things, what it is divided by. That is 0 for a mean over nothing."""
-
-        def value(amounts: Amounts, place: int, amount: float) -> float:
-            return float(self.evaluate([*amounts[:place], amount, *amounts[place + 1 :]])[0])
-
-        sums, rough = [place for place, leaf in enumerate(self.leaves) if leaf.is_sum], self.scaled(1)
-        if any(isinstance(self.amounts[place], list) for place in sums):
-            return None
-        found = [place for place in sums if math.isclose(value(rough, place, 2), 2 * value(rough, place, 1))]
-        if len(found) != 1:
-            return None
-        is_empty = not all(self.amounts[place] for place in sums if place != found[0])
-        return 0.0 if is_empty else 1 / (abs(value(self.amounts, found[0], 1)) or math.inf)
-
-    def is_mean(self) -> bool:
-        """Whether more of the same rows would leave the value as it is."""
-        return bool(torch.allclose(self.evaluate(self.scaled(1))[0], self.evaluate(self.scaled(2))[0], rtol=1e-3))
 
 
 def _fits(pattern: Pattern, node: Node) -> bool:
@@ -181,7 +172,8 @@ def _fits(pattern: Pattern, node: Node) -> bool:
     return pattern.name in (SAME, TERMS) or node.kind != MEAN
 
 
-def _double(x: Any) -> Tensor:
+def as_double(x: Any) -> Tensor:
+    """A number, list or tensor, on the host."""
     return torch.as_tensor(x, dtype=torch.float64, device="cpu")
 
 

@@ -101,7 +101,8 @@ class _Step:
         """The result of `call(part)`, and its reading, or else why it has none."""
         group = self._data and resolve(self._data)
         calls, tape = group and group.count_calls(), Tape()
-        watching = self._trials.watching_hooks(part) if needs_trial else nullcontext()
+        mode = self._trials.mode_of(part)
+        watching = self._trials.watching_hooks(mode) if needs_trial else nullcontext()
         try:
             with watching, tape if self._loss_weight is None else nullcontext():
                 run = Run(call(part), tape, self._name)
@@ -115,7 +116,7 @@ class _Step:
             raise
         self._has_run, self._has_communicated = True, calls != (group and group.count_calls())
         try:
-            return run, self._trials.read(part, run, self._has_communicated) if needs_trial else {}
+            return run, self._trials.read(mode, part, run, self._has_communicated) if needs_trial else {}
         except Unclear as error:
             return run, str(error)
 
@@ -192,49 +193,54 @@ class Training(_Step):
             self._is_wrapped,
             lambda factor: rescale([*model.parameters(), *inputs.leaves.values()], factor),
         )
-        # A wrapper that communicates in backward needs every data replica to run as often as the others.
-        in_lockstep = data is not None and (self._is_wrapped or self._norms.is_active)
-        is_quiet, dtype = not self._is_wrapped, None
-        for part, rows in parts:
-            if rows or in_lockstep or self._has_communicated:
-                with self._repeating():
-                    passes.backward()
-                # The model's own collectives would take a stand-in for a sample.
-                is_own = rows or (self._has_communicated and not self._norms.is_active)
-                passes.add(
-                    last := self._forward(part if is_own else inputs.batch.stand_in(), rows, inputs, in_lockstep)
-                )
-                is_quiet &= not self._has_communicated  # else the model's own calls could cross ours
-                dtype = dtype_name(WIDER.get(last.loss.dtype, last.loss.dtype))
-                del last
-
-        average = data and Average(model, data)
+        is_quiet = self._run_parts(passes, inputs, parts) and not self._is_wrapped
+        dtype = passes.last and dtype_name(WIDER.get(passes.last.loss.dtype, passes.last.loss.dtype))
+        average = Average(model, data) if data else None
         loss, share, extras = passes.settle([dtype, is_quiet, average and average.digest])
         dtypes, quiet, digests = zip(*extras)
         if average:
             average.check(digests)
+        # The sum over the data axis begins inside the last pass, unless the model's own calls could cross ours.
         with average.during_backward(share) if average and all(quiet) else nullcontext(), self._repeating():
             passes.backward()
-        average = (
-            data and Average(model, data) if self._is_wrapped else average
-        )  # `fully_shard` has other parameters now
-        if not average or (self._local and inputs.leaves):  # those may come from weights, whose terms must join the sum
-            rescale(model.parameters(), share)
-            inputs.pass_on(share, None, self._context_line)
-            if average:
-                average.finish(1.0 if share else 0.0)
-        else:
+        if data and self._is_wrapped:  # `fully_shard` has put its parameters back by now
+            average = Average(model, data)
+        self._finish(average, inputs, share)
+        wide = getattr(torch, next(filter(None, dtypes), "float32"))
+        return torch.full((), loss, dtype=wide, device=device_of(model))
+
+    def _run_parts(self, passes: Accumulation, inputs: Inputs, parts: list[tuple[Batch, int]]) -> bool:
+        """All passes but the last backward one. Returns whether none has communicated with another data replica.
+
+        An empty part is skipped, unless the others wait for it. A wrapper or a batch norm then gets a stand-in row,
+        while the model's own collectives, which would take that for a sample, get no rows.
+        """
+        in_lockstep, is_quiet = self._data is not None and (self._is_wrapped or self._norms.is_active), True
+        for part, rows in parts:
+            if rows or in_lockstep or self._has_communicated:
+                with self._repeating():
+                    passes.backward()
+                is_own = rows or (self._has_communicated and not self._norms.is_active)
+                passes.add(self._forward(part if is_own else inputs.batch.stand_in(), rows, inputs, in_lockstep))
+                is_quiet &= not self._has_communicated
+        return is_quiet
+
+    def _finish(self, average: Average | None, inputs: Inputs, share: float) -> None:
+        """Multiply the gradients by `share`, and sum them over the data axis."""
+        if average and not (self._local and inputs.leaves):
             average.finish(share)
-            inputs.pass_on(share, data, self._context_line)
-        return torch.full(
-            (), loss, dtype=getattr(torch, next(filter(None, dtypes), "float32")), device=device_of(model)
-        )
+            return inputs.pass_on(share, self._data, self._context_line)
+        rescale(self._model.parameters(), share)
+        inputs.pass_on(share, None, self._context_line)  # local ones may come from weights, whose terms join the sum
+        if average:
+            average.finish(1.0 if share else 0.0)
 
     def _repeating(self) -> ContextManager[None]:
         return nullcontext() if self._context is None else self._context.repeating()
 
     def _forward(self, part: Batch, rows: int, inputs: Inputs, in_lockstep: bool) -> Part:
-        part, is_weighted, self._norms.has_rows = part.to(device_of(self._model)), self._loss_weight, bool(rows)
+        part, self._norms.has_rows = part.to(device_of(self._model)), bool(rows)
+        is_weighted = self._loss_weight is not None
         weight = self._weight(part, rows) if is_weighted else 0.0
         run, reading = self._run(self._loss, part, inputs.batch, needs_trial=not is_weighted)
         is_tied = in_lockstep or self._has_communicated

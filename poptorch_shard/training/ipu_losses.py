@@ -19,7 +19,7 @@ from .findings import Reading, Run, Wanted, formulas_in, match, weighted
 from .formula import Amounts, Formula, Mismatch
 from .pattern import Unclear
 from .settings import Setting
-from .trials import Learned, Task, Trials
+from .trials import Outcome, Task, Trials
 from .weighting import Refusal, Told, add_up, check_weight, ratio_of, slopes_at
 
 _WAY_OUT = "For the plain mean of the parts, as PopTorch gives by itself, pass loss_weight=lambda *_, **__: 1"
@@ -41,7 +41,7 @@ class EqualParts:
         self._count, self._name, self._loss_weight, self._trains = count, name, setting.loss_weight, name == LOSS
         task = Task(call, loss_fn, name, Wanted(True, self._loss_weight is not None), is_cut=True)
         self._trials = Trials(setting.model, task, SharedStatistics(setting.model, None))
-        self._learned: Learned | None = None
+        self._outcome: Outcome | None = None
         self._may_communicate = setting.data is not None
         self.reading: Reading = {}
         self.scale = 1.0
@@ -57,9 +57,10 @@ class EqualParts:
         """On the host, before the trace."""
         try:
             if not self._trains or self._loss_weight is None:
-                self._learned = self._trials.learn(part, None, self._may_communicate)
-            if self._trains and self._learned is not None:
-                formula = self._learned.reading[self._name]
+                self._outcome = self._trials.learn(part, None, self._may_communicate)
+            if self._trains and self._outcome is not None:
+                formula = self._outcome.reading[self._name]
+                # Any parts with equal counts and unequal losses show what weight each needs.
                 rough, leaves = formula.scaled(1), formula.leaves
                 other = [b if x.pattern.is_learned else a for x, a, b in zip(leaves, rough, formula.scaled(1.5))]
                 weight = self._weight_of_each(formula, [other, *[rough] * (self._count - 1)])
@@ -76,23 +77,16 @@ class EqualParts:
             self.reading = reading = self._read(part, run)
         except (Unclear, Mismatch) as error:
             raise Refusal.of(error, _WAY_OUT) from None
-        inputs = map(self._inputs, formulas_in(reading).values())
+        # In training PopTorch would take each learned value for another loss.
+        inputs = (each.inputs(with_learned=not self._trains) for each in formulas_in(reading).values())
         rows = [[first if final is None else final, *filter(torch.is_tensor, rest)] for first, *rest in inputs]
         return [torch.cat([x.detach().float().reshape(-1) for x in row]).unsqueeze(0) for row in rows]
 
-    def _inputs(self, formula: Formula) -> list[Any]:
-        """In training the learned ones are made up, since PopTorch would take each for another loss."""
-        inputs = formula.inputs()
-        for place, leaf in enumerate(formula.leaves):
-            if self._trains and leaf.pattern.is_learned:
-                inputs[1 + 2 * place] = [1.0] * leaf.node.size if leaf.node.value.ndim else 1.0
-        return inputs
-
     def _read(self, part: Batch, run: Run) -> Reading:
         try:
-            reading = match((self._learned or self._trials.assume(part, run)).findings, run)
+            reading = match((self._outcome or self._trials.assume(part, run)).findings, run)
         except Mismatch:
-            if not (self._learned and self._learned.calls_collectives and self.scale == 1):
+            if not (self._outcome and self._outcome.calls_collectives and self.scale == 1):
                 raise
             reading = match(self._trials.assume(part, run).findings, run)
         if self._loss_weight is not None:
@@ -105,7 +99,7 @@ class EqualParts:
         found = {}
         try:
             for (path, formula), report in zip(formulas_in(self.reading).items(), reports):
-                told = [Told.of(formula.read(_values_of(self._inputs(formula), row))) for row in report]
+                told = [Told.of(formula.read(_values_of(formula.inputs(not self._trains), row))) for row in report]
                 whole = add_up(told, [formula], path)
                 assert whole is not None
                 found[path] = formula.evaluate(whole[1])[0].tolist()

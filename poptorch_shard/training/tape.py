@@ -39,6 +39,7 @@ _REDUCTIONS = {
 }
 _NAN_MEANS, _READS = _spellings("nanmean"), _spellings("item __float__")
 _CASTS = _spellings("to type type_as float double half bfloat16 cpu cuda clone contiguous")
+_DIVISIONS = dict.fromkeys(_spellings("div div_ true_divide __truediv__ __itruediv__"))
 _FILLED = _spellings("zeros new_zeros zeros_like ones new_ones full new_full tensor new_tensor")
 _IN_PLACE = dict.fromkeys(
     _spellings("__setitem__ __iadd__ __isub__ __imul__ __idiv__ __itruediv__ __ipow__")
@@ -62,6 +63,7 @@ class _Call(NamedTuple):
     kind: str
     count: Any
     is_hidden: bool
+    divisor: Any
 
 
 @dataclass(eq=False)
@@ -75,6 +77,7 @@ class Node:
     kind: str = ""  # of a reduction
     count: Any = None  # what a mean divides by, or the order of a norm
     is_hidden: bool = False  # whether it was computed inside a custom autograd Function
+    divisor: Node | None = None  # of a sum: the last scalar that a tensor was divided by before it
 
     @property
     def uncast(self) -> Node:
@@ -96,10 +99,14 @@ class Tape(TorchFunctionMode):
         self._calls: list[_Call] = []  # it holds the results, so that no others get their ids
         self._ids: set[int] = set()
         self._counted = 0  # how many of the calls are in `_ids`
+        self._divisor: Any = None
         self._nodes: dict[int, Node] | None = None
 
     @starts_no_graph
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in _DIVISIONS and len(args) == 2 and not is_compiling():
+            is_scalar = type(args[1]) is int or getattr(args[1], "ndim", None) == 0
+            self._divisor = args[1] if is_scalar and getattr(args[0], "ndim", 0) else self._divisor
         if func in _IN_PLACE and args[0].ndim < 2:
             return self._in_place(func, args, kwargs or {})
         out = func(*args, **(kwargs or {}))
@@ -137,7 +144,7 @@ class Tape(TorchFunctionMode):
 
         arguments = kept(args), {name: kept(x) for name, x in kwargs.items() if name not in ("dtype", "device")}
         value, is_hidden = out.clone() if func in _FILLED else out, not is_compiling() and is_inside_function()
-        self._calls.append(_Call(func, arguments, out, value, before, kind, count, is_hidden))
+        self._calls.append(_Call(func, arguments, out, value, before, kind, count, is_hidden, self._divisor))
 
     def node_of(self, value: object) -> Node:
         """How `value` was computed. Call this after the block."""
@@ -180,6 +187,8 @@ class Tape(TorchFunctionMode):
             return target
 
         node = Node(call.out, name, operands, replay, call.kind, call.count, call.is_hidden)
+        if call.kind == SUM and call.divisor is not None:
+            node.divisor = self.node_of(call.divisor)
         if name in ("add", "radd", "iadd") and len(operands) == 2:  # a long sum is one node
             terms = [
                 term for each in operands for term in (each.uncast.operands if each.uncast.replay is sum else [each])
@@ -218,4 +227,6 @@ def _reduction_of_loss(name: str, given: dict[str, Any]) -> tuple[str, Any]:
         return MEAN, (weight.detach().index_select(0, (target * counted).flatten().long()) * counted.flatten()).sum()
     if weight is not None and name in ("mse_loss", "l1_loss"):
         return MEAN, weight.detach().sum()
-    return MEAN, len(x) if given["reduction"] == "batchmean" else x[0].numel() if name == "ctc_loss" else x.numel()
+    if given["reduction"] == "batchmean" or name == "ctc_loss":
+        return MEAN, x[0].numel() if name == "ctc_loss" else len(x)
+    return MEAN, x.numel() if target is None else max(x.numel(), target.numel())

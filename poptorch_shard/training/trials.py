@@ -6,8 +6,11 @@ A trial is needed once for each mode, and again for a part whose tape shows that
 from __future__ import annotations
 
 import math
-from contextlib import ExitStack, contextmanager, suppress
-from typing import Any, Callable, Iterator, NamedTuple
+import pickle
+import random
+from collections import deque
+from contextlib import nullcontext, suppress
+from typing import Any, Callable, ContextManager, Iterator, NamedTuple
 
 import numpy
 import torch
@@ -15,20 +18,22 @@ from torch import Tensor, nn
 
 from ..analysis.large_weights import LargeWeights
 from ..analysis.mixing import Mixing
-from ..collectives.compat import hooks_of
 from ..collectives.membership import alone
 from ..parameters.record import device_of, record_of
-from ..plans.dense_trial import dense_trial, is_users_hook, unwrapped
+from ..plans.dense_trial import dense_trial
 from ..trees import map_tensors, tensors_in
 from . import findings
+from .assumed import assumed_findings
 from .batch_norm import SharedStatistics
 from .batches import Batch
 from .findings import Findings, Reading, Run, Wanted, formulas_in, match
 from .formula import Formula, Mismatch
-from .pattern import Mixes, Unclear
+from .hooks import noting_changes, users_hooks
+from .pattern import Evidence, Mixes, Unclear
 from .tape import Tape
 
 _FEW_ROWS, _FEW_POSITIONS, _IDS = 2, 64, 4
+_REMEMBERED = 64  # trials in each mode
 
 
 class Task(NamedTuple):
@@ -41,7 +46,7 @@ class Task(NamedTuple):
     is_cut: bool  # whether the step has cut the parts from dim 0, as opposed to being given them
 
 
-class Learned(NamedTuple):
+class Outcome(NamedTuple):
     """The findings of one trial."""
 
     findings: Findings
@@ -50,11 +55,11 @@ class Learned(NamedTuple):
 
 
 class _Failed(Exception):
-    """The model's code has raised in a trial."""
+    """The model could not be tried. If it `runs_as_it_is`, the fault lies with the trial and not with the model."""
 
-    def __init__(self, error: Exception, is_excused: bool) -> None:
-        super().__init__(f"it failed in a trial on made-up weights, with {error!r:.200}")
-        self.is_excused = is_excused
+    def __init__(self, message: str, runs_as_it_is: bool) -> None:
+        super().__init__(message)
+        self.runs_as_it_is = runs_as_it_is
 
 
 class Trials:
@@ -62,76 +67,75 @@ class Trials:
 
     def __init__(self, model: nn.Module, task: Task, norms: SharedStatistics) -> None:
         self._model, self._task, self._norms = model, task, norms
-        self._known: dict[Any, list[tuple[Learned, Any]]] = {}
+        self._known: dict[Any, deque[tuple[Outcome, list[Any] | None]]] = {}  # by mode
         self._changing: set[Any] = set()  # the user's hooks that have replaced a value
 
-    def _mode_of(self, part: Batch) -> Any:
-        kinds = (x if isinstance(x, bool) else getattr(x, "ndim", x is None) for x in part.named().values())
-        return self._model.training, self._norms.modes(), *zip(part.named(), kinds)
+    def mode_of(self, part: Batch) -> Any:
+        """A value that changes when a call may take another path."""
+        kinds = [
+            (name, x if isinstance(x, bool) else getattr(x, "ndim", x is None)) for name, x in part.named().items()
+        ]
+        return self._model.training, self._norms.modes(), *kinds
 
-    @contextmanager
-    def watching_hooks(self, part: Batch) -> Iterator[None]:
-        """Around a real call. A user's hook that only looks must not see a trial, but one that changes a value must."""
-        with ExitStack() as stack:
-            for module in () if self._mode_of(part) in self._known else self._model.modules():
-                for kind in ("forward_pre", "forward"):
-                    if hooks := _users_hooks(module, kind):
-                        _watch(stack, getattr(module, f"register_{kind}_hook"), hooks, self._changing)
-            yield
+    def watching_hooks(self, mode: Any) -> ContextManager[None]:
+        """Around a real call."""
+        return nullcontext() if mode in self._known else noting_changes(self._model, self._changing)
 
-    def read(self, part: Batch, run: Run, has_communicated: bool) -> Reading:
+    def read(self, mode: Any, part: Batch, run: Run, has_communicated: bool) -> Reading:
         """What the result of a real `run` is to the whole batch. Raises `Unclear`."""
-        known = self._known.setdefault(self._mode_of(part), [])
-        for learned, numbers in known:
+        known = self._known.setdefault(mode, deque(maxlen=_REMEMBERED))
+        for outcome, numbers in known:
             with suppress(Mismatch):
-                if numbers == _numbers_if_empty(reading := _read(match(learned.findings, run))):
+                if _holds(numbers, reading := _read(match(outcome.findings, run))):
                     break
         else:
-            learned = self.learn(part, run, has_communicated) or self.assume(part, run)
-            learned = learned._replace(reading={})  # which holds the trial's tensors
-            for path, formula in formulas_in(reading := _read(match(learned.findings, run))).items():
+            outcome = self.learn(part, run, has_communicated) or self.assume(part, run)
+            for path, formula in formulas_in(reading := _read(match(outcome.findings, run))).items():
                 if not formula.is_faithful():
                     raise Unclear(f"{path} is changed by code that torch cannot see")
-            known.append((learned, _numbers_if_empty(reading)))
-        if has_communicated and learned.calls_collectives:  # it may have summed over the data axis itself, as for DDP
+            known.append((outcome._replace(reading={}), _numbers_if_empty(reading) or None))  # without its tensors
+        if has_communicated and outcome.calls_collectives:
+            # Code that sums its loss or its count over the data axis is written for DDP, which takes the parts' mean.
             gaps = {path: each for path, each in formulas_in(reading).items() if each.has_gap}
             reading.update({path: Formula.of_mean(each.root.value, 1).read() for path, each in gaps.items()})
         return reading
 
-    def learn(self, part: Batch, run: Run | None = None, has_communicated: bool = False) -> Learned | None:
-        """Try more and more of `part`, until that does what its real `run` did. None if it cannot be tried."""
-        best, problems = None, []
-        for keeps_hook in (self._changing.__contains__, lambda _: True)[: 1 + _has_users_hooks(self._model)]:
-            for sample in _samples(part):
-                try:
-                    learned = self._try_dims(sample, keeps_hook, has_communicated)
-                    real = learned.reading if run is None else match(learned.findings, run)
-                except Mixes:
-                    raise
-                except (Unclear, Mismatch, _Failed) as error:
-                    problems.append(error)
-                    continue
-                if _is_stale(best := learned):
-                    break
-                if _is_typical(learned.reading, real):
-                    return learned
-            if (best is not None and not _is_stale(best)) or any(isinstance(each, Unclear) for each in problems):
-                break
-        if best is not None:
-            return best
-        if unclear := [each for each in problems if isinstance(each, Unclear)]:
-            raise unclear[0]
-        is_by_hand = has_communicated or bool(record_of(self._model).specs) or not self._task.is_cut
-        if not is_by_hand and not any(getattr(each, "is_excused", False) for each in problems):
-            subject = f"{self._task.name} cannot be followed, since " * isinstance(problems[0], _Failed)
-            raise Unclear(f"{subject}{problems[0]}")
-        return None
+    def learn(self, part: Batch, run: Run | None = None, has_communicated: bool = False) -> Outcome | None:
+        """Try the model as it ran on `part`. None if it only runs as it is. Raises `Unclear`."""
+        outcome = self._search(part, run, has_communicated, self._changing.__contains__)
+        if (isinstance(outcome, _Failed) or _is_stale(outcome)) and any(users_hooks(self._model)):
+            outcome = self._search(part, run, has_communicated, lambda _: True)  # the loss may read what they store
+        if not isinstance(outcome, _Failed):
+            return outcome
+        if outcome.runs_as_it_is or has_communicated or not self._task.is_cut:
+            return None
+        raise Unclear(str(outcome))
 
-    def assume(self, part: Batch, run: Run) -> Learned:
+    def _search(self, part: Batch, run: Run | None, has_communicated: bool, keeps_hook: Any) -> Outcome | _Failed:
+        """Try more and more of `part`, until that does what its real `run` did."""
+        results: list[Any] = []
+        for sample in _samples(part):
+            try:
+                outcome = self._try_dims(sample, keeps_hook, has_communicated)
+                if _is_typical(outcome.reading, outcome.reading if run is None else match(outcome.findings, run)):
+                    return outcome
+                results.insert(0, outcome)
+            except Mixes:
+                raise
+            except Mismatch as error:
+                results.append(_Failed(str(error), outcome.calls_collectives))
+            except (Unclear, _Failed) as error:
+                results.append(error)
+        best = next((each for each in results if not isinstance(each, _Failed)), (*results, _Failed("", True))[0])
+        if isinstance(best, Unclear):
+            raise best
+        return best
+
+    def assume(self, part: Batch, run: Run) -> Outcome:
         """For a model that only runs as it is: on the user's own shards or parts, or on one row at a time."""
         if (path := self._norms.left_out()) is not None and not self._task.wanted.is_weighted:
             raise Mixes(f"{run.name} depends on the batch norm {path}, which mixes the rows")
-        return Learned(findings.assume(run, max(part.lengths().values(), default=1), self._task.wanted), {}, True)
+        return Outcome(assumed_findings(run, max(part.lengths().values(), default=1), self._task.wanted), {}, True)
 
     def runs_on(self, batch: Batch) -> bool:
         """Whether the model's code accepts these arguments."""
@@ -140,7 +144,7 @@ class Trials:
             return True
         return False
 
-    def _try_dims(self, sample: Batch, keeps_hook: Any, has_communicated: bool) -> Learned:
+    def _try_dims(self, sample: Batch, keeps_hook: Any, has_communicated: bool) -> Outcome:
         try:
             return self._try(sample, 0, keeps_hook, has_communicated)
         except Mixes:
@@ -149,20 +153,24 @@ class Trials:
                     return self._try(sample, 1, keeps_hook, has_communicated)
             raise
 
-    def _try(self, sample: Batch, dim: int, keeps_hook: Any, has_communicated: bool) -> Learned:
+    def _try(self, sample: Batch, dim: int, keeps_hook: Any, has_communicated: bool) -> Outcome:
         doubled = map_tensors(lambda x, _: torch.cat([x, x], min(dim, x.ndim - 1)) if x.ndim else x, sample)
-        once, uses = self._rehearse(sample, keeps_hook)
+        once, uses, repeats = self._rehearse(sample, keeps_hook)
         try:
-            twice, _ = self._rehearse(Batch(*doubled), keeps_hook, mixing := Mixing(_IDS), dim)
+            twice, _, _ = self._rehearse(Batch(*doubled), keeps_hook, mixing := Mixing(_IDS), dim)
         except _Failed as failure:
-            failure.is_excused |= set(sample.lengths().values()) == {1}  # no dense batch exists
+            failure.runs_as_it_is |= set(sample.lengths().values()) == {1}  # it takes one row, so no dense batch exists
             raise
-        found = findings.learn(once, twice, mixing, self._task.wanted, may_mix=has_communicated and uses)
-        return Learned(found, _read(match(found, twice)), uses)
+        evidence = Evidence(mixing, has_communicated and uses, repeats and not mixing.is_random)
+        found = findings.learn(once, twice, evidence, self._task.wanted)
+        return Outcome(found, _read(match(found, twice)), uses)
 
-    def _rehearse(self, batch: Batch, keeps_hook: Any, mixing: Mixing | None = None, dim: int = 0) -> tuple[Run, bool]:
-        """The run, and whether the model has named a group in it."""
+    def _rehearse(
+        self, batch: Batch, keeps_hook: Any, mixing: Mixing | None = None, dim: int = 0
+    ) -> tuple[Run, bool, bool]:
+        """The run, whether the model has named a group, and whether it has left `random` and NumPy's alone."""
         task, tape, has_grad = self._task, Tape(keeps_all=True), torch.is_grad_enabled()
+        is_sharded, state = bool(record_of(self._model).specs), _random_state()  # it may have been sharded by hand
         staged = dense_trial(self._model, (batch, task.loss_fn), device_of(self._model), keeps_hook)
         with staged as (rehearsal, (own, loss_fn)), alone() as uses, self._norms.row_by_row():
             if mixing is not None:
@@ -177,11 +185,12 @@ class Trials:
                 with torch.set_grad_enabled(has_grad), saving, rehearsal, LargeWeights(rehearsal.device), tape:
                     run = Run(task.call(own, loss_fn), tape, task.name)
             except Exception as error:
-                raise _Failed(error, is_excused=bool(uses)) from error
+                problem = f"{task.name} cannot be followed, since a trial on made-up weights has raised {error!r:.200}"
+                raise _Failed(problem, is_sharded or bool(uses)) from error
             for name, x in self._model.named_buffers() if mixing and has_grad and not uses else ():
                 if (cause := mixing.cause(x)) is not None:  # type: ignore[union-attr]
                     raise Mixes(f"the buffer {name} depends on {cause}, which mixes the rows")
-            return run, bool(uses)
+            return run, bool(uses), state == _random_state()
 
 
 def _samples(part: Batch) -> Iterator[Batch]:
@@ -213,8 +222,23 @@ def _is_empty(formula: Formula) -> bool:
 
 
 def _numbers_if_empty(reading: Reading) -> list[Any]:
-    """Where a part counts nothing, a guard such as `max(count, 1)` may have put a constant in a sum's place."""
     return [number for each in formulas_in(reading).values() if _is_empty(each) for number in each.numbers()]
+
+
+def _holds(numbers: list[Any] | None, reading: Reading) -> bool:
+    """Whether findings hold for a part that matches them. They have `numbers` if they were made on an empty one.
+
+    In `x.sum() / max(n, 1)` the tape sees a sum, `n`, where a part counts something, and the constant 1 where it counts
+    nothing. So an empty part that would add a number to a sum gets a trial of its own, which serves only its like.
+    """
+    if numbers is not None:
+        return numbers == _numbers_if_empty(reading)
+    leaves = (leaf for each in formulas_in(reading).values() if _is_empty(each) for leaf in each.leaves)
+    return not any(x.is_sum and x.pattern.is_number and not (x.pattern.is_size and x.node.value > 1) for x in leaves)
+
+
+def _random_state() -> Any:
+    return random.getstate(), pickle.dumps(numpy.random.get_state())
 
 
 def _is_typical(tried: Reading, real: Reading) -> bool:
@@ -226,27 +250,7 @@ def _is_typical(tried: Reading, real: Reading) -> bool:
     return all(constants(each) == constants(real[path]) for path, each in formulas_in(tried).items())
 
 
-def _is_stale(learned: Learned) -> bool:
+def _is_stale(outcome: Outcome) -> bool:
     """Whether the trial has read what a hook has stored in the real call, as its own weights have no gradients."""
-    leaves = (leaf for each in formulas_in(learned.reading).values() for leaf in each.leaves)
+    leaves = (leaf for each in formulas_in(outcome.reading).values() for leaf in each.leaves)
     return any(not leaf.is_sum and leaf.tensor is not None for leaf in leaves)
-
-
-def _users_hooks(module: nn.Module, kind: str) -> list[Any]:
-    return list(filter(is_users_hook, map(unwrapped, hooks_of(module, kind).values())))
-
-
-def _has_users_hooks(model: nn.Module) -> bool:
-    return any(_users_hooks(module, kind) for module in model.modules() for kind in ("forward_pre", "forward"))
-
-
-def _watch(stack: ExitStack, register: Callable[..., Any], hooks: list[Any], changing: set[Any]) -> None:
-    """Add the `hooks` to `changing` if the value that passes through them comes out as another."""
-    seen: list[Any] = []
-
-    def after(*given: Any) -> None:
-        if seen and seen.pop() is not given[-1]:
-            changing.update(hooks)
-
-    stack.enter_context(register(lambda *given: seen.append(given[-1]), prepend=True))
-    stack.enter_context(register(after))

@@ -1,4 +1,4 @@
-"""Adds up the sums of a batch's parts, and gives each part's backward pass its share of the whole batch's loss."""
+"""Adds up the sums of a batch's parts, and finds the whole batch's slopes by them."""
 
 from __future__ import annotations
 
@@ -8,7 +8,6 @@ from typing import Any, Callable, Iterable, Mapping, NamedTuple, Sequence
 import torch
 from torch import Tensor
 
-from ..collectives.crossings import nodes_behind
 from ..collectives.errors import ShardTypeError, ShardValueError
 from .formula import Amounts, Formula
 from .pattern import Unclear
@@ -84,47 +83,6 @@ def ratio_of(wanted: Slopes, given: Slopes) -> float | None:
     ratio = next((x / y for x, y in zip(a, b) if y), 0.0)
     is_exact = all(math.isclose(x, y * ratio, rel_tol=1e-6) for x, y in zip(a, b))
     return ratio if is_exact and math.isfinite(ratio) else None
-
-
-def seeds_of(formula: Formula, slopes: Slopes) -> dict[int, Tensor]:
-    """The gradients of the trained leaves' own values, if their amounts have these. A mean over nothing gets none."""
-    trained = ((place, x, formula.factors[place]) for place, x in slopes.items() if formula.leaves[place].is_trained)
-    return {place: (x * factor).where(torch.as_tensor(factor, device="cpu") != 0, 0.0) for place, x, factor in trained}
-
-
-def run_backward(loss: Tensor, formula: Formula | None, slopes: Slopes, is_tied: bool, is_wrapped: bool) -> None:
-    """Run backward so that the formula's amounts get the gradients `slopes`: from the loss if it can, else from those.
-
-    If the replicas are tied, it runs even for nothing. A wrapper around the model waits for the loss's gradient.
-    """
-    seeds = {} if formula is None else seeds_of(formula, slopes)
-    counts = any(seed.any() for seed in seeds.values())
-    if formula is not None and math.isfinite(formula.value) and (loss.requires_grad or formula.value):
-        own = slopes_at(formula, formula.amounts)[1]
-        ratio = ratio_of({place: seeds.get(place, 0 * x) for place, x in own.items()}, seeds_of(formula, own))
-        if ratio is not None:
-            return torch.autograd.backward(loss, torch.full_like(loss, ratio))
-    roots = [(formula.leaves[place].tensor, seed) for place, seed in seeds.items()] if formula else []
-    if any(x is None and seed.any() for x, seed in roots):
-        problem = "the loss has terms inside a custom autograd Function, which need different weights"
-        raise ShardValueError(*Refusal.of(problem).args)  # perhaps on this replica alone
-    if counts or is_tied:
-        grads = [(x, seed.to(x).reshape(x.shape)) for x, seed in roots if x is not None]
-        grads += [(loss, torch.zeros_like(loss))] if is_wrapped or not grads else []
-        if (is_wrapped or not counts) and not loss.isfinite():
-            _drop_nans_in_backward(loss)
-        torch.autograd.backward(*map(list, zip(*grads)))  # type: ignore[arg-type]
-
-
-def _drop_nans_in_backward(loss: Tensor) -> None:
-    """For a loss that counts nothing: its gradient of 0 may be divided by that count, and then reach other replicas."""
-
-    def cleaned(grads: Any, _: object) -> tuple[Any, ...]:
-        return tuple(x.masked_fill(x.isnan(), 0) if x is not None and x.layout is torch.strided else x for x in grads)
-
-    for node in nodes_behind(loss.grad_fn):
-        if node.next_functions:  # a parameter's node may outlive the pass
-            node.register_hook(cleaned)
 
 
 def check_weight(name: str, value: Any) -> float:

@@ -194,7 +194,7 @@ def squares(self, logits, labels):
 
 
 def largest(self, logits, labels):  # whose count cannot be seen
-    return torch.ones(len(logits), 1).div(len(logits)).T.mm(logits[:, 0].amax(1, keepdim=True))[0, 0]
+    return logits.new_ones(len(logits), 1).div(len(logits)).T.mm(logits[:, 0].amax(1, keepdim=True))[0, 0]
 
 
 def with_loss(loss, base, **options):

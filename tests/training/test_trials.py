@@ -2,6 +2,7 @@
 
 import copy
 
+import numpy
 import pytest
 import torch
 import torch.nn.functional as F
@@ -165,6 +166,13 @@ def test_a_sum_may_pass_through_a_collective(backend):
 
     torch.manual_seed(0)
     assert_close(run(replica, 4, backend=backend), [Net(finish=lambda _, y: y.square().sum() / 7)(X).detach()] * 4)
+
+
+@pytest.mark.parametrize("draw", [lambda n: torch.randint(9, (n,)), lambda n: torch.tensor(numpy.random.rand(n))])
+def test_random_numbers_for_each_row_are_no_dependence_on_others(draw):
+    model = Net(finish=lambda _, out: (out.square().mean((1, 2)) * draw(len(out))).mean())
+    step = ps.training_model(model, torch.optim.SGD(model.parameters(), lr=0), ps.Mesh([0]), accumulation_steps=2)
+    assert step(X) > 0
 
 
 def test_a_mode_that_mixes_rows_is_tried_when_it_comes():

@@ -96,6 +96,10 @@ LOSSES = {
     "a dot product": lambda z, y: each(z, y).flatten() @ (y > 1).double().flatten() / (y > 1).count_nonzero(),
     "a Python count": lambda logits, labels: each(logits, labels).sum() / max((labels >= 0).sum().item(), 1),
     "one over the rows": lambda logits, labels: 0.5 / len(labels) * each(logits, labels).sum(),
+    "divided by the rows first": lambda logits, labels: (each(logits, labels) / len(labels)).sum(),
+    "weights that add up to 1": lambda z, y: (each(z, y) * ((y > 1).double() / (y > 1).sum().clamp(1))).sum(),
+    "divided by a Python count first": lambda z, y: (each(z, y) / max(int((y >= 0).sum()), 1)).sum(),
+    "a broadcast input": lambda z, y: F.l1_loss(torch.ones(1, dtype=z.dtype), z),
     "a root": lambda logits, labels: F.cross_entropy(logits, labels).sqrt(),
     "a norm": lambda logits, labels: (logits * (labels >= 0)[:, None]).norm(),
     "row by row": lambda z, labels: sum(each(*row).sum() for row in zip(z.mT, labels)) / len(z),
@@ -159,6 +163,21 @@ def test_terms_with_different_counts_are_exact_side_by_side_and_else_refused(nam
 )
 def test_a_guard_that_leaves_out_rows_that_count_is_refused(loss):
     with pytest.raises(ps.ShardError, match="computed in different ways in different parts"):
+        check(loss, [6, 2, 5, 0, 0, 4, 3])
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda z, y: each(z, y).sum(1) @ torch.full((len(z),), 1 / len(z), dtype=z.dtype),
+        lambda z, y: (each(z, y).sum(1) * 0.9 ** torch.arange(len(z))).mean(),
+        lambda z, y: (z / z.abs().max().item()).square().mean(),
+        lambda z, y: (each(z, y) * (y == y[0, 0])).mean(),
+        lambda z, y: sum(row.sum() / len(z) for row in z),
+    ],
+)
+def test_terms_that_depend_on_other_rows_through_python_are_refused(loss):
+    with pytest.raises(ps.ShardError, match="on the other rows|mixes the rows"):
         check(loss, [6, 2, 5, 0, 0, 4, 3])
 
 
