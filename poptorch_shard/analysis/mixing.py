@@ -76,15 +76,8 @@ class Mixing(Labels):
         top = ids.max(tuple(dims), keepdims=True)
         return self.join(top, numpy.where(ids > 0, ids, top).min(tuple(dims), keepdims=True))
 
-    def _on_step(self, op: Any, named: Named, out: Any) -> Any:
-        if type(out) not in (int, float):
-            return self._label(op, named, out)
-        self.numbers.append(out)
-        # A Python float carries no id. One that mixes rows, and is no count, comes out changed, so that its use shows.
-        cause = self.cause(x := named.get("self")) if type(out) is float else None
-        return 2 * out if cause is not None and (cause.name != "sum" or self.is_learned(x)) else None  # type: ignore[arg-type]
-
-    def _label(self, op: Any, named: Named, out: Any) -> None:
+    def _on_step(self, op: Any, named: Named, out: Any) -> None:
+        self.numbers += [out] if type(out) in (int, float) else []
         name, written = name_of(op)[1], [named.get(name) for _, name in written_arguments(op)]
         inputs, outs = _strided(list(named.values())), _strided(written if out is None else out)
         self.is_random |= torch.Tag.nondeterministic_seeded in op.tags and not any(map(torch.is_floating_point, outs))

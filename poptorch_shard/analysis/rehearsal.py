@@ -56,7 +56,7 @@ class Rehearsal(compat.DispatchMode):
     Attributes:
         factors: the Python floats that each operator got, if it got any.
         guesses: the shapes of the results that were made up for want of a weight.
-        on_step: is called with each operator, its arguments by name, and its result. It may return another result.
+        on_step: is called with each operator, its arguments by name, and its result.
         keeps_hook: says which hooks run all the same.
     """
 
@@ -66,7 +66,7 @@ class Rehearsal(compat.DispatchMode):
         self.model, self.device, self.copy = model, device, Copier(device, self._met.append)
         self.factors: list[tuple[Step, list[float]]] = []
         self.guesses: list[Any] = []
-        self.on_step: Callable[[Any, dict[str, Any], Any], Any] | None = None
+        self.on_step: Callable[[Any, dict[str, Any], Any], None] | None = None
         self.keeps_hook: Callable[[Any], bool] = lambda _: False
         self._paths = [""]
 
@@ -143,8 +143,9 @@ class Rehearsal(compat.DispatchMode):
             out = op(*args, **kwargs)
         if floats := [x for x in named.values() if type(x) is float]:
             self.factors.append((Step(name_of(op)[1], self.path), floats))
-        other = None if self.on_step is None else self.on_step(op, named, out)
-        return out if other is None else other
+        if self.on_step is not None:
+            self.on_step(op, named, out)
+        return out
 
     def _guess(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         def to_meta(x: Any) -> Any:

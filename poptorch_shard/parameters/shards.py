@@ -211,5 +211,5 @@ def check_optimizer(model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
             if parameter not in own:
                 raise ShardValueError(
                     f"the optimizer holds a parameter of shape {tuple(parameter.shape)} that is not the model's; "
-                    "build it from model.parameters(), after ps.parallelize"
+                    "build it from model.parameters(), after ps.parallelize. Put a loss's own parameters in the model"
                 )

@@ -20,8 +20,8 @@ from .weighting import Refusal, Slopes, Told, add_up, ratio_of, slopes_at
 
 LOSS = "the loss"
 _UNEQUAL = (
-    "the loss has several terms, whose weights are known only after the last micro-batch, as for means over different "
-    "counts. Divide each sum by the whole batch's count, passed as a 0-d tensor, or use accumulation_steps=1"
+    "the loss has several terms, whose weights are known only after the last micro-batch. Use accumulation_steps=1, "
+    "or, for means over different counts, divide each sum by the whole batch's count, passed as a 0-d tensor"
 )
 
 
@@ -32,6 +32,7 @@ class Part(NamedTuple):
     formula: Formula | None
     told: Told | None  # None if it has no rows of the batch
     is_tied: bool
+    fraction: float  # of the batch's rows
 
 
 class Accumulation:
@@ -62,12 +63,13 @@ class Accumulation:
         if (formula := part.formula) is not None:
             self._formulas.setdefault(formula.key, formula)
             if self._steps > 1 and part.told and formula.key not in self._guesses:
-                self._guesses[formula.key] = self._guess(formula)
+                self._guesses[formula.key] = self._guess(formula, part.fraction)
         if part.is_tied and self._steps > 1:
             self._agree()
 
-    def _guess(self, formula: Formula) -> Slopes:
-        slopes = slopes_at(formula, formula.scaled(self._size * self._steps, formula.amounts))[1]
+    def _guess(self, formula: Formula, fraction: float) -> Slopes:
+        """As if all rows were like this part's."""
+        slopes = slopes_at(formula, formula.scaled(1 / fraction, formula.amounts))[1]
         return {
             place: (x * self._size).nan_to_num(1, 1, 1) for place, x in slopes.items() if formula.leaves[place].is_sum
         }

@@ -44,7 +44,7 @@ def assumed_findings(run: Run, rows: int, wanted: Wanted) -> Findings:
             if not _is_mean(Formula(found[path], run.tape.node_of(x))):
                 raise Unclear(f"{path} is not written as a mean")
         elif isinstance(x, Tensor) and x.shape[:1] == (rows,):
-            found[path] = Rows(0)
+            found[path] = Rows(0, x.ndim)
         elif isinstance(x, Tensor) and not is_scalar(x) and wanted.joins_rows:
             raise Unclear(f"{path} has the shape {tuple(x.shape)} for {rows} rows")
         else:

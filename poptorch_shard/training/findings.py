@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Dict, NamedTuple
+from typing import Any, Dict, Iterator, NamedTuple, Sequence
 
 import numpy
 from torch import Tensor
@@ -10,7 +10,7 @@ from torch import Tensor
 from ..trees import leaves, tensors_in
 from . import pattern
 from .formula import Formula, Mismatch
-from .pattern import Evidence, Unclear
+from .pattern import Evidence, Mixes, Unclear, magnitude_of
 from .tape import Tape
 
 
@@ -18,6 +18,7 @@ class Rows(NamedTuple):
     """A tensor with the rows along `dim`. With None, a list with an item for each."""
 
     dim: int | None
+    ndim: int = 0
 
 
 class Constant(NamedTuple):
@@ -76,8 +77,8 @@ def learn(once: Run, twice: Run, evidence: Evidence, wanted: Wanted) -> Findings
             elif isinstance(b, Tensor) and a.shape != b.shape:
                 found[path] = _rows_of(a, b, evidence._replace(may_mix=evidence.may_mix or wanted.is_weighted))
             elif isinstance(b, Tensor) and not b.numel():  # as from a mask that has picked nothing
-                found[path] = Rows(list(b.shape).index(0))
-            elif is_scalar(b) or (isinstance(b, Tensor) and twice.tape.node_of(b).operands and wanted.joins_rows):
+                found[path] = Rows(list(b.shape).index(0), b.ndim)
+            elif is_scalar(b) or (wanted.joins_rows and (twice.tape.node_of(b).operands or _is_size(a, b, evidence))):
                 found[path] = pattern.learn(once.tape.node_of(a), twice.tape.node_of(b), evidence)
             elif path not in found:
                 found[path] = _constant(a, b, evidence) if wanted.joins_rows else None
@@ -88,6 +89,32 @@ def learn(once: Run, twice: Run, evidence: Evidence, wanted: Wanted) -> Findings
                 raise type(error)(f"{path} {error}") from None
             found[path] = None
     return {path: found[path] for path in first}
+
+
+def check_halves(findings: Findings, whole: Run, halves: Sequence[Run], tolerance: float) -> None:
+    """Raise unless the runs on two halves of some rows add up to the `whole` one. Python's values carry no ids."""
+    sizes = [dict(_magnitudes(match(findings, run), run)) for run in (whole, *halves)]
+    for (path, place), (amount, scale) in sizes[0].items():
+        if abs(amount - sum(each[path, place][0] for each in sizes[1:])) > tolerance * scale:
+            raise Mixes(f"{path} depends on values that Python reads from a tensor, and that mix the rows")
+
+
+def _magnitudes(reading: Reading, run: Run) -> Iterator[tuple[Any, tuple[float, float]]]:
+    """Of what depends on the weights and adds up over the rows: its total, and a scale for its rounding."""
+    for path, x in run.leaves(reading).items():
+        if isinstance(found := reading[path], Formula):
+            for place, (leaf, amount) in enumerate(zip(found.leaves, found.read().amounts)):
+                if leaf.is_sum and leaf.pattern.is_learned:
+                    total, call = float(numpy.sum(amount)), leaf.node.uncast
+                    terms = call.operands[0].value if call.name in ("sum", "mean") else 0
+                    yield (path, place), (total, max(abs(total), magnitude_of(terms)))
+        elif isinstance(found, Rows) and isinstance(x, Tensor) and x.is_floating_point():
+            yield (path, 0), (magnitude_of(x), magnitude_of(x))
+
+
+def _is_size(once: Any, twice: Any, evidence: Evidence) -> bool:
+    """Whether it is a plain int such as `len(x)`."""
+    return type(twice) is int and twice == 2 * once != 0 and twice not in evidence.mixing.numbers
 
 
 def _rows_of(once: Tensor, twice: Tensor, evidence: Evidence) -> Rows:
@@ -102,7 +129,7 @@ def _rows_of(once: Tensor, twice: Tensor, evidence: Evidence) -> Rows:
         order = numpy.moveaxis(ids, -dims[0], 0).ravel()
         if (numpy.diff(order[order > 0]) < 0).any():
             raise Unclear("does not have the rows one after the other")
-    return Rows(twice.ndim - dims[0])
+    return Rows(twice.ndim - dims[0], twice.ndim)
 
 
 def _constant(once: Any, twice: Any, evidence: Evidence) -> Constant | None:
@@ -129,6 +156,8 @@ def match(findings: Findings, run: Run) -> Reading:
                 reading[path] = Formula(found, run.tape.node_of(values[path]))
             except Mismatch:
                 raise Mismatch(f"{path} is not computed as it is in a trial") from None
+        elif isinstance(found, Rows) and found.ndim != getattr(values[path], "ndim", 0):
+            raise Mismatch(f"{path} has other dims for other rows")
         elif getattr(found, "value", None) is not None and not numpy.array_equal(found.value, values[path]):
             raise Mismatch(f"{path} is a plain {type(found.value).__name__} that depends on the rows")
     return reading

@@ -65,9 +65,10 @@ class _Step:
         self._is_cut, is_weighted = not (self._local and data and steps == 1), self._loss_weight is not None
         self._norms = SharedStatistics(model, data if steps == 1 and not is_weighted else None)
         wanted = Wanted(joins_rows=not self._local, is_weighted=is_weighted)
-        self._trials = Trials(model, Task(self._result, loss_fn, name, wanted, self._is_cut), self._norms)
+        self._trials = Trials(model, Task(self._result, loss_fn, name, wanted, self._is_cut, steps == 1), self._norms)
         self._name, self._has_communicated = name, False  # whether the last call has, with another data replica
-        self._has_run, self._rotary = False, [] if self._is_whole else rotary.scaled_by_length(model)
+        self._is_wrapped = reduces_in_backward(model)
+        self._rotary = [] if self._is_whole else rotary.scaled_by_length(model)
 
     def _result(self, part: Batch, loss_fn: Any) -> Any:
         """For a trial: the model's output."""
@@ -107,18 +108,24 @@ class _Step:
             with watching, tape if self._loss_weight is None else nullcontext():
                 run = Run(call(part), tape, self._name)
         except (RuntimeError, ValueError, IndexError) as error:
-            is_new = not self._has_run and self._is_cut and not isinstance(error, ShardError)
-            if is_new and not self._trials.runs_on(part) and self._trials.runs_on(batch.to(device_of(self._model))):
+            may_be_cut = self._is_cut and not isinstance(error, ShardError)
+            if may_be_cut and not self._trials.runs_on(part) and self._trials.runs_on(batch.to(device_of(self._model))):
                 raise ShardValueError(
-                    f"the model runs on the whole batch, but not on a part that is cut from dim 0 of {batch.lengths()}."
-                    ' If one of those has its rows elsewhere, cut the batch yourself, and pass batch="local"'
+                    f"the model runs on the whole batch, but not on a part of {max(part.lengths().values())} row(s), "
+                    f"cut from dim 0 of {batch.lengths()}. Look for a squeeze() without a dim. If an argument has its "
+                    'rows elsewhere, cut the batch yourself, and pass batch="local"'
                 ) from error
             raise
-        self._has_run, self._has_communicated = True, calls != (group and group.count_calls())
+        self._has_communicated = calls != (group and group.count_calls())
         try:
-            return run, self._trials.read(mode, part, run, self._has_communicated) if needs_trial else {}
+            return run, self._trials.read(mode, part, batch, run, self._has_communicated) if needs_trial else {}
         except Unclear as error:
             return run, str(error)
+
+    def _sees_rows_of_others(self) -> bool:
+        """Whether the model's own collectives would take a stand-in row for a sample, and so must get no rows."""
+        is_only_cause = not self._is_wrapped and not self._norms.is_active
+        return self._has_communicated and (is_only_cause or self._trials.calls_collectives)
 
     def _weight(self, part: Batch, rows: int) -> float:
         assert self._loss_weight is not None
@@ -153,7 +160,6 @@ class Training(_Step):
     def __init__(self, setting: Setting, update: Update) -> None:
         super().__init__(setting, LOSS, update.loss_fn, update.accumulation_steps, update.optimizer)
         self._update, self._has_pretrained = update, pretrained.has_pretrained(self._model)
-        self._is_wrapped = reduces_in_backward(self._model)
         self.grad_norm: Tensor | None = None
 
     def __call__(self, *args: Any, **kwargs: Any) -> Tensor:
@@ -212,16 +218,20 @@ class Training(_Step):
     def _run_parts(self, passes: Accumulation, inputs: Inputs, parts: list[tuple[Batch, int]]) -> bool:
         """All passes but the last backward one. Returns whether none has communicated with another data replica.
 
-        An empty part is skipped, unless the others wait for it. A wrapper or a batch norm then gets a stand-in row,
-        while the model's own collectives, which would take that for a sample, get no rows.
+        An empty part is skipped, unless the others wait for it.
         """
         in_lockstep, is_quiet = self._data is not None and (self._is_wrapped or self._norms.is_active), True
+        total = max(inputs.batch.lengths().values(), default=1)
+        if self._data and self._local and self._steps > 1:
+            total = sum(resolve(self._data).exchange(total))
         for part, rows in parts:
             if rows or in_lockstep or self._has_communicated:
                 with self._repeating():
                     passes.backward()
-                is_own = rows or (self._has_communicated and not self._norms.is_active)
-                passes.add(self._forward(part if is_own else inputs.batch.stand_in(), rows, inputs, in_lockstep))
+                own = part if rows or self._sees_rows_of_others() else inputs.batch.stand_in()
+                loss, formula, told = self._forward(own, rows, inputs.batch)
+                passes.add(Part(loss, formula, told, in_lockstep or self._has_communicated, rows / (total or 1)))
+                del loss, formula  # which hold the graph
                 is_quiet &= not self._has_communicated
         return is_quiet
 
@@ -238,16 +248,15 @@ class Training(_Step):
     def _repeating(self) -> ContextManager[None]:
         return nullcontext() if self._context is None else self._context.repeating()
 
-    def _forward(self, part: Batch, rows: int, inputs: Inputs, in_lockstep: bool) -> Part:
+    def _forward(self, part: Batch, rows: int, batch: Batch) -> tuple[Tensor, Formula | None, Told | None]:
         part, self._norms.has_rows = part.to(device_of(self._model)), bool(rows)
         is_weighted = self._loss_weight is not None
         weight = self._weight(part, rows) if is_weighted else 0.0
-        run, reading = self._run(self._loss, part, inputs.batch, needs_trial=not is_weighted)
-        is_tied = in_lockstep or self._has_communicated
+        run, reading = self._run(self._loss, part, batch, needs_trial=not is_weighted)
         if isinstance(reading, str):
-            return Part(run.result, None, Told(None, reading, run.result.item() == 0) if rows else None, is_tied)
+            return run.result, None, Told(None, reading, run.result.item() == 0) if rows else None
         formula = Formula.of_mean(run.result, weight).read() if is_weighted else reading[LOSS]
-        return Part(run.result, formula, Told.of(formula) if rows else None, is_tied)
+        return run.result, formula, Told.of(formula) if rows else None
 
     def _loss(self, part: Batch) -> Tensor:
         context, loss_fn = self._context, self._update.loss_fn
@@ -270,7 +279,8 @@ class Inference(_Step):
         batch = Batch(args, kwargs)
         self._check(batch)
         ((part, rows),) = self._parts(batch)
-        part, self._norms.has_rows = (part if rows else batch.stand_in()).to(device_of(self._model)), bool(rows)
+        is_own = rows or self._sees_rows_of_others()
+        part, self._norms.has_rows = (part if is_own else batch.stand_in()).to(device_of(self._model)), bool(rows)
         if self._data is None and self._context is None:
             return self._call(part)
         with _noting_failure(self._mesh), self._splitting(batch):
@@ -278,6 +288,8 @@ class Inference(_Step):
                 return self._call(part)
             weight = None if self._loss_weight is None else self._weight(part, rows)
             run, reading = self._run(self._call, part, batch, needs_trial=True)
+        if not is_own and self._sees_rows_of_others():
+            reading = "the model calls collectives between data replicas, so each needs a row at the step's first call"
         if weight is not None and not isinstance(reading, str):
             reading.update({path: each.read() for path, each in weighted(run, reading, weight).items()})
         return join(run, reading, bool(rows), resolve(self._data), joins_rows=not self._local)

@@ -158,7 +158,7 @@ class _Executor:
             self._prepare()
             check_before_tracing(self._model, *batch)
             if self._parts is not None:
-                self._parts.prepare(parts[0])
+                self._parts.prepare(parts[0], batch)
         return self._resident.run(self._feed.send(batch, self.wrapped.isCompiled()))
 
 

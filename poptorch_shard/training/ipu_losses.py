@@ -39,7 +39,14 @@ class EqualParts:
 
     def __init__(self, setting: Setting, count: int, name: str, call: Any, loss_fn: Any = None) -> None:
         self._count, self._name, self._loss_weight, self._trains = count, name, setting.loss_weight, name == LOSS
-        task = Task(call, loss_fn, name, Wanted(True, self._loss_weight is not None), is_cut=True)
+        task = Task(
+            call,
+            loss_fn,
+            name,
+            Wanted(True, self._loss_weight is not None),
+            is_cut=True,
+            is_side_by_side=count == (setting.data.size() if setting.data else 1),
+        )
         self._trials = Trials(setting.model, task, SharedStatistics(setting.model, None))
         self._outcome: Outcome | None = None
         self._may_communicate = setting.data is not None
@@ -53,11 +60,11 @@ class EqualParts:
             if len(set(weights)) > 1:
                 raise Refusal.of(f"PopTorch gives them equal weights, but loss_weight gives {weights}", _WAY_OUT)
 
-    def prepare(self, part: Batch) -> None:
+    def prepare(self, part: Batch, batch: Batch) -> None:
         """On the host, before the trace."""
         try:
             if not self._trains or self._loss_weight is None:
-                self._outcome = self._trials.learn(part, None, self._may_communicate)
+                self._outcome = self._trials.learn(part, batch, None, self._may_communicate)
             if self._trains and self._outcome is not None:
                 formula = self._outcome.reading[self._name]
                 # Any parts with equal counts and unequal losses show what weight each needs.
@@ -91,8 +98,12 @@ class EqualParts:
             reading = match(self._trials.assume(part, run).findings, run)
         if self._loss_weight is not None:
             reading.update(weighted(run, reading, 1))
-        values = run.leaves(reading)  # a plain float is a constant of the trace
-        return {path: x if isinstance(values[path], (Tensor, list, tuple)) else None for path, x in reading.items()}
+        for path, formula in formulas_in(reading).items():
+            if not isinstance(formula.root.value, Tensor):  # it is a constant of the trace
+                if any(leaf.pattern.is_number and leaf.is_sum for leaf in formula.leaves):
+                    raise Unclear(f"{path} is a plain {type(formula.root.value).__name__} that depends on the rows")
+                reading[path] = None
+        return reading
 
     def scalars(self, reports: Sequence[Tensor]) -> dict[str, Any]:
         """On the host: the whole batch's, from the `report` of each of its parts. Training only checks the counts."""

@@ -21,8 +21,9 @@ SAME = "same"
 TERMS = "terms"  # a sum that a loop over the rows has made
 COUNT = "count"  # what a mean divides by
 INSIDE = "inside"  # a quotient whose terms were divided before they were summed
-OTHER_ROWS = "has terms that depend on the other rows, or on how many there are. Sum first, and divide afterwards"
-_ROUNDING = 0.03  # between the two runs of a model in 16 bits
+BRANCHES = "is computed in different ways in different parts. If a count may be 0, keep it a tensor, and clamp it"
+OTHER_ROWS = "has terms that depend on the other rows, or on how many there are"
+ROUNDING = 0.03  # between the two runs of a model in 16 bits
 
 
 class Pattern(NamedTuple):
@@ -64,8 +65,13 @@ class Evidence(NamedTuple):
 
     def grows(self, once: Any, twice: Any, factor: float = 2) -> bool:
         """Whether the magnitudes of the second add up to `factor` times those of the first, as far as it can tell."""
-        a, b = (float(x.detach().nan_to_num(0, 0, 0).abs().sum(dtype=torch.float64)) for x in (once * 1, twice * 1))
-        return self.may_mix or not self.repeats or math.isclose(a * factor, b, rel_tol=_ROUNDING)
+        is_known = self.repeats and not self.may_mix
+        return not is_known or math.isclose(magnitude_of(once) * factor, magnitude_of(twice), rel_tol=ROUNDING)
+
+
+def magnitude_of(x: Any) -> float:
+    """The sum of the absolute values that are finite."""
+    return float((torch.as_tensor(x).detach() * 1).nan_to_num(0, 0, 0).abs().sum(dtype=torch.float64))
 
 
 def learn(once: Node, twice: Node, evidence: Evidence) -> Pattern:
@@ -92,8 +98,9 @@ def learn(once: Node, twice: Node, evidence: Evidence) -> Pattern:
         if has_rows(b):
             raise Unclear(f"takes a value of one row, with {b.name or 'an index'}")
         if (a.name, len(a.operands)) != (b.name, len(b.operands)) or a.size != b.size:
-            evidence.check_apart(b.value)
-            raise Unclear(f"is computed in another way for another number of rows, at {b.name or 'a tensor'}")
+            if a.size != b.size:
+                evidence.check_apart(b.value)
+            raise Unclear(BRANCHES)
         if any(has_rows(y) or x.size != y.size for x, y in zip(a.operands, b.operands)) or _is_over_nothing(b):
             return over_rows(a, b, is_learned)
         if not b.operands or not all(map(is_small, b.operands)):

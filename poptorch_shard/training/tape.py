@@ -40,6 +40,7 @@ _REDUCTIONS = {
 _NAN_MEANS, _READS = _spellings("nanmean"), _spellings("item __float__")
 _CASTS = _spellings("to type type_as float double half bfloat16 cpu cuda clone contiguous")
 _DIVISIONS = dict.fromkeys(_spellings("div div_ true_divide __truediv__ __itruediv__"))
+_TO_PYTHON = _spellings("item tolist numpy __array__ __bool__ __int__ __float__ __index__ __iter__")
 _FILLED = _spellings("zeros new_zeros zeros_like ones new_ones full new_full tensor new_tensor")
 _IN_PLACE = dict.fromkeys(
     _spellings("__setitem__ __iadd__ __isub__ __imul__ __idiv__ __itruediv__ __ipow__")
@@ -91,7 +92,11 @@ class Node:
 
 
 class Tape(TorchFunctionMode):
-    """Records the calls inside its block. Only if it `keeps_all` does it hold on to their large arguments."""
+    """Records the calls inside its block. Only if it `keeps_all` does it hold on to their large arguments.
+
+    Attributes:
+        path: the pairs of functions that were called one after the other, which tell branches of the code apart.
+    """
 
     def __init__(self, keeps_all: bool = False) -> None:
         super().__init__()
@@ -100,13 +105,18 @@ class Tape(TorchFunctionMode):
         self._ids: set[int] = set()
         self._counted = 0  # how many of the calls are in `_ids`
         self._divisor: Any = None
+        self.path: set[tuple[Any, Any]] = set()
+        self._last: Any = None
         self._nodes: dict[int, Node] | None = None
 
     @starts_no_graph
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in _DIVISIONS and len(args) == 2 and not is_compiling():
-            is_scalar = type(args[1]) is int or getattr(args[1], "ndim", None) == 0
-            self._divisor = args[1] if is_scalar and getattr(args[0], "ndim", 0) else self._divisor
+        if not is_compiling():
+            self.path.add((self._last, func))
+            self._last = func
+            if func in _DIVISIONS and len(args) == 2 and getattr(args[0], "ndim", 0):
+                is_scalar = not args[1].ndim if isinstance(args[1], Tensor) else type(args[1]) is int
+                self._divisor = args[1] if is_scalar else self._divisor
         if func in _IN_PLACE and args[0].ndim < 2:
             return self._in_place(func, args, kwargs or {})
         out = func(*args, **(kwargs or {}))
@@ -145,6 +155,11 @@ class Tape(TorchFunctionMode):
         arguments = kept(args), {name: kept(x) for name, x in kwargs.items() if name not in ("dtype", "device")}
         value, is_hidden = out.clone() if func in _FILLED else out, not is_compiling() and is_inside_function()
         self._calls.append(_Call(func, arguments, out, value, before, kind, count, is_hidden, self._divisor))
+
+    @property
+    def has_read_values(self) -> bool:
+        """Whether Python has taken values out of a tensor."""
+        return any(func in _TO_PYTHON for _, func in self.path)
 
     def node_of(self, value: object) -> Node:
         """How `value` was computed. Call this after the block."""

@@ -10,6 +10,7 @@ import pickle
 import random
 from collections import deque
 from contextlib import nullcontext, suppress
+from functools import partial
 from typing import Any, Callable, ContextManager, Iterator, NamedTuple
 
 import numpy
@@ -18,7 +19,10 @@ from torch import Tensor, nn
 
 from ..analysis.large_weights import LargeWeights
 from ..analysis.mixing import Mixing
+from ..collectives.compat import is_any_autocast_enabled
+from ..collectives.cuts import WIDER
 from ..collectives.membership import alone
+from ..layout.placements import even_sizes
 from ..parameters.record import device_of, record_of
 from ..plans.dense_trial import dense_trial
 from ..trees import map_tensors, tensors_in
@@ -29,7 +33,7 @@ from .batches import Batch
 from .findings import Findings, Reading, Run, Wanted, formulas_in, match
 from .formula import Formula, Mismatch
 from .hooks import noting_changes, users_hooks
-from .pattern import Evidence, Mixes, Unclear
+from .pattern import ROUNDING, Evidence, Mixes, Unclear
 from .tape import Tape
 
 _FEW_ROWS, _FEW_POSITIONS, _IDS = 2, 64, 4
@@ -44,6 +48,7 @@ class Task(NamedTuple):
     name: str
     wanted: Wanted
     is_cut: bool  # whether the step has cut the parts from dim 0, as opposed to being given them
+    is_side_by_side: bool  # whether all parts run at once, so that the model's own collectives can reach all rows
 
 
 class Outcome(NamedTuple):
@@ -68,6 +73,8 @@ class Trials:
     def __init__(self, model: nn.Module, task: Task, norms: SharedStatistics) -> None:
         self._model, self._task, self._norms = model, task, norms
         self._known: dict[Any, deque[tuple[Outcome, list[Any] | None]]] = {}  # by mode
+        self._paths: set[Any] = set()  # all that the tapes of real calls have had
+        self.calls_collectives = False  # whether the model itself has, in a trial
         self._changing: set[Any] = set()  # the user's hooks that have replaced a value
 
     def mode_of(self, part: Batch) -> Any:
@@ -81,15 +88,19 @@ class Trials:
         """Around a real call."""
         return nullcontext() if mode in self._known else noting_changes(self._model, self._changing)
 
-    def read(self, mode: Any, part: Batch, run: Run, has_communicated: bool) -> Reading:
-        """What the result of a real `run` is to the whole batch. Raises `Unclear`."""
+    def read(self, mode: Any, part: Batch, batch: Batch, run: Run, has_communicated: bool) -> Reading:
+        """What the result of a real `run` on `part` is to the whole `batch`. Raises `Unclear`."""
         known = self._known.setdefault(mode, deque(maxlen=_REMEMBERED))
+        if not run.tape.path <= self._paths:  # as when an augmentation starts after some epochs
+            self._paths |= run.tape.path
+            known.clear()
         for outcome, numbers in known:
             with suppress(Mismatch):
                 if _holds(numbers, reading := _read(match(outcome.findings, run))):
                     break
         else:
-            outcome = self.learn(part, run, has_communicated) or self.assume(part, run)
+            outcome = self.learn(part, batch, run, has_communicated) or self.assume(part, run)
+            self.calls_collectives |= outcome.calls_collectives
             for path, formula in formulas_in(reading := _read(match(outcome.findings, run))).items():
                 if not formula.is_faithful():
                     raise Unclear(f"{path} is changed by code that torch cannot see")
@@ -100,36 +111,43 @@ class Trials:
             reading.update({path: Formula.of_mean(each.root.value, 1).read() for path, each in gaps.items()})
         return reading
 
-    def learn(self, part: Batch, run: Run | None = None, has_communicated: bool = False) -> Outcome | None:
+    def learn(self, part: Batch, batch: Batch, run: Run | None, has_communicated: bool) -> Outcome | None:
         """Try the model as it ran on `part`. None if it only runs as it is. Raises `Unclear`."""
-        outcome = self._search(part, run, has_communicated, self._changing.__contains__)
+        search = partial(
+            self._search, list(_samples(part, batch if self._task.is_cut else part)), run, has_communicated
+        )
+        outcome = search(self._changing.__contains__)
         if (isinstance(outcome, _Failed) or _is_stale(outcome)) and any(users_hooks(self._model)):
-            outcome = self._search(part, run, has_communicated, lambda _: True)  # the loss may read what they store
+            outcome = search(lambda _: True)  # the loss may read what they store
         if not isinstance(outcome, _Failed):
             return outcome
         if outcome.runs_as_it_is or has_communicated or not self._task.is_cut:
             return None
         raise Unclear(str(outcome))
 
-    def _search(self, part: Batch, run: Run | None, has_communicated: bool, keeps_hook: Any) -> Outcome | _Failed:
-        """Try more and more of `part`, until that does what its real `run` did."""
-        results: list[Any] = []
-        for sample in _samples(part):
+    def _search(
+        self, samples: list[Batch], run: Run | None, has_communicated: bool, keeps_hook: Any
+    ) -> Outcome | _Failed:
+        """Try one sample after another, until one does what the real `run` did."""
+        last: Outcome | Unclear | None = None
+        failures = []
+        for sample in samples:
             try:
-                outcome = self._try_dims(sample, keeps_hook, has_communicated)
-                if _is_typical(outcome.reading, outcome.reading if run is None else match(outcome.findings, run)):
+                outcome = self._try_dims(sample.to(device_of(self._model)), keeps_hook, has_communicated)
+                if run is None or _is_typical(outcome.reading, _read(match(outcome.findings, run))):
                     return outcome
-                results.insert(0, outcome)
+                last = outcome
             except Mixes:
                 raise
-            except Mismatch as error:
-                results.append(_Failed(str(error), outcome.calls_collectives))
-            except (Unclear, _Failed) as error:
-                results.append(error)
-        best = next((each for each in results if not isinstance(each, _Failed)), (*results, _Failed("", True))[0])
-        if isinstance(best, Unclear):
-            raise best
-        return best
+            except Unclear as error:
+                last = error
+            except Mismatch as error:  # as where the real weights lead to another branch
+                failures.append(_Failed(str(error), True))
+            except _Failed as failure:
+                failures.append(failure)
+        if isinstance(last, Unclear):
+            raise last
+        return last or max(failures, key=lambda each: each.runs_as_it_is, default=_Failed("", True))
 
     def assume(self, part: Batch, run: Run) -> Outcome:
         """For a model that only runs as it is: on the user's own shards or parts, or on one row at a time."""
@@ -161,8 +179,14 @@ class Trials:
         except _Failed as failure:
             failure.runs_as_it_is |= set(sample.lengths().values()) == {1}  # it takes one row, so no dense batch exists
             raise
-        evidence = Evidence(mixing, has_communicated and uses, repeats and not mixing.is_random)
+        may_mix = has_communicated and uses and self._task.is_side_by_side
+        evidence = Evidence(mixing, may_mix, repeats and not mixing.is_random)
         found = findings.learn(once, twice, evidence, self._task.wanted)
+        rows = max(sample.lengths().values())
+        if once.tape.has_read_values and evidence.repeats and not may_mix and rows > 1 and not dim:
+            with suppress(_Failed, Mismatch):
+                halves = [self._rehearse(half, keeps_hook)[0] for half, _ in sample.parts(even_sizes(rows, 2))]
+                findings.check_halves(found, once, halves, ROUNDING if _rounds_coarsely(self._model) else 1e-4)
         return Outcome(found, _read(match(found, twice)), uses)
 
     def _rehearse(
@@ -193,11 +217,12 @@ class Trials:
             return run, bool(uses), state == _random_state()
 
 
-def _samples(part: Batch) -> Iterator[Batch]:
-    """A few positions of a few rows, then those rows, then the whole part."""
+def _samples(part: Batch, batch: Batch) -> Iterator[Batch]:
+    """A few positions of a few rows, then those rows, then the whole part. One row shows little, so `batch` helps."""
     if len(rows := set(part.lengths().values())) != 1 or not max(rows):
         return
-    few = next(part.parts([min(_FEW_ROWS, *rows)]))[0]
+    source = part if max(rows) > 1 else batch
+    few = next(source.parts([min(_FEW_ROWS, max(source.lengths().values()))]))[0]
     length = max((x.shape[1] for x in tensors_in(few) if x.ndim == 2 and not x.is_floating_point()), default=0)
     if length >= 2 * _FEW_POSITIONS:
 
@@ -207,8 +232,13 @@ def _samples(part: Batch) -> Iterator[Batch]:
 
         yield Batch(*map_tensors(shortened, few))
     yield few
-    if max(rows) > _FEW_ROWS:
+    if part.lengths() != few.lengths():
         yield part
+
+
+def _rounds_coarsely(model: nn.Module) -> bool:
+    is_narrow = any(p.dtype in WIDER for p in model.parameters()) or is_any_autocast_enabled()
+    return is_narrow or device_of(model).type != "cpu"  # where float32 may be TF32
 
 
 def _read(reading: Reading) -> Reading:
@@ -242,12 +272,13 @@ def _random_state() -> Any:
 
 
 def _is_typical(tried: Reading, real: Reading) -> bool:
-    """Whether no such guard can have acted in the trial alone."""
+    """Whether no such guard can have acted in only one of the two."""
 
-    def constants(formula: Formula) -> list[Any]:
-        return [leaf.node.value for leaf in formula.leaves if leaf.pattern.is_number and not leaf.is_sum]
+    def facts(formula: Formula) -> list[Any]:
+        constants = [leaf.node.value for leaf in formula.leaves if leaf.pattern.is_number and not leaf.is_sum]
+        return [bool(formula.numbers()) and _is_empty(formula), *constants]
 
-    return all(constants(each) == constants(real[path]) for path, each in formulas_in(tried).items())
+    return all(facts(each) == facts(real[path]) for path, each in formulas_in(tried).items())
 
 
 def _is_stale(outcome: Outcome) -> bool:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..collectives.errors import ShardTypeError, ShardValueError
 from .formula import Amounts, Formula
-from .pattern import Unclear
+from .pattern import BRANCHES, Unclear
 
 Slopes = Mapping[int, Tensor]  # the derivatives of a loss by the amounts at those places of its formula
 
@@ -55,10 +55,7 @@ def add_up(parts: Sequence[Told], formulas: Iterable[Formula], name: str) -> tup
     if formula is None:
         return None
     if any(part.key != formula.key for part in (parts if any(x.pattern.is_size for x in formula.leaves) else counted)):
-        raise Unclear(
-            f"{name} is computed in different ways in different parts. If a count may be 0, keep it a tensor, and "
-            "clamp it"
-        )
+        raise Unclear(f"{name} {BRANCHES}")
     totals = []
     for leaf, amounts in zip(formula.leaves, zip(*(part.amounts for part in parts if part.key == formula.key))):
         if leaf.is_sum:

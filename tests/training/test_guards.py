@@ -213,7 +213,7 @@ def test_outputs_are_joined(rows):
         items = {"signs": (x[:, 0] > 0).tolist(), "names": [f"{v:.2f}" for v in x[:, 1].tolist()]}
         sums = {"sum": x.abs().sum(), "count": (x > 0).sum(), "each": x.mean(0), "hits": (x[x > -1] > 0).float().mean()}
         rows = {"flat": x.flatten(), "turned": x.T[:2], "some": x[x[:, 0] > 0], "table": X[:2] * 1}
-        numbers = {**sums, **rows, "pair": [x, x.mean()], "number": x.mean().item(), "same": None}
+        numbers = {**sums, **rows, "pair": [x, x.mean()], "number": x.mean().item(), "same": None, "rows": len(x)}
         return numbers, items, tuple(x[:, 0].tolist()), "kind"
 
     for numbers, *others in evaluate(fn, rows):
@@ -232,7 +232,7 @@ def test_constants_stay_even_if_they_are_as_long_as_a_part(rows):
 @pytest.mark.parametrize(
     ("fn", "words"),
     [
-        (lambda x: (x, len(x)), r"output\[1\] is a plain int that depends on the rows"),
+        (lambda x: (x, len(x) + 1), r"output\[1\] is a plain int that depends on the rows"),
         (lambda x: (x > 100).sum().item() + (x[-1, 0] == X[5, 0]).item(), "output (is a plain int|has no rows)"),
         (lambda x: list(x[:, :3]), "output has a tensor for each row"),
         (lambda x: list(x[:, 0]), "output has a tensor for each row"),
@@ -253,6 +253,11 @@ def test_outputs_that_cannot_be_joined_are_refused_by_name(fn, words):
             ps.inference_model(Returns(fn), ps.Mesh([0, 1, 2], ("data",)))(X[:6])
 
     run(body, 3)
+
+
+def test_an_output_that_loses_its_dim_in_a_part_of_one_row_is_refused():
+    with pytest.raises(ps.ShardError, match="output has the shape"):
+        evaluate(lambda x: x[:, :1].squeeze(), 4)
 
 
 @pytest.mark.parametrize("kind", [torch.optim.SparseAdam, torch.optim.SGD])

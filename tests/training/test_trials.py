@@ -184,6 +184,50 @@ def test_a_mode_that_mixes_rows_is_tried_when_it_comes():
         step(X)
 
 
+def test_a_branch_that_starts_later_is_tried_when_it_comes():
+    model = Net(lambda net, x: x - x.mean(0) if net.epoch > 1 else x)
+    step = ps.training_model(model, torch.optim.SGD(model.parameters(), lr=0), ps.Mesh([0]), accumulation_steps=2)
+    for model.epoch in range(2):
+        assert_close(step(X), model(X))
+    model.epoch = 2
+    with pytest.raises(ps.ShardError, match="mean in the model"):
+        step(X)
+
+
+def test_a_branch_that_only_the_real_weights_take_may_have_a_mean():
+    model = Net(finish=lambda _, y: y[y > 50].square().mean() if (y > 50).any() else y.sum() * 0)
+    model.down.bias.data[0] = 60
+    check(model, accumulation_steps=1, replicas=2, x=X[:4])
+
+
+class Contrastive(Net):
+    def forward(self, x, group=None):
+        own = self.up(x[:, 0])
+        sizes = (
+            [len(own)]
+            if group is None
+            else ps.collectives.all_gather_cross_replica(torch.tensor(len(own)), group).tolist()
+        )
+        everyones = own if group is None else ps.collectives.all_gather_cross_replica(own, group, dim=0, sizes=sizes)
+        return (own @ everyones.T).logsumexp(1).mean()
+
+
+def test_a_model_may_gather_rows_where_the_parts_run_side_by_side():
+    torch.manual_seed(0)
+    dense = Contrastive()
+
+    def replica(group):
+        model, mesh = Contrastive(), ps.Mesh([0, 1], ("data",))
+        optimizer, forward = torch.optim.SGD(model.parameters(), lr=0), ps.inference_model(model, mesh)
+        with pytest.raises(ps.ShardError, match="mm in the model"):
+            ps.training_model(model, optimizer, mesh, accumulation_steps=2)(X, group)
+        with pytest.raises(ps.ShardError, match="each needs a row at the step's first call"):
+            forward(X[:1], group)
+        return ps.training_model(model, optimizer, mesh)(X, group), forward(X, group), forward(X[:1], group)
+
+    assert_close(run(replica, 2), [(dense(X), dense(X), dense(X[:1]))] * 2)
+
+
 def test_the_model_is_tried_once_and_hooks_that_only_look_do_not_see_it():
     calls, seen = [], []
     model = Net(lambda _, x: (calls.append(len(x)), x)[1])

@@ -96,7 +96,6 @@ LOSSES = {
     "a dot product": lambda z, y: each(z, y).flatten() @ (y > 1).double().flatten() / (y > 1).count_nonzero(),
     "a Python count": lambda logits, labels: each(logits, labels).sum() / max((labels >= 0).sum().item(), 1),
     "one over the rows": lambda logits, labels: 0.5 / len(labels) * each(logits, labels).sum(),
-    "divided by the rows first": lambda logits, labels: (each(logits, labels) / len(labels)).sum(),
     "weights that add up to 1": lambda z, y: (each(z, y) * ((y > 1).double() / (y > 1).sum().clamp(1))).sum(),
     "divided by a Python count first": lambda z, y: (each(z, y) / max(int((y >= 0).sum()), 1)).sum(),
     "a broadcast input": lambda z, y: F.l1_loss(torch.ones(1, dtype=z.dtype), z),
@@ -139,6 +138,7 @@ class Squares(torch.autograd.Function):
         return 2 * grad * ctx.saved_tensors[0] / ctx.saved_tensors[1], None
 
 
+@pytest.mark.filterwarnings("ignore:Using a target size", "ignore:None of the inputs have requires_grad")
 @pytest.mark.parametrize("name", LOSSES)
 def test_padded_uneven_parts_give_the_dense_step_and_outputs(name):
     if name == "in place" and torch.__version__ < "2.1":
@@ -173,16 +173,19 @@ def test_a_guard_that_leaves_out_rows_that_count_is_refused(loss):
         lambda z, y: (each(z, y).sum(1) * 0.9 ** torch.arange(len(z))).mean(),
         lambda z, y: (z / z.abs().max().item()).square().mean(),
         lambda z, y: (each(z, y) * (y == y[0, 0])).mean(),
+        lambda z, y: (each(z, y) * (1 - (y > 1).double().mean().item())).mean(),
+        lambda z, y: (each(z, y) * torch.tensor(y.numpy() - y.numpy().mean())).mean(),
         lambda z, y: sum(row.sum() / len(z) for row in z),
     ],
 )
 def test_terms_that_depend_on_other_rows_through_python_are_refused(loss):
-    with pytest.raises(ps.ShardError, match="on the other rows|mixes the rows"):
+    with pytest.raises(ps.ShardError, match="on the other rows|mix(es)? the rows"):
         check(loss, [6, 2, 5, 0, 0, 4, 3])
 
 
 def test_terms_whose_counts_are_in_proportion_are_exact_in_micro_batches():
     check(SEVERAL["another term"], [4] * 7)
+    check(lambda z, _: z.square().sum() + z.abs().mean(), [4] * 7)  # whose parts have 2, 1 or no rows
 
 
 def random_loss(seed):
@@ -233,6 +236,7 @@ def test_random_losses_are_dense_or_refused(seeds):
 def test_counts_that_a_model_takes_in_other_ways():
     lengths, targets = [6, 2, 5, 1, 1, 4, 3], torch.rand(5, 5, dtype=torch.float64).softmax(-1)
     check(lambda z, labels: F.cross_entropy(z, labels) * (labels >= 0).sum().item() / len(labels), lengths)
+    check(lambda z, labels: (each(z, labels) / len(labels)).sum(), lengths)
     check(lambda z, labels: F.cross_entropy(z.mT[labels >= 0], targets[labels[labels >= 0]]), lengths)
     if hasattr(F, "linear_cross_entropy"):
         check(lambda z, labels: F.linear_cross_entropy(z.mT.flatten(0, 1), targets, labels.flatten()), lengths)
