@@ -41,6 +41,7 @@ _NAN_MEANS, _READS = _spellings("nanmean"), _spellings("item __float__")
 _CASTS = _spellings("to type type_as float double half bfloat16 cpu cuda clone contiguous")
 _DIVISIONS = dict.fromkeys(_spellings("div div_ true_divide __truediv__ __itruediv__"))
 _TO_PYTHON = _spellings("item tolist numpy __array__ __bool__ __int__ __float__ __index__ __iter__")
+_COUNTS = dict.fromkeys(_spellings("item __int__ __float__"))
 _FILLED = _spellings("zeros new_zeros zeros_like ones new_ones full new_full tensor new_tensor")
 _IN_PLACE = dict.fromkeys(
     _spellings("__setitem__ __iadd__ __isub__ __imul__ __idiv__ __itruediv__ __ipow__")
@@ -96,6 +97,7 @@ class Tape(TorchFunctionMode):
 
     Attributes:
         path: the pairs of functions that were called one after the other, which tell branches of the code apart.
+        zeros: how often Python has read a number from a tensor, and got 0.
     """
 
     def __init__(self, keeps_all: bool = False) -> None:
@@ -107,6 +109,7 @@ class Tape(TorchFunctionMode):
         self._divisor: Any = None
         self.path: set[tuple[Any, Any]] = set()
         self._last: Any = None
+        self.zeros = 0
         self._nodes: dict[int, Node] | None = None
 
     @starts_no_graph
@@ -122,6 +125,8 @@ class Tape(TorchFunctionMode):
         out = func(*args, **(kwargs or {}))
         if (isinstance(out, Tensor) and out.ndim < 2) or (type(out) is float and func in _READS):
             self._after(func, args, kwargs or {}, out)
+        if type(out) in (int, float) and not is_compiling() and func in _COUNTS:
+            self.zeros += not out
         return out
 
     @compilable

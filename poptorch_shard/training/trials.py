@@ -57,6 +57,7 @@ class Outcome(NamedTuple):
     findings: Findings
     reading: Reading  # of the trial's own run
     calls_collectives: bool
+    may_be_guarded: bool = False
 
 
 class _Failed(Exception):
@@ -72,7 +73,7 @@ class Trials:
 
     def __init__(self, model: nn.Module, task: Task, norms: SharedStatistics) -> None:
         self._model, self._task, self._norms = model, task, norms
-        self._known: dict[Any, deque[tuple[Outcome, list[Any] | None]]] = {}  # by mode
+        self._known: dict[Any, deque[tuple[Outcome, Any]]] = {}  # by mode
         self._paths: set[Any] = set()  # all that the tapes of real calls have had
         self.calls_collectives = False  # whether the model itself has, in a trial
         self._changing: set[Any] = set()  # the user's hooks that have replaced a value
@@ -94,9 +95,9 @@ class Trials:
         if not run.tape.path <= self._paths:  # as when an augmentation starts after some epochs
             self._paths |= run.tape.path
             known.clear()
-        for outcome, numbers in known:
+        for outcome, sign in known:
             with suppress(Mismatch):
-                if _holds(numbers, reading := _read(match(outcome.findings, run))):
+                if sign == _sign_of_guard(reading := _read(match(outcome.findings, run)), run):
                     break
         else:
             outcome = self.learn(part, batch, run, has_communicated) or self.assume(part, run)
@@ -104,7 +105,7 @@ class Trials:
             for path, formula in formulas_in(reading := _read(match(outcome.findings, run))).items():
                 if not formula.is_faithful():
                     raise Unclear(f"{path} is changed by code that torch cannot see")
-            known.append((outcome._replace(reading={}), _numbers_if_empty(reading) or None))  # without its tensors
+            known.append((outcome._replace(reading={}), _sign_of_guard(reading, run)))  # without its tensors
         if has_communicated and outcome.calls_collectives:
             # Code that sums its loss or its count over the data axis is written for DDP, which takes the parts' mean.
             gaps = {path: each for path, each in formulas_in(reading).items() if each.has_gap}
@@ -134,7 +135,7 @@ class Trials:
         for sample in samples:
             try:
                 outcome = self._try_dims(sample.to(device_of(self._model)), keeps_hook, has_communicated)
-                if run is None or _is_typical(outcome.reading, _read(match(outcome.findings, run))):
+                if run is None or _is_typical(outcome, run):
                     return outcome
                 last = outcome
             except Mixes:
@@ -187,7 +188,7 @@ class Trials:
             with suppress(_Failed, Mismatch):
                 halves = [self._rehearse(half, keeps_hook)[0] for half, _ in sample.parts(even_sizes(rows, 2))]
                 findings.check_halves(found, once, halves, ROUNDING if _rounds_coarsely(self._model) else 1e-4)
-        return Outcome(found, _read(match(found, twice)), uses)
+        return Outcome(found, reading := _read(match(found, twice)), uses, bool(_sign_of_guard(reading, twice)))
 
     def _rehearse(
         self, batch: Batch, keeps_hook: Any, mixing: Mixing | None = None, dim: int = 0
@@ -247,38 +248,31 @@ def _read(reading: Reading) -> Reading:
     return reading
 
 
-def _is_empty(formula: Formula) -> bool:
-    return not isinstance(formula.value, list) and (not formula.value or not math.isfinite(formula.value))
-
-
-def _numbers_if_empty(reading: Reading) -> list[Any]:
-    return [number for each in formulas_in(reading).values() if _is_empty(each) for number in each.numbers()]
-
-
-def _holds(numbers: list[Any] | None, reading: Reading) -> bool:
-    """Whether findings hold for a part that matches them. They have `numbers` if they were made on an empty one.
+def _sign_of_guard(reading: Reading, run: Run) -> Any:
+    """None, unless a guard may have put a number in a formula. Parts whose guards act alike have the same sign.
 
     In `x.sum() / max(n, 1)` the tape sees a sum, `n`, where a part counts something, and the constant 1 where it counts
-    nothing. So an empty part that would add a number to a sum gets a trial of its own, which serves only its like.
+    nothing. Only a trial of that very part tells the two apart.
     """
-    if numbers is not None:
-        return numbers == _numbers_if_empty(reading)
-    leaves = (leaf for each in formulas_in(reading).values() if _is_empty(each) for leaf in each.leaves)
-    return not any(x.is_sum and x.pattern.is_number and not (x.pattern.is_size and x.node.value > 1) for x in leaves)
+    formulas = formulas_in(reading).values()
+    numbers = [x if x == 1 or 0 < x < 1e-3 else None for each in formulas for x in each.numbers()]
+    is_empty = any(not isinstance(x := each.value, list) and not (x and math.isfinite(x)) for each in formulas)
+    return (numbers, run.tape.zeros, is_empty) if any(numbers) and (run.tape.zeros or is_empty) else None
 
 
 def _random_state() -> Any:
     return random.getstate(), pickle.dumps(numpy.random.get_state())
 
 
-def _is_typical(tried: Reading, real: Reading) -> bool:
-    """Whether no such guard can have acted in only one of the two."""
+def _is_typical(tried: Outcome, run: Run) -> bool:
+    """Whether a trial on other rows can speak for a real `run`, as no guard has acted in either."""
 
-    def facts(formula: Formula) -> list[Any]:
-        constants = [leaf.node.value for leaf in formula.leaves if leaf.pattern.is_number and not leaf.is_sum]
-        return [bool(formula.numbers()) and _is_empty(formula), *constants]
+    def constants(reading: Reading) -> list[Any]:
+        leaves = (leaf for each in formulas_in(reading).values() for leaf in each.leaves)
+        return [leaf.node.value for leaf in leaves if leaf.pattern.is_number and not leaf.is_sum]
 
-    return all(facts(each) == facts(real[path]) for path, each in formulas_in(tried).items())
+    real = _read(match(tried.findings, run))
+    return not tried.may_be_guarded and not _sign_of_guard(real, run) and constants(tried.reading) == constants(real)
 
 
 def _is_stale(outcome: Outcome) -> bool:

@@ -159,6 +159,7 @@ def test_terms_with_different_counts_are_exact_side_by_side_and_else_refused(nam
         lambda z, y: each(z, y).sum() / len(y) if y.max() >= 0 else z.sum() * 0,
         lambda z, y: each(z, y).mean() if y.max() >= 0 else z.sum() * 0,
         lambda z, y: z.square().sum() / max((y >= 0).sum(), 1),
+        lambda z, y: z.square().sum() / max((y >= 0).sum().item(), 1),
     ],
 )
 def test_a_guard_that_leaves_out_rows_that_count_is_refused(loss):
