@@ -134,6 +134,18 @@ def allocator(like: Tensor) -> Callable[[], Tensor]:
     return functools.partial(_guards._empty_strided_cpu, tuple(like.shape), strides, like.dtype)
 
 
+def recogniser(x: Tensor) -> Callable[[Tensor], bool]:
+    """A test that only tensors of the class, kind, dtype, shape and strides of `x` pass, though not all of them do.
+
+    It is Dynamo's guard, which costs as much as reading two attributes. It fails under a tracer that was not there
+    for `x`, unless that is a dispatch mode.
+    """
+    if not CAN_COMPILE:
+        return lambda _: False
+    guard = _guards.TensorGuards(x, dynamic_dims_sizes=[list(x.shape)], dynamic_dims_strides=[list(x.stride())])
+    return cast("Callable[[Tensor], bool]", guard.check)
+
+
 ONEDNN_LINEAR: Any = None
 is_onednn_enabled = torch._C._get_mkldnn_enabled  # `torch.backends.mkldnn.enabled`, without its two Python calls
 NO_ACTIVATION: tuple[Any, ...] = ("none", [], "")  # its last arguments. torch 2.0's insists on an activation.

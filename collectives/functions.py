@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from . import windows
-from .compat import compilable, current_node, eager, is_compiling, is_forward_mode, is_profiling
+from .backends.channel import NO_SHORTCUT
+from .compat import compilable, count_dispatch_modes, current_node, eager, is_compiling, is_forward_mode, is_profiling
 from .cuts import Cut, check_dim
 from .errors import ShardError, ShardTypeError, ShardValueError, check_count, check_int, check_sizes
 from .group import ActiveGroup
@@ -55,7 +56,10 @@ def _run(collective: Collective, x: Tensor, replication_factor: Replicas, out: T
     if not is_compiling() and type(x) is Tensor and not (x.requires_grad or is_profiling() or is_forward_mode()):
         group = replication_factor if type(replication_factor) is ActiveGroup else resolve(replication_factor)
         if type(group) is ActiveGroup and not group._runtime.recorders and current_node() is None:
-            result = group._host.run_again(collective, x, out)
+            channel = group._host  # the next lines are the start of `run_again`, whose call would add a tenth
+            recognises, run = channel.latest.get(collective, NO_SHORTCUT)
+            is_same = recognises(x) and not count_dispatch_modes()
+            result = run(channel, x, out) if is_same else channel.run_again(collective, x, out)
             if result is not None:
                 return result
     try:

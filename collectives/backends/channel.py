@@ -7,7 +7,7 @@ import json
 import os
 import weakref
 from functools import lru_cache
-from typing import Any, Callable, Iterable, NoReturn
+from typing import Any, Callable, Iterable, NoReturn, Optional, Tuple
 
 import torch
 from torch import Tensor
@@ -18,6 +18,11 @@ from ..pairs import ALL_REDUCE, Collective
 from .transfer import Transfer, plan_transfer
 
 Pending = Callable[[], Tensor]  # call it once, to wait for the result
+
+# Two functions. One tells whether an input is just like an earlier one. The other runs that call again, given the
+# channel, a contiguous input and `out`, or returns None where it does not apply.
+Shortcut = Tuple[Callable[[Tensor], bool], Callable[[Any, Tensor, Optional[Tensor]], Optional[Tensor]]]
+NO_SHORTCUT: Shortcut = (lambda _: False, lambda *_: None)
 
 STACK = Collective("all_gather", join=Cut())
 NOTHING = torch.empty(0, dtype=torch.uint8, device="cpu")
@@ -41,6 +46,7 @@ class Channel:
         self.calls = 0
         self.meetings = 0  # those of the calls that only wait
         self.broken: ShardError | None = None
+        self.latest: dict[Collective, Shortcut] = {}  # what `run_again` last took
         self._failed_steps = 0
         self._turn = [True]  # a lock that never waits: a call pops this and puts it back, in a third of a Lock's time
         if self.size > 1:

@@ -125,7 +125,7 @@ class Connector:
 
     def _shared_memory(self, gloo: DistributedChannel, hosts: Sequence[Any], cores: set[int]) -> Channel | None:
         from .shm.arena import attach  # these load libc's semaphores, which only Linux has
-        from .shm.barrier import Barrier
+        from .shm.barrier import BarrierOfThisCpu
         from .shm.channel import ShmChannel
 
         arena = attach(gloo.size, gloo.rank, lambda value: exchange_values(gloo, value))
@@ -140,4 +140,4 @@ class Connector:
                 )
             return None
         spin = int(os.environ.get("LOCAL_WORLD_SIZE", dist.get_world_size())) <= len(cores)
-        return ShmChannel(Barrier(arena, gloo.ranks, gloo.rank, self._timeout, spin), self._departures)
+        return ShmChannel(BarrierOfThisCpu(arena, gloo.ranks, gloo.rank, self._timeout, spin), self._departures)

@@ -1,6 +1,6 @@
 """The nameless shared memory of one group: its layout, and how members come to map it. Linux only.
 
-    | token, reason for breaking | n x n semaphores | 4 x n headers | 2 x n slots |
+    | token, reason for breaking | n counts | n wanted counts | n x n semaphores | 4 x n headers | 2 x n slots |
 
 Rounds take the slots in a cycle of four phases. Two members write to these:
 
@@ -37,6 +37,7 @@ PHASES = range(4)
 REASON = slice(64, 1024)
 _TOKEN = slice(0, 16)
 _SEMAPHORE_BYTES = 64  # a cache line each
+_COUNT_BYTES = 128  # a pair of lines each, since CPUs fetch those together
 _HANDSHAKE_SECONDS = 60.0
 
 libc = ctypes.CDLL(None, use_errno=True)
@@ -51,7 +52,8 @@ class Arena:
         # Closing any descriptor of the file drops the lock, so none is closed while the arena is in use.
         weakref.finalize(self, os.close, fd).atexit = False
         self._fd, self._size = fd, size
-        self._semaphores = REASON.stop
+        self._wanted = REASON.stop + size * _COUNT_BYTES
+        self._semaphores = self._wanted + size * _COUNT_BYTES
         self._headers = self._semaphores + size * size * _SEMAPHORE_BYTES
         end = self._headers + len(PHASES) * size * HEADER_BYTES
         self._slots = end + -end % mmap.PAGESIZE
@@ -62,6 +64,18 @@ class Arena:
         fcntl.lockf(fd, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, rank)
         with torch.inference_mode(False):
             self._data = torch.frombuffer(self.memory, dtype=torch.uint8)
+
+    def counts(self) -> memoryview:
+        """By member, how many rounds it has written."""
+        return memoryview(self.memory)[REASON.stop : self._wanted].cast("Q")[:: _COUNT_BYTES // 8]
+
+    def count_address(self, member: int) -> ctypes.c_void_p:
+        """Where that count lies."""
+        return ctypes.c_void_p(self._data.data_ptr() + REASON.stop + member * _COUNT_BYTES)
+
+    def wanted(self, member: int) -> memoryview:
+        """The last even and the last odd count of `member` for which a peer went to sleep."""
+        return memoryview(self.memory)[self._wanted + member * _COUNT_BYTES :][:16].cast("Q")
 
     def semaphore(self, sender: int, receiver: int) -> ctypes.c_void_p:
         """What `sender` posts to when it has written a round."""

@@ -1,61 +1,73 @@
 """The barrier between the rounds of a shared-memory group, which notices peers that will never come.
 
-Each arrival posts one semaphore for each peer, which orders memory on any CPU. A member may go on when it has taken as
-many posts from every peer as it has made arrivals.
+Members count their arrivals. One may go on when it knows that every peer's count has reached its own.
 """
 
 from __future__ import annotations
 
 import ctypes
+import math
 import os
+import platform
 import time
-from typing import Callable
+from typing import Any, Callable
 
 from ...errors import ReplicaLostError, ReplicaTimeoutError, ShardError
 from ..channel import POLL_SECONDS, lost, timed_out
 from .arena import REASON, Arena, libc
 
-_SPINS = 200  # between offers of the core to others
+_GLANCES = 100  # a few microseconds
+_SPINS = 1000  # between offers of the core to others
 _SPIN_SECONDS = 0.004  # a virtual core that has gone idle can take a millisecond to wake
 _LONGEST_REST = 64
-# These never block, so they keep the GIL, which makes them cheaper to call.
-_post, _try_wait = ctypes.PyDLL(None).sem_post, ctypes.PyDLL(None).sem_trywait
 
 
 class _Timespec(ctypes.Structure):
     _fields_ = (("seconds", ctypes.c_long), ("nanoseconds", ctypes.c_long))
 
 
-class Barrier:
-    """How a member waits. `round` is how often it has arrived."""
+def _next_poll(now_ns: int) -> Any:
+    return ctypes.byref(_Timespec(*divmod(now_ns + int(POLL_SECONDS * 1e9), 10**9)))
 
+
+class Barrier:
+    """How a member waits. A subclass says how the counts travel.
+
+    Attributes:
+        round: how often this member has arrived.
+        counts: by member, how often it is known to have arrived.
+        wanted: for even and for odd rounds, the last one in which a peer asked this member to `wake` it.
+        glances: how often to look at `counts` before calling `wait`, which takes longer than a prompt peer does.
+    """
+
+    counts: Any
+    wanted: Any
+    glances = range(0)
     check_peers: Callable[[list[int], str], None]  # of ranks and a header; raises if one is known to have left
 
     def __init__(self, arena: Arena, ranks: tuple[int, ...], rank: int, timeout: float, spin: bool) -> None:
         self.arena, self.ranks, self.rank, self._timeout = arena, ranks, rank, timeout
         self.peers = [peer for peer in range(len(ranks)) if peer != rank]
-        self.round, self._counts = 0, [0] * len(ranks)  # by member, how often it is known to have arrived
-        self._outbox = [arena.semaphore(rank, peer) for peer in self.peers]
-        self._inbox = {peer: arena.semaphore(peer, rank) for peer in self.peers}
+        self.round = 0
         self._spins = range(_SPINS if spin else 0)
         self._rest, self._next_rest = 0, 0
 
+    def wake(self) -> None:
+        """Tell the peers that sleep of this member's count."""
+        raise NotImplementedError
+
     def _has_come(self, peer: int) -> bool:
-        if self._counts[peer] < self.round and not _try_wait(self._inbox[peer]):
-            self._counts[peer] += 1
-        return self._counts[peer] == self.round
+        raise NotImplementedError
 
     def _doze(self, peer: int) -> None:
         """Sleep until `peer` comes, for at most `POLL_SECONDS`."""
-        until = _Timespec(*divmod(time.time_ns() + int(POLL_SECONDS * 1e9), 10**9))
-        if not libc.sem_timedwait(self._inbox[peer], ctypes.byref(until)):
-            self._counts[peer] += 1
+        raise NotImplementedError
 
     def arrive(self) -> None:
         """Tell the others that this member has written its round."""
-        self.round += 1
-        for semaphore in self._outbox:
-            _post(semaphore)
+        self.counts[self.rank] = self.round = count = self.round + 1
+        if self.wanted[count & 1] >= count:
+            self.wake()
 
     def wait(self, header: str) -> None:
         """Return once every member has arrived as often as we have."""
@@ -113,3 +125,59 @@ class Barrier:
                 raise timed_out([self.ranks[member] for member in missing], self._timeout, header)
             if peer not in missing:
                 return
+
+
+class SemaphoreBarrier(Barrier):
+    """Each arrival posts one semaphore for each peer, which orders memory on any CPU."""
+
+    # These never block, so they keep the GIL, which makes them cheaper to call.
+    _post, _try_wait = ctypes.PyDLL(None).sem_post, ctypes.PyDLL(None).sem_trywait
+
+    def __init__(self, arena: Arena, ranks: tuple[int, ...], rank: int, timeout: float, spin: bool) -> None:
+        super().__init__(arena, ranks, rank, timeout, spin)
+        self.counts, self.wanted = [0] * len(ranks), (math.inf, math.inf)
+        self._outbox = [arena.semaphore(rank, peer) for peer in self.peers]
+        self._inbox = {peer: arena.semaphore(peer, rank) for peer in self.peers}
+
+    def wake(self) -> None:
+        for semaphore in self._outbox:
+            self._post(semaphore)
+
+    def _has_come(self, peer: int) -> bool:
+        if self.counts[peer] < self.round and not self._try_wait(self._inbox[peer]):
+            self.counts[peer] += 1
+        return bool(self.counts[peer] == self.round)
+
+    def _doze(self, peer: int) -> None:
+        if not libc.sem_timedwait(self._inbox[peer], _next_poll(time.time_ns())):
+            self.counts[peer] += 1
+
+
+class StoreBarrier(Barrier):
+    """The counts lie in the arena, and an arrival is one plain store. That saves a small call a fifth of its time.
+
+    Only for x86-64, where a core that sees a store also sees those that came before it.
+    """
+
+    _FUTEX, _WAIT, _WAKE, _ALL = 202, 0, 1, 2**31 - 1  # Linux's number of that system call here, and its arguments
+
+    def __init__(self, arena: Arena, ranks: tuple[int, ...], rank: int, timeout: float, spin: bool) -> None:
+        super().__init__(arena, ranks, rank, timeout, spin)
+        self.counts, self.wanted = arena.counts(), arena.wanted(rank)
+        self.glances = range(_GLANCES if spin else 0)
+
+    def wake(self) -> None:
+        libc.syscall(self._FUTEX, self.arena.count_address(self.rank), self._WAKE, self._ALL)
+
+    def _has_come(self, peer: int) -> bool:
+        return bool(self.counts[peer] >= self.round)
+
+    def _doze(self, peer: int) -> None:
+        # A peer that has just missed this wish has stored its count. The kernel then sees that and does not sleep,
+        # unless the store takes longer than this whole call. Even that would only delay us until the next poll.
+        self.arena.wanted(peer)[self.round & 1] = self.round
+        before = ctypes.c_uint32(self.round - 1)
+        libc.syscall(self._FUTEX, self.arena.count_address(peer), self._WAIT, before, _next_poll(0))
+
+
+BarrierOfThisCpu = StoreBarrier if platform.machine() == "x86_64" else SemaphoreBarrier

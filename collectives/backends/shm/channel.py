@@ -22,15 +22,15 @@ from ...compat import count_dispatch_modes, lacks_values, tracer_of
 from ...cuts import Cut, Shape
 from ...errors import ShardError
 from ...pairs import Collective
-from ..channel import NO_VALUES, Channel, encode_header
+from ..channel import NO_SHORTCUT, NO_VALUES, Channel, Shortcut, encode_header
 from ..departures import Departures
 from ..transfer import Transfer, WindowTransfer, plan_transfer
 from . import copies
 from .arena import PHASES, SLOT_BYTES, libc
 from .barrier import Barrier
-from .copies import Round, address_of_new, is_bytes
+from .copies import Round, address_of_new, copy, is_bytes
 from .rounds import Rounds
-from .shortcut import Shortcut, make_shortcut
+from .shortcut import make_shortcut
 from .stream import Stream
 
 # Up to this size, copying a whole input once is cheaper than picking out the parts that peers need.
@@ -64,10 +64,15 @@ class ShmChannel(Channel):
         self._shortcuts: dict[tuple[Collective, Shape, torch.dtype], Shortcut] = {}
 
     def run_again(self, collective: Collective, x: Tensor, out: Tensor | None) -> Tensor | None:
-        if count_dispatch_modes() or not is_bytes(x) or tracer_of(x):
+        if count_dispatch_modes():
             return None
-        shortcut = self._shortcuts.get((collective, x.shape, x.dtype))
-        return None if shortcut is None else shortcut(self, x, out)
+        recognises, run = self.latest.get(collective, NO_SHORTCUT)
+        if not recognises(x):  # a quick way past these lines
+            shortcut = None if tracer_of(x) else self._shortcuts.get((collective, x.shape, x.dtype))
+            if shortcut is None or not is_bytes(x):
+                return None
+            _, run = self.latest[collective] = shortcut
+        return run(self, x, out)
 
     def abandon(self, error: ShardError) -> None:
         super().abandon(error)
@@ -80,6 +85,7 @@ class ShmChannel(Channel):
     def _forget_routes(self) -> None:
         self._routes.clear()
         self._shortcuts.clear()
+        self.latest.clear()
 
     def _check_peers(self, ranks: list[int], header: str) -> None:
         if self._departures is not None:
@@ -100,7 +106,7 @@ class ShmChannel(Channel):
                 self._forget_routes()
             route = self._routes[transfer] = self._route(transfer)
         elif transfer.call not in self._shortcuts and is_bytes(x) and not transfer.dtype.is_complex:  # it repeats
-            self._shortcuts[transfer.call] = make_shortcut(transfer, route, self._rounds)
+            self._shortcuts[transfer.call] = make_shortcut(transfer, route, self._rounds, x)
         if route.copies:
             return self._run_copies(transfer, route, x, out)
         if route.streams:
@@ -139,17 +145,17 @@ class ShmChannel(Channel):
             phase = rounds.next_phase()
             slots = rounds.addresses[phase]
             for start, member, at, length in writes:
-                ctypes.memmove(slots[member] + at, source + start, length)
+                copy(slots[member] + at, source + start, length)
             rounds.arrive(phase, header)
             if header is not None:
                 if out is None:
                     out = torch.empty_like(route.blank) if len(route.copies) == 1 else _allocate(route.blank)
                 target = address_of_new(out)
-            ctypes.memmove(target + own_target, source + own_source, own_length)
+            copy(target + own_target, source + own_source, own_length)
             rounds.wait(phase, transfer, header)
             header = None
             for start, member, at, length in reads:
-                ctypes.memmove(target + start, slots[member] + at, length)
+                copy(target + start, slots[member] + at, length)
         assert out is not None
         return out
 

@@ -10,7 +10,9 @@ The member's own part goes straight from `x` to `out`, while it would otherwise 
 
 from __future__ import annotations
 
+import ctypes
 import math
+import sys
 from itertools import accumulate
 from typing import List, NamedTuple, Tuple
 
@@ -22,6 +24,9 @@ from ...errors import ShardTypeError
 from ..transfer import Transfer
 from .arena import SLOT_BYTES
 
+# All of this process's memory, by address. Assigning a slice of it is the cheapest copy that Python has.
+MEMORY = memoryview((ctypes.c_char * sys.maxsize).from_address(0)).cast("B")
+
 Copies = List[Tuple[int, int, int, int]]  # an offset in a tensor, a member, an offset in its slot, and a length
 
 
@@ -31,6 +36,11 @@ class Round(NamedTuple):
     writes: Copies
     own: tuple[int, int, int]  # an offset in the output, one in the input, and a length
     reads: Copies
+
+
+def copy(target: int, source: int, length: int) -> None:
+    """Copy bytes, by address."""
+    MEMORY[target : target + length] = MEMORY[source : source + length]
 
 
 def is_bytes(x: Tensor) -> bool:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ...cuts import Shape
-from ...errors import mismatch
+from ...errors import ShardError, mismatch
 from ..channel import decode_header
 from ..transfer import Transfer
 from .arena import PHASES
@@ -23,13 +23,14 @@ class Rounds:
 
     Attributes:
         addresses: by phase and member, where its slot starts.
+        written: by phase, the own header that lies in the arena.
     """
 
     def __init__(self, barrier: Barrier) -> None:
         self.barrier, self._memory = barrier, barrier.arena.memory
         arena, members = barrier.arena, range(len(barrier.ranks))
         self.addresses = [[arena.address(phase, member) for member in members] for phase in PHASES]
-        self._written = [b"" for _ in PHASES]
+        self.written = [b"" for _ in PHASES]
         self._headers = [[arena.header(phase, member) for member in members] for phase in PHASES]
         self._views: dict[tuple[int, torch.dtype, int, Shape], Sequence[Tensor]] = {}
 
@@ -50,13 +51,20 @@ class Rounds:
 
     def arrive(self, phase: int, header: bytes | None) -> None:
         """End the writing of a round."""
-        if header is not None and header is not self._written[phase]:  # else the peers keep their cached copy
-            self._memory[self._headers[phase][self.barrier.rank]] = self._written[phase] = header
+        if header is not None and header is not self.written[phase]:  # else the peers keep their cached copy
+            self.write_header(phase, header)
         self.barrier.arrive()
+
+    def write_header(self, phase: int, header: bytes) -> None:
+        self._memory[self._headers[phase][self.barrier.rank]] = self.written[phase] = header
 
     def wait(self, phase: int, transfer: Transfer, header: bytes | None) -> None:
         """Begin the reading of a round, if all members have written the same `header`."""
         self.barrier.wait(transfer.header)
         for peer in () if header is None else self.barrier.peers:
             if self._memory[self._headers[phase][peer]] != header:
-                raise mismatch(self.barrier.ranks, [decode_header(self._memory[at]) for at in self._headers[phase]])
+                raise self.mismatch(phase)
+
+    def mismatch(self, phase: int) -> ShardError:
+        """The error for headers that differ."""
+        return mismatch(self.barrier.ranks, [decode_header(self._memory[place]) for place in self._headers[phase]])

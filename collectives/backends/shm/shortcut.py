@@ -9,32 +9,31 @@ need not choose alike.
 from __future__ import annotations
 
 import math
-from ctypes import memmove
 from typing import TYPE_CHECKING, Any, Callable, Optional
 
 import torch
 from torch import Tensor
 
-from ...compat import allocator, note_change
+from ...compat import allocator, note_change, recogniser
+from ..channel import Shortcut
 from ..transfer import Transfer
 from .arena import PHASES
-from .copies import Copies
+from .copies import MEMORY
 from .rounds import Rounds
 
 if TYPE_CHECKING:
     from .channel import Route, ShmChannel
 
-# Runs a call again, given the channel, a contiguous input and `out`. It returns None where it does not apply.
-Shortcut = Callable[["ShmChannel", Tensor, Optional[Tensor]], Optional[Tensor]]
+_Run = Callable[["ShmChannel", Tensor, Optional[Tensor]], Optional[Tensor]]
 
 
-def make_shortcut(transfer: Transfer, route: Route, rounds: Rounds) -> Shortcut:
-    """That of `transfer`."""
+def make_shortcut(transfer: Transfer, route: Route, rounds: Rounds, first: Tensor) -> Shortcut:
+    """That of `transfer`, whose input is `first` this time."""
     is_one_round = len(route.copies) == 1 or bool(route.mine)
-    return _one_round(transfer, route, rounds) if is_one_round else _any_rounds(transfer)
+    return recogniser(first), _one_round(transfer, route, rounds) if is_one_round else _any_rounds(transfer)
 
 
-def _any_rounds(transfer: Transfer) -> Shortcut:
+def _any_rounds(transfer: Transfer) -> _Run:
     address_of = _checker_of_out(transfer, may_overlap=False)
 
     def shortcut(channel: ShmChannel, x: Tensor, out: Tensor | None) -> Tensor | None:
@@ -47,20 +46,26 @@ def _any_rounds(transfer: Transfer) -> Shortcut:
     return shortcut
 
 
-def _one_round(transfer: Transfer, route: Route, rounds: Rounds) -> Shortcut:
+def _one_round(transfer: Transfer, route: Route, rounds: Rounds) -> _Run:
     header, blank, copies, read = route.header, route.blank, route.copies, route.read
-    barrier, rank = rounds.barrier, transfer.rank
+    barrier, written = rounds.barrier, rounds.written
+    arena, rank, counts, wanted = barrier.arena, barrier.rank, barrier.counts, barrier.wanted
     in_bytes = math.prod(transfer.inputs[rank]) * transfer.itemsize
     allocate, address_of = allocator(blank), _checker_of_out(transfer, may_overlap=not copies)
     # A reduction puts all of its input in the slot, and torch reads the slots.
     writes, own, reads = copies[0] if copies else ([(0, rank, 0, in_bytes)], None, [])
+    # Headers end in their digest, of which one word is compared.
+    words, digest = memoryview(arena.memory).cast("q"), memoryview(header).cast("q")[-1]
 
-    def placed(phase: int, copies: Copies) -> list[tuple[int, int, int]]:
-        return [(start, rounds.addresses[phase][member] + at, length) for start, member, at, length in copies]
+    def plan(phase: int) -> tuple[Any, ...]:
+        def view(start: int, member: int, at: int, length: int) -> tuple[int, int, memoryview]:
+            return start, start + length, MEMORY[arena.address(phase, member) + at :][:length]
 
-    phases: list[Any] = [
-        (placed(phase, writes), placed(phase, reads), read[phase] if read else None) for phase in PHASES
-    ]
+        parts = {copy[1]: view(*copy) for copy in reads}
+        peers = [(p, arena.header(phase, p).stop // 8 - 1, *parts.get(p, (0, 0, None))) for p in barrier.peers]
+        return [view(*copy) for copy in writes], peers, read[phase] if read else None
+
+    phases = [plan(phase) for phase in PHASES]
 
     def shortcut(channel: ShmChannel, x: Tensor, out: Tensor | None) -> Tensor | None:
         source = x.data_ptr()
@@ -73,18 +78,32 @@ def _one_round(transfer: Transfer, route: Route, rounds: Rounds) -> Shortcut:
         try:
             channel.calls += 1
             phase = barrier.round & 3
-            writing, reading, reduce = phases[phase]
-            for start, place, length in writing:
-                memmove(place, source + start, length)
-            rounds.arrive(phase, header)
+            writing, peers, reduce = phases[phase]
+            for start, stop, place in writing:
+                place[:] = MEMORY[source + start : source + stop]
+            if written[phase] is not header:
+                rounds.write_header(phase, header)
+            counts[rank] = barrier.round = count = barrier.round + 1
+            if wanted[count & 1] >= count:
+                barrier.wake()
             if own:
                 if out is None:
                     out = allocate()
                     target = out.data_ptr()
-                memmove(target + own[0], source + own[1], own[2])
-            rounds.wait(phase, transfer, header)
-            for start, place, length in reading:
-                memmove(target + start, place, length)
+                to, of, length = own
+                MEMORY[target + to : target + to + length] = MEMORY[source + of : source + of + length]
+            for peer, word, start, stop, place in peers:
+                if counts[peer] < count:
+                    for _ in barrier.glances:
+                        if counts[peer] >= count:
+                            break
+                    else:
+                        barrier.wait(transfer.header)
+                if words[word] != digest:
+                    barrier.wait(transfer.header)
+                    raise rounds.mismatch(phase)
+                if stop:
+                    MEMORY[target + start : target + stop] = place
             return out if own else reduce() if out is None else reduce(out=out)
         except BaseException as error:
             channel._interrupted(error)

@@ -1,6 +1,7 @@
-"""The barrier of shared memory, while spinning and while asleep."""
+"""Both barriers of shared memory, whichever this CPU would use, while spinning and while asleep."""
 
 import os
+import platform
 import random
 import signal
 import time
@@ -14,17 +15,20 @@ from poptorch_shard import collectives as C
 from poptorch_shard.collectives.backends.shm import arena, barrier, channel
 from poptorch_shard.collectives.group import ActiveGroup
 
+x86_only = pytest.mark.skipif(platform.machine() != "x86_64", reason="other CPUs may reorder stores")
+pytestmark = pytest.mark.parametrize("kind", ["SemaphoreBarrier", pytest.param("StoreBarrier", marks=x86_only)])
 
-def group_with(world, spin=False, timeout=60):
+
+def group_with(kind, world, spin=False, timeout=60):
     memory = arena.attach(world.size, world.rank, world.exchange)
-    shm = channel.ShmChannel(barrier.Barrier(memory, world.ranks, world.rank, timeout, spin), None)
+    shm = channel.ShmChannel(getattr(barrier, kind)(memory, world.ranks, world.rank, timeout, spin), None)
     return ActiveGroup(world._runtime, (world.ranks,), (shm, shm))
 
 
 @pytest.mark.parametrize(("replicas", "spin"), [(2, True), (3, False)])
-def test_no_member_overwrites_what_a_slower_one_has_yet_to_read(replicas, spin):
+def test_no_member_overwrites_what_a_slower_one_has_yet_to_read(kind, replicas, spin):
     def body(world):
-        group, script, jitter = group_with(world, spin), random.Random(0), random.Random(world.rank)
+        group, script, jitter = group_with(kind, world, spin), random.Random(0), random.Random(world.rank)
         for index in range(400):
             width = script.choice([1, 300]) if index % 20 else 70_000  # the last takes several rounds
             xs = torch.arange(replicas**2 * width).view(replicas, replicas, width) + index
@@ -45,9 +49,9 @@ def test_no_member_overwrites_what_a_slower_one_has_yet_to_read(replicas, spin):
     assert min(run(body, replicas, backend="shm")) >= 5
 
 
-def test_an_arrival_wakes_every_sleeper():
+def test_an_arrival_wakes_every_sleeper(kind):
     def body(world):
-        group, forever = group_with(world, timeout=20), 30
+        group, forever = group_with(kind, world, timeout=20), 30
         with pytest.MonkeyPatch.context() as patch:  # with no polls, only a wake-up ends a sleep
             patch.setattr(barrier, "POLL_SECONDS", forever)
             start = time.monotonic()
@@ -59,9 +63,9 @@ def test_an_arrival_wakes_every_sleeper():
     assert run(body, 3, backend="shm") == [True] * 3
 
 
-def test_signals_do_not_end_a_wait():
+def test_signals_do_not_end_a_wait(kind):
     def body(world):
-        group = group_with(world)
+        group = group_with(kind, world)
         previous = signal.signal(signal.SIGALRM, lambda *_: None)
         signal.setitimer(signal.ITIMER_REAL, 0.001, 0.001)
         try:
@@ -74,9 +78,9 @@ def test_signals_do_not_end_a_wait():
     assert run(body, 3, backend="shm") == [[0, 3, 6, 9, 12]] * 3
 
 
-def test_a_timeout_names_just_the_missing_member():
+def test_a_timeout_names_just_the_missing_member(kind):
     def body(world):
-        group = group_with(world, timeout=0.3)
+        group = group_with(kind, world, timeout=0.3)
         if world.rank != 1:
             with pytest.raises(ps.ReplicaTimeoutError, match="waiting for replica 1 in all_reduce"):
                 total(group)
@@ -85,9 +89,9 @@ def test_a_timeout_names_just_the_missing_member():
     assert run(body, 3, backend="shm") == [3] * 3
 
 
-def test_a_member_that_has_gone_is_named():
+def test_a_member_that_has_gone_is_named(kind):
     def body(world):
-        group = group_with(world)
+        group = group_with(kind, world)
         assert total(group) == 3
         if world.rank == 1:
             os.close(os.dup(group._host._barrier.arena._fd))  # drops its lock, as death does
