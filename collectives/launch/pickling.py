@@ -1,7 +1,8 @@
 """How jobs reach replicas, and results leave processes: as bytes, which outlive their sender.
 
 Functions that a replica cannot import are copied, with the globals that they name. Those of `__main__` become a module
-such as `__main__.replica0`, since `torch.compile` finds a function's globals by importing their `__name__`.
+such as `__main__.replica0`, since `torch.compile` finds a function's globals by importing their `__name__`. A
+library's closure, such as a hook of transformers', keeps the library's own globals.
 """
 
 from __future__ import annotations
@@ -11,6 +12,7 @@ import importlib
 import io
 import marshal
 import pickle
+import site
 import sys
 import types
 from contextvars import ContextVar, copy_context
@@ -66,6 +68,23 @@ def _new_globals(start: dict[str, Any], key: str) -> dict[str, Any]:
     return scope
 
 
+class _GlobalsOf:
+    """Stands for the globals of a module."""
+
+    def __init__(self, module: Any) -> None:
+        self._module = module
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _look_up, (self._module, "__dict__")
+
+
+def _is_librarys(scope: dict[str, Any]) -> bool:
+    """Whether these are the globals of an installed module."""
+    name = str(scope.get("__name__"))
+    is_modules = name != "__main__" and scope is getattr(sys.modules.get(name), "__dict__", None)
+    return is_modules and str(scope.get("__file__")).startswith((*site.getsitepackages(), site.getusersitepackages()))
+
+
 def _own_suffix() -> str:
     return _class_suffix.get()
 
@@ -80,13 +99,18 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     def _reduce_definition(self, value: Any) -> Any:
         scope = getattr(value, "__globals__", {}) if isinstance(value, types.FunctionType) else {}
-        if isinstance(name := scope.get("__name__"), str) and id(scope) not in self.globals_ref:
+        name, is_librarys = scope.get("__name__"), _is_librarys(scope)
+        if isinstance(name, str) and not is_librarys and id(scope) not in self.globals_ref:
             start = self.globals_ref[id(scope)] = _Globals({key: scope[key] for key in _OF_A_MODULE if key in scope})
             start["__name__"] = scope.get(_ORIGIN, [name])[0]
             start.key = "" if scope is getattr(sys.modules.get(name), "__dict__", None) else f"_{id(scope):x}"
         reduced = super().reducer_override(value)
         if reduced is NotImplemented or len(reduced) < 3:
             return reduced
+        if is_librarys:
+            make, (code, _, *rest), (attributes, slots), *more = reduced
+            self.globals_ref.pop(id(scope), None)
+            reduced = make, (code, _GlobalsOf(name), *rest), (attributes, {**slots, "__globals__": {}}), *more
         if getattr(sys.modules.get(value.__module__), "__dict__", {}).get(value.__qualname__) is value:
             self.named.append(value)
         if isinstance(value, types.FunctionType):

@@ -221,3 +221,14 @@ def test_a_step_gathers_logits_only_if_something_may_read_them(make, change, gat
         return loss, ps.full_state_dict(model)
 
     assert_close(run(body, 3), [(output.loss.detach(), dense.state_dict())] * 3)
+
+
+@pytest.mark.parametrize("backend", ["simulator", "shm"])
+def test_a_model_that_has_collected_outputs_collects_them_on_replicas(backend):
+    model = llama()
+    expected = model(IDS, output_hidden_states=True).hidden_states  # which leaves hooks with transformers' own state
+
+    def body(_):
+        return ps.inference_model(model, ps.Mesh([0, 1], ("data",)))(IDS, output_hidden_states=True).hidden_states
+
+    assert_close(run(body, 2, backend=backend), [expected] * 2)
