@@ -166,9 +166,9 @@ class CompiledGroup(ActiveGroup):
     def exchange(self, value: Any) -> list[Any]:
         return cast("list[Any]", _eagerly(self._key, "exchange", value))
 
-    def refuse(self, x: object, what: str, error: ShardError) -> NoReturn:
+    def refuse(self, what: str, error: ShardError) -> NoReturn:
         if self._position is None:  # else `_call` has the eager code run, which tells the others
-            _eagerly(self._key, "refuse", x, what, error)
+            _eagerly(self._key, "refuse", what, error)
         raise error
 
 

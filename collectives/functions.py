@@ -36,7 +36,7 @@ def check_tensors(group: ActiveGroup, what: str, **tensors: object) -> None:
         try:
             check_tensor(x, name)
         except ShardError as error:
-            group.refuse(x, what, error)
+            group.refuse(what, error)
 
 
 def group_to_tell(replication_factor: Replicas, error: ShardError) -> ActiveGroup:
@@ -48,8 +48,8 @@ def group_to_tell(replication_factor: Replicas, error: ShardError) -> ActiveGrou
 
 
 @eager
-def _refuse(name: str, x: object, replication_factor: Replicas, error: ShardError) -> NoReturn:
-    group_to_tell(replication_factor, error).refuse_call(name, x, error)
+def _refuse(name: str, replication_factor: Replicas, error: ShardError) -> NoReturn:
+    group_to_tell(replication_factor, error).refuse_call(name, error)
 
 
 def _run(collective: Collective, x: Tensor, replication_factor: Replicas, out: Tensor | None = None) -> Tensor:
@@ -67,7 +67,7 @@ def _run(collective: Collective, x: Tensor, replication_factor: Replicas, out: T
         if out is not None:
             check_tensor(out, "out")
     except ShardError as error:
-        _refuse(collective.name, x, replication_factor, error)
+        _refuse(collective.name, replication_factor, error)
     group = resolve(replication_factor)
     return group.run(collective, x) if out is None else group.run_into(collective, x, out)
 
@@ -87,7 +87,7 @@ def _run_cut(
     try:
         cut = Cut(None if dim is None else check_int("dim", dim), check_sizes("sizes", sizes))
     except ShardError as error:
-        _refuse(name, x, replication_factor, error)
+        _refuse(name, replication_factor, error)
     collective = Collective(name, join=cut) if name in ("all_gather", "unshard") else Collective(name, split=cut)
     return _run(collective, x, replication_factor, out)
 
@@ -197,7 +197,7 @@ def all_to_all_single_cross_replica(
     try:
         cuts = Cut(check_int("split_dim", split_dim)), Cut(check_int("concat_dim", concat_dim))
     except ShardError as error:
-        _refuse("all_to_all", x, replication_factor, error)
+        _refuse("all_to_all", replication_factor, error)
     return _run(Collective("all_to_all", *cuts), x, replication_factor, out)
 
 
@@ -216,7 +216,7 @@ def shift_cross_replica(
     try:
         collective = windows.shift(None, (1,) * group.size, check_int("offset", offset), bool(wrap))
     except ShardError as error:
-        group.refuse_call("shift", x, error)
+        group.refuse_call("shift", error)
     return _run(collective, x, group, out)
 
 
@@ -252,7 +252,7 @@ def halo_exchange_cross_replica(
         if wrap and before + after and not sum(listed):
             raise ShardValueError(f"dim {dim} is empty on all replicas, so there is nothing to wrap; pass wrap=False")
     except ShardError as error:
-        group.refuse_call("halo", x, error)
+        group.refuse_call("halo", error)
     return _run(windows.halo(dim, listed, before, after, bool(wrap)), x, group, out)
 
 
@@ -267,7 +267,7 @@ def broadcast_cross_replica(
         if src >= group.size:
             raise ShardValueError(f"src={src} is no position in a group of {group.size}; use 0 to {group.size - 1}")
     except ShardError as error:
-        group.refuse_call("broadcast", x, error)
+        group.refuse_call("broadcast", error)
     return _run(Collective("broadcast", src=src), x, group, out)
 
 

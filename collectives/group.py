@@ -83,7 +83,7 @@ class ActiveGroup(Group):
             out: Tensor = _Differentiable.apply(x, collective, self)  # type: ignore[no-untyped-call]
             return out
         if has_tangent(x):
-            self.refuse_call(collective.name, x, ShardTypeError(NO_FORWARD_MODE))
+            self.refuse_call(collective.name, ShardTypeError(NO_FORWARD_MODE))
         return self.move(collective, x)
 
     @eager
@@ -94,7 +94,7 @@ class ActiveGroup(Group):
             check_out(out, x, transfer.shape)
             check_writable(out)
         except ShardError as error:
-            self.refuse_call(collective.name, x, error)
+            self.refuse_call(collective.name, error)
         if not can_fill(out, x, in_place=transfer.op == "all_reduce"):
             return out.copy_(self.move(collective, x))
         note_change(out)
@@ -192,7 +192,7 @@ class ActiveGroup(Group):
         return x.requires_grad and torch.is_grad_enabled()
 
     @eager
-    def refuse(self, x: object, what: str, error: ShardError) -> NoReturn:
+    def refuse(self, what: str, error: ShardError) -> NoReturn:
         """Raise `error`, which perhaps only this member has found, in such a way that no member is left waiting.
 
         If the others went ahead, or found something else, all raise a `ReplicaMismatchError` instead.
@@ -206,11 +206,11 @@ class ActiveGroup(Group):
             pass  # the others have left, which says less than `error` does
         raise error
 
-    def refuse_call(self, name: str, x: object, error: ShardError) -> NoReturn:
+    def refuse_call(self, name: str, error: ShardError) -> NoReturn:
         """As `refuse`, for a row of the table. One that moves no data has no turn to take."""
         if not PAIRS[name].op:
             raise error
-        self.refuse(x, PAIRS[name].op, error)
+        self.refuse(PAIRS[name].op, error)
 
     def _channel_of(self, x: Tensor) -> Channel:
         """A meta tensor goes by the host, where it meets the calls of members that have values."""
@@ -226,7 +226,7 @@ class ActiveGroup(Group):
         try:
             return plan_transfer(collective, x.shape, x.dtype, self.size, self.rank)
         except ShardError as error:
-            self.refuse(x, f"{PAIRS[collective.name].op} of {dtype_name(x.dtype)} {tuple(x.shape)}", error)
+            self.refuse(f"{PAIRS[collective.name].op} of {dtype_name(x.dtype)} {tuple(x.shape)}", error)
 
 
 def forward_thread(x: Tensor, group: ActiveGroup) -> int:

@@ -91,5 +91,5 @@ class TracedGroup(ActiveGroup):
     def needs_gradient(self, x: Tensor) -> bool:
         return is_differentiable(x)
 
-    def refuse(self, x: object, what: str, error: ShardError) -> NoReturn:
+    def refuse(self, what: str, error: ShardError) -> NoReturn:
         raise type(error)(f"{what}: {error}") from None

@@ -7,7 +7,6 @@ import zlib
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, Iterable, Iterator, NoReturn, Protocol, Sequence, Union, cast
 
-import torch
 import torch.distributed as dist
 
 from .backends.connect import Connector
@@ -92,7 +91,7 @@ def making(what: str) -> Iterator[None]:
         yield
     except ShardError as error:
         if not is_tracing() and is_connected():
-            resolve(current().size).refuse(torch.empty(0, device="cpu"), what, error)
+            resolve(current().size).refuse(what, error)
         raise
 
 
@@ -173,7 +172,7 @@ def alone() -> Iterator[list[ActiveGroup]]:
     """In this block every `replication_factor` names a group of one. The list gets an entry at each use."""
     runtime, uses = Runtime(0, 1, ALONE.connect, []), []
 
-    def use() -> ActiveGroup | None:
+    def use() -> ActiveGroup:
         uses.append(cast(ActiveGroup, bind(runtime, ((0,),))))
         return uses[-1]
 

@@ -12,7 +12,6 @@ import functools
 import io
 import pickle
 import sys
-import sysconfig
 from typing import Any
 
 import cloudpickle
@@ -21,20 +20,17 @@ import torch
 from ..compat import share_compile_cache
 from ..errors import ShardTypeError
 from .job import Job
-from .pickling import Pickler, dump_job, give_names, load_job
-
-_LIBRARIES = (sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"))
+from .pickling import Pickler, dump_job, give_names, is_installed, load_job
 
 
 def _users_module(fn: Any) -> Any:
-    """The module that defines `fn`, unless that is a library's, whose globals are no part of a job."""
+    """The module that defines `fn`, unless that is a library's."""
     while isinstance(fn, functools.partial):
         fn = fn.func
     name = getattr(fn, "__module__", None) or ""
-    file = getattr(sys.modules.get(name), "__file__", None)
-    if not file or file.startswith(_LIBRARIES) or "site-packages" in file or name.startswith("poptorch_shard."):
-        return None
-    return sys.modules[name]
+    module = sys.modules.get(name)
+    is_users = getattr(module, "__file__", None) and not is_installed(module) and not name.startswith("poptorch_shard.")
+    return module if is_users else None
 
 
 def dump_for_threads(job: Job) -> tuple[bytes, Pickler]:
@@ -69,6 +65,10 @@ class Copies:
         """Let `pickle` find this replica's definitions by name, and `torch.compile` keep code for each one's."""
         give_names(self._named)
         share_compile_cache(replicas)
+
+    def end_job(self) -> None:
+        """The next job's turns must not put this one's definitions back."""
+        self._named = []
 
     def result_for_caller(self, result: Any) -> Any:
         """`result` with the caller's classes. It stays as it is if it has none of ours, or cannot be pickled."""

@@ -12,8 +12,8 @@ import importlib
 import io
 import marshal
 import pickle
-import site
 import sys
+import sysconfig
 import types
 from contextvars import ContextVar, copy_context
 from functools import lru_cache, reduce
@@ -31,6 +31,7 @@ _to_own_gpu = ContextVar("to_own_gpu", default=False)
 _replica = ContextVar("replica", default="")  # the name of the one that is loading its job
 _class_suffix = ContextVar("class_suffix", default="")
 _ORIGIN = "__copy_of__"  # in a copy of globals: their real `__name__`, and that of the copy
+_LIBRARIES = (sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"))
 _OF_A_MODULE = ("__package__", "__path__", "__file__")
 
 
@@ -78,11 +79,10 @@ class _GlobalsOf:
         return _look_up, (self._module, "__dict__")
 
 
-def _is_librarys(scope: dict[str, Any]) -> bool:
-    """Whether these are the globals of an installed module."""
-    name = str(scope.get("__name__"))
-    is_modules = name != "__main__" and scope is getattr(sys.modules.get(name), "__dict__", None)
-    return is_modules and str(scope.get("__file__")).startswith((*site.getsitepackages(), site.getusersitepackages()))
+def is_installed(module: Any) -> bool:
+    """Whether a module is a library's, whose globals are no part of a job."""
+    file = str(getattr(module, "__file__", None))
+    return getattr(module, "__name__", "") != "__main__" and (file.startswith(_LIBRARIES) or "site-packages" in file)
 
 
 def _own_suffix() -> str:
@@ -99,7 +99,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     def _reduce_definition(self, value: Any) -> Any:
         scope = getattr(value, "__globals__", {}) if isinstance(value, types.FunctionType) else {}
-        name, is_librarys = scope.get("__name__"), _is_librarys(scope)
+        name = scope.get("__name__")
+        is_librarys = is_installed(home := sys.modules.get(str(name))) and scope is vars(home)
         if isinstance(name, str) and not is_librarys and id(scope) not in self.globals_ref:
             start = self.globals_ref[id(scope)] = _Globals({key: scope[key] for key in _OF_A_MODULE if key in scope})
             start["__name__"] = scope.get(_ORIGIN, [name])[0]

@@ -60,6 +60,8 @@ class Threads:
         finally:
             simulations.remove(simulation)
             give_names(pickler.named)
+            for each in copies:
+                each.end_job()
         if failures:
             raise_first_cause(failures)
         wanted = any(keeps_something(runtime.groups[self._size]) for runtime in runtimes)

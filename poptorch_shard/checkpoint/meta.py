@@ -17,6 +17,7 @@ from ..parameters.patches import mark_replaced, replace_tensors
 from ..parameters.record import record_of
 from ..parameters.split import users_attributes
 from ..plans.meta import has_meta, named_tensors, refuse_sizing_only
+from ..trees import tensors_in
 from .crew import Crew
 from .initialise import RESET, initialise
 
@@ -139,9 +140,12 @@ def _like(old: Tensor, device: torch.device) -> Tensor:
 
 
 def _refuse_plain_attributes(model: nn.Module) -> None:
+    registered = {x for _, x in named_tensors(model)}
     for path, module in model.named_modules():
         for name, value in vars(module).items():
-            if isinstance(value, Tensor) and value.is_meta:
+            lone = [value] if isinstance(value, Tensor) else []
+            inside = [x for x in tensors_in(value) if x not in registered] if type(value) in (list, tuple, dict) else []
+            if any(x.is_meta for x in lone + inside):
                 raise ShardValueError(
                     f"{path}{'.' * bool(path)}{name} is on the meta device, but is no parameter or buffer, so nothing "
                     "would fill it; register it as a buffer, or assign its values first"

@@ -116,7 +116,7 @@ class ParallelLayer(nn.Module):
                 f"the input has shape {tuple(x.shape)}, but this replica needs a last dim of {width}; a row "
                 "layer must follow a column layer with the same unit, or have input_is_sharded=False"
             )
-            group.refuse(x, f"{type(self).__name__}({self.extra_repr()})", problem)
+            group.refuse(f"{type(self).__name__}({self.extra_repr()})", problem)
         return group, weight
 
     def _sequence_cut(self, x: Tensor, group: ActiveGroup, *, held: bool) -> Cut | None:

@@ -67,7 +67,7 @@ def linear_cross_entropy(
         shapes = ", ".join(f"{name} {tuple(value.shape)}" for name, value in given.items())
         problem = f"got {shapes}, but needs (..., width), (own classes, width), (...) and any bias (own classes,)"
     if problem is not None:
-        group.refuse(hidden, "linear_cross_entropy", ShardValueError(problem))
+        group.refuse("linear_cross_entropy", ShardValueError(problem))
     if hidden.dtype != weight.dtype:
         raise ShardTypeError(f"hidden is {hidden.dtype} but weight is {weight.dtype}; cast one of them")
     hidden, bias = group.run(FAN_OUT, hidden), None if bias is None else bias.to(weight.dtype)

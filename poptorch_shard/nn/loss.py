@@ -51,7 +51,7 @@ def cross_entropy(
             f"logits of shape {tuple(logits.shape)} need their classes on dim -1 and a target of shape "
             f"{tuple(logits.shape[:-1])}, got {tuple(target.shape)}"
         )
-        group.refuse(logits, "cross_entropy", problem)
+        group.refuse("cross_entropy", problem)
     x = logits.to(WIDER.get(logits.dtype, logits.dtype))
     targets = Targets(target, x.shape[-1], logits, group, vocab_size, ignore_index, reduction, label_smoothing, sizes)
     return targets.loss(

@@ -192,7 +192,7 @@ class DataStreams:
 
     def attach(self, model: nn.Module) -> None:
         """Call this after `Streams.attach`, so that a tensor group starts from one state."""
-        around_calls(model, after=self.after_model, before=self.before_model)
+        around_calls(model, after=self.after_model, before=self.before_model, after_errors=True)
 
     @compilable
     @starts_no_graph
@@ -210,7 +210,7 @@ class DataStreams:
 
 
 def _calls() -> deque[_Region]:
-    """The calls that are running. One that raises stays, as a checkpoint's recomputation does, until it drops out."""
+    """The calls that are running. On torch 2.0 one that raises stays, until it drops out."""
     return cast("deque[_Region]", current().state.setdefault("random calls", deque(maxlen=64)))
 
 

@@ -46,6 +46,7 @@ from __future__ import annotations
 
 import copy
 import functools
+import inspect
 import sys
 from contextlib import contextmanager
 from typing import Any, Callable, Iterator, Mapping, NamedTuple
@@ -204,13 +205,21 @@ def overridden(module: nn.Module, name: str, value: object) -> Iterator[None]:
 
 
 def around_calls(
-    module: nn.Module, after: Callable[..., None] | None = None, before: Callable[..., None] | None = None
+    module: nn.Module,
+    after: Callable[..., None] | None = None,
+    before: Callable[..., None] | None = None,
+    after_errors: bool = False,
 ) -> None:
-    """Run functions of the module, and of more that they ignore, around each of its calls."""
+    """Run functions of the module, and of more that they ignore, around each of its calls.
+
+    From torch 2.1, `after` can run `after_errors` too.
+    """
     if before is not None:
         module.register_forward_pre_hook(compat.starts_no_graph(before))
     if after is not None:
-        module.register_forward_hook(compat.starts_no_graph(after))
+        can_always = "always_call" in inspect.signature(module.register_forward_hook).parameters
+        options: Any = {"always_call": True} if after_errors and can_always else {}
+        module.register_forward_hook(compat.starts_no_graph(after), **options)
 
 
 def replace_tensors(model: nn.Module, new: Mapping[Tensor, Tensor], optimizer: Any = None) -> None:

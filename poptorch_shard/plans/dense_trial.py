@@ -50,10 +50,13 @@ def dense_trial(
 
     Users' hooks run only if `keeps_hook` says so. Every group has one member meanwhile.
     """
+
+    def runs(hook: Any) -> bool:
+        hook = unwrapped(hook)
+        return keeps_hook(hook) if is_users_hook(hook) else _is_models_own(hook)
+
     rehearsal, notes = Rehearsal(model, device), {module: note_of(module) for module in model.modules()}
-    rehearsal.keeps_hook = lambda hook: (keeps_hook if is_users_hook(unwrapped(hook)) else _is_models_own)(
-        unwrapped(hook)
-    )
+    rehearsal.keeps_hook = runs
     for module, note in notes.items():
         for name, x in [item for table in own_tensors(module) for item in table.items() if item[1] is not None]:
             if name in note.specs or isinstance(module, nn.RNNBase):

@@ -73,7 +73,7 @@ def ring_attention(
             _check_sizes(known, group, key.shape[2], query.shape[2] if is_causal else None)
     except ShardError as error:
         try:
-            group.refuse(query, "ring_attention", error)
+            group.refuse("ring_attention", error)
         finally:  # the members have compared their messages by now
             own = ", ".join(f"{tuple(x.shape)} on {x.device}" for x in (query, key, value))
             error.args = (f"{error}. This replica's query, key and value are {own}",)

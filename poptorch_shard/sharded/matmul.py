@@ -57,7 +57,7 @@ def _run(x: Tensor, y: Tensor, replication_factor: Replicas, name: str, num_chun
         check_tensor(x, "X")
         check_tensor(y, "Y")
     except ShardError as error:
-        group_to_tell(replication_factor, error).refuse(x, f"{name}_sharded_matmul", error)
+        group_to_tell(replication_factor, error).refuse(f"{name}_sharded_matmul", error)
     x, y = autocast(x, y)
     return _matmul(x, y, resolve(replication_factor), name, num_chunks)
 
@@ -73,7 +73,7 @@ def _matmul(x: Tensor, y: Tensor, group: ActiveGroup, name: str, num_chunks: int
             raise ShardValueError(f"X is on {x.device} but Y is on {y.device}; move one of them")
         transferred, cut, moves = _plan_moves(name, x.shape, y.shape, group.size, num_chunks, group.costs)
     except ShardError as error:
-        group.refuse(x, f"{name}_sharded_matmul of local shapes {tuple(x.shape)} and {tuple(y.shape)}", error)
+        group.refuse(f"{name}_sharded_matmul of local shapes {tuple(x.shape)} and {tuple(y.shape)}", error)
     if transferred is None:
         return kernel.matmul(x, y)
     x = group.run(moves[X], x) if X in moves else x
@@ -92,7 +92,7 @@ def sharded_matmul(X: Tensor, Y: Tensor, replication_factor: Replicas, layout: s
         parse_layout(layout)
     except ShardValueError as error:
         shapes = " and ".join(str(tuple(getattr(t, "shape", ()))) for t in (X, Y))
-        group_to_tell(replication_factor, error).refuse(X, f"sharded_matmul of local shapes {shapes}", error)
+        group_to_tell(replication_factor, error).refuse(f"sharded_matmul of local shapes {shapes}", error)
     return _run(X, Y, replication_factor, layout, num_chunks)
 
 

@@ -96,7 +96,7 @@ def product(x: Tensor, y: Tensor, schedule: Schedule) -> Tensor:
                 return _finish(out, schedule)
         return _differentiable(x, y, None, schedule, OUT)
     if has_tangent(x) or has_tangent(y):  # a back end would drop it
-        schedule.group.refuse(x, "a sharded product", ShardTypeError(NO_FORWARD_MODE))
+        schedule.group.refuse("a sharded product", ShardTypeError(NO_FORWARD_MODE))
     return _finish(_contract((x, y, None), schedule, (OUT,))[OUT], schedule)
 
 

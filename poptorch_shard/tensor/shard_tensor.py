@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Callable, Iterator, NoReturn, Sequence
 import torch
 from torch import Tensor
 
-from ..collectives.compat import eager
+from ..collectives.compat import eager, map_nested
 from ..collectives.cuts import Shape, check_dim
 from ..collectives.errors import ShardError, ShardTypeError, ShardValueError
 from ..collectives.functions import apply
@@ -465,8 +465,9 @@ def call(func: Func, /, *args: Any, **kwargs: Any) -> Any:
         if kwargs.pop("out", None) is not None:
             raise ShardTypeError(f"ShardTensor's {found.name} takes no out=; assign its result")
     if found.changes is not None or kwargs.get("inplace"):
-        if not isinstance(args[0], ShardTensor):
-            raise ShardTypeError("a plain tensor cannot take a ShardTensor's values in place; pass their full_tensor()")
+        if not isinstance(args[0], ShardTensor):  # a plain tensor is the whole, and takes the whole
+            args, kwargs = map_nested(lambda x: x.full_tensor() if isinstance(x, ShardTensor) else x, (args, kwargs))
+            return func(*args, **kwargs)
         kwargs.pop("inplace", None)
         return args[0]._update(found.changes or func, *args[1:], **kwargs)
     if found.wraps_plain:
@@ -483,7 +484,7 @@ def _refuse_unseen(what: str, values: Any) -> None:
         return
     unseen = [t for t in values if isinstance(t, ShardTensor) and not any(t._block.local is x for x in values)]
     if unseen and any(getattr(each, "requires_grad", False) for each in values):
-        way_out = "apply it to full_tensor(), or if it works on each element by itself, to to_local()"
+        way_out = "apply it to full_tensor(), or if it works on each element and takes no other tensor, to to_local()"
         way_out = "pass use_reentrant=False" if what == "CheckpointFunction" else way_out
         raise ShardTypeError(f"autograd cannot follow {what}, which would lose a ShardTensor's gradient; {way_out}")
 

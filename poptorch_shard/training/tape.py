@@ -117,7 +117,7 @@ class Tape(TorchFunctionMode):
         if not is_compiling():
             self.path.add((self._last, func))
             self._last = func
-            if func in _DIVISIONS and len(args) == 2 and getattr(args[0], "ndim", 0):
+            if func in _DIVISIONS and len(args) == 2 and isinstance(args[0], Tensor) and args[0].ndim:
                 is_scalar = not args[1].ndim if isinstance(args[1], Tensor) else type(args[1]) is int
                 self._divisor = args[1] if is_scalar else self._divisor
         if func in _IN_PLACE and args[0].ndim < 2:

@@ -124,6 +124,12 @@ def half_set(module):
         module.weight[:-1].zero_(), module.bias.zero_()
 
 
+def with_list():
+    model = Resetting()
+    model[0].tables = [torch.ones(2)]
+    return model
+
+
 def with_attribute():
     model = Resetting()
     model[0].table = torch.ones(2)
@@ -137,6 +143,7 @@ def with_attribute():
         (lambda: Masked(torch.float32), None, "all of mask"),
         (Resetting, half_set, "all of 0.weight a value; have init fill it"),
         (Resetting, lambda module: setattr(module, "mask", torch.ones(2)), r"mask was given shape \(2,\)"),
+        (with_list, None, "0.tables is on the meta device, but is no parameter or buffer"),
         (with_attribute, None, "0.table is on the meta device, but is no parameter or buffer"),
         (Resetting, 3, "a function of one module"),
     ],

@@ -146,3 +146,16 @@ def test_dropout_between_hand_built_layers_is_refused_until_they_are_set_up():
 
     first, second = run(body, 2)
     assert first != second
+
+
+@pytest.mark.skipif(torch.__version__ < "2.1", reason="no hook runs after an error")
+def test_data_replicas_draw_the_same_batches_after_a_call_that_raised():
+    def body(_):
+        model = ps.parallelize(nn.Sequential(nn.Linear(4, 4)), ps.Mesh.from_shape((2, 1), ("data", "tensor")), {})
+        with pytest.raises(RuntimeError, match="cannot be multiplied"):
+            model(torch.ones(2, 3))
+        model(torch.ones(2, 4))
+        return torch.rand(3).tolist()
+
+    first, second = run(body, 2)
+    assert first == second

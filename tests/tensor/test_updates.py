@@ -175,3 +175,21 @@ def test_the_pieces_of_tensor_split_may_change_in_place(dim):
         ]
 
     assert_close(run(body, 3), [use(whole.clone().requires_grad_())] * 3)
+
+
+def test_a_plain_tensor_takes_a_shard_tensors_values_in_place():
+    x, upstream = torch.randn(4, 3), torch.randn(3)
+
+    def use(t):
+        totals = [torch.ones(3)]
+        for total in totals:
+            total += t.square().sum(0)
+        totals[0].backward(upstream)
+        return totals[0].detach()
+
+    def body(_):
+        t = ps.shard_tensor(x, ps.Mesh([0, 1, 2]), [ps.Shard(0)]).requires_grad_()
+        return use(t), t.grad.full_tensor()
+
+    dense = x.clone().requires_grad_()
+    torch.testing.assert_close(ps.run_replicas(body, 3), [(use(dense), dense.grad)] * 3)

@@ -223,12 +223,50 @@ def test_a_step_gathers_logits_only_if_something_may_read_them(make, change, gat
     assert_close(run(body, 3), [(output.loss.detach(), dense.state_dict())] * 3)
 
 
-@pytest.mark.parametrize("backend", ["simulator", "shm"])
-def test_a_model_that_has_collected_outputs_collects_them_on_replicas(backend):
+def test_a_model_that_has_collected_outputs_collects_them_on_replicas():
     model = llama()
     expected = model(IDS, output_hidden_states=True).hidden_states  # which leaves hooks with transformers' own state
 
     def body(_):
         return ps.inference_model(model, ps.Mesh([0, 1], ("data",)))(IDS, output_hidden_states=True).hidden_states
 
-    assert_close(run(body, 2, backend=backend), [expected] * 2)
+    assert_close(run(body, 2), [expected] * 2)
+
+
+def qwen_vl():
+    rope = {"rope_type": "default", "mrope_section": [1, 1, 1], "rope_theta": 100.0}
+    text = {**SIZES, "hidden_size": 18, "num_key_value_heads": 3, "rope_parameters": rope}
+    vision = {"depth": 1, "embed_dim": 8, "hidden_size": 18, "num_heads": 2, "patch_size": 2, "temporal_patch_size": 1}
+    tokens = {"image_token_id": 33, "video_token_id": 34, "vision_start_token_id": 35, "vision_end_token_id": 36}
+    config = transformers.Qwen2VLConfig(text_config=text, vision_config=vision, **tokens)
+    return transformers.Qwen2VLForConditionalGeneration(config).double()
+
+
+def test_local_batches_with_image_patches_on_one_replica_only():
+    ids, labels = IDS[:3].clone(), LABELS[:3]
+    ids[0, 1:3] = torch.tensor([35, 33])
+    image = {"pixel_values": torch.randn(4, 12, dtype=torch.float64), "image_grid_thw": torch.tensor([[1, 2, 2]])}
+
+    def inputs(rows, **more):
+        return {"input_ids": ids[rows], "labels": labels[rows], "mm_token_type_ids": (ids[rows] == 33).int(), **more}
+
+    (loss := (dense := qwen_vl())(**inputs(slice(3), **image)).loss).backward()
+
+    def body(group):
+        model, mesh = copy.deepcopy(dense), ps.Mesh([0, 1], ("data",))
+        step = ps.training_model(model, torch.optim.SGD(model.parameters(), lr=0), mesh, batch="local")
+        loss = step(**(inputs(slice(2, 3)) if group.rank else inputs(slice(2), **image)))
+        return loss, [p.grad for p in model.parameters()]
+
+    expected = loss.detach(), [p.grad for p in dense.parameters()]
+    assert_close(run(body, 2), [expected] * 2, rtol=1.3e-6, atol=1e-5)  # float32's, in which it takes the loss
+
+
+def test_positions_whose_rows_are_on_dim_1_are_refused_by_name():
+    def body(_):
+        model, mesh = qwen_vl(), ps.Mesh([0, 1], ("data",))
+        step = ps.training_model(model, torch.optim.SGD(model.parameters(), lr=0), mesh)
+        step(input_ids=IDS[:3], labels=LABELS[:3], position_ids=torch.arange(6).expand(3, 3, 6))
+
+    with pytest.raises(ps.ShardError, match="cut from dim 0 of .*'position_ids': 3"):
+        run(body, 2)

@@ -196,3 +196,15 @@ def test_a_simulation_leaves_no_modules_behind():
     before = set(sys.modules)
     ps.run_replicas(assigns_a_global, 2)
     assert set(sys.modules) == before
+
+
+class Kept:
+    pass
+
+
+def test_a_later_job_of_a_simulated_pool_leaves_the_callers_classes_alone():
+    own = Kept
+    with ps.ReplicaPool(2, backend="simulator") as replicas:
+        replicas.run(lambda group: setattr(group, "kept", Kept()))
+        assert replicas.run(lambda group: type(group.kept).__name__) == ["Kept"] * 2
+    assert Kept is own
