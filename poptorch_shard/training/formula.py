@@ -116,7 +116,7 @@ class Formula:
 
     def read(self, values: Sequence[Any] | None = None) -> Formula:
         """Take the values of the `inputs` to the host, unless they are given."""
-        self.value, *rest = values or [x.tolist() if isinstance(x, Tensor) else x for x in self.inputs()]
+        self.value, *rest = values or _on_host(self.inputs())
         self.amounts: Amounts = []
         self.factors: list[Any] = []  # the derivative of each amount by its leaf's value
         for leaf, value, count in zip(self.leaves, rest[::2], rest[1::2]):
@@ -166,6 +166,19 @@ class Formula:
         return [leaf.node.value for leaf in self.leaves if leaf.pattern.is_number]
 
 
+def unpacked(inputs: list[Any], row: Tensor) -> list[Any]:
+    """The values of a formula's inputs, from a `row` that has those of its tensors."""
+    pieces = iter(row.split([x.numel() for x in inputs if isinstance(x, Tensor)]))
+    return [next(pieces).reshape(x.shape).tolist() if isinstance(x, Tensor) else x for x in inputs]
+
+
+def _on_host(inputs: list[Any]) -> list[Any]:
+    """The host waits for a GPU only once."""
+    inputs = [x.tolist() if isinstance(x, Tensor) and x.is_cpu else x for x in inputs]
+    rest = [x.detach().reshape(-1).double() for x in inputs if isinstance(x, Tensor)]
+    return unpacked(inputs, torch.cat(rest).cpu()) if rest else inputs
+
+
 def _fits(pattern: Pattern, node: Node) -> bool:
     if pattern.is_number == isinstance(node.value, Tensor):
         return False
@@ -183,7 +196,7 @@ def _as_operand(leaf: Leaf, amount: Any) -> Any:
     if leaf.pattern.is_number:
         return amount
     is_index = not leaf.is_sum and isinstance(value, Tensor) and not value.is_floating_point()
-    return torch.tensor(amount, dtype=value.dtype if is_index else torch.float64, device="cpu")
+    return as_double(amount).to(value.dtype if is_index else torch.float64)
 
 
 def _quotient(values: list[Any]) -> Any:

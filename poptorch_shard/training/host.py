@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any, Callable, ContextManager, Iterator
@@ -11,8 +12,10 @@ from torch import Tensor
 
 from ..collectives.cuts import WIDER, dtype_name
 from ..collectives.errors import ReplicaMismatchError, ShardError, ShardValueError
+from ..collectives.functions import apply
 from ..collectives.group import ActiveGroup
 from ..collectives.membership import resolve
+from ..collectives.pairs import ALL_REDUCE
 from ..collectives.runtime import note_failed_step
 from ..context.axis import Context
 from ..layout.mesh import Mesh
@@ -199,11 +202,12 @@ class Training(_Step):
             self._is_wrapped,
             lambda factor: rescale([*model.parameters(), *inputs.leaves.values()], factor),
         )
+        self._weighted: list[tuple[Tensor, float]] = []  # with `loss_weight`: each part's loss times it, and it
         is_quiet = self._run_parts(passes, inputs, parts) and not self._is_wrapped
         dtype = passes.last and dtype_name(WIDER.get(passes.last.loss.dtype, passes.last.loss.dtype))
-        average = Average(model, data) if data else None
-        loss, share, extras = passes.settle([dtype, is_quiet, average and average.digest])
-        dtypes, quiet, digests = zip(*extras)
+        average, own_weight = Average(model, data) if data else None, sum(weight for _, weight in self._weighted)
+        loss, share, extras = passes.settle([dtype, is_quiet, average and average.digest, own_weight])
+        dtypes, quiet, digests, weights = zip(*extras)
         if average:
             average.check(digests)
         # The sum over the data axis begins inside the last pass, unless the model's own calls could cross ours.
@@ -213,7 +217,10 @@ class Training(_Step):
             average = Average(model, data)
         self._finish(average, inputs, share)
         wide = getattr(torch, next(filter(None, dtypes), "float32"))
-        return torch.full((), loss, dtype=wide, device=device_of(model))
+        if self._loss_weight is None:
+            return torch.full((), loss, dtype=wide, device=device_of(model))
+        total = sum((x for x, _ in self._weighted), torch.zeros((), dtype=wide, device=device_of(model)))
+        return (apply(ALL_REDUCE, total, group) if group else total) / sum(weights)
 
     def _run_parts(self, passes: Accumulation, inputs: Inputs, parts: list[tuple[Batch, int]]) -> bool:
         """All passes but the last backward one. Returns whether none has communicated with another data replica.
@@ -255,7 +262,11 @@ class Training(_Step):
         run, reading = self._run(self._loss, part, batch, needs_trial=not is_weighted)
         if isinstance(reading, str):
             return run.result, None, Told(None, reading, run.result.item() == 0) if rows else None
-        formula = Formula.of_mean(run.result, weight).read() if is_weighted else reading[LOSS]
+        formula = Formula.of_mean(run.result, weight) if is_weighted else reading[LOSS]
+        if is_weighted:  # its gradients do not depend on its value, so the host need not wait for that
+            formula.read([1.0 if weight else math.nan, 1.0, weight, weight, 1])
+            wide = run.result.detach().to(WIDER.get(run.result.dtype, run.result.dtype))
+            self._weighted += [(wide * weight, weight)] if weight else []
         return run.result, formula, Told.of(formula) if rows else None
 
     def _loss(self, part: Batch) -> Tensor:

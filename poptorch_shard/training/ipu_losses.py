@@ -16,7 +16,7 @@ from .accumulation import LOSS
 from .batch_norm import SharedStatistics
 from .batches import Batch
 from .findings import Reading, Run, Wanted, formulas_in, match, weighted
-from .formula import Amounts, Formula, Mismatch
+from .formula import Amounts, Formula, Mismatch, unpacked
 from .pattern import Unclear
 from .settings import Setting
 from .trials import Outcome, Task, Trials
@@ -110,7 +110,7 @@ class EqualParts:
         found = {}
         try:
             for (path, formula), report in zip(formulas_in(self.reading).items(), reports):
-                told = [Told.of(formula.read(_values_of(formula.inputs(not self._trains), row))) for row in report]
+                told = [Told.of(formula.read(unpacked(formula.inputs(not self._trains), row))) for row in report]
                 whole = add_up(told, [formula], path)
                 assert whole is not None
                 found[path] = formula.evaluate(whole[1])[0].tolist()
@@ -137,9 +137,3 @@ class EqualParts:
         if ratios[0] is None or not all(each is not None and math.isclose(each, ratios[0]) for each in ratios):
             raise Unclear(_UNEQUAL)
         return ratios[0]
-
-
-def _values_of(inputs: list[Any], row: Tensor) -> list[Any]:
-    """The values of a formula's inputs, from one part's report."""
-    pieces = iter(row.split([x.numel() for x in inputs if isinstance(x, Tensor)]))
-    return [next(pieces).reshape(x.shape).tolist() if isinstance(x, Tensor) else x for x in inputs]

@@ -242,7 +242,7 @@ class Timeline(TorchDispatchMode):
     def watch(self, call):
         from poptorch_shard.collectives.backends.distributed import DistributedChannel
 
-        start = DistributedChannel._start
+        start = DistributedChannel._exchange
 
         def noting_start(channel, transfer, *others):
             index = len(self.started)
@@ -258,7 +258,7 @@ class Timeline(TorchDispatchMode):
             return waiting, result
 
         with pytest.MonkeyPatch.context() as patch, self:
-            patch.setattr(DistributedChannel, "_start", noting_start)
+            patch.setattr(DistributedChannel, "_exchange", noting_start)
             return call()
 
 

@@ -64,14 +64,15 @@ class Traffic(TorchDispatchMode):
     def __torch_dispatch__(self, op, _, args=(), kwargs=None):
         tensors = [x for x in tree_flatten(args)[0] if isinstance(x, torch.Tensor)]
         name = op.overloadpacket.__name__
+        is_to_host = name == "_to_copy" and (kwargs or {}).get("device") == torch.device("cpu")
         if op.namespace == "c10d":
             group = dist.ProcessGroup.unbox(next(x for x in args if isinstance(x, torch.ScriptObject)))
             assert all(x.device.type == "meta" and x.is_contiguous() for x in tensors)
             self.calls[name.strip("_"), group.size(), max(x.nbytes for x in tensors)] += 1
-        elif name == "_local_scalar_dense" and not tensors[0].is_cpu:
+        elif (name == "_local_scalar_dense" or is_to_host) and not tensors[0].is_cpu:
             frames = [frame for frame in traceback.extract_stack()[:-1] if "/torch/" not in frame.filename]
             self.readers.append(os.path.basename(frames[-1].filename))
-            return 1
+            return torch.ones_like(tensors[0], device="cpu") if is_to_host else 1
         return op(*args, **kwargs or {})
 
 
@@ -121,12 +122,10 @@ def test_a_step_over_a_tensor_axis(replicas):
 def test_a_step_with_a_data_axis(data, tensor, is_told):
     traffic = second_step(data, tensor, loss_weight=(lambda ids, labels: labels[:, 1:].numel()) if is_told else None)
     own = (2 * VOCAB + LAYERS * (4 * WIDTH + 3 * INNER)) * WIDTH // tensor + (2 * LAYERS + 1) * WIDTH
-    gradients_and_loss = Counter([("allreduce", data, 4 * own), ("allreduce", data, 4)])
+    gradients_and_loss = Counter([("allreduce", data, 4 * own), *[("allreduce", data, 4)] * is_told])
     assert traffic.calls == tensor_axis_calls(tensor, ROWS // data * LENGTH) + gradients_and_loss
     # Unless it is told, the step must learn how many labels the loss has counted, to weigh the data replicas.
-    *counting, last = traffic.readers
-    assert len(counting) <= (0 if is_told else 4) and set(counting) <= {"weighting.py", "pretrained.py"}
-    assert last == "agreement.py"
+    assert traffic.readers == ["formula.py"] * (not is_told) + ["agreement.py"]
 
 
 @pytest.mark.parametrize("replicas", [8, 64])
