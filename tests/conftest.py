@@ -55,6 +55,15 @@ def _seed():
     torch.manual_seed(0)
 
 
+@pytest.fixture(autouse=True)
+def _no_local_rank_left():
+    """A test that takes a mock GPU in this process sets it, and accelerate would then look for a launcher."""
+    was_set = "LOCAL_RANK" in os.environ
+    yield
+    if not was_set:
+        os.environ.pop("LOCAL_RANK", None)
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     """Give the tests of each process back end to one worker, so that the other need not start its pools too."""
