@@ -11,6 +11,7 @@ import torch
 from harness import CPU_BACKENDS, run
 
 from poptorch_shard import collectives as C
+from poptorch_shard.collectives.backends.channel import encode_header
 from poptorch_shard.collectives.backends.transfer import plan_transfer
 
 
@@ -37,6 +38,7 @@ def soak(world, rounds):
         if index + 1 in (rounds // 2, rounds):
             # Caches of bounded size are still filling, and would hide a leak.
             plan_transfer.cache_clear()
+            encode_header.cache_clear()
             for each in filter(None, groups):
                 if each.backend == "shm":
                     each._host._routes.clear()
