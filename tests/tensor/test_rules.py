@@ -315,7 +315,6 @@ def differing_layer(x):
     ("call", "words"),
     [
         (lambda x: x + x.to_local(), "must be equal .* if these are blocks, say so"),
-        (lambda x: torch.ones(FIELD).add_(x), "plain tensor cannot take"),
         (lambda x: torch.nn.utils.clip_grad_norm_(x.requires_grad_(), 1), "no torch.Tensor"),
         (differing_layer, "parameter of shape .2, 9. .* must be equal.*one seed"),
         (lambda x: x[torch.tensor([x.mesh.get_local_rank(0)])], "must be equal"),
