@@ -13,9 +13,9 @@ from .backends.channel import Channel, exchange_values
 from .backends.channel import Pending as Pending
 from .backends.transfer import Transfer, plan_transfer
 from .compat import current_node, eager, has_tangent, is_profiling, note_change, run_backward_on_this_thread, tracer_of
-from .crossings import Crossings, crossings_among, crossings_in, on_collective, share_members
 from .cuts import dtype_name
 from .errors import ShardError, ShardTypeError, ShardValueError
+from .gradient_routes import Crossings, crossings_among, crossings_in, on_collective, share_members
 from .outs import can_fill, check_out, check_writable
 from .pairs import HOST_COSTS, MOVE_IN_BACKWARD, PAIRS, Collective
 from .recording import log, timing

@@ -140,7 +140,7 @@ def find(group: Group) -> ActiveGroup | None:
 def resolve(replication_factor: Replicas) -> ActiveGroup:
     """The group that a `replication_factor` names. It is running, or a `TracedGroup` while PopTorch traces."""
     if is_compiling():
-        from .compiled import group_in_graph
+        from .compile.ops import group_in_graph
 
         return group_in_graph(replication_factor)
     if is_tracing():

@@ -26,8 +26,8 @@ from .parameters.record import record_of
 from .plans.parallelize import parallelize
 from .plans.start import attach_streams
 from .plans.transformers.pretrained import has_pretrained
+from .steps import inference_model, training_model
 from .training.batches import Batch
-from .training.step import inference_model, training_model
 from .training.weighting import loss_of
 from .trees import leaves, map_tensors
 

@@ -36,10 +36,10 @@ def folder_of(path):
 def test_private_members_stay_in_their_folder_and_torchs_in_compat(folder):
     allowed = own_names(folder) | {"_replace", "_asdict", "_fields", "_exit", "_current_frames"}  # Python's own
     for path in FILES:
-        if folder_of(path) == folder and not path.name.startswith("compat"):
+        if folder_of(path) == folder and folder != "compat" and not path.name.startswith("compat"):
             assert private_names(path) <= allowed, path
 
 
 def test_the_rule_sees_the_whole_package():
     assert {"collectives", "layout", "nn"} <= set(map(folder_of, FILES))
-    assert "_parameters" in private_names(PACKAGE / "collectives" / "compat.py")
+    assert "_parameters" in private_names(PACKAGE / "compat" / "torch.py")

@@ -13,7 +13,7 @@ import numpy
 from numpy.lib.stride_tricks import as_strided
 from torch import Tensor
 
-from .compat import memory_of
+from ..compat.torch import memory_of
 
 Ids = Any  # an array of int32
 Label = Optional[Ids]

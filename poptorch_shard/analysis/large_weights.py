@@ -7,9 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..collectives.compat import map_nested
-from ..parameters.compat import name_of
-from .compat import DispatchMode, without_modes
+from ..compat.torch import DispatchMode, map_nested, name_of, without_modes
 from .values import made_up_weight
 
 # The place of the weight among each product's arguments. The input comes just before it, and a bias before that.

@@ -12,10 +12,10 @@ import numpy
 import torch
 from torch import Tensor, nn
 
-from ..collectives.compat import map_nested
-from ..parameters.compat import name_of, written_arguments
+from ..compat import torch as compat
+from ..compat.torch import map_nested, name_of, written_arguments
 from ..parameters.operations import tensors_in
-from . import compat, indexing
+from . import indexing
 from .labels import Ids, Label, Labels, compact
 from .rehearsal import Rehearsal, Step, call_by_name, without_randomness
 from .rules import Named, rule_for, without_rule

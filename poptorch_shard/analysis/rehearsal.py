@@ -16,12 +16,20 @@ import numpy
 import torch
 from torch import Tensor, nn
 
-from ..collectives.compat import COMPILED_PREFIX, TENSOR_TABLES, map_nested, own_modules
 from ..collectives.runtime import recorders
-from ..parameters.compat import is_composite, name_of, named_arguments, written_arguments
+from ..compat import torch as compat
+from ..compat.torch import (
+    COMPILED_PREFIX,
+    TENSOR_TABLES,
+    is_composite,
+    map_nested,
+    name_of,
+    named_arguments,
+    own_modules,
+    written_arguments,
+)
+from ..parameters.edits import drop_disguises, is_ours
 from ..parameters.operations import tensors_in
-from ..parameters.patches import drop_disguises, is_ours
-from . import compat
 from .values import Copier, made_up
 
 T = TypeVar("T")

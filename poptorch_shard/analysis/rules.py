@@ -9,8 +9,7 @@ import numpy
 import torch
 from torch import Tensor
 
-from ..collectives.compat import map_nested
-from ..parameters.compat import name_of
+from ..compat.torch import map_nested, name_of
 from ..parameters.operations import is_elementwise, tensors_in
 from .labels import Ids, Label, Labels, compact
 

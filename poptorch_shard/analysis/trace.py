@@ -8,10 +8,9 @@ import numpy
 import torch
 from torch import Tensor
 
-from ..collectives.compat import has_gradient_hooks
-from ..parameters.compat import name_of, written_arguments
+from ..compat import torch as compat
+from ..compat.torch import has_gradient_hooks, name_of, written_arguments
 from ..parameters.operations import tensors_in
-from . import compat
 from .labels import Ids, Labels
 from .rehearsal import Rehearsal, Step
 from .rules import rule_for, without_rule

@@ -20,21 +20,21 @@ from ..collectives.cuts import Box, Cut, dtype_name, extents, itemsize
 from ..collectives.errors import ShardValueError
 from ..collectives.functions import apply
 from ..collectives.pairs import Collective
-from .container import overlap, volume, within
-from .crew import Crew
+from .format.container import overlap, volume, within
+from .format.writer import Entry
+from .participants import Participants
 from .shares import Share
-from .writer import Entry
 
 _DONE = "done"
 
 
-def collect(crew: Crew, shares: Mapping[str, Share], write: Callable[[list[Entry]], None]) -> None:
-    """Call `write` on the first member, with entries that fetch their pieces. It may call `crew.tell()` meanwhile."""
-    if crew.position == 0:
-        write([Entry(name, s.shape, s.dtype, partial(_fetch, crew, name, s)) for name, s in shares.items()])
-        crew.tell(_DONE)
+def collect(participants: Participants, shares: Mapping[str, Share], write: Callable[[list[Entry]], None]) -> None:
+    """Call `write` on the first member, with entries that fetch their pieces. It may call `tell()` meanwhile."""
+    if participants.position == 0:
+        write([Entry(name, s.shape, s.dtype, partial(_fetch, participants, name, s)) for name, s in shares.items()])
+        participants.tell(_DONE)
         return
-    while (request := crew.tell()[0]) != _DONE:
+    while (request := participants.tell()[0]) != _DONE:
         if request is not None:
             name, share = request[0], shares.get(request[0])
             if share is None or _describe(name, share) != request[:-1]:
@@ -43,7 +43,7 @@ def collect(crew: Crew, shares: Mapping[str, Share], write: Callable[[list[Entry
                     f"the first replica has {name} of {request[2]} {request[1]}, and this one {here}; "
                     "give all replicas the same model, optimizer and arguments"
                 )
-            _trade(crew, share, _as_box(request[-1]))
+            _trade(participants, share, _as_box(request[-1]))
 
 
 def _describe(name: str, share: Share) -> list[Any]:
@@ -60,14 +60,14 @@ def _held(share: Share, piece: Box) -> dict[Box, Tensor]:
     return {common: view[within(common, box)] for common, box, view in found if volume(common)}
 
 
-def _fetch(crew: Crew, name: str, share: Share, piece: Box) -> Tensor:
-    crew.advance(volume(piece) * itemsize(share.dtype))
+def _fetch(participants: Participants, name: str, share: Share, piece: Box) -> Tensor:
+    participants.advance(volume(piece) * itemsize(share.dtype))
     parts = _held(share, piece)
     if sum(map(volume, parts)) == volume(piece):
-        crew.tell()
+        participants.tell()
     else:
-        crew.tell([*_describe(name, share), piece])
-        parts.update(_trade(crew, share, piece))
+        participants.tell([*_describe(name, share), piece])
+        parts.update(_trade(participants, share, piece))
     if piece in parts:
         return parts[piece]
     if sum(map(volume, parts)) != volume(piece):
@@ -78,11 +78,11 @@ def _fetch(crew: Crew, name: str, share: Share, piece: Box) -> Tensor:
     return out
 
 
-def _trade(crew: Crew, share: Share, piece: Box) -> dict[Box, Tensor]:
+def _trade(participants: Participants, share: Share, piece: Box) -> dict[Box, Tensor]:
     """On the first member, the parts of `piece` that only others hold."""
     held = _held(share, piece)
     senders: dict[Box, int] = {}
-    told = crew.tell(list(held))
+    told = participants.tell(list(held))
     for position, boxes in enumerate(told):
         for box in boxes:
             senders.setdefault(_as_box(box), position)
@@ -90,11 +90,11 @@ def _trade(crew: Crew, share: Share, piece: Box) -> dict[Box, Tensor]:
     lengths = numpy.zeros(len(told), dtype=numpy.int64)
     for box in sent:
         lengths[senders[box]] += volume(box) * itemsize(share.dtype)
-    data = torch.empty(int(lengths[crew.position]), dtype=torch.uint8, device="cpu")
-    for box, view in _views(data, [box for box in sent if senders[box] == crew.position], share.dtype).items():
+    data = torch.empty(int(lengths[participants.position]), dtype=torch.uint8, device="cpu")
+    for box, view in _views(data, [box for box in sent if senders[box] == participants.position], share.dtype).items():
         view.copy_(held[box])
-    data = _to_first(crew, data, lengths)
-    return {} if crew.position else _views(data, sent, share.dtype)
+    data = _to_first(participants, data, lengths)
+    return {} if participants.position else _views(data, sent, share.dtype)
 
 
 def _views(data: Tensor, boxes: list[Box], dtype: torch.dtype) -> dict[Box, Tensor]:
@@ -103,17 +103,19 @@ def _views(data: Tensor, boxes: list[Box], dtype: torch.dtype) -> dict[Box, Tens
     return {box: values.view(extents(box)) for box, values in zip(boxes, flat)}
 
 
-def _to_first(crew: Crew, data: Tensor, lengths: Any) -> Tensor:
+def _to_first(participants: Participants, data: Tensor, lengths: Any) -> Tensor:
     """On the first member, all members' bytes by position. They move along the last axis, then the one before."""
-    if crew.mesh is None:
+    if participants.mesh is None:
         return data
-    lengths = lengths.reshape(crew.mesh.shape)
-    for axis in reversed(range(crew.mesh.ndim)):
-        sizes = tuple(lengths[crew.at[:axis]].tolist())
+    lengths = lengths.reshape(participants.mesh.shape)
+    for axis in reversed(range(participants.mesh.ndim)):
+        sizes = tuple(lengths[participants.at[:axis]].tolist())
         if any(sizes[1:]):
             gathered = (sum(sizes), *[0] * len(sizes[1:]))
-            data = apply(Collective("all_to_all", Cut(0, gathered), Cut(0, sizes)), data, crew.mesh.get_group(axis))
-        if crew.at[axis]:
+            data = apply(
+                Collective("all_to_all", Cut(0, gathered), Cut(0, sizes)), data, participants.mesh.get_group(axis)
+            )
+        if participants.at[axis]:
             break
         lengths = lengths.sum(-1)
     return data

@@ -12,9 +12,10 @@ from typing import Any, Callable, Iterator
 
 from torch import Tensor, nn
 
-from ..collectives import compat
+from ..compat import torch as compat
 from ..nn.layers import ParallelLayer
-from ..parameters.patches import disguised, note_of
+from ..parameters.edits import disguised
+from ..parameters.notes import note_of
 
 
 class OnDemand(OrderedDict):  # type: ignore[type-arg]

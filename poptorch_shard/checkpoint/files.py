@@ -10,23 +10,23 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ..training import ipu
-from .atomic import replacing
+from ..parameters.device_copies import fetch_weights, weights_changed
 from .collect import collect
-from .crew import Crew
-from .format import contents_of, to_metadata
+from .format.atomic import replacing
+from .format.metadata import contents_of, to_metadata
+from .format.reader import Reader
+from .format.values import as_extra
+from .format.writer import Entry, write
 from .frozen import frozen_names, last_elements
 from .generators import describe_generators, saved_states
 from .meta import allocated, initialise
 from .optimizers import Optimizer, OptimizerLoader, describe_optimizer
 from .pages import populate
-from .reader import Reader
+from .participants import Participants
 from .restore import ModelLoader
 from .shares import Share, dense_value
 from .state import ModelState, describe_model
-from .values import as_extra
 from .verify import open_together, verify
-from .writer import Entry, write
 
 
 def full_state_dict(model: nn.Module) -> dict[str, Any]:
@@ -34,7 +34,7 @@ def full_state_dict(model: nn.Module) -> dict[str, Any]:
 
     Tied weights are one tensor under each of their names.
     """
-    ipu.fetch_weights(model)
+    fetch_weights(model)
     state = ModelState(model)
     tensors = {id(value): value for value in state.entries.values() if isinstance(value, Tensor)}
     dense = {key: dense_value(value, state.specs.get(value)) for key, value in tensors.items()}
@@ -56,25 +56,25 @@ def save(
     With an `optimizer`, the file also holds each replica's random state. `trainable_only` leaves out the
     parameters that are frozen.
     """
-    with Crew(model, f"cannot save {path}") as crew:
-        crew.agree_on_target(path)
-        ipu.fetch_weights(model)
+    with Participants(model, f"cannot save {path}") as participants:
+        participants.agree_on_target(path)
+        fetch_weights(model)
         shares: dict[str, Share] = {}
         state = ModelState(model)
-        frozen = last_elements(crew, state, frozen_names(state) if trainable_only else [])
-        random = describe_generators(crew, model)  # always, so that the turns do not depend on the arguments
+        frozen = last_elements(participants, state, frozen_names(state) if trainable_only else [])
+        random = describe_generators(participants, model)  # always, so that the turns do not depend on the arguments
         contents = describe_model(state, shares, frozen)._replace(extra=extra)
         if optimizer is not None:
             contents = contents._replace(optimizer=describe_optimizer(model, optimizer, shares), random=random)
         metadata = to_metadata(contents)
         # This is also the turn at which all hear if one of them refuses, before anything is written.
-        crew.agree("extra", as_extra(extra), "to keep a value of each, gather them into one list first")
-        collect(crew, shares, partial(_write_file, crew, os.fspath(path), metadata))
+        participants.agree("extra", as_extra(extra), "to keep a value of each, gather them into one list first")
+        collect(participants, shares, partial(_write_file, participants, os.fspath(path), metadata))
 
 
-def _write_file(crew: Crew, path: str, metadata: dict[str, str], entries: list[Entry]) -> None:
-    crew.show_progress("Saving", sum(entry.nbytes for entry in entries))
-    with replacing(path, while_waiting=crew.tell) as file:
+def _write_file(participants: Participants, path: str, metadata: dict[str, str], entries: list[Entry]) -> None:
+    participants.show_progress("Saving", sum(entry.nbytes for entry in entries))
+    with replacing(path, while_waiting=participants.tell) as file:
         write(file, entries, metadata)
 
 
@@ -89,25 +89,25 @@ def load(
     restored too. A model on the meta device gets its memory here; what the file lacks stays on it.
     """
     with ExitStack() as stack:
-        crew = stack.enter_context(Crew(model, f"cannot load {path}"))
-        opened = stack.enter_context(open_together(crew, os.fspath(path)))
+        participants = stack.enter_context(Participants(model, f"cannot load {path}"))
+        opened = stack.enter_context(open_together(participants, os.fspath(path)))
         file = Reader(opened)
         contents = contents_of(file)
-        verify(crew, file)
-        ipu.fetch_weights(model)  # or a later fetch would overwrite what is loaded
-        fresh = stack.enter_context(allocated(crew, model, optimizer))
-        weights = ModelLoader(crew, model, file, contents, strict, fresh)
+        verify(participants, file)
+        fetch_weights(model)  # or a later fetch would overwrite what is loaded
+        fresh = stack.enter_context(allocated(participants, model, optimizer))
+        weights = ModelLoader(participants, model, file, contents, strict, fresh)
         state = None if optimizer is None else OptimizerLoader(model, optimizer, file, contents.optimizer, weights.keys)
-        random = saved_states(crew, model, None if optimizer is None else contents.random)
-        crew.tell()  # so that nothing changes if any replica refuses
+        random = saved_states(participants, model, None if optimizer is None else contents.random)
+        participants.tell()  # so that nothing changes if any replica refuses
         initialise(model, fresh.keys() - weights.stored_tensors(), fresh)  # such as rotary tables, which no file holds
-        ipu.weights_changed(model)
-        crew.show_progress("Loading", weights.nbytes + (0 if state is None else state.nbytes))
-        crew.work(populate(fresh))
+        weights_changed(model)
+        participants.show_progress("Loading", weights.nbytes + (0 if state is None else state.nbytes))
+        participants.work(populate(fresh))
         weights.load()
         fresh.give_back(weights.skipped_tensors())
         if state is not None:
-            crew.work(state.read())
+            participants.work(state.read())
             file.check_unchanged()
             state.finish()
         for generator, saved in random:
@@ -119,11 +119,11 @@ def load(
 
 def load_optimizer(model: nn.Module, path: str, optimizer: Optimizer) -> None:
     """Read only the optimizer's state from a file that may hold nothing else."""
-    with Crew(model, f"cannot load {path}") as crew, open_together(crew, path) as opened:
+    with Participants(model, f"cannot load {path}") as participants, open_together(participants, path) as opened:
         file = Reader(opened)
-        verify(crew, file)
+        verify(participants, file)
         state = OptimizerLoader(model, optimizer, file, contents_of(file).optimizer, {})
-        crew.tell()  # so that nothing changes if any replica refuses
-        crew.work(state.read())
+        participants.tell()  # so that nothing changes if any replica refuses
+        participants.work(state.read())
         file.check_unchanged()
         state.finish()

@@ -11,8 +11,8 @@ from typing import Mapping
 
 from torch import nn
 
-from .container import volume
-from .crew import Crew
+from .format.container import volume
+from .participants import Participants
 from .state import ModelState
 
 
@@ -21,7 +21,7 @@ def frozen_names(state: ModelState) -> list[str]:
     return [name for name, t in state.targets.items() if isinstance(t, nn.Parameter) and not t.requires_grad]
 
 
-def last_elements(crew: Crew, state: ModelState, names: list[str]) -> dict[str, float | None]:
+def last_elements(participants: Participants, state: ModelState, names: list[str]) -> dict[str, float | None]:
     """Of each of the dense parameters `names`, on all members. None for an empty one."""
     found: dict[str, float | None] = dict.fromkeys(names)
     own = {}
@@ -30,12 +30,12 @@ def last_elements(crew: Crew, state: ModelState, names: list[str]) -> dict[str, 
         for box, view in share.parts:
             if volume(box) and tuple(stop for _, stop in box) == share.shape:
                 own[name] = view[(-1,) * view.ndim].item().real
-    for told in reversed(crew.tell(own)):
+    for told in reversed(participants.tell(own)):
         found.update(told)
     return found
 
 
-def changed(crew: Crew, state: ModelState, saved: Mapping[str, float | None]) -> list[str]:
+def changed(participants: Participants, state: ModelState, saved: Mapping[str, float | None]) -> list[str]:
     """Those of the `saved` parameters that differ in this model, by more than rounding to 16 bits explains."""
-    pairs = [(name, saved[name], value) for name, value in last_elements(crew, state, list(saved)).items()]
+    pairs = [(name, saved[name], value) for name, value in last_elements(participants, state, list(saved)).items()]
     return [n for n, a, b in pairs if not math.isclose(a or 0, b or 0, rel_tol=1e-2, abs_tol=1e-6)]

@@ -10,8 +10,8 @@ import torch
 from torch import nn
 
 from ..parameters.record import device_of
-from .crew import Crew
-from .format import reading_metadata
+from .format.metadata import reading_metadata
+from .participants import Participants
 
 
 def _generators(model: nn.Module) -> dict[str, torch.Generator]:
@@ -20,22 +20,28 @@ def _generators(model: nn.Module) -> dict[str, torch.Generator]:
     return {"cpu": torch.default_generator, **gpu}
 
 
-def describe_generators(crew: Crew, model: nn.Module) -> dict[str, Any]:
+def describe_generators(participants: Participants, model: nn.Module) -> dict[str, Any]:
     """The generators' part of the metadata. Members often have one state, which is then stored once."""
     own = {
         kind: base64.b64encode(zlib.compress(bytes(generator.get_state().tolist()))).decode()
         for kind, generator in _generators(model).items()
     }
-    told = [tuple(states.items()) for states in crew.tell(own)]
+    told = [tuple(states.items()) for states in participants.tell(own)]
     numbers = {states: number for number, states in enumerate(dict.fromkeys(told))}
-    return {"mesh": crew.grid, "states": list(map(dict, numbers)), "members": [numbers[states] for states in told]}
+    return {
+        "mesh": participants.grid,
+        "states": list(map(dict, numbers)),
+        "members": [numbers[states] for states in told],
+    }
 
 
-def saved_states(crew: Crew, model: nn.Module, saved: Any) -> list[tuple[torch.Generator, torch.Tensor]]:
+def saved_states(
+    participants: Participants, model: nn.Module, saved: Any
+) -> list[tuple[torch.Generator, torch.Tensor]]:
     """This replica's generators with the states to give them. There are none for another mesh."""
     with reading_metadata():
-        if saved is None or saved["mesh"] != crew.grid:
+        if saved is None or saved["mesh"] != participants.grid:
             return []
-        own = saved["states"][saved["members"][crew.position]]
+        own = saved["states"][saved["members"][participants.position]]
         data = {kind: bytearray(zlib.decompress(base64.b64decode(text))) for kind, text in own.items()}
     return [(g, torch.frombuffer(data[k], dtype=torch.uint8)) for k, g in _generators(model).items() if k in data]

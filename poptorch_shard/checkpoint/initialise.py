@@ -14,9 +14,10 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from ..collectives import compat
 from ..collectives.cuts import slices
 from ..collectives.errors import ShardValueError
+from ..compat import torch as compat
+from ..compat.transformers import SKIP_INITIALISER, initialiser_of
 from ..parameters import fsdp
 from ..parameters.adapters import adapter_configs, is_peft
 from ..parameters.empty import is_unset, mark_unset
@@ -24,8 +25,8 @@ from ..parameters.record import full_name, record_of
 from ..parameters.split import users_attributes
 from ..plans.meta import named_tensors
 from ..plans.transformers.pretrained import is_pretrained
-from .crew import Crew
 from .dense_view import OnDemand, dense_view
+from .participants import Participants
 from .shares import dense_value, share_of
 
 Init = Callable[[nn.Module], object]
@@ -49,10 +50,10 @@ def initialise(
         _refuse_unknown_values(model, tensors)
     if callable(init):
         way_out = "have init fill it, since it replaces the default initialisers"
-    with Crew(model, "cannot initialise the model") as crew, torch.no_grad(), torch.device("cpu"):
-        walk = _Walk(model, set(tensors), empty, init if callable(init) else None, crew)
+    with Participants(model, "cannot initialise the model") as participants, torch.no_grad(), torch.device("cpu"):
+        walk = _Walk(model, set(tensors), empty, init if callable(init) else None, participants)
         has_parameters = any(isinstance(x, nn.Parameter) for x in tensors)
-        with _first_replicas_numbers(crew, keep=has_parameters), dense_view(model, walk.make, walk.used):
+        with _first_replicas_numbers(participants, keep=has_parameters), dense_view(model, walk.make, walk.used):
             walk.visit(model, None)
         for name, tensor in named_tensors(model):
             if tensor in walk.unset:
@@ -60,7 +61,7 @@ def initialise(
 
 
 def _has_own_initialiser(module: nn.Module) -> bool:
-    return is_pretrained(module) and bool(compat.initialiser_of(module))
+    return is_pretrained(module) and bool(initialiser_of(module))
 
 
 def _refuse_unknown_values(model: nn.Module, tensors: Collection[Tensor]) -> None:
@@ -75,11 +76,12 @@ def _refuse_unknown_values(model: nn.Module, tensors: Collection[Tensor]) -> Non
 
 
 @contextmanager
-def _first_replicas_numbers(crew: Crew, keep: bool) -> Iterator[None]:
+def _first_replicas_numbers(participants: Participants, keep: bool) -> Iterator[None]:
     """Draw from the first replica's generator. Those that had its state go on from there, if `keep`."""
     own = torch.get_rng_state()
     first = torch.frombuffer(
-        bytearray.fromhex(crew.tell(own.numpy().tobytes().hex() * (not crew.position))[0]), dtype=torch.uint8
+        bytearray.fromhex(participants.tell(own.numpy().tobytes().hex() * (not participants.position))[0]),
+        dtype=torch.uint8,
     )
     torch.set_rng_state(first.clone())
     try:
@@ -111,9 +113,11 @@ class _Walk:
         used: the tables that the current call has read or assigned to.
     """
 
-    def __init__(self, model: nn.Module, wanted: set[Tensor], empty: Collection[Tensor], init: Any, crew: Crew) -> None:
+    def __init__(
+        self, model: nn.Module, wanted: set[Tensor], empty: Collection[Tensor], init: Any, participants: Participants
+    ) -> None:
         self._specs, self._wanted, self._empty = record_of(model).specs, wanted, empty
-        self._init, self._crew = init, crew
+        self._init, self._participants = init, participants
         self._names = {tensor: name for name, tensor in named_tensors(model)}
         self._own = {
             module: [x for table in compat.own_tensors(module) for x in table.values() if x is not None]
@@ -139,7 +143,7 @@ class _Walk:
         if self._is_needed[module]:
             tied = own & self._met  # which keep their first holder's values
             if self._init is not None or owner is not None:
-                self._call(self._init or compat.initialiser_of(owner), module, tied - self.unset)
+                self._call(self._init or initialiser_of(owner), module, tied - self.unset)
             if self._init is None and owner is None:
                 self._call(_reset, module, tied - self.unset)
             elif self._init is None and own & self.unset:
@@ -170,7 +174,7 @@ class _Walk:
             if isinstance(tensor, nn.Parameter):
                 dense = nn.Parameter(dense, tensor.requires_grad)
             vars(dense).update(users_attributes(tensor))
-            vars(dense).pop(compat.SKIP_INITIALISER, None)
+            vars(dense).pop(SKIP_INITIALISER, None)
             self._dense[tensor] = dense
         return self._dense[tensor]
 
@@ -194,7 +198,7 @@ class _Walk:
                 self._keep(tensor, dense)
         self.used.clear()
         self._dense.clear()
-        self._crew.tell()  # so that an error on one replica reaches the others before they gather
+        self._participants.tell()  # so that an error on one replica reaches the others before they gather
 
     def _keep(self, tensor: Tensor, dense: Tensor) -> None:
         share = share_of(self._names[tensor], tensor, self._specs.get(tensor))

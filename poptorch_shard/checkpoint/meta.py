@@ -8,18 +8,18 @@ from typing import Any, Callable, Iterable, Iterator, TypeVar
 import torch
 from torch import Tensor, nn
 
-from ..collectives.compat import has_gradient_hooks
 from ..collectives.errors import ShardTypeError, ShardValueError
+from ..compat.torch import has_gradient_hooks
 from ..layout.mesh import torch_device
 from ..parameters import fsdp
+from ..parameters.edits import mark_replaced, replace_tensors
 from ..parameters.empty import LEAVE_IT_OUT, left_empty, mark_unset, note_empty, was_emptied_early
-from ..parameters.patches import mark_replaced, replace_tensors
 from ..parameters.record import record_of
 from ..parameters.split import users_attributes
 from ..plans.meta import has_meta, named_tensors, refuse_sizing_only
 from ..trees import tensors_in
-from .crew import Crew
 from .initialise import RESET, initialise
+from .participants import Participants
 
 __all__ = ["Fresh", "allocated", "initialise", "materialize"]
 
@@ -53,7 +53,7 @@ def materialize(model: M, init: Callable[[nn.Module], object] | str | None = Non
         )
     if was_emptied_early(model) and not has_meta(model):
         raise ShardValueError(f"to_empty has taken the model off the meta device, so nothing is filled; {LEAVE_IT_OUT}")
-    with allocated(Crew(model, "cannot initialise the model"), model) as fresh:
+    with allocated(Participants(model, "cannot initialise the model"), model) as fresh:
         initialise(model, fresh, fresh, init)
     return model
 
@@ -81,11 +81,11 @@ class Fresh(dict):  # type: ignore[type-arg]
 
 
 @contextmanager
-def allocated(crew: Crew, model: nn.Module, optimizer: Any = None) -> Iterator[Fresh]:
+def allocated(participants: Participants, model: nn.Module, optimizer: Any = None) -> Iterator[Fresh]:
     """Give each meta tensor uninitialised memory, which the block must fill. If it raises, they are meta again."""
     fsdp.reshard(model)
     names, fresh = {x: name for name, x in named_tensors(model) if x.is_meta}, Fresh(model, optimizer)
-    emptied = _emptied(crew, model)
+    emptied = _emptied(participants, model)
     if not names and not emptied:
         yield fresh
         return
@@ -112,10 +112,10 @@ def allocated(crew: Crew, model: nn.Module, optimizer: Any = None) -> Iterator[F
         model.to(device)  # what `parallelize` could not move while the rest was on meta
 
 
-def _emptied(crew: Crew, model: nn.Module) -> list[Tensor]:
+def _emptied(participants: Participants, model: nn.Module) -> list[Tensor]:
     """What `to_empty` has left without values on any replica. One whose shard has no elements cannot tell."""
     own, tensors = left_empty(model), dict(named_tensors(model))
-    told = {name for names in crew.tell([name for name, x in tensors.items() if x in own]) for name in names}
+    told = {name for names in participants.tell([name for name, x in tensors.items() if x in own]) for name in names}
     return [x for name, x in tensors.items() if name in told]
 
 

@@ -9,14 +9,15 @@ from torch import Tensor, nn
 
 from ..collectives.cuts import itemsize
 from ..collectives.errors import ShardValueError
+from ..parameters.device_copies import device_copies_of
 from ..parameters.fsdp import is_fully_sharded, local_part
+from ..parameters.record import record_of
 from ..parameters.shards import check_optimizer
-from ..training import ipu
-from .format import OPTIMIZER, reading_metadata
-from .reader import Reader
+from .format.metadata import OPTIMIZER, reading_metadata
+from .format.reader import Reader
+from .format.values import decode, encode
 from .shares import Share, share_of
 from .state import plain_name
-from .values import decode, encode
 
 Optimizer = torch.optim.Optimizer
 
@@ -27,7 +28,8 @@ def _key(parameter: str, field: str) -> str:
 
 def _named_groups(model: nn.Module, optimizer: Optimizer) -> list[dict[str, nn.Parameter]]:
     check_optimizer(model, optimizer)
-    ipu.refuse_optimizer_state(model)
+    if device_copies_of(model) or any(spec.mesh.device_type == "ipu" for spec in record_of(model).specs.values()):
+        raise ShardValueError("PopTorch keeps the optimizer's state in its own form on the IPU; leave out optimizer")
     names = {parameter: plain_name(name) for name, parameter in model.named_parameters()}
     return [{names[parameter]: parameter for parameter in group["params"]} for group in optimizer.param_groups]
 

@@ -15,7 +15,7 @@ _POPULATE_WRITE = 23  # from Linux 5.14; only advice, which older ones refuse
 
 
 def populate(tensors: Iterable[Tensor]) -> Iterator[int]:
-    """The steps, for `Crew.work`, that do so for tensors which are about to be filled."""
+    """The steps, for `Participants.work`, that do so for tensors which are about to be filled."""
     if sys.platform != "linux":
         return
     libc = ctypes.CDLL(None)

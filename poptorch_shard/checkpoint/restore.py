@@ -15,21 +15,21 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from ..collectives import compat
 from ..collectives.cuts import Shape, itemsize
 from ..collectives.errors import ShardValueError
+from ..compat import torch as compat
+from ..parameters.edits import undone_on_error
 from ..parameters.fsdp import holding_of, local_part
 from ..parameters.holding import Holding
-from ..parameters.patches import undone_on_error
 from ..parameters.split import SplitTensor
-from .container import pieces
-from .crew import Crew
-from .format import OPTIMIZER, VALUES, Contents, is_ours, reading_metadata
+from .format.container import pieces
+from .format.metadata import OPTIMIZER, VALUES, Contents, is_ours, reading_metadata
+from .format.reader import Reader
+from .format.values import decode
 from .frozen import changed, frozen_names
-from .reader import Reader
+from .participants import Participants
 from .shares import Share, share_of
 from .state import DEFAULT_METADATA, ModelState, plain_name
-from .values import decode
 
 _NO_LOADERS = ("poptorch_shard.", "torch.distributed.fsdp.")
 
@@ -46,14 +46,14 @@ class ModelLoader:
 
     def __init__(
         self,
-        crew: Crew,
+        participants: Participants,
         model: nn.Module,
         file: Reader,
         contents: Contents,
         strict: bool,
         empty: Container[Tensor] = (),
     ) -> None:
-        self._crew, self._model, self._file, self._contents = crew, model, file, contents
+        self._participants, self._model, self._file, self._contents = participants, model, file, contents
         self._strict, self._state = strict, (state := ModelState(model))
         stored = [key for key in file.tensors if not key.startswith((OPTIMIZER, VALUES))]
         self.keys = {**{key: key for key in stored}, **contents.aliases}
@@ -69,7 +69,7 @@ class ModelLoader:
 
         self._kept = {name: contents.frozen[name] for name in frozen_names(state) if name in contents.frozen}
         comparable = {name: x for name, x in self._kept.items() if state.targets[name] not in empty}
-        if strict and (others := changed(crew, state, comparable)):
+        if strict and (others := changed(participants, state, comparable)):
             raise ShardValueError(
                 f"it holds only what trains, and was saved with other frozen weights than this model's ({some(others)}"
                 "); load those first, or pass strict=False"
@@ -88,7 +88,7 @@ class ModelLoader:
         forgiving = {prefix for prefix, module in modules if _users(compat.load_hooks(module, "post"))}
         self._refuse(*([n for n in names if _outermost(n, forgiving) is None] for names in self._mismatches()))
         self._is_in_doubt = doubts or (strict and any(self._mismatches()))
-        crew.work(self._compare_tied())
+        participants.work(self._compare_tied())
 
     def load(self) -> None:
         """Fill the model, and run its hooks."""
@@ -97,15 +97,17 @@ class ModelLoader:
                 tensors = [t for t in (*self._model.parameters(), *self._model.buffers()) if not is_lazy(t)]
                 stack.enter_context(undone_on_error(self._model)).extend((t, t.detach().clone()) for t in tensors)
             else:
-                self._crew.changes_begin()
-            self._crew.work(step for share, key in self._in_place.values() for step in share.fill(self._file, key))
+                self._participants.changes_begin()
+            self._participants.work(
+                step for share, key in self._in_place.values() for step in share.fill(self._file, key)
+            )
             self._visit(self._model, "", None)
             if self._errors:
                 raise ShardValueError(f"the model refuses it: {' '.join(self._errors[:5])}")
             self._refuse(*self._mismatches())
             self._file.check_unchanged()
-            self._crew.tell()
-        self._crew.changes_begin()
+            self._participants.tell()
+        self._participants.changes_begin()
 
     def stored_tensors(self) -> set[Tensor]:
         """The model's tensors that a checkpoint holds."""
@@ -172,7 +174,7 @@ class ModelLoader:
         plain = plain_name(prefix)
         if given is None and _is_loader(module):
             given = {}
-            self._crew.work(self._stage(prefix, given))
+            self._participants.work(self._stage(prefix, given))
         if given is not None:
             notes = dict(self._metadata.get(plain, DEFAULT_METADATA))
             compat.load_own_state(module, given, prefix, notes, self._missing, self._unexpected, self._errors)

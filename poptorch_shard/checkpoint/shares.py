@@ -12,8 +12,8 @@ from ..collectives.errors import ShardTypeError, ShardValueError
 from ..layout.parameter_spec import ParameterSpec, held_positions
 from ..layout.spec import boxes_at
 from ..parameters import fsdp
-from .container import overlap, within
-from .reader import Reader
+from .format.container import overlap, within
+from .format.reader import Reader
 
 
 class Share(NamedTuple):

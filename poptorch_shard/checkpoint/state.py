@@ -6,14 +6,14 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ..collectives.compat import CHECKPOINTED_PREFIX, COMPILED_PREFIX, metadata_of
 from ..collectives.errors import ShardValueError
+from ..compat.torch import CHECKPOINTED_PREFIX, COMPILED_PREFIX, metadata_of
 from ..parameters import fsdp
 from ..parameters.record import record_of
 from ..plans.meta import refuse_meta
-from .format import VALUES, Contents
+from .format.metadata import VALUES, Contents
+from .format.values import encode
 from .shares import Share, share_of
-from .values import encode
 
 DEFAULT_METADATA = {"version": 1}  # of a module in a state dict
 

@@ -9,14 +9,14 @@ from contextlib import ExitStack, contextmanager
 from typing import Iterator
 
 from ..collectives.errors import ShardValueError
-from .crew import Crew
-from .reader import Reader, damaged, open_file, stamp
+from .format.reader import Reader, damaged, open_file, stamp
+from .participants import Participants
 
 _ATTEMPTS = 1000
 
 
 @contextmanager
-def open_together(crew: Crew, path: str) -> Iterator[io.FileIO]:
+def open_together(participants: Participants, path: str) -> Iterator[io.FileIO]:
     """The file at `path`, opened again for as long as a save replaces it between two members' attempts.
 
     Members whose files differ and stay so may each have a copy, which `verify` finds out.
@@ -26,7 +26,7 @@ def open_together(crew: Crew, path: str) -> Iterator[io.FileIO]:
         for _ in range(_ATTEMPTS):
             with current.pop_all():  # the last attempt's file is still open, so that no new one gets its number
                 file = current.enter_context(open_file(path))
-                stamps = crew.tell(stamp(file))
+                stamps = participants.tell(stamp(file))
             if stamps == previous or stamps.count(stamps[0]) == len(stamps):
                 yield file
                 return
@@ -34,14 +34,14 @@ def open_together(crew: Crew, path: str) -> Iterator[io.FileIO]:
     raise ShardValueError(f"it was replaced during each of {_ATTEMPTS} attempts to open it; save less often")
 
 
-def verify(crew: Crew, file: Reader) -> None:
+def verify(participants: Participants, file: Reader) -> None:
     """Raise unless all members' files are undamaged and equal. Those that have the very same file share the work."""
-    stamps, headers = zip(*crew.tell([file.stamp, file.header_sum]))
+    stamps, headers = zip(*participants.tell([file.stamp, file.header_sum]))
     _refuse_different(list(headers))
     sharing = [position for position, other in enumerate(stamps) if other == file.stamp]
     if file.checksums is None and len(sharing) == len(stamps):
         return
-    sums = dict.fromkeys(_deal(file, len(sharing))[sharing.index(crew.position)], 0)
+    sums = dict.fromkeys(_deal(file, len(sharing))[sharing.index(participants.position)], 0)
 
     def steps() -> Iterator[int]:
         for name in sums:
@@ -52,10 +52,10 @@ def verify(crew: Crew, file: Reader) -> None:
                 file.check_unchanged()
                 raise damaged(f"{name} does not match its checksum")
 
-    crew.show_progress("Checking", sum(file.tensors[name].stop - file.tensors[name].start for name in sums))
-    crew.work(steps())
+    participants.show_progress("Checking", sum(file.tensors[name].stop - file.tensors[name].start for name in sums))
+    participants.work(steps())
     if file.checksums is None:  # so equal headers say nothing of the values
-        totals = crew.tell(sum(zlib.crc32(name.encode(), value) for name, value in sums.items()))
+        totals = participants.tell(sum(zlib.crc32(name.encode(), value) for name, value in sums.items()))
         _refuse_different([sum(total for total, other in zip(totals, stamps) if other == own) for own in stamps])
 
 

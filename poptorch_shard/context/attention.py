@@ -15,14 +15,14 @@ from typing import Any, Callable
 import torch
 from torch import Tensor, nn
 
-from ..collectives.compat import autocast_dtype
 from ..collectives.cuts import Cut
 from ..collectives.errors import ShardValueError
 from ..collectives.functions import apply
 from ..collectives.group import ActiveGroup
 from ..collectives.pairs import Collective
+from ..compat.torch import autocast_dtype
+from ..compat.transformers import attention_function, implementation_of
 from ..layout.placements import even_sizes
-from .compat import attention_function, implementation_of
 
 _IMPLEMENTATIONS = ("sdpa", "eager")
 _USE_SDPA = 'call model.set_attn_implementation("sdpa")'

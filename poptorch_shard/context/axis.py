@@ -9,8 +9,10 @@ from typing import Any, Dict, Iterator, Tuple
 
 from torch import nn
 
-from ..collectives.compat import is_compiled_in_place
 from ..collectives.membership import resolve
+from ..compat import peft as compat
+from ..compat.torch import is_compiled_in_place
+from ..compat.transformers import implementation_of
 from ..layout.mesh import Mesh
 from ..nn.layers import ParallelLayer
 from ..nn.streams import Streams
@@ -20,7 +22,6 @@ from ..plans.transformers.pretrained import is_pretrained
 from ..plans.transformers.unmade_logits import hides_logits, is_watched
 from ..plans.wrappers import core_of, is_compiled
 from ..trees import leaves, map_tensors
-from . import compat
 from .attention import refusal
 from .hooks import Hooked
 from .parts import UngatheredLogits
@@ -146,7 +147,7 @@ def _structure_of(model: nn.Module) -> list[Any]:
 
 def _owners_in(module: nn.Module) -> list[Any]:
     """The outermost transformers models that can be called on tokens alone."""
-    if is_pretrained(module) and compat.implementation_of(vars(module).get("config")):
+    if is_pretrained(module) and implementation_of(vars(module).get("config")):
         signature = inspect.signature(module.forward)
         try:
             signature.bind(input_ids=None, attention_mask=None)

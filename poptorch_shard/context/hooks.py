@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 from torch import nn
 
-from ..analysis.compat import global_hooks
+from ..compat.torch import global_hooks
 from .attention import refusal
-from .compat import has_users_hook
+from .redirect import has_users_hook
 from .stages import Layout
 
 

@@ -8,10 +8,9 @@ import numpy
 import torch
 from torch import Tensor
 
-from ..analysis.compat import memory_of, without_modes
 from ..analysis.mixing import Mixing
 from ..analysis.rehearsal import Rehearsal, Step
-from ..parameters.compat import name_of
+from ..compat.torch import memory_of, name_of, without_modes
 from ..parameters.operations import is_elementwise, tensors_in
 
 _MIXES = "mixes positions outside transformers' attention interface"

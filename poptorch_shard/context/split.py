@@ -22,20 +22,22 @@ from typing import Any, Callable, Mapping
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..collectives.compat import assert_on_device, backward_pass_id
+from ..collectives.compat import backward_pass_id
 from ..collectives.cuts import Cut
 from ..collectives.errors import ShardValueError
 from ..collectives.functions import apply
 from ..collectives.membership import resolve
 from ..collectives.pairs import ALL_REDUCE, FAN_OUT, Collective
+from ..compat.torch import assert_on_device
+from ..compat.transformers import as_loss_function, has_own_loss
 from ..layout.mesh import Mesh
 from ..layout.placements import even_sizes
 from ..nn.streams import private_random
-from ..parameters.patches import disguised
+from ..parameters.edits import disguised
 from ..plans.transformers.pretrained import IGNORED_LABEL
 from ..plans.transformers.unmade_logits import hides_logits
 from ..trees import tensors_in
-from . import compat
+from . import redirect
 from .attention import HeadsAttention, own_function, refusal
 from .hooks import Hooked
 from .parts import UngatheredLogits, own_part
@@ -66,7 +68,7 @@ class Split:
         stack.callback(self._attention.masks.clear)
         stack.callback(self._deferred.clear)
         stack.enter_context(
-            compat.redirected({m: partial(self._attend, own_function(m)) for m in self._layout.attention})
+            redirect.redirected({m: partial(self._attend, own_function(m)) for m in self._layout.attention})
         )
         for stage in self._layout.stages:
             wrap(stack, stage.module, partial(self._stage, stage))
@@ -77,7 +79,7 @@ class Split:
 
     def patch_output(self, stack: ExitStack, only_loss: bool = False, defers_logits: bool = False) -> None:
         *outer, decoder = self._layout.holders
-        can_split = self._layout.loss_takes_parts and not compat.has_own_loss(outer[0])
+        can_split = self._layout.loss_takes_parts and not has_own_loss(outer[0])
         stays_split = can_split and (only_loss or (defers_logits and hides_logits(outer[0])))
         wrap(stack, decoder, self._decoder)
         for holder in outer:
@@ -85,7 +87,7 @@ class Split:
         if self._layout.head is not None:
             wrap(stack, self._layout.head.module, self._head)
         if stays_split:
-            loss = compat.as_loss_function(partial(self._loss, outer[0].loss_function))
+            loss = as_loss_function(partial(self._loss, outer[0].loss_function))
             stack.enter_context(disguised(outer[0], type(outer[0]), loss))
             wrap(stack, outer[0], partial(self._with_split_logits, defers_logits))
 

@@ -8,7 +8,7 @@ from typing import Any, Callable, Collection, Dict, Mapping, NamedTuple, Union
 
 from torch import Tensor, nn
 
-from ..parameters.patches import disguised
+from ..parameters.edits import disguised
 from ..trees import map_tensors
 
 Key = Union[int, str]  # of an argument

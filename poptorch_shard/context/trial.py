@@ -16,18 +16,19 @@ from typing import Any, Callable, Iterator
 import torch
 from torch import Tensor, nn
 
-from ..analysis.compat import without_modes
 from ..analysis.large_weights import LargeWeights
 from ..analysis.rehearsal import Rehearsal
 from ..analysis.values import made_up
 from ..collectives.errors import ShardError
-from ..parameters.patches import disguised
+from ..compat.torch import without_modes
+from ..compat.transformers import as_loss_function, has_own_loss, implementation_of
+from ..parameters.edits import disguised
 from ..parameters.record import device_of
 from ..plans.dense_trial import dense_trial
 from ..plans.transformers.families import CAUSAL_LOSS_TYPES
 from ..plans.transformers.pretrained import is_pretrained
 from ..trees import leaves, map_tensors, tensors_in
-from . import compat
+from . import redirect
 from .attention import check_implementation, problem_with_call, refusal
 from .positions import LEAKS, Positions
 from .stages import Layout, Stage, by_key, main_key, with_collected, with_main, wrap
@@ -46,7 +47,7 @@ class Trial:
     def __init__(self, owner: Any) -> None:
         self._owner, self._name, self._device = owner, type(owner).__name__, device_of(owner)
         self._paths = {module: path for path, module in owner.named_modules()}
-        self._configured = [m for m in self._paths if compat.implementation_of(vars(m).get("config"))]
+        self._configured = [m for m in self._paths if implementation_of(vars(m).get("config"))]
         numbers = {n for m in self._configured for n in vars(m.config).values() if type(n) is int and n}
         self._tokens = next((n for n in _LENGTHS if all(number % n for number in numbers)), _LENGTHS[-1])
         self._length = 0  # of the layers' input, to which the model may have added a prompt
@@ -96,7 +97,7 @@ class Trial:
             for x in (*self._owner.parameters(), *self._owner.buffers()):  # copies, whose rounding would hide much
                 x.data = x.data.float() if x.dtype in (torch.float16, torch.bfloat16) else x.data
             functions = {m: partial(attend, check, m) for m in self._configured if not is_pretrained(m)}
-            stack.enter_context(compat.redirected(functions))
+            stack.enter_context(redirect.redirected(functions))
             yield rehearsal, stack, call
 
     def _note_caller(self, module: nn.Module, query: Tensor, *_: object, **__: object) -> None:
@@ -118,7 +119,7 @@ class Trial:
         self._head = owner.get_output_embeddings()
         norms = [m for m in owner.get_submodule(path.rpartition(".")[0]).children() if not any(m.children())]
         holders = [m for m in self._paths if is_pretrained(m) and layers[0] in set(m.modules())]
-        is_causal = getattr(owner, "loss_type", None) in CAUSAL_LOSS_TYPES and not compat.has_own_loss(owner)
+        is_causal = getattr(owner, "loss_type", None) in CAUSAL_LOSS_TYPES and not has_own_loss(owner)
         has_labels = self._head is not None and is_causal and len(holders) > 1 and owner.can_generate()
 
         with self._rehearsing(self._check_attention) as (rehearsal, stack, call):
@@ -130,9 +131,7 @@ class Trial:
                     wrap(stack, module, partial(self._with_ids, module))
                 else:  # it may have a hook
                     module.register_forward_pre_hook(lambda _, args: self._note_read(args))
-            stack.enter_context(
-                disguised(owner, type(owner), compat.as_loss_function(self._loss) if has_labels else {})
-            )
+            stack.enter_context(disguised(owner, type(owner), as_loss_function(self._loss) if has_labels else {}))
             for leaker in set(filter(None, map(positions.maker_of, tensors_in(call(has_labels))))):
                 positions.problems.setdefault(leaker, LEAKS)
             if any(positions.survivors()):

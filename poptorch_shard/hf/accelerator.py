@@ -13,10 +13,11 @@ from ..collectives.errors import ShardError
 from ..collectives.functions import apply
 from ..collectives.membership import resolve
 from ..collectives.pairs import ALL_REDUCE, Collective
+from ..compat import transformers as compat
+from ..compat.accelerate import forget_preparation, isolate
 from ..layout.mesh import Mesh, exchange_over
 from ..parameters.record import device_of
 from ..training.gradients import clip_grad_norm_
-from . import compat
 from .loaders import Batches, Place, dealt
 
 
@@ -37,7 +38,7 @@ class MeshAccelerator(compat.base_class("accelerate", "Accelerator")):  # type: 
     @classmethod
     def adopt(cls, accelerator: Any, model: nn.Module, mesh: Mesh, data: Mesh | None, seed: int) -> None:
         """Turn the accelerator that Trainer has made, with all its settings, into one of this class."""
-        compat.isolate(accelerator, device_of(model))
+        isolate(accelerator, device_of(model))
         accelerator.__class__ = cls
         vars(accelerator).update(_model=model, _mesh=mesh, _data=data, _seed=seed, _prepared={})
         accelerator.rng_types, accelerator.device_placement = [], False
@@ -70,7 +71,7 @@ class MeshAccelerator(compat.base_class("accelerate", "Accelerator")):  # type: 
         """Add mixed precision and compilation, once."""
         if model not in self._prepared:
             self._prepared[model] = super().prepare_model(model, device_placement=False)
-            compat.forget_preparation(model)
+            forget_preparation(model)
         return self._prepared[model]
 
     def prepare_optimizer(self, *args: Any, **kwargs: Any) -> Any:

@@ -11,18 +11,18 @@ from typing import Any, Mapping
 
 from torch import Tensor, nn
 
-from ..checkpoint.atomic_folder import replacing_in
 from ..checkpoint.collect import collect
-from ..checkpoint.crew import Crew
+from ..checkpoint.format.atomic_folder import replacing_in
+from ..checkpoint.format.writer import Entry, write
+from ..checkpoint.participants import Participants
 from ..checkpoint.restore import list_names, some
 from ..checkpoint.state import ModelState, plain_name
-from ..checkpoint.writer import Entry, write
 from ..collectives.errors import ShardValueError
+from ..compat import transformers as compat
 from ..parameters.adapters import adapter_configs, is_peft
+from ..parameters.device_copies import fetch_weights
 from ..plans.adapted import check_method
 from ..plans.wrappers import core_of
-from ..training import ipu
-from . import compat
 from .filling import fill
 from .folder import Find, Folder, Listing, in_folder, read_json
 
@@ -74,19 +74,21 @@ def _names(model: Any, state: ModelState, adapter: str, embeddings: Any) -> dict
     return {prefix + plain_name(key): names[id(x)] for key, x in stored.items()}
 
 
-def save_adapters(crew: Crew, model: nn.Module, folder: str) -> None:
+def save_adapters(participants: Participants, model: nn.Module, folder: str) -> None:
     """Write all adapters. Each is replaced in one step."""
-    ipu.fetch_weights(model)
+    fetch_weights(model)
     model = compat.uncompiled(model)
     state, configs = ModelState(model), adapter_configs(model)
     for name, config in configs.items():
         check_method(name, config)
     shares = {name: state.share(name, x) for name, x in state.entries.items() if isinstance(x, Tensor)}
-    crew.tell()  # so that nothing is written if any replica refuses
-    collect(crew, shares, partial(_write_adapters, crew, model, state, folder))
+    participants.tell()  # so that nothing is written if any replica refuses
+    collect(participants, shares, partial(_write_adapters, participants, model, state, folder))
 
 
-def _write_adapters(crew: Crew, model: Any, state: ModelState, folder: str, entries: list[Entry]) -> None:
+def _write_adapters(
+    participants: Participants, model: Any, state: ModelState, folder: str, entries: list[Entry]
+) -> None:
     by_name = {entry.name: entry for entry in entries}
     files = {adapter: _names(model, state, adapter, embeddings="auto") for adapter in adapter_configs(model)}
     saved = {state.first_names[name] for names in files.values() for name in names.values()}
@@ -97,7 +99,9 @@ def _write_adapters(crew: Crew, model: Any, state: ModelState, folder: str, entr
             "modules_to_save, freeze them if they have not changed, or use ps.save"
         )
     for adapter, config in adapter_configs(model).items():
-        with replacing_in(_folder_of(folder, adapter), (CONFIG, WEIGHTS).__contains__, CONFIG, crew.tell) as new:
+        with replacing_in(
+            _folder_of(folder, adapter), (CONFIG, WEIGHTS).__contains__, CONFIG, participants.tell
+        ) as new:
             _write_config(model, config, new)
             with open(os.path.join(new, WEIGHTS), "xb") as file:
                 write(
@@ -136,9 +140,11 @@ def list_adapters(model: nn.Module, folder: str) -> dict[str, Listing]:
     return {name: list_adapter(find) for name, find in finders.items() if find(CONFIG)}
 
 
-def load_adapters(crew: Crew, model: nn.Module, listings: Mapping[str, Listing], strict: bool) -> list[str]:
+def load_adapters(
+    participants: Participants, model: nn.Module, listings: Mapping[str, Listing], strict: bool
+) -> list[str]:
     """Fill the model's adapters from their files. Returns the warnings."""
-    ipu.fetch_weights(model)
+    fetch_weights(model)
     inner = compat.uncompiled(model)
     state, configs = ModelState(inner), adapter_configs(inner)
     missing, unexpected = [f"the adapter {name!r}" for name in configs if name not in listings], []
@@ -146,7 +152,7 @@ def load_adapters(crew: Crew, model: nn.Module, listings: Mapping[str, Listing],
     with ExitStack() as stack:
         for adapter, listing in listings.items():
             _check_settings(adapter, configs[adapter], listing.contents)
-            folder, needed = Folder(crew, listing, stack), _names(inner, state, adapter, embeddings=False)
+            folder, needed = Folder(participants, listing, stack), _names(inner, state, adapter, embeddings=False)
             optional = {_PREFIX * (not is_peft(inner, "model")) + name: name for name in state.first_names}
             names = {**optional, **_names(inner, state, adapter, embeddings=True), **needed}
             missing += [key for key in needed if key not in folder.places]
@@ -162,7 +168,7 @@ def load_adapters(crew: Crew, model: nn.Module, listings: Mapping[str, Listing],
         if lists and strict:
             raise ShardValueError(f"it is another model's adapter: {lists}")
         for folder, found in sources:
-            fill(crew, model, folder, found)
+            fill(participants, model, folder, found)
     return [f"was loaded in part: {lists}"] if lists else []
 
 

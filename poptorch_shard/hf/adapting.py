@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..checkpoint.crew import Crew
 from ..checkpoint.meta import allocated
+from ..checkpoint.participants import Participants
 from ..collectives.errors import ShardError, ShardTypeError, ShardValueError
 from ..parameters.adapters import is_peft
-from ..parameters.patches import replace_tensors
+from ..parameters.edits import replace_tensors
 from ..plans.adapted import check_initialiser, check_method
 from ..plans.meta import named_tensors
 from ..plans.wrappers import bare
@@ -71,7 +71,7 @@ def with_adapter(model: Any, config: Any) -> nn.Module:
 @torch.no_grad()
 def fill_copies(wrapper: nn.Module) -> None:
     """Give the copies of `modules_to_save` their originals' values, now that those have some."""
-    with allocated(Crew(wrapper, "cannot fill the adapter"), wrapper):
+    with allocated(Participants(wrapper, "cannot fill the adapter"), wrapper):
         for holder in (module for module in wrapper.modules() if is_peft(module, "copies")):
             originals = dict(named_tensors(bare(holder)))
             for name, tensor in named_tensors(bare(holder.get_submodule(f"modules_to_save.{DEFAULT}"))):

@@ -14,10 +14,11 @@ import numpy
 import torch
 from torch import Tensor
 
-from ..checkpoint.container import overlap, volume, whole, within
-from ..collectives.compat import map_nested, version_of
+from ..checkpoint.format.container import overlap, volume, whole, within
+from ..collectives.compat import version_of
 from ..collectives.cuts import Box, extents, slices
 from ..collectives.errors import ShardValueError
+from ..compat.torch import map_nested
 
 Fetch = Callable[[Tensor, Box], Iterator[int]]  # copies a box into a tensor, and yields the bytes of each piece
 

@@ -14,9 +14,9 @@ from typing import Any, Callable, Iterator, Mapping, NamedTuple, Optional
 import torch
 from torch import Tensor
 
-from ..checkpoint import container
-from ..checkpoint.crew import Crew
-from ..checkpoint.reader import Reader, Stored
+from ..checkpoint.format import container
+from ..checkpoint.format.reader import Reader, Stored
+from ..checkpoint.participants import Participants
 from ..checkpoint.verify import open_together, verify
 from ..collectives.cuts import Box, dtype_name, itemsize
 from ..collectives.errors import ShardError, ShardValueError
@@ -58,7 +58,7 @@ def read_config(find: Find) -> dict[str, Any]:
     return read_json(CONFIG, path) if (path := find(CONFIG)) else {}
 
 
-def refuse_quantised(config: Mapping[str, Any]) -> None:
+def refuse_quantised_files(config: Mapping[str, Any]) -> None:
     """Raise if the config, or one inside it, describes quantised weights."""
     if any(isinstance(part, dict) and part.get("quantization_config") for part in (config, *config.values())):
         raise ShardValueError(f"it is quantised: {CONFIG} has a quantization_config; {_DEQUANTISE}")
@@ -131,17 +131,17 @@ class Folder:
         places: the name of each tensor's file.
     """
 
-    def __init__(self, crew: Crew, listing: Listing, stack: ExitStack) -> None:
-        self._crew = crew
+    def __init__(self, participants: Participants, listing: Listing, stack: ExitStack) -> None:
+        self._participants = participants
         self._memo: dict[object, Any] = {}
         self.readers: dict[str, Reader] = {}
         self.places: dict[str, str] = {}
-        if len(set(counts := crew.tell(len(listing.paths)))) > 1:
+        if len(set(counts := participants.tell(len(listing.paths)))) > 1:
             raise ShardValueError(f"the replicas see different folders, with {counts} files of weights; copy it again")
         memory = memoryview(bytearray(min(container.PIECE_BYTES, max(map(os.path.getsize, listing.paths.values())))))
         for name, path in listing.paths.items():
-            with crew.about(name):
-                self.readers[name] = Reader(stack.enter_context(open_together(crew, path)), memory)
+            with participants.about(name):
+                self.readers[name] = Reader(stack.enter_context(open_together(participants, path)), memory)
             for key in self.readers[name].tensors:
                 if self.places.setdefault(key, name) != name:
                     raise ShardValueError(f"{key} is in both {self.places[key]} and {name}; use files of one save")
@@ -151,8 +151,8 @@ class Folder:
         self._refuse_two_saves()
         self._compare(listing)
         for name, reader in self.readers.items():
-            with crew.about(name):
-                verify(crew, reader)
+            with participants.about(name):
+                verify(participants, reader)
 
     def tensor(self, key: str, target: Tensor | None = None) -> Deferred:
         """A stored tensor, in the dtype of the model's `target` for it."""
@@ -168,11 +168,11 @@ class Folder:
     def check_unchanged(self) -> None:
         """Raise if a file has been written to since it was opened."""
         for name, reader in self.readers.items():
-            with self._crew.about(name):
+            with self._participants.about(name):
                 reader.check_unchanged()
 
     def _fetch(self, key: str, out: Tensor, box: Box) -> Iterator[int]:
-        with self._crew.about(self.places[key]):
+        with self._participants.about(self.places[key]):
             yield from self.readers[self.places[key]].read_into(out, key, box)
 
     def _refuse_two_saves(self) -> None:

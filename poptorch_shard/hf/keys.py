@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from ..checkpoint.restore import some
 from ..checkpoint.state import plain_name
 from ..collectives.errors import ShardValueError
+from ..compat import transformers as compat
 from ..parameters.record import record_of
-from . import compat
 from .deferred import Deferred
 from .folder import Folder
 

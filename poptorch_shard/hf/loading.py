@@ -10,16 +10,16 @@ from typing import Any
 from torch import nn
 
 from ..checkpoint import files
-from ..checkpoint.crew import Crew
-from ..checkpoint.format import is_ours
+from ..checkpoint.format.metadata import is_ours
+from ..checkpoint.format.reader import Reader, open_file
 from ..checkpoint.optimizers import Optimizer
-from ..checkpoint.reader import Reader, open_file
+from ..checkpoint.participants import Participants
 from ..checkpoint.restore import list_names
 from ..collectives.errors import ShardValueError
-from . import compat
+from ..compat import transformers as compat
 from .adapter_files import is_adapter_folder, list_adapters, load_adapters
 from .filling import fill
-from .folder import Folder, Listing, in_folder, list_index, list_weights, read_config, refuse_quantised
+from .folder import Folder, Listing, in_folder, list_index, list_weights, read_config, refuse_quantised_files
 from .keys import DenseModel, match, tensors_of
 
 
@@ -36,18 +36,21 @@ def load(
     `path` may also be a Hugging Face folder, its index or its one safetensors file, which hold only weights.
     For a model with peft's adapters, it may be a folder of those.
     """
-    with Crew(model, f"cannot load {path}") as crew, ExitStack() as stack:
+    with Participants(model, f"cannot load {path}") as participants, ExitStack() as stack:
         source = _source(model, os.fspath(path))
-        if len(set(crew.tell(repr(list(source)) if isinstance(source, dict) else isinstance(source, Listing)))) > 1:
+        if (
+            len(set(participants.tell(repr(list(source)) if isinstance(source, dict) else isinstance(source, Listing))))
+            > 1
+        ):
             raise ShardValueError("the replicas see different files there; use a shared disk, or copy it to every host")
         if optimizer is not None and not isinstance(source, str):
             raise ShardValueError(
                 "a Hugging Face model holds only weights; leave out optimizer, or pass a file of ps.save"
             )
         if isinstance(source, Listing):
-            notes = _load_folder(crew, model, Folder(crew, source, stack), strict)
+            notes = _load_folder(participants, model, Folder(participants, source, stack), strict)
         elif isinstance(source, dict):
-            notes = load_adapters(crew, model, source, strict)
+            notes = load_adapters(participants, model, source, strict)
     if isinstance(source, str):
         return files.load(model, source, optimizer, strict=strict)
     for note in notes:
@@ -60,12 +63,12 @@ def _source(model: nn.Module, path: str) -> Listing | dict[str, Listing] | str:
     if is_adapter_folder(model, path):
         return list_adapters(model, path)
     if os.path.isdir(path):
-        refuse_quantised(config := read_config(in_folder(path)))
+        refuse_quantised_files(config := read_config(in_folder(path)))
         return list_weights(in_folder(path), config)
     parent, name = os.path.split(path)
     with open_file(path) as opened:
         if name.endswith(".json") and b"\0" not in opened.read(8):  # ps.save takes any name, and begins with a length
-            refuse_quantised(read_config(in_folder(parent)))
+            refuse_quantised_files(read_config(in_folder(parent)))
             return list_index(in_folder(parent), name, path)
         if compat.unwrapped(model) is None:
             return path
@@ -74,10 +77,12 @@ def _source(model: nn.Module, path: str) -> Listing | dict[str, Listing] | str:
     return path if is_ours(file) or file.tensors.keys() <= tensors_of(model).keys() else Listing({name: path})
 
 
-def _load_folder(crew: Crew, model: nn.Module, folder: Folder, strict: bool) -> list[str]:
+def _load_folder(participants: Participants, model: nn.Module, folder: Folder, strict: bool) -> list[str]:
     pretrained, tensors = compat.unwrapped(model), tensors_of(model)
     if pretrained is None:
-        return fill(crew, model, folder, {key: folder.tensor(key, tensors.get(key)) for key in folder.places}, strict)
+        return fill(
+            participants, model, folder, {key: folder.tensor(key, tensors.get(key)) for key in folder.places}, strict
+        )
     compat.require_transformers()
     from transformers.conversion_mapping import get_model_conversion_mapping
 
@@ -90,5 +95,5 @@ def _load_folder(crew: Crew, model: nn.Module, folder: Folder, strict: bool) -> 
     lists = list_names(sorted(info.missing_keys), sorted(info.unexpected_keys))
     if lists and strict:
         raise ShardValueError(f"its names are not the model's: {lists}; to load the rest, pass strict=False")
-    fill(crew, model, folder, found, made_anew=absent - info.missing_keys)
+    fill(participants, model, folder, found, made_anew=absent - info.missing_keys)
     return [f"was loaded in part: {lists}"] if lists else []

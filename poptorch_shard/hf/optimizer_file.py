@@ -11,19 +11,19 @@ import numpy
 import torch
 from torch import Tensor, nn
 
-from ..checkpoint.atomic import replacing, wait_for
 from ..checkpoint.collect import collect
-from ..checkpoint.container import pieces, whole
-from ..checkpoint.crew import Crew
+from ..checkpoint.format.atomic import replacing, wait_for
+from ..checkpoint.format.container import pieces, whole
+from ..checkpoint.format.writer import Entry
+from ..checkpoint.participants import Participants
 from ..checkpoint.shares import share_of
-from ..checkpoint.writer import Entry
 from ..collectives.cuts import slices
 from ..parameters.split import SplitTensor
 
 
 def save_optimizer(model: nn.Module, path: str, optimizer: torch.optim.Optimizer) -> None:
     """Write what `torch.save` would of the dense model's optimizer. All replicas must call this."""
-    with Crew(model, f"cannot save {path}") as crew:
+    with Participants(model, f"cannot save {path}") as participants:
         state = optimizer.state_dict()
         state["state"] = {index: dict(fields) for index, fields in sorted(state["state"].items())}
         places = {
@@ -35,15 +35,15 @@ def save_optimizer(model: nn.Module, path: str, optimizer: torch.optim.Optimizer
         shares = {name: share_of(name, fields[field]) for name, (fields, field) in places.items()}
 
         def write(entries: list[Entry]) -> None:
-            with replacing(path, while_waiting=crew.tell) as file:
+            with replacing(path, while_waiting=participants.tell) as file:
                 for entry, x in zip(entries, _mapped(entries, os.path.dirname(path))):
                     fields, field = places[entry.name]
                     fields[field] = x
                     for piece in pieces(whole(entry.shape), entry.dtype):
                         x[slices(piece)].copy_(entry.source(piece))
-                wait_for(partial(torch.save, state, file), crew.tell)
+                wait_for(partial(torch.save, state, file), participants.tell)
 
-        collect(crew, shares, write)
+        collect(participants, shares, write)
 
 
 def _mapped(entries: list[Entry], folder: str) -> list[Tensor]:

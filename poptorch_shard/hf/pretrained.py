@@ -7,11 +7,12 @@ from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any, Mapping
 
-from ..checkpoint.crew import Crew
+from ..checkpoint.participants import Participants
 from ..collectives.errors import ShardError, ShardTypeError, ShardValueError
+from ..compat import transformers as compat
 from ..layout.mesh import Mesh, as_mesh
 from ..nn.styles import Style
-from . import adapter_files, compat
+from . import adapter_files
 from .adapting import config_of
 from .folder import (
     CONFIG,
@@ -22,7 +23,7 @@ from .folder import (
     in_folder,
     list_weights,
     read_config,
-    refuse_quantised,
+    refuse_quantised_files,
 )
 from .weights import shard_and_fill
 
@@ -58,19 +59,19 @@ def from_pretrained(
         kwargs: those of transformers' `from_pretrained`, except for devices, parallelism and quantisation.
     """
     mesh = as_mesh(mesh)
-    with Crew(mesh, f"cannot load {name_or_folder}") as crew, ExitStack() as stack:
+    with Participants(mesh, f"cannot load {name_or_folder}") as participants, ExitStack() as stack:
         _check_arguments(auto_class, name_or_folder, kwargs)
         name, hub = os.fspath(name_or_folder), {key: kwargs.pop(key) for key in _HUB_ARGUMENTS if key in kwargs}
         access: dict[str, Any] = {key: hub[key] for key in ("cache_dir", "local_files_only", "token") if key in hub}
         _finder(name, hub)  # which raises for a path that cannot be a name on the hub
         hub["revision"] = _commit(name, hub.get("revision"), access)
         find = _finder(name, hub)
-        refuse_quantised(stored := read_config(find))
+        refuse_quantised_files(stored := read_config(find))
         if find(adapter_files.CONFIG):
             raise ShardValueError(f"it has an {adapter_files.CONFIG}; pass the base model, and this as adapter=")
         if isinstance(adapter, (str, os.PathLike)):
-            with crew.about(f"the adapter {adapter}"):
-                adapter = crew.wait_for(partial(_list_adapter, os.fspath(adapter), access))
+            with participants.about(f"the adapter {adapter}"):
+                adapter = participants.wait_for(partial(_list_adapter, os.fspath(adapter), access))
         adapter_config = None if adapter is None else config_of(adapter)
         if not find(CONFIG) and kwargs.get("config") is None:
             if not os.path.isdir(name):
@@ -78,13 +79,15 @@ def from_pretrained(
             raise ShardValueError(f"it has no {CONFIG}; copy or download it again, or pass config=")
         kind = _class_for(auto_class, name, hub, kwargs) if compat.is_auto_class(auto_class) else auto_class
         config = kwargs["config"].to_dict() if hasattr(kwargs.get("config"), "to_dict") else stored
-        refuse_quantised(config)
-        folder = Folder(crew, crew.wait_for(partial(_fetch, find, kind, config, kwargs.get("variant"))), stack)
+        refuse_quantised_files(config)
+        folder = Folder(
+            participants, participants.wait_for(partial(_fetch, find, kind, config, kwargs.get("variant"))), stack
+        )
 
         loaded: list[Any] = []
 
         def load(model: Any, settings: Any) -> Any:
-            outer, info = shard_and_fill(crew, model, mesh, plan, folder, settings, stored, adapter_config)
+            outer, info = shard_and_fill(participants, model, mesh, plan, folder, settings, stored, adapter_config)
             loaded.append(outer)
             return info
 
@@ -94,7 +97,7 @@ def from_pretrained(
         if adapter is None:
             return result
         if isinstance(adapter, Listing):
-            adapter_files.load_adapters(crew, loaded[0], {adapter_files.DEFAULT: adapter}, strict=True)
+            adapter_files.load_adapters(participants, loaded[0], {adapter_files.DEFAULT: adapter}, strict=True)
         return (loaded[0].eval(), *result[1:]) if isinstance(result, tuple) else loaded[0].eval()
 
 

@@ -12,19 +12,19 @@ from typing import Any, Iterator
 
 from torch import Tensor, nn
 
-from ..checkpoint.atomic_folder import replacing_in
 from ..checkpoint.collect import collect
-from ..checkpoint.container import pieces, within
-from ..checkpoint.crew import Crew
+from ..checkpoint.format.atomic_folder import replacing_in
+from ..checkpoint.format.container import pieces, within
+from ..checkpoint.format.writer import Entry, write
+from ..checkpoint.participants import Participants
 from ..checkpoint.restore import some
 from ..checkpoint.state import ModelState
-from ..checkpoint.writer import Entry, write
 from ..collectives.cuts import Box, dtype_name
 from ..collectives.errors import ShardTypeError, ShardValueError, check_count
+from ..compat import transformers as compat
 from ..parameters.adapters import is_peft
+from ..parameters.device_copies import fetch_weights
 from ..parameters.fsdp import fully_sharded_modules
-from ..training import ipu
-from . import compat
 from .adapter_files import has_adapters, save_adapters
 from .deferred import deferred, values_in
 from .folder import CONFIG, GENERATION_CONFIG, INDEX, SAVE_ID, WEIGHTS
@@ -44,10 +44,10 @@ def save_pretrained(model: nn.Module, folder: str | os.PathLike[str], *, max_sha
     """
     if not isinstance(model, nn.Module):
         raise ShardTypeError(f"save_pretrained takes a transformers model, got {model!r:.80}")
-    with Crew(model, f"cannot save {folder}") as crew:
-        crew.agree_on_target(folder)
+    with Participants(model, f"cannot save {folder}") as participants:
+        participants.agree_on_target(folder)
         if has_adapters(model):
-            save_adapters(crew, model, os.fspath(folder))
+            save_adapters(participants, model, os.fspath(folder))
             return
         pretrained = compat.unwrapped(model)
         if pretrained is None or any(is_peft(module, "layer") for module in pretrained.modules()):
@@ -57,15 +57,15 @@ def save_pretrained(model: nn.Module, folder: str | os.PathLike[str], *, max_sha
             )
         compat.require_transformers()
         limit = _in_bytes(max_shard_size)
-        ipu.fetch_weights(model)
+        fetch_weights(model)
         state = ModelState(pretrained)
         if others := [name for name, value in state.entries.items() if not isinstance(value, Tensor)]:
             raise ShardTypeError(f"a Hugging Face folder holds only tensors, and {some(others)} is none; use ps.save")
         shares = {
             name: state.share(name, state.entries[name]) for name in compat.saved_names(pretrained, state.entries)
         }
-        crew.tell()  # so that nothing is written if any replica refuses
-        collect(crew, shares, partial(_write_folder, crew, pretrained, os.fspath(folder), limit))
+        participants.tell()  # so that nothing is written if any replica refuses
+        collect(participants, shares, partial(_write_folder, participants, pretrained, os.fspath(folder), limit))
 
 
 def _in_bytes(size: int | str) -> int:
@@ -76,7 +76,7 @@ def _in_bytes(size: int | str) -> int:
     return check_count("max_shard_size", count)
 
 
-def _write_folder(crew: Crew, model: Any, folder: str, limit: int, entries: list[Entry]) -> None:
+def _write_folder(participants: Participants, model: Any, folder: str, limit: int, entries: list[Entry]) -> None:
     from huggingface_hub import split_state_dict_into_shards_factory
 
     dense = DenseModel(model)
@@ -89,9 +89,9 @@ def _write_folder(crew: Crew, model: Any, folder: str, limit: int, entries: list
         filename_pattern="model{suffix}.safetensors",
         max_shard_size=limit,
     )
-    crew.show_progress("Saving", sum(entry.nbytes for entry in entries))
+    participants.show_progress("Saving", sum(entry.nbytes for entry in entries))
     metadata = {"format": "pt", **({SAVE_ID: os.urandom(8).hex()} if split.is_sharded else {})}
-    with replacing_in(folder, _is_models, CONFIG, while_waiting=crew.tell) as new:
+    with replacing_in(folder, _is_models, CONFIG, while_waiting=participants.tell) as new:
         _write_configs(model, new)
         for name, keys in split.filename_to_tensors.items():
             with open(os.path.join(new, name), "xb") as file:

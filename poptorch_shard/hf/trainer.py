@@ -24,18 +24,19 @@ from ..collectives.errors import ShardValueError
 from ..collectives.group import ActiveGroup
 from ..collectives.membership import resolve
 from ..collectives.runtime import current
+from ..compat import transformers as compat
+from ..compat.accelerate import plain_optimizer
 from ..layout.mesh import exchange_over
 from ..nn.streams import private_random
 from ..parameters.adapters import is_peft
-from ..parameters.patches import disguised
+from ..parameters.edits import disguised
 from ..parameters.record import device_of
 from ..parameters.shards import check_optimizer
-from ..plans.checks import forward_name
+from ..plans.splittable import forward_name
 from ..plans.wrappers import core_of
 from ..training.batches import Batch
 from ..training.gradients import reduce_gradients
 from ..training.guards import Guard
-from . import compat
 from .accelerator import MeshAccelerator
 from .adapter_files import has_adapters
 from .folder import WEIGHTS
@@ -231,7 +232,7 @@ class Trainer(compat.base_class("transformers", "Trainer")):  # type: ignore[mis
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME
 
-        save_optimizer(self.model, os.path.join(output_dir, OPTIMIZER_NAME), compat.plain_optimizer(self.optimizer))
+        save_optimizer(self.model, os.path.join(output_dir, OPTIMIZER_NAME), plain_optimizer(self.optimizer))
         if self.args.should_save:
             torch.save(self.lr_scheduler.state_dict(), os.path.join(output_dir, SCHEDULER_NAME))
 
@@ -247,7 +248,7 @@ class Trainer(compat.base_class("transformers", "Trainer")):  # type: ignore[mis
 
         if checkpoint is None:
             return
-        optimizer = compat.plain_optimizer(self.optimizer)
+        optimizer = plain_optimizer(self.optimizer)
         if os.path.exists(path := os.path.join(checkpoint, OPTIMIZER_NAME)):  # only the shards are read from the map
             optimizer.load_state_dict(torch.load(path, map_location="cpu", weights_only=True, mmap=True))
         elif os.path.exists(path := os.path.join(checkpoint, _EARLIER_OPTIMIZER)):

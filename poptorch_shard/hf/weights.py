@@ -8,16 +8,16 @@ from typing import Any, Iterator, Mapping
 import torch
 from torch import nn
 
-from ..checkpoint.container import pieces, whole
-from ..checkpoint.crew import Crew
+from ..checkpoint.format.container import pieces, whole
+from ..checkpoint.participants import Participants
 from ..checkpoint.restore import some
 from ..collectives.errors import ShardValueError
+from ..compat import transformers as compat
 from ..layout.mesh import Mesh
 from ..nn.styles import Style
 from ..parameters.record import device_of
 from ..plans.parallelize import parallelize
 from ..plans.wrappers import bare
-from . import compat
 from .adapting import fill_copies, with_adapter
 from .deferred import Deferred, values_in
 from .filling import fill
@@ -26,7 +26,7 @@ from .keys import DenseModel, match, tensors_of
 
 
 def shard_and_fill(
-    crew: Crew,
+    participants: Participants,
     model: Any,
     mesh: Mesh,
     plan: Mapping[str, Style] | None,
@@ -59,9 +59,9 @@ def shard_and_fill(
 
     missing = dense.tensors.keys() - found.keys() - mismatched.keys()
     for target, source in list(model.all_tied_weights_keys.items()):
-        if target in found and source in found and _differ(crew, found[target], found[source]):
+        if target in found and source in found and _differ(participants, found[target], found[source]):
             del model.all_tied_weights_keys[target]
-            if crew.position == 0:
+            if participants.position == 0:
                 logger.warning(f"{target} and {source} differ in the files, so they are not tied as the config says")
         elif not missing & {target, source}:
             found.pop(target, None)
@@ -75,34 +75,36 @@ def shard_and_fill(
         _refuse_lost(model, info.missing_keys, stored_config)
 
     outer = model if adapter is None else with_adapter(model, adapter)
-    crew.tell()  # so that all go on to the plan's collectives, or none
+    participants.tell()  # so that all go on to the plan's collectives, or none
     parallelize(outer, mesh, plan)
     base = model if adapter is None else bare(outer)
     if renamed := sorted(found.keys() - tensors_of(base).keys()):
         raise ShardValueError(f"the plan leaves no place for {some(renamed)}; its functions must keep the names")
-    fill(crew, base, folder, found, made_anew=tensors_of(base).keys() - (tensors.keys() - absent))
+    fill(participants, base, folder, found, made_anew=tensors_of(base).keys() - (tensors.keys() - absent))
     if adapter is not None:
         fill_copies(outer)
         outer.to(device_of(base))
     for x in tensors_of(model).values():
         compat.mark_loaded(x)
-    if crew.position == 0:
+    if participants.position == 0:
         log_state_dict_report(model, settings.pretrained_model_name_or_path, True, info, logger)
     return outer, info
 
 
-def _differ(crew: Crew, x: Deferred, y: Deferred) -> bool:
+def _differ(participants: Participants, x: Deferred, y: Deferred) -> bool:
     """Whether two stored tensors differ. The members share the reading."""
     differs = x.meta.shape != y.meta.shape
 
     def steps() -> Iterator[int]:
         nonlocal differs
-        for piece in list(pieces(whole(x.meta.shape), x.meta.dtype))[crew.position :: len(crew.grid[1])]:
+        for piece in list(pieces(whole(x.meta.shape), x.meta.dtype))[
+            participants.position :: len(participants.grid[1])
+        ]:
             differs = differs or not torch.equal(values_in(x, piece), values_in(y, piece).to(x.meta.dtype))
             yield 0
 
-    crew.work(steps())
-    return any(crew.tell(differs))
+    participants.work(steps())
+    return any(participants.tell(differs))
 
 
 def _refuse_lost(model: Any, missing: set[str], stored_config: dict[str, Any]) -> None:

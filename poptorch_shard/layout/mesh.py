@@ -12,7 +12,6 @@ import torch
 
 from ..collectives import membership
 from ..collectives.compat import is_compiling
-from ..collectives.crossings import watch_crossings
 from ..collectives.errors import (
     MAX_REPLICAS,
     ShardError,
@@ -23,6 +22,7 @@ from ..collectives.errors import (
     check_length,
     mismatch,
 )
+from ..collectives.gradient_routes import watch_crossings
 from ..collectives.group import ActiveGroup, Group
 from ..collectives.membership import PlannedGroup, Replicas, as_planned, find, resolve
 from ..collectives.runtime import HOW_TO_START, current, is_tracing

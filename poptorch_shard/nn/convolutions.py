@@ -6,11 +6,11 @@ from typing import Any, Sequence
 
 from torch import Tensor, nn
 
-from ..collectives.compat import convolve
 from ..collectives.functions import check_tensors
 from ..collectives.group import ActiveGroup
 from ..collectives.membership import Replicas, resolve
 from ..collectives.pairs import ALL_REDUCE, FAN_OUT
+from ..compat.torch import convolve
 from ..parameters.shards import own_shard
 from .dense import carry_members, channels
 from .layers import ParallelLayer, in_units

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..collectives.compat import CONVOLVE, MODULE_METHODS, hooks_of, members_of, other_hooks, own_parameters
 from ..collectives.errors import ShardTypeError
+from ..compat.torch import CONVOLVE, MODULE_METHODS, hooks_of, members_of, other_hooks, own_parameters
 from ..parameters.adapters import class_name
+from ..parameters.edits import is_ours
 from ..parameters.fsdp import fully_sharded_modules, is_fully_sharded
-from ..parameters.patches import is_ours
 from ..parameters.split import SplitTensor
 
 CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)

@@ -19,7 +19,7 @@ from ..collectives.pairs import ALL_REDUCE, FAN_OUT, Collective
 from ..layout.mesh import Mesh
 from ..layout.parameter_spec import ParameterSpec, holds_every_shard
 from ..layout.placements import even_sizes
-from ..parameters.classes import call_with
+from ..parameters.classes import forward_with
 from ..parameters.shards import own_shard, set_shard, shard_of
 from .forwards import wrap_forward
 
@@ -82,7 +82,7 @@ def _forward(
     if has_bias:  # one replica adds it, and all get its gradient
         tensors[DOWN_BIAS] = apply(Collective("to_partial", src=0), getattr(module, DOWN_BIAS), mesh)
     args, kwargs = tuple(_entering(x, mesh) for x in args), {name: _entering(x, mesh) for name, x in kwargs.items()}
-    return apply(ALL_REDUCE, call_with(module, tensors, args, kwargs), mesh)
+    return apply(ALL_REDUCE, forward_with(module, tensors, args, kwargs), mesh)
 
 
 def _entering(x: Any, mesh: Mesh) -> Any:

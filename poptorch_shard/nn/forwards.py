@@ -7,7 +7,7 @@ from typing import Any, Callable
 
 from torch import nn
 
-from ..parameters.patches import override
+from ..parameters.edits import override
 
 
 class _Forward(partial):  # type: ignore[type-arg]

@@ -13,10 +13,11 @@ from torch import Tensor, nn
 
 from ..collectives.compat import count_dispatch_modes, starts_no_graph
 from ..collectives.errors import ShardTypeError, ShardValueError, check_count
+from ..compat.torch import on_wrapper_itself
 from ..layout.mesh import Mesh, is_running
 from ..layout.placements import even_sizes
-from ..parameters.compat import on_wrapper_itself
-from ..parameters.patches import add_to_note, around_calls, override
+from ..parameters.edits import around_calls, override
+from ..parameters.notes import add_to_note
 from .layers import ColumnParallelLinear, RowParallelLinear
 from .multihead import ParallelMultiheadAttention
 

@@ -9,18 +9,19 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..collectives.compat import assert_on_device, carry_hooks, compilable, eager, is_compiling
+from ..collectives.compat import compilable, eager, is_compiling
 from ..collectives.cuts import Cut, Shape, check_dim
 from ..collectives.errors import ShardIndexError, ShardValueError, check_count
 from ..collectives.functions import apply, check_tensors
 from ..collectives.group import ActiveGroup
 from ..collectives.membership import Replicas, resolve
 from ..collectives.pairs import FAN_OUT, summing
+from ..compat.torch import assert_on_device, carry_hooks
 from ..layout.mesh import as_line
 from ..layout.parameter_spec import ParameterSpec
 from ..layout.placements import chunk_sizes, even_sizes
 from ..parameters.classes import extend, takes_own_shards
-from ..parameters.patches import add_to_note
+from ..parameters.notes import add_to_note
 from ..parameters.shards import own_shard, set_shard, shard_of
 from ..sharded.chunks import OUT, X
 from ..sharded.kernel import linear

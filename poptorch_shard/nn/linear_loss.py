@@ -16,10 +16,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..collectives.compat import compilable, eager, is_compiling
+from ..collectives.compile.graphs import in_graph
 from ..collectives.cuts import WIDER
 from ..collectives.errors import ShardTypeError, ShardValueError
 from ..collectives.functions import check_tensors
-from ..collectives.graphs import in_graph
 from ..collectives.membership import Replicas, resolve
 from ..collectives.pairs import FAN_OUT
 from ..parameters.split import to_local

@@ -17,15 +17,16 @@ from typing import Any, Callable, Sequence
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..collectives.compat import own_parameters
 from ..collectives.errors import ShardTypeError, ShardValueError
 from ..collectives.functions import apply
 from ..collectives.membership import resolve
 from ..collectives.pairs import ALL_REDUCE, FAN_OUT
+from ..compat.torch import own_parameters
 from ..layout.parameter_spec import ParameterSpec
 from ..parameters.adapters import class_name, is_peft, is_plain_lora
 from ..parameters.classes import extend, own_class, takes_own_shards
-from ..parameters.patches import add_to_note, override
+from ..parameters.edits import override
+from ..parameters.notes import add_to_note
 from ..parameters.shards import set_shard, shard_of
 from ..sharded.kernel import linear
 from .layers import ColumnParallelLinear, RowParallelLinear, VocabParallelEmbedding

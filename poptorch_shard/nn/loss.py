@@ -8,7 +8,7 @@ from typing import Callable, Sequence
 import torch
 from torch import Tensor
 
-from ..collectives.compat import compilable, is_any_autocast_enabled
+from ..collectives.compat import compilable
 from ..collectives.compat_poptorch import tracing_executor
 from ..collectives.cuts import WIDER
 from ..collectives.errors import ShardTypeError, ShardValueError
@@ -16,6 +16,7 @@ from ..collectives.functions import check_tensors
 from ..collectives.group import ActiveGroup
 from ..collectives.membership import Replicas, resolve
 from ..collectives.pairs import ALL_REDUCE, MAXIMUM
+from ..compat.torch import is_any_autocast_enabled
 from ..layout.placements import chunk_sizes
 from ..layout.sections import Sections
 from .layers import ColumnParallelLinear, check_range, own_indices

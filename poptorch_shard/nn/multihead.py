@@ -10,11 +10,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..collectives.compat import own_parameters
 from ..collectives.errors import ShardTypeError, ShardValueError
 from ..collectives.functions import apply
 from ..collectives.membership import resolve
 from ..collectives.pairs import ALL_REDUCE, FAN_OUT
+from ..compat.torch import own_parameters
 from ..layout.mesh import Mesh
 from ..layout.parameter_spec import ParameterSpec, holds_every_shard
 from ..layout.placements import even_sizes

@@ -22,15 +22,17 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, nn
 
-from ..collectives.compat import backward_pass_id, compilable, eager, is_compiling, is_under_func, starts_no_graph
+from ..collectives.compat import backward_pass_id, compilable, eager, is_compiling, starts_no_graph
+from ..collectives.compile.graphs import must_break
 from ..collectives.errors import ShardError
-from ..collectives.graphs import must_break
 from ..collectives.group import ActiveGroup
 from ..collectives.membership import Replicas, resolve, world
 from ..collectives.runtime import current
+from ..compat.torch import is_under_func
 from ..layout.mesh import Mesh, is_running
+from ..parameters.edits import around_calls
 from ..parameters.fsdp import local_part
-from ..parameters.patches import add_to_note, around_calls, note_of
+from ..parameters.notes import add_to_note, note_of
 from .layers import ParallelLayer
 
 _CPU = torch.default_generator

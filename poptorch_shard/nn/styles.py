@@ -15,7 +15,7 @@ from ..layout.parameter_spec import ParameterSpec
 from ..layout.placements import chunk_sizes
 from ..parameters.adapters import is_peft
 from ..parameters.classes import lend_from
-from ..parameters.patches import add_to_note
+from ..parameters.notes import add_to_note
 from ..parameters.record import holders
 from ..parameters.shards import set_shard, shard_of
 from ..parameters.summing import sum_own_gradients

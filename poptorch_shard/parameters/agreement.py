@@ -22,9 +22,9 @@ from ..collectives.group import ActiveGroup
 from ..collectives.membership import resolve
 from ..collectives.pairs import MAXIMUM, Collective
 from ..collectives.runtime import current
+from ..compat.torch_patches import before_steps
 from ..layout.mesh import Mesh, is_running
 from . import fsdp
-from .patches import before_steps
 from .record import known_models, record_of
 from .split import SplitTensor, dense_of
 

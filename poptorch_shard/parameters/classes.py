@@ -10,9 +10,10 @@ from typing import Any, Callable, Mapping, NamedTuple
 
 from torch import Tensor, nn
 
-from ..collectives.compat import F, compilable, own_tensors
-from .compat import NEW_OBJECT
-from .patches import LENT, add_to_note, note_of
+from ..collectives.compat import F, compilable
+from ..compat.torch import NEW_OBJECT, own_tensors
+from .edits import LENT
+from .notes import add_to_note, note_of
 
 _PARTS, _LENDS_NOTHING = "_made_of", "_takes_own_shards"
 
@@ -107,7 +108,7 @@ def take_back(module: nn.Module, names: list[str]) -> None:
 
 
 @compilable
-def call_with(module: Any, tensors: Mapping[str, Tensor], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def forward_with(module: Any, tensors: Mapping[str, Tensor], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """The `forward` of the module's class, which finds `tensors` in the place of the parameters of those names."""
     return _call(type(module).forward, module, tensors, args, kwargs)
 

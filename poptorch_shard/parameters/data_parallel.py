@@ -9,12 +9,14 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 
-from ..collectives.compat import is_compiling, own_modules
+from ..collectives.compat import is_compiling
 from ..collectives.errors import ShardValueError, name_replicas
 from ..collectives.membership import as_planned
+from ..compat.torch import own_modules
 from ..layout.mesh import Mesh, lines, whole_mesh
 from .adapters import is_peft
-from .patches import around_calls, note_of
+from .edits import around_calls
+from .notes import note_of
 from .record import full_name, known_models
 
 

@@ -8,11 +8,12 @@ from typing import Any, Callable, Collection
 import torch
 from torch import Tensor, nn
 
-from ..collectives.compat import own_tensors
 from ..collectives.errors import ShardValueError
-from .compat import unsaved_buffers
+from ..compat.torch import own_tensors, unsaved_buffers
+from ..compat.torch_patches import around_to_empty
+from .edits import replace_tensors
 from .fsdp import local_part, reshard
-from .patches import around_to_empty, note_of, replace_tensors
+from .notes import note_of
 from .split import users_attributes
 
 _UNSET_BYTE = 0xA5  # fills what is not a float, which gets NaN

@@ -6,13 +6,14 @@ from typing import Any, TypeVar
 
 from torch import Tensor, nn
 
-from ..collectives.compat import own_parameters, own_tensors
 from ..collectives.errors import ShardTypeError
+from ..compat.torch import own_parameters, own_tensors
 from ..layout.mesh import Axis, Mesh, as_mesh
 from . import fsdp
 from .classes import Lender, extend
 from .data_parallel import check_copies
-from .patches import add_to_note, is_ours, mark_replaced, note_of
+from .edits import is_ours, mark_replaced
+from .notes import add_to_note, note_of
 from .split import SplitTensor, from_local, users_attributes
 from .units import keep_in_step
 

@@ -8,15 +8,14 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from ..collectives.compat import is_in_graph
+from ..collectives.compile.graphs import group_for_graph
 from ..collectives.cuts import Shape
 from ..collectives.errors import ReplicaLostError, ReplicaMismatchError, ShardError, ShardValueError
-from ..collectives.graphs import group_for_graph
 from ..collectives.group import ActiveGroup
 from ..collectives.membership import resolve
+from ..compat.torch import is_fake, is_in_graph
 from ..layout.mesh import Mesh, is_running
 from ..layout.parameter_spec import ParameterSpec
-from .compat import is_fake
 
 USE_SAVE = "use ps.save and ps.load, which work at any replica count"
 

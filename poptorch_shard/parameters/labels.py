@@ -11,9 +11,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..collectives.compat import block_of
 from ..collectives.cuts import Shape, with_extent
 from ..collectives.runtime import is_replicas_thread
+from ..compat.torch import block_of
 from ..layout.mesh import is_running, line_from_plain, line_to_plain
 from ..layout.parameter_spec import ParameterSpec
 from ..layout.sections import Sections
@@ -104,7 +104,7 @@ def label_of(value: Tensor) -> Label | None:
     return label if label is not None and (not label.elementwise or label.local_shape == value.shape) else None
 
 
-def labelled(local: Tensor, holding: Holding, part: str | None = None) -> Tensor:
+def with_label(local: Tensor, holding: Holding, part: str | None = None) -> Tensor:
     """An alias of the shard, or of FSDP's `part` of it, with its label."""
     label = Label.of(holding)._replace(elementwise=part is None, part=part)
     setattr(alias := local.detach(), ATTRIBUTE, label.text())

@@ -18,11 +18,12 @@ from typing import Any, NoReturn, Sequence
 import torch
 from torch import Tensor
 
-from ..collectives.compat import is_in_graph, map_nested, note_change
+from ..collectives.compat import note_change
 from ..collectives.cuts import WIDER, Cut, itemsize
 from ..collectives.errors import ShardTypeError
 from ..collectives.pairs import Collective
-from . import compat
+from ..compat import torch as compat
+from ..compat.torch import is_in_graph, map_nested
 from .holding import Holding
 from .split import Rule, SplitTensor, Window, alias, is_split_as
 

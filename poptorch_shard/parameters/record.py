@@ -8,11 +8,11 @@ from typing import Any, Iterator, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ..collectives.compat import own_parameters, own_tensors
 from ..collectives.errors import ShardValueError
+from ..compat.torch import own_parameters, own_tensors
 from ..layout.mesh import Mesh, whole_mesh
 from ..layout.parameter_spec import ParameterSpec, holds_every_shard
-from .patches import Note, note_of
+from .notes import Note, note_of
 from .split import SplitTensor
 
 

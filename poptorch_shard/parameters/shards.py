@@ -8,29 +8,22 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ..collectives.compat import has_gradient_hooks, own_parameters, own_tensors
 from ..collectives.errors import ShardTypeError, ShardValueError
 from ..collectives.runtime import current
+from ..compat import torch as compat
+from ..compat.torch import has_gradient_hooks, own_parameters, own_tensors
+from ..compat.torch_patches import before_adopting, before_setting_data
 from ..layout.mesh import Mesh, as_line
 from ..layout.parameter_spec import ParameterSpec, holds_every_shard
 from ..layout.placements import Placement, Shard
 from ..layout.spec import ShardSpec, meta_of, sizes_at
-from . import compat, fsdp
+from . import fsdp
 from .agreement import compare_at_steps
 from .classes import Lender, extend
 from .data_parallel import check_parent
+from .edits import LENT, is_ours, is_replaced, mark_replaced, refuse_stale
 from .holding import Holding
-from .patches import (
-    LENT,
-    add_to_note,
-    before_adopting,
-    before_setting_data,
-    is_ours,
-    is_replaced,
-    mark_replaced,
-    note_of,
-    refuse_stale,
-)
+from .notes import add_to_note, note_of
 from .record import conflict
 from .split import SplitTensor, cut_for_autograd, dense_of, shard_for_autograd, users_attributes
 from .state_dicts import follow_state_dicts, track_state_dict

@@ -14,13 +14,14 @@ import torch
 from torch import Tensor, nn
 
 from ..collectives.compat import compilable, is_compiling
+from ..collectives.compile.graphs import in_graph
 from ..collectives.errors import ShardTypeError, ShardValueError
-from ..collectives.graphs import in_graph
+from ..compat import torch as compat
+from ..compat.torch_patches import allow_foreach, tell_parameters_apart
 from ..layout.parameter_spec import ParameterSpec
-from . import compat
 from .boxes import Checkpointable
 from .holding import USE_SAVE, Holding
-from .labels import from_text, labelled, saving, to_text
+from .labels import from_text, saving, to_text, with_label
 
 Rule = Callable[[Any, Any], Any]  # of an operator's arguments and keyword arguments
 
@@ -173,7 +174,7 @@ class SplitTensor(Checkpointable, Tensor):
         saving(self._holding, self._local)
         if isinstance(self, nn.Parameter):
             return _load_parameter, (self._local, to_text(self._holding), self.requires_grad, _attributes(self))
-        return labelled(self._local, self._holding).__reduce_ex__(protocol)
+        return with_label(self._local, self._holding).__reduce_ex__(protocol)
 
     def __reduce_as_it_is__(self) -> tuple[Any, ...]:
         """For passing it to another process, which unlike saving needs no other replica."""
@@ -315,7 +316,7 @@ class _FromLocal(torch.autograd.Function):
         return cut_for_autograd(grad, ctx._holding), None
 
 
-compat.tell_parameters_apart()
-compat.allow_foreach(SplitTensor)
+tell_parameters_apart()
+allow_foreach(SplitTensor)
 compat.allow_loading(_load_parameter)
 ForkingPickler.register(SplitTensor, SplitTensor.__reduce_as_it_is__)  # for `async_save`

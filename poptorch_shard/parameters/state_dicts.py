@@ -9,15 +9,18 @@ from typing import Any, Iterator, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ..collectives.compat import eager, map_nested, metadata_of, own_tensors
+from ..collectives.compat import eager
 from ..collectives.cuts import Cut
 from ..collectives.errors import ShardTypeError, ShardValueError
 from ..collectives.pairs import ALL_REDUCE, Collective
+from ..compat.torch import map_nested, metadata_of, own_tensors
+from ..compat.torch_patches import before_gathering_states, before_loading_optimizers, before_steps
 from ..layout.parameter_spec import holds_every_shard
 from . import fsdp
+from .edits import around_state_dict
 from .holding import USE_SAVE, Holding
 from .labels import ATTRIBUTE, Label, label_of
-from .patches import around_state_dict, before_gathering_states, before_loading_optimizers, before_steps, note_of
+from .notes import note_of
 from .split import SplitTensor, dense_of
 
 State = Any  # a state dict

@@ -18,17 +18,18 @@ from typing import Any, Iterator, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ..collectives.compat import CAN_COMPILE, is_compiling, own_parameters, own_tensors
-from ..collectives.crossings import on_collective
+from ..collectives.compat import CAN_COMPILE, is_compiling
+from ..collectives.compile.graphs import in_graph
 from ..collectives.functions import apply
-from ..collectives.graphs import in_graph
+from ..collectives.gradient_routes import on_collective
 from ..collectives.group import ActiveGroup
 from ..collectives.membership import resolve
 from ..collectives.pairs import ALL_REDUCE, FAN_OUT
+from ..compat import torch as compat
+from ..compat.torch import own_parameters, own_tensors
 from ..layout.mesh import Mesh
-from . import compat
 from .classes import Lender, extend, lend, take_back
-from .patches import add_to_note, note_of
+from .notes import add_to_note, note_of
 
 _modules: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 

@@ -13,16 +13,17 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from ..collectives.compat import map_nested
 from ..collectives.cuts import slices
 from ..collectives.errors import ShardValueError
 from ..collectives.membership import resolve
 from ..collectives.runtime import is_replicas_thread
-from . import compat, fsdp
+from ..compat import torch as compat
+from ..compat.torch import map_nested
+from ..compat.torch_patches import allow_foreach, on_setting_data
+from . import fsdp
 from .holding import USE_SAVE, Holding, meet
-from .labels import WAYS_TO_SAVE, labelled, saving
+from .labels import WAYS_TO_SAVE, saving, with_label
 from .operations import is_elementwise, tensors_in
-from .patches import on_setting_data
 
 
 class SplitTwice(DTensor):
@@ -109,7 +110,7 @@ class SplitTwice(DTensor):
         if (line := self._holding.data_line) is not None and is_replicas_thread():
             who = f"all replicas that hold a part of {self._holding.name}"
             meet(resolve(line), f"torch.save (which needs {who}; {WAYS_TO_SAVE})")
-        return compat.dtensor(labelled(block, self._holding, fsdp.part_of(self)), spec).__reduce_ex__(protocol)
+        return compat.dtensor(with_label(block, self._holding, fsdp.part_of(self)), spec).__reduce_ex__(protocol)
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"SplitTwice({self._holding.name}, shape={tuple(self.shape)}, {self._holding.spec}, {self.shard()!r})"
@@ -146,5 +147,5 @@ def _set_data(x: Any, value: Tensor) -> None:
     fsdp.local_part(x).copy_(fsdp.local_part(value.detach()))
 
 
-compat.allow_foreach(SplitTwice)
+allow_foreach(SplitTwice)
 on_setting_data(DTensor, _set_data)

@@ -14,8 +14,9 @@ from torch import nn
 
 from ..collectives.compat import eager
 from ..collectives.membership import resolve
+from ..compat import torch as compat
 from ..layout.mesh import Mesh
-from . import compat, fsdp
+from . import fsdp
 from .holding import meet
 
 _numbers = itertools.count()

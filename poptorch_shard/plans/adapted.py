@@ -15,7 +15,8 @@ from ..nn import lora
 from ..nn.layers import ColumnParallelLinear, RowParallelLinear
 from ..nn.styles import Style, sum_gradients
 from ..parameters.adapters import adapter_configs, is_peft
-from ..parameters.patches import note_of, override
+from ..parameters.edits import override
+from ..parameters.notes import note_of
 from .paths import ancestors, naming
 from .start import broadcast_weights
 
@@ -43,7 +44,7 @@ def check_initialiser(config: Any) -> None:
         )
 
 
-def check_adapters(model: nn.Module) -> None:
+def refuse_other_peft_methods(model: nn.Module) -> None:
     """Raise unless a plan that knows nothing of them suits all adapters."""
     for name, config in adapter_configs(model).items():
         check_method(name, config)

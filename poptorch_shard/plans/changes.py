@@ -6,12 +6,12 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ..analysis.compat import count_hooks
-from ..collectives.compat import own_tensors, plain_attributes
+from ..compat.torch import count_hooks, own_tensors, plain_attributes
 from ..nn.forwards import is_wrapped
 from ..nn.layers import ParallelLayer
 from ..parameters.classes import own_class
-from ..parameters.patches import add_to_note, is_ours, note_of
+from ..parameters.edits import is_ours
+from ..parameters.notes import add_to_note, note_of
 
 
 class Changes:

@@ -10,14 +10,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..analysis.compat import global_hooks
 from ..analysis.rehearsal import Rehearsal
 from ..analysis.values import LARGE, made_up_weight
-from ..collectives.compat import convolve, hooks_of, own_tensors
 from ..collectives.membership import alone
+from ..compat.torch import convolve, global_hooks, hooks_of, own_tensors
 from ..nn.convolutions import ParallelConvolution
 from ..nn.layers import ParallelLayer, VocabParallelEmbedding
-from ..parameters.patches import Note, note_of
+from ..parameters.notes import Note, note_of
 from .plain_torch import leave_fused_path
 from .transformers.code import without_kernels
 

@@ -14,7 +14,7 @@ from ..collectives.runtime import current
 from ..layout.mesh import Mesh
 from ..layout.parameter_spec import ParameterSpec
 from ..parameters import fsdp
-from ..parameters.patches import note_of
+from ..parameters.notes import note_of
 from ..parameters.record import record_of
 
 _MOST_RANKS_NAMED = 4

@@ -21,7 +21,7 @@ from ..layout.mesh import Mesh, is_running
 from ..nn.layers import ParallelLayer
 from ..parameters import agreement
 from ..parameters.fsdp import holding_of
-from ..parameters.patches import note_of
+from ..parameters.notes import note_of
 from ..parameters.record import known_models
 
 SAME_SAMPLES = (

@@ -7,15 +7,15 @@ from typing import Any, Callable, Container, Mapping, NamedTuple
 
 from torch import Tensor, nn
 
-from ..analysis.compat import HOOK_TABLES, PRE_HOOKS, takes_kwargs
-from ..collectives.compat import eager, hooks_of, version_of
+from ..collectives.compat import eager, version_of
 from ..collectives.errors import ShardValueError
 from ..collectives.membership import resolve
+from ..compat.torch import HOOK_TABLES, PRE_HOOKS, hooks_of, takes_kwargs
 from ..nn.heads import blank_head, narrows, whole_input
 from ..nn.layers import ParallelLayer
 from ..parameters.holding import meet
 from .dense_trial import is_users_hook
-from .forms import Hooked
+from .traced.comparison import Hooked
 from .wrappers import places_of
 
 

@@ -6,15 +6,15 @@ from typing import Mapping, TypeVar
 
 from torch import Tensor, nn
 
-from ..collectives.compat import own_parameters
 from ..collectives.errors import ShardTypeError, ShardValueError
+from ..compat.torch import own_parameters
 from ..nn.heads import Heads
 from ..nn.styles import Column, Row, Split, Style, Vocab, sum_gradients
 from ..parameters.adapters import is_peft
 from ..parameters.record import full_name
 from . import adapted
 from .paths import Paths, ancestors
-from .regions import named_values
+from .traced.regions import named_values
 from .wrappers import bare, inside, places_of
 
 T = TypeVar("T")

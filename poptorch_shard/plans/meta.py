@@ -7,12 +7,13 @@ from typing import Any, Iterator
 
 from torch import Tensor, nn
 
-from ..collectives.compat import plain_attributes, shallow_copy
 from ..collectives.errors import ShardValueError
+from ..compat.torch import plain_attributes, shallow_copy
 from ..layout.mesh import Mesh, is_running
 from ..layout.parameter_spec import holds_every_shard
+from ..parameters.edits import around_calls, override
 from ..parameters.empty import left_empty, note_empty
-from ..parameters.patches import add_to_note, around_calls, note_of, override
+from ..parameters.notes import add_to_note, note_of
 from .transformers.pretrained import is_pretrained
 
 

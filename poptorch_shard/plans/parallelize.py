@@ -14,25 +14,26 @@ from ..nn.streams import DataStreams
 from ..nn.styles import Style, sum_gradients
 from ..parameters.adapters import is_peft
 from ..parameters.data_parallel import refuse_early_wrappers
+from ..parameters.edits import mark_replaced, undone_on_error
 from ..parameters.empty import refuse_emptied_buffers
-from ..parameters.patches import add_to_note, mark_replaced, undone_on_error
+from ..parameters.notes import add_to_note
 from ..parameters.record import full_name, holders, record_of
 from ..parameters.shards import name_shards
 from ..parameters.state_dicts import check_before_loading
 from . import adapted
-from .applying import apply_styles, retie
 from .changes import Changes
-from .checking import PlanCheck, can_check, check_sequence_dims, is_known_style
+from .check import PlanCheck, can_check, check_sequence_dims, is_known_style
 from .coverage import warn_if_mostly_whole
-from .finding import Found, Plan, check_dense, find
+from .cut import apply_styles, retie
+from .find import Found, Plan, check_dense, find
 from .first_calls import watch_replicas
 from .matching import in_places, match
 from .meta import has_meta, is_for_sizing, refuse_use_while_meta
 from .plain_torch import leave_fused_path
 from .siblings import link_siblings
-from .stand_ins import Call
 from .start import attach_streams, broadcast_weights, other_axes
-from .traced_plan import Limits
+from .traced.search import Limits
+from .traced.stand_ins import Call
 from .transformers.models import adapt_methods
 from .transformers.pretrained import is_pretrained
 from .transformers.styles import LatentKey

@@ -11,9 +11,9 @@ from ..nn.heads import Heads
 from ..nn.layers import ParallelLayer
 from ..nn.multihead import check_attention
 from ..nn.styles import Column, Row, Style, sum_gradients
-from ..parameters.patches import override
-from .checks import check_linear, check_parameters
+from ..parameters.edits import override
 from .paths import under
+from .splittable import check_linear, check_parameters
 from .transformers.code import check_activation
 
 LAYERS = (nn.TransformerEncoderLayer, nn.TransformerDecoderLayer)

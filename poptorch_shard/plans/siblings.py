@@ -7,9 +7,9 @@ from typing import Any
 from torch import Tensor, nn
 
 from ..collectives.compat import is_compiling
-from ..collectives.graphs import stamp_of
+from ..collectives.compile.graphs import stamp_of
 from ..nn.layers import ColumnParallelLinear, Entered
-from ..parameters.patches import around_calls
+from ..parameters.edits import around_calls
 
 
 def link_siblings(parent: nn.Module) -> None:

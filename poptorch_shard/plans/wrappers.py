@@ -10,7 +10,7 @@ from typing import Iterator
 
 from torch import nn
 
-from ..collectives.compat import COMPILED_PREFIX, own_modules, own_tensors, shallow_copy
+from ..compat.torch import COMPILED_PREFIX, own_modules, own_tensors, shallow_copy
 from ..parameters.adapters import is_peft
 from ..parameters.record import full_name
 from .transformers.pretrained import has_pretrained, is_pretrained

@@ -15,7 +15,7 @@ from typing import Any, Callable, Iterator, NamedTuple, Sequence
 import torch
 from torch import Tensor
 
-from ..collectives.compat import autocast_dtype, eager
+from ..collectives.compat import eager
 from ..collectives.cuts import WIDER, dtype_name
 from ..collectives.errors import ReplicaMismatchError, ShardError, ShardTypeError, ShardValueError, check_sizes
 from ..collectives.functions import check_tensors
@@ -23,6 +23,7 @@ from ..collectives.group import ActiveGroup, note_crossing
 from ..collectives.membership import Replicas, resolve
 from ..collectives.pairs import Collective
 from ..collectives.windows import shift
+from ..compat.torch import autocast_dtype
 from .attention_kernels import kernel_for
 from .product import without_autocast
 

@@ -16,7 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..collectives.cuts import WIDER
-from . import compat_attention as compat
+from ..compat import torch as compat
 
 
 class Kernel:

@@ -16,7 +16,15 @@ from torch import Tensor
 
 from ..collectives import compat
 from ..collectives.compat import is_compiling
-from ..collectives.graphs import in_graph, onednn_op
+from ..collectives.compile.graphs import in_graph, onednn_op
+from ..compat.torch import (
+    is_any_autocast_enabled,
+    is_in_graph,
+    is_onednn_enabled,
+    is_plain,
+    is_transformed,
+    view_of_new,
+)
 
 LEAST_WORK = 1 << 21  # multiplications. A call of oneDNN costs 15 to 50 µs more, and a new shape 1 ms once.
 LARGE_WEIGHT = 1 << 19  # elements. oneDNN reads such a weight faster, which is what takes the time of a few rows.
@@ -80,20 +88,20 @@ def _suits_onednn(x: Tensor, matrix: Tensor, outer_dim: int, bias: Tensor | None
     width, inner, elements = shape[outer_dim], shape[1 - outer_dim], x.numel()
     is_small = elements * width < LEAST_WORK and (inner * width < LARGE_WEIGHT or not elements)
     # For one row inductor writes a loop in the op's place, so there is no call to pay for. See `lower_linear`.
-    if is_small and not (compat.is_in_graph(x) and elements == inner and matrix.stride(1 - outer_dim) == 1):
+    if is_small and not (is_in_graph(x) and elements == inner and matrix.stride(1 - outer_dim) == 1):
         return False
     if inner < 2 or width < 2:  # the strides of such a matrix can be anything
         return False
-    if not compat.is_plain(x) or not x.ndim or x.shape[-1] != inner or (bias is not None and bias.shape != (width,)):
+    if not is_plain(x) or not x.ndim or x.shape[-1] != inner or (bias is not None and bias.shape != (width,)):
         return False  # torch's errors are clearer
     for operand in (matrix,) if bias is None else (matrix, bias):
-        if operand.dtype is not torch.float32 or not operand.is_cpu or not compat.is_plain(operand):
+        if operand.dtype is not torch.float32 or not operand.is_cpu or not is_plain(operand):
             return False
     if width < _USES_OF_A_COPY and not x.is_contiguous():
         return False
     if elements < _USES_OF_A_COPY * inner and not _is_dense(matrix):
         return False
-    return compat.is_onednn_enabled() and not compat.is_any_autocast_enabled() and not compat.is_transformed()
+    return is_onednn_enabled() and not is_any_autocast_enabled() and not is_transformed()
 
 
 def _on_onednn(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -111,7 +119,7 @@ def _contiguous(x: Tensor) -> Tensor:
     """That of a matrix. Shuffling one pixel's channels transposes with vector units, in a third of `copy_`'s time."""
     if x.is_contiguous():
         return x
-    if compat.is_in_graph(x) or not _is_dense(x) or x.is_neg() or (count := x.numel()) > _LARGEST_SHUFFLE:
+    if is_in_graph(x) or not _is_dense(x) or x.is_neg() or (count := x.numel()) > _LARGEST_SHUFFLE:
         return x.contiguous()
     return F.channel_shuffle(x.as_strided((1, count, 1, 1), (count, 1, count, count)), x.shape[1]).view(x.shape)
 
@@ -120,9 +128,9 @@ def _onednn(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     if not _is_dense(weight):  # on a matrix with gaps, oneDNN is a thousand times slower
         weight = weight.T.contiguous().T if weight.stride(0) == 1 else weight.contiguous()
     flat = _contiguous(x if x.ndim == 2 else x.reshape(-1, x.shape[-1]))
-    run = onednn_op if compat.is_in_graph(x) else compat.onednn_linear
+    run = onednn_op if is_in_graph(x) else compat.onednn_linear
     out = run(flat, weight, None if bias is None else bias.contiguous())
-    return out if x.ndim == 2 else compat.view_of_new(out, (*x.shape[:-1], weight.shape[0]))
+    return out if x.ndim == 2 else view_of_new(out, (*x.shape[:-1], weight.shape[0]))
 
 
 class _Linear(torch.autograd.Function):

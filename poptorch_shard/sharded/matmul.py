@@ -8,10 +8,10 @@ from typing import Dict, Optional, Protocol, Tuple
 from torch import Tensor
 
 from ..collectives.compat import compilable, is_compiling
+from ..collectives.compile.graphs import in_graph
 from ..collectives.cuts import Cut, Shape, by_sizes
 from ..collectives.errors import ShardError, ShardTypeError, ShardValueError, check_count
 from ..collectives.functions import check_tensor, group_to_tell
-from ..collectives.graphs import in_graph
 from ..collectives.group import ActiveGroup
 from ..collectives.membership import Replicas, resolve
 from ..collectives.pairs import Collective, Costs

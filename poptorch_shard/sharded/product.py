@@ -26,19 +26,11 @@ from typing import Any, Callable, ContextManager, NamedTuple, Optional, Sequence
 import torch
 from torch import Tensor
 
-from ..collectives.compat import (
-    autocast_dtype,
-    eager,
-    has_tangent,
-    is_any_autocast_enabled,
-    is_compiling,
-    is_in_graph,
-    not_a_view,
-)
+from ..collectives.compat import eager, has_tangent, is_compiling
+from ..collectives.compile.graphs import in_graph
 from ..collectives.cuts import WIDER, Cut, with_extent
 from ..collectives.errors import ShardTypeError
 from ..collectives.functions import apply
-from ..collectives.graphs import in_graph
 from ..collectives.group import (
     NO_FORWARD_MODE,
     ActiveGroup,
@@ -49,6 +41,7 @@ from ..collectives.group import (
     note_node,
 )
 from ..collectives.pairs import ALL_REDUCE, FAN_OUT, MOVE_IN_BACKWARD, Collective, entering, summing
+from ..compat.torch import autocast_dtype, is_any_autocast_enabled, is_in_graph, not_a_view
 from .chunks import AXES, OUT, Chunk, X, Y, plan_chunks, put, take
 from .kernel import add_product, linear, matmul, may_need_function
 

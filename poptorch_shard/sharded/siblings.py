@@ -16,11 +16,12 @@ from typing import Any, Tuple
 import torch
 from torch import Tensor
 
-from ..collectives.compat import backward_pass_id, eager, is_compiling, not_a_view
+from ..collectives.compat import backward_pass_id, eager, is_compiling
+from ..collectives.compile.graphs import in_graph
 from ..collectives.cuts import Cut
-from ..collectives.graphs import in_graph
 from ..collectives.group import ActiveGroup, Pending, check_graph_thread, forward_thread, note_crossing, note_node
 from ..collectives.pairs import entering, summing
+from ..compat.torch import not_a_view
 from .kernel import linear, matmul, weight_gradient
 from .product import has_wide_terms, is_slight, wide_term
 

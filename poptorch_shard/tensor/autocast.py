@@ -6,9 +6,8 @@ from typing import Any, TypeVar
 
 import torch
 
-from ..collectives.compat import autocast_dtype
 from ..collectives.cuts import WIDER
-from .compat_tensor import has_autocast_rule
+from ..compat.torch import autocast_dtype, has_autocast_rule
 
 T = TypeVar("T")
 _SAME_NAME = """prod cumsum cumprod logsumexp softmax log_softmax layer_norm rms_norm group_norm cdist

@@ -14,8 +14,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 from ..collectives.cuts import host_bytes
 from ..collectives.errors import ReplicaMismatchError, ShardTypeError
 from ..collectives.runtime import current, is_tracing
+from ..compat.torch import base_of, count_changes
 from ..layout.mesh import Mesh, exchange_over
-from .compat_tensor import base_of, count_changes
 
 _IF_BLOCKS = "if these are blocks, say so with ShardTensor.from_local"
 

@@ -11,18 +11,19 @@ from typing import TYPE_CHECKING, Any, Callable, Iterator, NoReturn, Sequence
 import torch
 from torch import Tensor
 
-from ..collectives.compat import eager, map_nested
+from ..collectives.compat import eager
 from ..collectives.cuts import Shape, check_dim
 from ..collectives.errors import ShardError, ShardTypeError, ShardValueError
 from ..collectives.functions import apply
 from ..collectives.pairs import FAN_OUT, Collective
 from ..collectives.runtime import is_tracing
+from ..compat.torch import map_nested
+from ..compat.torch_patches import before_autograd_looks
 from ..layout.mesh import Mesh, as_mesh, is_outside, refuse_outsider
 from ..layout.placements import Placement, Replicate
 from ..layout.spec import ShardSpec, with_placements
 from . import interop, ops
 from .autocast import OPERATORS, promoted
-from .compat_tensor import before_autograd_looks
 from .dispatch import RULES, WAY_OUT, Func, unsupported
 from .from_local import spec_of_local
 from .memory import Memory

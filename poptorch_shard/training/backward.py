@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..collectives.crossings import nodes_behind
 from ..collectives.errors import ShardValueError
+from ..collectives.gradient_routes import nodes_behind
 from .formula import Formula
 from .weighting import Refusal, Slopes, ratio_of, slopes_at
 

@@ -11,13 +11,14 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from ..collectives.compat import BatchNorm, eager
+from ..collectives.compat import eager
 from ..collectives.cuts import WIDER, Cut
 from ..collectives.errors import ShardValueError
 from ..collectives.functions import apply
 from ..collectives.pairs import Collective
+from ..compat.torch import BatchNorm
 from ..layout.mesh import Mesh
-from ..parameters.patches import disguised
+from ..parameters.edits import disguised
 
 
 class SharedStatistics:

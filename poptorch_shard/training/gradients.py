@@ -7,18 +7,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..collectives.compat import multiply_each, norm_of_each
-from ..collectives.crossings import watch_crossings
 from ..collectives.cuts import WIDER
 from ..collectives.errors import ReplicaMismatchError, ShardError, ShardValueError
 from ..collectives.functions import apply
+from ..collectives.gradient_routes import watch_crossings
 from ..collectives.membership import resolve
 from ..collectives.pairs import ALL_REDUCE, MAXIMUM
 from ..collectives.runtime import current
+from ..compat.torch import multiply_each, norm_of_each
 from ..layout.mesh import Axis, Mesh, as_mesh, axis_index
 from ..parameters import fsdp
 from ..parameters.agreement import Shared, local_gradient
-from ..parameters.patches import add_to_note, note_of
+from ..parameters.notes import add_to_note, note_of
 from ..parameters.record import device_of, record_of
 from .averaging import average as average
 from .weighting import check_weight

@@ -7,7 +7,7 @@ from typing import Any, Iterator
 
 from torch import nn
 
-from ..collectives.compat import hooks_of
+from ..compat.torch import hooks_of
 from ..plans.dense_trial import is_users_hook, unwrapped
 
 

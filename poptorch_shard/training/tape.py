@@ -15,8 +15,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from ..analysis.compat import is_inside_function
-from ..collectives.compat import compilable, is_compiling, map_nested, starts_no_graph
+from ..collectives.compat import compilable, is_compiling, starts_no_graph
+from ..compat.torch import is_inside_function, map_nested
 from ..parameters.operations import tensors_in
 
 SUM, MEAN, NORM = "sum", "mean", "norm"

@@ -19,9 +19,9 @@ from torch import Tensor, nn
 
 from ..analysis.large_weights import LargeWeights
 from ..analysis.mixing import Mixing
-from ..collectives.compat import is_any_autocast_enabled
 from ..collectives.cuts import WIDER
 from ..collectives.membership import alone
+from ..compat.torch import is_any_autocast_enabled
 from ..layout.placements import even_sizes
 from ..parameters.record import device_of, record_of
 from ..plans.dense_trial import dense_trial

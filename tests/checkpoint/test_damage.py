@@ -21,8 +21,9 @@ from torch.testing import assert_close
 from toy_model import build
 
 import poptorch_shard as ps
-from poptorch_shard.checkpoint import atomic, files, verify
-from poptorch_shard.checkpoint.reader import Reader
+from poptorch_shard.checkpoint import files, verify
+from poptorch_shard.checkpoint.format import atomic
+from poptorch_shard.checkpoint.format.reader import Reader
 
 
 def filled(value, shard=False):

@@ -18,9 +18,10 @@ from torch.testing import assert_close
 from toy_model import batch, build, plan
 
 import poptorch_shard as ps
-from poptorch_shard.checkpoint import collect, container, crew, reader, verify
-from poptorch_shard.checkpoint.reader import Reader, open_file
-from poptorch_shard.checkpoint.writer import Entry, write
+from poptorch_shard.checkpoint import collect, participants, verify
+from poptorch_shard.checkpoint.format import container, reader
+from poptorch_shard.checkpoint.format.reader import Reader, open_file
+from poptorch_shard.checkpoint.format.writer import Entry, write
 from poptorch_shard.collectives.cuts import slices
 
 
@@ -204,12 +205,14 @@ def test_one_replica_shows_progress_on_a_terminal(tmp_path, monkeypatch, is_term
         ps.save(model, tmp_path / "file", optimizer)
         ps.load(model, tmp_path / "file", optimizer)
 
-    screen, ends, close = io.StringIO(), {}, crew.Crew._close_bar
+    screen, ends, close = io.StringIO(), {}, participants.Participants._close_bar
     screen.isatty = lambda: is_terminal
     monkeypatch.setattr(sys, "stderr", screen)
-    monkeypatch.setattr(crew, "_BAR_DELAY_SECONDS", 0)
+    monkeypatch.setattr(participants, "_BAR_DELAY_SECONDS", 0)
     monkeypatch.setattr(
-        crew.Crew, "_close_bar", lambda c: (c._bar and ends.update({c._bar.desc: c._bar.n / c._bar.total}), close(c))
+        participants.Participants,
+        "_close_bar",
+        lambda c: (c._bar and ends.update({c._bar.desc: c._bar.n / c._bar.total}), close(c)),
     )
     run(body, 3)
     labels = ["Saving", "Checking", "Loading"] * is_terminal

@@ -26,9 +26,9 @@ from safetensors.torch import save_file
 from torch.testing import assert_close
 
 import poptorch_shard as ps
-from poptorch_shard.checkpoint import container
-from poptorch_shard.checkpoint.reader import Reader
-from poptorch_shard.hf import compat
+from poptorch_shard.checkpoint.format import container
+from poptorch_shard.checkpoint.format.reader import Reader
+from poptorch_shard.compat import transformers as compat
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*whole on")
 

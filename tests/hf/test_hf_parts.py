@@ -14,9 +14,9 @@ from safetensors.torch import save_file
 from torch.testing import assert_close
 
 import poptorch_shard as ps
-from poptorch_shard.checkpoint.atomic_folder import replacing_in
-from poptorch_shard.checkpoint.container import volume
-from poptorch_shard.checkpoint.crew import Crew
+from poptorch_shard.checkpoint.format.atomic_folder import replacing_in
+from poptorch_shard.checkpoint.format.container import volume
+from poptorch_shard.checkpoint.participants import Participants
 from poptorch_shard.collectives.cuts import slices
 from poptorch_shard.hf.deferred import deferred, values_in
 
@@ -86,14 +86,14 @@ def test_replicas_keep_answering_during_a_slow_download():
     def body(group):
         heard = threading.Semaphore(0)
 
-        class Counting(Crew):
+        class Counting(Participants):
             def tell(self, value=None):
                 told = super().tell(value)
                 heard.release()  # a turn ends only once the other replica has taken it too
                 return told
 
-        with Counting(ps.Mesh([0, 1]), "cannot fetch") as crew:
-            return crew.wait_for(lambda: [heard.acquire(timeout=30) for _ in range(3 * group.rank)])
+        with Counting(ps.Mesh([0, 1]), "cannot fetch") as participants:
+            return participants.wait_for(lambda: [heard.acquire(timeout=30) for _ in range(3 * group.rank)])
 
     assert run(body, 2) == [[], [True] * 3]
 

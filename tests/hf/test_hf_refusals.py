@@ -149,11 +149,11 @@ def test_one_hosts_bad_copy_stops_all(original, folder, words, damage):
 def test_files_of_two_saves_are_not_mixed(folder, monkeypatch):
     model, open_together, opened = tiny("mixtral", num_local_experts=3), folders.open_together, []
 
-    def save_after_the_first(crew, path):
+    def save_after_the_first(participants, path):
         if len(opened) == 1:
             ps.hf.save_pretrained(model, folder, max_shard_size="20KB")
         opened.append(path)
-        return open_together(crew, path)
+        return open_together(participants, path)
 
     monkeypatch.setattr(folders, "open_together", save_after_the_first)
     with pytest.raises(ps.ShardError, match=f"{FILE} was replaced while"):

@@ -9,7 +9,7 @@ from harness import run
 from hf_models import Causal, assert_same, line, stored, tiny
 
 import poptorch_shard as ps
-from poptorch_shard.checkpoint import container
+from poptorch_shard.checkpoint.format import container
 from poptorch_shard.hf import saving
 
 

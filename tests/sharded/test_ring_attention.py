@@ -7,7 +7,9 @@ import torch
 from harness import HOSTS, SLOW_GLOO, device_for, differentiate, differentiate_on_ipu, run
 
 import poptorch_shard as ps
-from poptorch_shard.sharded import attention, attention_kernels, compat_attention
+from poptorch_shard.compat import torch as compat
+from poptorch_shard.compat.torch import cpu_forward, cuda_forward
+from poptorch_shard.sharded import attention, attention_kernels
 
 
 def dense(q, k, v, is_causal=False, scale=None):
@@ -49,9 +51,9 @@ def check(queries, keys, backend="simulator", sizes=None, heads=(6, 2), widths=(
 @pytest.fixture(params=["fused", "tiles"])
 def kernel(request, monkeypatch):
     if request.param == "tiles":
-        monkeypatch.setattr(compat_attention, "cpu_forward", None)
+        monkeypatch.setattr(compat, "cpu_forward", None)
         monkeypatch.setattr(attention_kernels.Kernel, "longest", 3)
-    elif compat_attention.cpu_forward is None:
+    elif cpu_forward is None:
         pytest.skip("this torch has no fused attention on the CPU")
 
 
@@ -124,7 +126,7 @@ def test_no_tensor_grows_with_the_square_of_the_length(monkeypatch):
     assert run(replica, 2)[1] == 256 * 16  # a block of keys and values, and also a tile of scores
 
 
-@pytest.mark.skipif(compat_attention.cuda_forward is None, reason="needs torch 2.1")
+@pytest.mark.skipif(cuda_forward is None, reason="needs torch 2.1")
 def test_cudas_ops_accept_our_arguments(monkeypatch):
     monkeypatch.setattr(attention, "kernel_for", lambda *_: attention_kernels.FusedOnCuda())
     inputs = [x.float().to("meta").requires_grad_() for x in problem(37, 45)[0]]

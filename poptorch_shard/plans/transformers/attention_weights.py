@@ -8,15 +8,16 @@ from typing import Any
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ...collectives.compat import eager, map_nested, starts_no_graph
+from ...collectives.compat import eager, starts_no_graph
 from ...collectives.cuts import Cut
 from ...collectives.errors import ShardValueError
 from ...collectives.functions import apply
 from ...collectives.membership import resolve
 from ...collectives.pairs import Collective
+from ...compat.torch import map_nested
 from ...layout.mesh import Mesh
 from ...nn.layers import ColumnParallelLinear, ParallelLayer
-from ...parameters.patches import note_of
+from ...parameters.notes import note_of
 
 _OPTION = "output_attentions"
 

@@ -7,13 +7,13 @@ from typing import Any, Mapping, NamedTuple
 
 from torch import nn
 
-from ...collectives.compat import own_modules
 from ...collectives.errors import ShardTypeError, ShardValueError
+from ...compat.torch import own_modules
 from ...nn.dense import features
 from ...nn.styles import Column, Row, Style, sum_gradients
 from ...parameters.record import full_name
-from ..checks import check_linear, qualified_name
 from ..paths import Paths, ancestors, naming
+from ..splittable import check_linear, qualified_name
 from . import families
 from .code import family_of
 from .styles import LatentKey, MultiQuery, experts_style

@@ -11,14 +11,14 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...collectives.graphs import stamp_of
+from ...collectives.compile.graphs import stamp_of
 from ...collectives.membership import resolve
 from ...layout.mesh import Mesh, is_running
 from ...nn.layers import ColumnParallelLinear
 from ...nn.linear_loss import linear_cross_entropy
 from ...nn.loss import cross_entropy
 from ...parameters.classes import own_class
-from ...parameters.patches import around_calls, override
+from ...parameters.edits import around_calls, override
 from ...parameters.shards import own_shard
 from .families import CAUSAL_LOSS_TYPES
 from .unmade_logits import UnmadeLogits

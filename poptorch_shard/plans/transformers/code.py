@@ -8,9 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from ...collectives.compat import Dropout, has_forward_hooks, own_modules
 from ...collectives.errors import ShardTypeError
-from ..checks import forward_name
+from ...compat.torch import Dropout, has_forward_hooks, own_modules
+from ..splittable import forward_name
 from . import families
 
 _FAMILY = re.compile(r"transformers\.models\.(\w+)\.")

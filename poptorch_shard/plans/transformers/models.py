@@ -10,12 +10,12 @@ from typing import Any, Mapping, NoReturn
 import torch
 from torch import Tensor, nn
 
-from ...collectives.compat import own_parameters
 from ...collectives.errors import ShardValueError
+from ...compat.torch import own_parameters
 from ...layout.mesh import Mesh, is_running
 from ...nn.dense import can_split, check_methods, is_plain
 from ...nn.styles import Style, Vocab
-from ...parameters.patches import override
+from ...parameters.edits import override
 from . import families
 from .attention_weights import gather_attention_weights
 from .code import family_of

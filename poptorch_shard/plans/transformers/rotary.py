@@ -9,7 +9,7 @@ from typing import Any, Callable, Iterator
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ...parameters.patches import disguised
+from ...parameters.edits import disguised
 
 
 def scaled_by_length(model: nn.Module) -> list[nn.Module]:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from ...collectives.membership import resolve
 from ...layout.mesh import Mesh
-from ...parameters.patches import override
+from ...parameters.edits import override
 
 _CRITERIA = "_get_stopping_criteria"  # checked on transformers 5.17 and 5.27
 

@@ -23,11 +23,12 @@ from ...nn.experts import Experts
 from ...nn.forwards import wrap_forward
 from ...nn.heads import Heads, add_blank_head, blank_head, own_position
 from ...nn.styles import BriefStyle, Column
-from ...parameters.classes import call_with
-from ...parameters.patches import add_to_note, around_calls
+from ...parameters.classes import forward_with
+from ...parameters.edits import around_calls
+from ...parameters.notes import add_to_note
 from ...parameters.shards import own_shard, set_shard, shard_of
 from ...parameters.split import to_local
-from ..checks import forward_name
+from ..splittable import forward_name
 from . import families
 
 
@@ -135,7 +136,9 @@ class Attention(BriefStyle):
 
 
 def _with_blank_heads(module: nn.Module, widths: dict[str, int], /, *args: Any, **kwargs: Any) -> Any:
-    return call_with(module, {name: blank_head(own_shard(module, name), n) for name, n in widths.items()}, args, kwargs)
+    return forward_with(
+        module, {name: blank_head(own_shard(module, name), n) for name, n in widths.items()}, args, kwargs
+    )
 
 
 def _pass_through(module: nn.Module, name: str, change: Callable[[nn.Module, Any], Any]) -> None:

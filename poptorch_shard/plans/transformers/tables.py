@@ -14,8 +14,8 @@ from ...nn.experts import DOWN_BIAS, Experts
 from ...nn.heads import Heads
 from ...nn.styles import Style, sum_gradients
 from ...parameters.record import full_name
-from ..checks import check_parameters
 from ..paths import ancestors, relative_to
+from ..splittable import check_parameters
 from . import families
 from .blocks import Block, Modules, declared_blocks, declared_names, declared_styles, form_of, known_block, lone_style
 from .causal_loss import split_causal_loss

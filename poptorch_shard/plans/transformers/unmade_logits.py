@@ -14,11 +14,11 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import resolve_name
 
-from ...collectives.compat import hooks_of, is_compiled_in_place, map_nested
 from ...collectives.errors import ShardError
+from ...compat.torch import hooks_of, is_compiled_in_place, map_nested
 from ...nn.layers import ColumnParallelLinear
 from ...parameters.classes import own_class
-from ...parameters.patches import overridden
+from ...parameters.edits import overridden
 from ...sharded.product import autocast
 
 # What the stand-in answers by itself.

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from ...collectives.errors import ShardValueError
+from ...compat.torch import can_be_nested, own_body
 from ...sharded.attention import ring_attention
 from .. import ops
-from ..compat_tensor import can_be_nested, own_body
 from ..dims import Dim, axes_of, chunked, dims_by_label, dims_of, dims_without, labelled, local_of, relaid, whole, wrap
 from ..dispatch import RULES, Func, Rule, rule
 from ..halos import group_of

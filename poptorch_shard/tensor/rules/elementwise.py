@@ -10,8 +10,8 @@ from torch import Tensor
 
 from ...collectives.errors import ShardValueError
 from ...collectives.runtime import is_tracing
+from ...compat.torch import own_body
 from .. import ops
-from ..compat_tensor import own_body
 from ..dims import dims_of, labelled, local_of, settled, whole, wrap
 from ..dispatch import RULES, Func, Rule, rule, unsupported, untyped_torch
 from ..shard_tensor import ShardTensor, fresh

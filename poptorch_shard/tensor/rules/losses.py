@@ -9,7 +9,7 @@ from typing import Any
 import torch.nn.functional as F
 
 from ...collectives.errors import ShardValueError
-from ..compat_tensor import argument_of
+from ...compat.torch import argument_of
 from ..dims import labelled, labels_without
 from ..dispatch import Func, rule, unsupported
 from ..shard_tensor import ShardTensor

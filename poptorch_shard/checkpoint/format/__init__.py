@@ -1,0 +1,1 @@
+"""The checkpoint file: safetensors with our metadata, read and written a piece at a time."""

@@ -1,0 +1,219 @@
+"""Every private name of transformers and accelerate that the package uses. Checked on transformers 5.17 and 5.27."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import functools
+import importlib
+import sys
+from types import SimpleNamespace
+from typing import Any, Callable
+
+import torch
+from torch import Tensor, nn
+
+from ..collectives.errors import ShardError
+from .torch import COMPILED_PREFIX, own_modules
+
+
+def uncompiled(model: nn.Module) -> nn.Module:
+    """`model`, or what it holds if it is torch.compile's wrapper."""
+    return own_modules(model).get(COMPILED_PREFIX.rstrip("."), model)
+
+
+def unwrapped(model: nn.Module) -> Any:
+    """The transformers model that `model` is, or that torch.compile has wrapped in it. Else None."""
+    inner = uncompiled(model)
+    kind = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", ())
+    return inner if isinstance(inner, kind) else None
+
+
+def require_transformers() -> None:
+    """Raise unless there is a transformers with the tables that `ps.hf` reads."""
+    try:
+        import transformers
+    except ImportError as error:
+        raise ShardError(f"this needs transformers 5.17 or later ({error}); pip install transformers") from error
+    if tuple(map(int, transformers.__version__.split(".")[:2])) < (5, 17):
+        raise ShardError(f"this needs transformers 5.17 or later, not {transformers.__version__}; upgrade it")
+
+
+def find_on_hub(name: str, file: str, hub: dict[str, Any], is_needed: bool = False) -> str | None:
+    """The path of a repository's file in the cache, where it is downloaded first.
+
+    A file that is absent or out of reach gives None. If it `is_needed`, transformers raises and says why.
+    """
+    from transformers.utils.hub import cached_file
+
+    return cached_file(name, file, _raise_exceptions_for_missing_entries=is_needed, **hub)
+
+
+def is_auto_class(kind: object) -> bool:
+    """Whether `kind` is one such as `AutoModel`."""
+    return isinstance(kind, type) and getattr(kind, "_model_mapping", None) is not None
+
+
+def built_in_class(auto_class: Any, config: Any) -> Any:
+    """The model class that is registered for `config`, if any."""
+    from transformers.models.auto.auto_factory import _get_model_class
+
+    return _get_model_class(config, auto_class._model_mapping) if type(config) in auto_class._model_mapping else None
+
+
+def with_loader(kind: Any, load: Callable[[Any, Any], Any]) -> Any:
+    """A class whose `from_pretrained` makes a true `kind`, and leaves its weights to `load(model, settings)`.
+
+    That gets the model on the meta device and not yet tied, and returns the loading info.
+    """
+    members = {
+        "__module__": kind.__module__,
+        "config_class": kind.config_class,
+        "__new__": lambda _, *args, **kwargs: kind(*args, **kwargs),
+        "_load_pretrained_model": staticmethod(lambda model, _, __, settings: (load(model, settings), None)),
+        "_finalize_model_loading": staticmethod(lambda _, __, info: info),
+    }
+    return type(kind)(kind.__name__, (kind,), members)
+
+
+def on_meta(kind: Any, config: Any) -> Any:
+    """A tied model without values."""
+    from transformers.initialization import meta_device_safe_creation_ops
+
+    with torch.device("meta"), meta_device_safe_creation_ops():
+        return kind._from_config(config)
+
+
+def loading_info(model: Any, missing: set[str], unexpected: set[str], mismatched: set[Any]) -> Any:
+    """transformers' account of a load, without the names that the model says to ignore."""
+    from transformers.utils.loading_report import LoadStateDictInfo
+
+    info = LoadStateDictInfo(missing, unexpected, mismatched, [], {}, set())
+    model._adjust_missing_and_unexpected_keys(info)
+    return info
+
+
+def set_conversions(model: Any, conversions: list[Any]) -> None:
+    """Have a save undo those of the `conversions` that a load has used."""
+    model._weight_conversions = [conversion for conversion in conversions if conversion.was_used()]
+
+
+def mark_loaded(tensor: Any) -> None:
+    """Keep a later `init_weights` away from `tensor`."""
+    tensor._is_hf_initialized = True
+
+
+def saved_names(model: Any, tensors: dict[str, Tensor]) -> list[str]:
+    """Those of a state dict's names to write: all, but only one of those that a load will tie again."""
+    from transformers.modeling_utils import remove_tied_weights_from_state_dict
+
+    ignored, ties = model._keys_to_ignore_on_save or (), model.get_expanded_tied_weights_keys(all_submodels=True)
+
+    def identity(name: str) -> tuple[int, str]:
+        source = name
+        for _ in ties:  # a source may itself be tied
+            source = ties.get(source, source)
+        return id(tensors[name]), source
+
+    # An empty shard has no address to go by.
+    tokens = {identity(name): torch.empty(1, device="cpu") for name in tensors}
+    kept = {name: tokens[identity(name)] for name in tensors if name not in ignored}
+    return list(remove_tied_weights_from_state_dict(kept, model))
+
+
+def parse_size(text: str) -> int:
+    """The bytes in a size such as "5GB", as `save_pretrained` reads it. Checked on huggingface_hub 2.8."""
+    from huggingface_hub.serialization._base import parse_size_to_int
+
+    return parse_size_to_int(text)
+
+
+# What `Trainer` needs. Checked on accelerate 1.16. It also overrides these private methods:
+# _save_checkpoint, _save_optimizer_and_scheduler, _load_from_checkpoint, _load_best_model,
+# _load_optimizer_and_scheduler and _load_rng_state.
+
+
+def base_class(package: str, name: str) -> Any:
+    """A class to inherit from. Without its package that is `object`, and `require_trainer` then raises."""
+    try:
+        return getattr(importlib.import_module(package), name)
+    except ImportError:
+        return object
+
+
+def require_trainer() -> None:
+    """Raise unless transformers' Trainer can run."""
+    require_transformers()
+    if base_class("accelerate", "Accelerator") is object:
+        raise ShardError("ps.hf.Trainer needs accelerate; pip install accelerate")
+
+
+@functools.lru_cache(maxsize=None)
+def around_skipping(wrapper: Callable[..., Any]) -> None:
+    """Have a Trainer that resumes call `wrapper(accelerate's function, loader, count)`. 5.17 has no method for it."""
+    home: Any = importlib.import_module("transformers.trainer")
+    home.skip_first_batches = functools.partial(wrapper, home.skip_first_batches)
+
+
+def for_one_process(args: Any, position: int, count: int, device: torch.device) -> Any:
+    """A copy of `TrainingArguments` with which Trainer never communicates, and only one replica logs and saves."""
+    from accelerate.utils import DistributedType  # type: ignore[import-untyped, unused-ignore]
+
+    args = copy.copy(args)
+    place = {"num_processes": count, "process_index": position, "local_process_index": position}
+    args.distributed_state = SimpleNamespace(distributed_type=DistributedType.NO, device=device, **place)
+    vars(args).update(_setup_devices=device, _n_gpu=int(device.type == "cuda"))
+    args.average_tokens_across_devices = False
+    args.accelerator_config = dataclasses.replace(args.accelerator_config, dispatch_batches=False)
+    return args
+
+
+def has_own_format(trainer: Any) -> bool:
+    """Whether the trainer's class replaces the method that writes a model's folder."""
+    return type(trainer)._save is not base_class("transformers", "Trainer")._save
+
+
+def save_in_own_format(trainer: Any, folder: str) -> None:
+    """Call that method."""
+    trainer._save(folder)
+
+
+def count_labels(trainer: Any, batch: Any) -> Tensor | None:
+    """What Trainer would pass as `num_items_in_batch` for this batch alone."""
+    count: Tensor | None = trainer._get_num_items_in_batch([batch], trainer.args.device)
+    return count
+
+
+SKIP_INITIALISER = "_is_hf_initialized"  # transformers' initialisers pass over a tensor that has this attribute
+
+
+def initialiser_of(model: nn.Module) -> Any:
+    """A transformers model's function that initialises one of its modules, if it has one."""
+    return getattr(type(model), "_init_weights", None) and model._init_weights
+
+
+def attention_table() -> Any:
+    return sys.modules["transformers.modeling_utils"].ALL_ATTENTION_FUNCTIONS
+
+
+def implementation_of(config: object) -> str | None:
+    """The name of a config's attention function, such as "sdpa". None for anything but a config."""
+    return (config._attn_implementation or "eager") if hasattr(config, "_attn_implementation") else None
+
+
+def attention_function(module: nn.Module, config: object) -> Callable[..., Any] | None:
+    """The function that `module` would call. The eager one lies beside its class."""
+    if implementation_of(config) != "eager":
+        return attention_table().get(implementation_of(config))  # type: ignore[no-any-return]
+    files = (sys.modules.get(kind.__module__) for kind in type(module).__mro__)
+    return next(filter(None, (getattr(file, "eager_attention_forward", None) for file in files)), None)
+
+
+def has_own_loss(model: nn.Module) -> bool:
+    """Whether the user has set the model's `loss_function`. Ours has a `head`."""
+    return "_loss_function" in vars(model) and not hasattr(model._loss_function, "head")
+
+
+def as_loss_function(function: Callable[..., Any]) -> dict[str, Any]:
+    """The attributes that make `function` a model's `loss_function`."""
+    return {"_loss_function": function}

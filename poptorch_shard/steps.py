@@ -1,0 +1,144 @@
+"""`training_model` and `inference_model`, on any back end."""
+
+from __future__ import annotations
+
+import inspect
+import warnings
+from typing import Any, Callable, Protocol
+
+import torch
+from torch import Tensor, nn
+
+from .collectives.errors import ShardTypeError, ShardValueError, check_count
+from .ipu import step as ipu_step
+from .layout.mesh import Axis, Mesh, as_mesh
+from .parameters.fsdp import reshard
+from .parameters.record import record_of
+from .parameters.shards import check_optimizer
+from .plans.transformers.pretrained import has_pretrained
+from .training import step as host_step
+from .training.gradients import check_max_norm, data_mesh
+from .training.settings import Setting, Update
+
+
+class TrainingStep(Protocol):
+    """What `training_model` returns."""
+
+    grad_norm: Tensor | None
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Tensor: ...
+
+
+def training_model(
+    model: nn.Module,
+    optimizer: torch.optim.Optimizer,
+    mesh: Mesh,
+    *,
+    data_axis: Axis | None = "data",
+    loss_fn: Callable[[Any], Tensor] | None = None,
+    max_grad_norm: float | None = None,
+    accumulation_steps: int = 1,
+    options: Any = None,
+    batch: str = "global",
+    loss_weight: Callable[..., Any] | None = None,
+    context_axis: Axis | None = None,
+) -> TrainingStep:
+    """A function `step(*args, **kwargs)` that trains `model` on one batch and returns that batch's mean loss.
+
+    Dim 0 of the tensors is split over the data axis, and then into `accumulation_steps` micro-batches. The
+    parts' gradients are weighted, added and clipped, and the optimizer steps. `step.grad_norm` is then the
+    norm before clipping, or None without `max_grad_norm`.
+
+    Args:
+        loss_fn: makes the loss from the model's output. By default it is the output, its `loss` or its
+            last item.
+        max_grad_norm: clip as `ps.clip_grad_norm_` does.
+        options: a `poptorch.Options`, for an IPU mesh. Other meshes ignore it.
+        batch: "global" if every replica passes the whole batch; "local" if each data replica passes its own.
+        loss_weight: given one part's arguments, returns the count that its loss is a mean over. By default
+            that is the labels that its cross-entropy counts, or else its rows.
+        context_axis: the mesh axis over which to split the sequence of a transformers model. All replicas along it
+            pass the same, whole sequences.
+    """
+    steps = check_count("accumulation_steps", accumulation_steps)
+    if max_grad_norm is not None:
+        check_max_norm("max_grad_norm", max_grad_norm)
+    reshard(model)
+    check_optimizer(model, optimizer)
+    closure = inspect.signature(optimizer.step).parameters.get("closure")
+    if closure is not None and closure.default is closure.empty:
+        raise ShardValueError(
+            f"{type(optimizer).__name__} needs a closure, to evaluate the loss many times in a step; use your own loop"
+        )
+    kind, setting = _set_up(model, mesh, data_axis, batch, loss_weight, options, context_axis)
+    step: TrainingStep = kind.Training(setting, Update(optimizer, loss_fn, max_grad_norm, steps))
+    return step
+
+
+def inference_model(
+    model: nn.Module,
+    mesh: Mesh,
+    *,
+    options: Any = None,
+    data_axis: Axis | None = "data",
+    batch: str = "global",
+    loss_weight: Callable[..., Any] | None = None,
+    context_axis: Axis | None = None,
+) -> Callable[..., Any]:
+    """A function that calls `model` in eval mode, without gradients, on one batch.
+
+    Dim 0 of the arguments is split over the data axis. Every replica gets the whole batch's outputs: tensors
+    are joined along dim 0, and scalars are weighted as `training_model` weights its loss. With
+    `batch="local"`, each data replica passes its own samples and gets their rows, with the whole batch's scalars.
+    `context_axis` splits the sequence of a transformers model, whose outputs are whole again, but have no cache.
+    """
+    kind, setting = _set_up(model, mesh, data_axis, batch, loss_weight, options, context_axis)
+    run = kind.Inference(setting)
+
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        modes = [(module, module.training) for module in model.modules()]
+        try:
+            model.eval()
+            with torch.no_grad():
+                return run(*args, **kwargs)
+        finally:
+            reshard(model)
+            for module, training in modes:
+                module.training = training
+
+    return forward
+
+
+def _set_up(
+    model: nn.Module,
+    mesh: Mesh,
+    data_axis: Axis | None,
+    batch: str,
+    loss_weight: Any,
+    options: Any,
+    context_axis: Axis | None,
+) -> tuple[Any, Setting]:
+    """The module whose `Training` and `Inference` run on this mesh, and their setting."""
+    if batch not in ("global", "local"):
+        raise ShardValueError(f'batch must be "global" or "local", got {batch!r:.60}')
+    if loss_weight is not None and not callable(loss_weight):
+        raise ShardTypeError(f"loss_weight must be a function of one part's arguments, got {loss_weight!r:.60}")
+    mesh = as_mesh(mesh)
+    data = data_mesh(model, mesh, data_axis, context_axis)
+    context = mesh[context_axis] if context_axis is not None and mesh[context_axis].size() > 1 else None
+    if context_axis is None and data_axis is not None:
+        _warn_of_idle_context(model, mesh, data)
+    setting = Setting(model, mesh, data, batch == "local", loss_weight, options, context)
+    return ipu_step if mesh.device_type == "ipu" else host_step, setting
+
+
+def _warn_of_idle_context(model: nn.Module, mesh: Mesh, data: Mesh | None) -> None:
+    """Only a transformers model can have forgotten the axis. Another may use it by itself."""
+    if "context" in (mesh.names or ()) and mesh["context"].size() > 1 and has_pretrained(model):
+        used = [set(line.ranks) for line in (data, *record_of(model).axes) if line is not None]
+        if set(mesh["context"].ranks) not in used:
+            warnings.warn(
+                f'nothing is split over the axis "context" of {mesh}, so its replicas repeat the same work. To split '
+                'the sequence, pass context_axis="context"; if the axis has another use, rename it',
+                stacklevel=4,
+            )
