@@ -44,5 +44,5 @@ def warn_if_mostly_whole(model: nn.Module) -> None:
             f"replica. The largest are {', '.join(f'{name} {tuple(whole[name].shape)}' for name in largest)}. "
             "Results are right, but those save no memory or time. Pass example_inputs that reach them, or a plan; "
             "ps.describe(model) shows what is sharded",
-            stacklevel=3,
+            stacklevel=4,
         )

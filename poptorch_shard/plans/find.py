@@ -1,47 +1,69 @@
-"""`find_plan`: the tables' styles for the blocks that they know, and for the rest, what a rehearsal proves."""
+"""The first stage of `parallelize`: the user's plan, or else the tables' styles and what a rehearsal proves."""
 
 from __future__ import annotations
 
-import re
 import warnings
+import zlib
 from contextlib import suppress
-from typing import Any, Dict, NamedTuple
+from typing import Any, Literal, Mapping, NamedTuple
 
 from torch import nn
 
 from ..collectives.errors import ShardError, ShardTypeError, ShardValueError
+from ..layout.mesh import Mesh, is_running
+from ..layout.parameter_spec import holds_every_shard
 from ..nn.lora import check_layer
 from ..nn.styles import Style
 from ..parameters.adapters import is_peft
+from ..parameters.empty import refuse_emptied_buffers
 from ..parameters.notes import note_of
 from . import adapted
 from .coverage import is_mostly_whole
-from .paths import Paths, ancestors
+from .matching import PrintedPlan, as_globs, in_places, is_known_style, match_globs
+from .paths import ancestors
 from .plain_torch import torch_plan
 from .splittable import qualified_name
-from .traced.regions import named_values
+from .start import require_same
+from .traced.calls import ModelCall
 from .traced.search import Limits, Traced, traced_plan
-from .traced.stand_ins import Call
 from .transformers.models import dummy_inputs
 from .transformers.pretrained import is_pretrained, refuse_quantised
 from .transformers.tables import TablePlan, table_plan
 from .wrappers import bare, places_of
 
 
-class Plan(Dict[str, Style]):
-    """A plan that prints with one entry on each line."""
-
-    def __repr__(self) -> str:
-        lines = (f"    {key!r}: {getattr(style, '__name__', None) or repr(style)},\n" for key, style in self.items())
-        return f"{{\n{''.join(lines)}}}"
-
-
 class Found(NamedTuple):
-    """By exact path, the styles, and why layers stay whole."""
+    """What is to be done to a model. All paths are real ones, inside any wrappers."""
 
+    mesh: Mesh
+    line: Mesh  # the replicas that share the model
     styles: dict[str, Style]
-    reasons: dict[str, str]
-    is_proven: bool  # whether all styles come from the tables, which the sweep of families covers
+    reasons: dict[str, str]  # why layers stay whole
+    source: Literal["user", "tables", "rehearsal"]  # the last if any style comes from one
+    example_inputs: Any
+
+    @property
+    def has_functions(self) -> bool:
+        """Whether any style is a function of the user's."""
+        return not all(map(is_known_style, self.styles.values()))
+
+
+def find_styles(
+    model: nn.Module, mesh: Mesh, line: Mesh, plan: Mapping[str, Style] | None, example_inputs: Any
+) -> Found:
+    """The style of each module and tensor that is to be split. The model is not changed."""
+    _check_dense(model, "parallelize")
+    refuse_emptied_buffers(model)
+    if plan is not None:
+        return Found(mesh, line, match_globs(model, plan), {}, "user", example_inputs)
+    limits = Limits(replicas=line.size(), splits_buffers=not holds_every_shard(mesh))
+    known, traced = _search(model, example_inputs, limits)
+    styles = {**known, **traced.styles}
+    if example_inputs is not None and is_running(mesh):
+        digest = zlib.crc32(repr(PrintedPlan(styles)).encode())
+        require_same(line, f"example_inputs whose plan of {len(styles)} styles hashes to {digest:08x}")
+    source: Literal["tables", "rehearsal"] = "rehearsal" if traced.styles else "tables"
+    return Found(mesh, line, in_places(model, styles), in_places(model, traced.reasons), source, example_inputs)
 
 
 def find_plan(model: nn.Module, example_inputs: Any = None) -> dict[str, Style]:
@@ -56,11 +78,12 @@ def find_plan(model: nn.Module, example_inputs: Any = None) -> dict[str, Style]:
         '2': Row(),
     }
     """
-    check_dense(model, "find_plan")
-    return as_globs(bare(model), find(model, example_inputs, Limits()).styles)
+    _check_dense(model, "find_plan")
+    known, traced = _search(model, example_inputs, Limits())
+    return as_globs(bare(model), {**known, **traced.styles})
 
 
-def check_dense(model: nn.Module, caller: str) -> None:
+def _check_dense(model: nn.Module, caller: str) -> None:
     """Raise unless `model` is a module that has not been parallelized."""
     if not isinstance(model, nn.Module):
         raise ShardTypeError(f"{caller} takes an nn.Module, got {type(model).__name__}")
@@ -69,24 +92,11 @@ def check_dense(model: nn.Module, caller: str) -> None:
             raise ShardValueError(f"{path or type(model).__name__} is already parallelized; start from a dense model")
 
 
-def as_globs(model: nn.Module, styles: dict[str, Style]) -> Plan:
-    """With `*` for the numbers in a path, wherever all that this matches have one style. In the model's order."""
-    names = [name for name, _ in model.named_modules(remove_duplicate=False)]
-    index, values, plan = Paths(names), Paths(named_values(model)), Plan()
-    matches: dict[str, bool] = {}
-    order = {name: place for place, name in enumerate(names)}
-    for path in sorted(styles, key=lambda path: order.get(path, order.get(path.rpartition(".")[0], 0) + 0.5)):
-        ways = [re.sub(r"(?<![^.])\d+(?=\.)", "*", path, count=count) for count in (0, 1)]
-        for glob in ways:
-            if glob not in matches:
-                found = (index if path in order else values).matching(glob)
-                matches[glob] = len(found) > 1 and all(styles.get(each) == styles[path] for each in found)
-        plan[next(filter(matches.get, ways), path)] = styles[path]
-    return plan
+def _search(model: nn.Module, example_inputs: Any, limits: Limits) -> tuple[dict[str, Style], Traced]:
+    """By bare names: the styles of the blocks that the tables know, and what a rehearsal finds for the rest.
 
-
-def find(model: nn.Module, example_inputs: Any, limits: Limits) -> Found:
-    """Raises if nothing can be split, and warns of known blocks that stay whole."""
+    Raises if nothing can be split, and warns of known blocks that stay whole.
+    """
     adapted.refuse_other_peft_methods(model)
     refuse_quantised(model)
     core, refusal = bare(model), None
@@ -98,19 +108,19 @@ def find(model: nn.Module, example_inputs: Any, limits: Limits) -> Found:
     styles, whole = {**styles, **tables.styles}, {**whole, **tables.whole}
     limits, traced = limits._replace(taken={*styles, *_unsplittable_adapters(model)}), Traced({}, {})
     if example_inputs is not None:
-        traced = traced_plan(core, Call.of(example_inputs), limits)
+        traced = traced_plan(core, ModelCall.of(example_inputs), limits)
     elif is_pretrained(core) and (whole or is_mostly_whole(core, styles)):
         with suppress(ShardValueError):  # those inputs may be of another kind than the model takes
-            traced = traced_plan(core, Call.of(dummy_inputs(core)), limits)
+            traced = traced_plan(core, ModelCall.of(dummy_inputs(core)), limits)
     split = {each for path in traced.styles for each in ("", *ancestors(path))}
     words = _sentences(core, "stays whole on every replica", {p: why for p, why in whole.items() if p not in split})
     if not styles and not traced.styles:
         raise refusal or ShardValueError(_no_plan(core, example_inputs is not None, words, traced.reasons))
     if words:
-        warnings.warn(words, stacklevel=3)
+        warnings.warn(words, stacklevel=4)
     if words := _sentences(core, "gathers its features on every replica, which is slower", tables.gathered):
-        warnings.warn(f"{words}. If that code treats each head or feature by itself, pass your own plan", stacklevel=3)
-    return Found({**styles, **traced.styles}, traced.reasons, not traced.styles)
+        warnings.warn(f"{words}. If that code treats each head or feature by itself, pass your own plan", stacklevel=4)
+    return styles, traced
 
 
 def _unsplittable_adapters(model: nn.Module) -> list[str]:

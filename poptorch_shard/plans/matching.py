@@ -1,8 +1,10 @@
-"""Finds the modules and tensors that a plan names, inside any wrappers."""
+"""Between a plan's globs and the modules and tensors that they name, inside any wrappers."""
 
 from __future__ import annotations
 
-from typing import Mapping, TypeVar
+import inspect
+import re
+from typing import Dict, Mapping, TypeVar
 
 from torch import Tensor, nn
 
@@ -13,8 +15,7 @@ from ..nn.styles import Column, Row, Split, Style, Vocab, sum_gradients
 from ..parameters.adapters import is_peft
 from ..parameters.record import full_name
 from . import adapted
-from .paths import Paths, ancestors
-from .traced.regions import named_values
+from .paths import Paths, ancestors, named_values
 from .wrappers import bare, inside, places_of
 
 T = TypeVar("T")
@@ -37,7 +38,7 @@ def in_places(model: nn.Module, by_bare_name: Mapping[str, T]) -> dict[str, T]:
     return styles
 
 
-def match(model: nn.Module, plan: Mapping[str, Style]) -> dict[str, Style]:
+def match_globs(model: nn.Module, plan: Mapping[str, Style]) -> dict[str, Style]:
     """The style of each module or tensor that the plan's globs match, by its real path."""
     if not isinstance(plan, Mapping):
         raise ShardTypeError(f"a plan is a dict of module-name globs to styles, got {plan!r}")
@@ -88,3 +89,33 @@ def _drop_inner_styles(modules: Mapping[str, nn.Module], styles: dict[str, Style
         layer = min(layers.intersection(ancestors(path)), default=None)
         if layer is not None and styles.pop(path) != styles[layer]:
             raise ShardValueError(f"the plan gives styles to both {layer} and {path}; the first covers its parts")
+
+
+def is_known_style(style: Style) -> bool:
+    """Whether the style is one of ours, and no function of the user's."""
+    kind = style if inspect.isfunction(style) else type(style)
+    return kind.__module__.startswith(f"{__package__.partition('.')[0]}.")
+
+
+class PrintedPlan(Dict[str, Style]):
+    """A plan that prints with one entry on each line."""
+
+    def __repr__(self) -> str:
+        lines = (f"    {key!r}: {getattr(style, '__name__', None) or repr(style)},\n" for key, style in self.items())
+        return f"{{\n{''.join(lines)}}}"
+
+
+def as_globs(model: nn.Module, styles: dict[str, Style]) -> PrintedPlan:
+    """With `*` for the numbers in a path, wherever all that this matches have one style. In the model's order."""
+    names = [name for name, _ in model.named_modules(remove_duplicate=False)]
+    index, values, plan = Paths(names), Paths(named_values(model)), PrintedPlan()
+    matches: dict[str, bool] = {}
+    order = {name: place for place, name in enumerate(names)}
+    for path in sorted(styles, key=lambda path: order.get(path, order.get(path.rpartition(".")[0], 0) + 0.5)):
+        ways = [re.sub(r"(?<![^.])\d+(?=\.)", "*", path, count=count) for count in (0, 1)]
+        for glob in ways:
+            if glob not in matches:
+                found = (index if path in order else values).matching(glob)
+                matches[glob] = len(found) > 1 and all(styles.get(each) == styles[path] for each in found)
+        plan[next(filter(matches.get, ways), path)] = styles[path]
+    return plan

@@ -1,4 +1,4 @@
-"""Modules' dotted names: finding them without going through all for each question, and putting them in errors."""
+"""The dotted names of modules and tensors: finding them quickly, and putting them in errors."""
 
 from __future__ import annotations
 
@@ -10,7 +10,10 @@ from fnmatch import fnmatchcase
 from itertools import accumulate
 from typing import Iterable, Iterator
 
+from torch import Tensor, nn
+
 from ..collectives.errors import ShardError
+from ..compat.torch import own_tensors
 from ..parameters.record import full_name
 
 
@@ -58,3 +61,14 @@ def naming(path: str) -> Iterator[None]:
     except ShardError as error:
         error.args = (f"cannot shard {path or 'the model'}: {error}",)
         raise
+
+
+def named_values(model: nn.Module) -> dict[str, Tensor]:
+    """The parameters, the buffers, and the tensors that are plain attributes."""
+    return {
+        full_name(path, name): x
+        for path, module in model.named_modules()
+        for table in (*own_tensors(module), vars(module))
+        for name, x in table.items()
+        if isinstance(x, Tensor)
+    }

@@ -51,7 +51,7 @@ def _block_styles(path: str, module: Any) -> dict[str, Style]:
     return {"linear1": Column(), "linear2": Row(), **learned}
 
 
-def check_parent(parent: nn.Module) -> None:
+def refuse_attention_parent(parent: nn.Module) -> None:
     """Raise if a plan may not replace a child of `parent`."""
     if isinstance(parent, nn.MultiheadAttention):
         raise ShardTypeError("nn.MultiheadAttention reads this weight itself; give the whole module ps.nn.Heads()")

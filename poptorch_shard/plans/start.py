@@ -34,6 +34,13 @@ def other_axes(mesh: Mesh, line: Mesh | None) -> list[Mesh]:
     return [mesh[name] for name in mesh.names or () if name not in ("data", "context") and mesh[name] != line]
 
 
+def require_same(mesh: Mesh, summary: str) -> None:
+    """Raise on all replicas of the mesh unless all give the same summary of what they were passed."""
+    summaries = exchange_over(mesh, summary)
+    if len(set(summaries)) > 1:
+        raise mismatch(mesh.ranks, summaries)
+
+
 def broadcast_weights(model: nn.Module, mesh: Mesh, old_values: list[tuple[Tensor, Tensor]] | None = None) -> None:
     """Give all replicas the first one's parameters and buffers, except along the axis that shards one.
 
@@ -48,9 +55,7 @@ def broadcast_weights(model: nn.Module, mesh: Mesh, old_values: list[tuple[Tenso
             raise ShardValueError(f"{name} is lazy and holds no values yet; call the model once first")
     shapes = [(name, tuple((specs.get(t) or t).shape), t.dtype, t.is_meta) for name, t in tensors.items()]
     digest = f"{zlib.crc32(repr(shapes).encode()):08x}"
-    summaries = exchange_over(mesh, f"a model of {len(shapes)} tensors whose names, shapes and dtypes hash to {digest}")
-    if len(set(summaries)) > 1:
-        raise mismatch(mesh.ranks, summaries)
+    require_same(mesh, f"a model of {len(shapes)} tensors whose names, shapes and dtypes hash to {digest}")
     for line in (mesh[axis] for axis in range(mesh.ndim) if mesh.shape[axis] > 1):
         for tensor in (tensor for tensor in tensors.values() if not tensor.is_meta):
             if tensor not in specs or set(specs[tensor].mesh.ranks) != set(line.ranks):

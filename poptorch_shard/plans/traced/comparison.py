@@ -19,8 +19,10 @@ from ...collectives.cuts import Range, Shape
 from ...collectives.errors import ShardError
 from ...compat.torch import is_reentrant_checkpoint, own_tensors, without_modes
 from ...nn.heads import whole_input
-from .regions import named_values
-from .stand_ins import Call, Layer, output_of, staged, tensors_of, whole_layers
+from ..paths import named_values
+from .calls import ModelCall, activations_in
+from .layers import Layer
+from .stand_ins import output_of, staged, whole_layers
 
 Take = Callable[[Tensor], Tensor]  # a replica's share of a dense tensor
 Hooked = Tuple[Tuple[str, bool, bool], ...]  # paths of modules, and whether hooks see their output and their keywords
@@ -28,12 +30,12 @@ _MARK = "summed_module"
 _SAMPLE = 4093  # about this many elements of each tensor are compared
 
 
-def take(dim: int, spans: Sequence[Range], x: Tensor) -> Tensor:
+def take_spans(dim: int, spans: Sequence[Range], x: Tensor) -> Tensor:
     """These pieces of `x`, joined."""
     return torch.cat([x.narrow(dim, *span) for span in spans], dim)
 
 
-def whole(x: Tensor) -> Tensor:
+def take_all(x: Tensor) -> Tensor:
     """The share of a replicated tensor."""
     return x
 
@@ -41,8 +43,8 @@ def whole(x: Tensor) -> Tensor:
 class Cuts(NamedTuple):
     """What a split layer takes and gives on one replica."""
 
-    input: Take = whole
-    output: Take = whole
+    input: Take = take_all
+    output: Take = take_all
     is_row: bool = False  # whether its input is split work
 
 
@@ -110,7 +112,7 @@ class _Seen(NamedTuple):
 class Comparison:
     """The dense rehearsal of a call, for a form. It raises whatever the model does."""
 
-    def __init__(self, model: nn.Module, layers: Mapping[str, Layer], call: Call, form: Form) -> None:
+    def __init__(self, model: nn.Module, layers: Mapping[str, Layer], call: ModelCall, form: Form) -> None:
         self._model, self._layers, self._call, self._form = model, layers, call, form
         self._seen: list[_Seen] = []
         self._count, self._last, self._is_complete = 0, "", False
@@ -171,7 +173,7 @@ class Comparison:
         with staged(rehearsal, self._call, stand_ins) as call:
             (form.make_local if is_local else form.make_dense)()
             for name, value in form.tensors.items():
-                _lend(rehearsal, name, value if is_local else value._replace(take=whole))
+                _lend(rehearsal, name, value if is_local else value._replace(take=take_all))
             for path in form.summed if is_local and torch.is_grad_enabled() else ():
                 self._model.get_submodule(path).register_forward_hook(partial(_mark, path))
             for path, *sees in form.hooked:
@@ -179,15 +181,15 @@ class Comparison:
                 self._model.get_submodule(path).register_forward_hook(watch, with_kwargs=True)
             with rehearsal:
                 before = named_values(self._model) if form.compares_output else {}
-                outputs = tensors_of(call(self._model))
+                outputs = activations_in(call(self._model))
             now = named_values(self._model) if form.compares_output else {}
         kept = {name: x for name, x in now.items() if x is not before.get(name) and not x.is_meta}
         return outputs, {name: _Seen.of(name, x) for name, x in kept.items()}
 
     def _at_hook(self, path: str, is_local: bool, sees: list[bool], _: nn.Module, *call: Any) -> None:
         (args, kwargs), output = whole_input(None, *call[:2]), call[2]
-        named = [("input", x) for x in tensors_of((args, kwargs if sees[1] else ()))]
-        named += [("output", x) for x in tensors_of(output) if sees[0]]
+        named = [("input", x) for x in activations_in((args, kwargs if sees[1] else ()))]
+        named += [("output", x) for x in activations_in(output) if sees[0]]
         with without_modes():
             seen = [_Seen.of(f"its {side}", x) for side, x in named]
             try:
@@ -201,7 +203,7 @@ class Comparison:
                 raise
 
     def _dense_layer(self, path: str, x: Tensor) -> Tensor:
-        if not self._seen and self._form.layers[path].input is not whole:
+        if not self._seen and self._form.layers[path].input is not take_all:
             raise ValueError("the model takes each replica's own share as its input")
         if path in self._layers:
             shape = self._layers[path].output_shape(x)

@@ -14,11 +14,13 @@ from ...analysis.values import Copier
 from ...collectives.cuts import Range
 from ...nn.heads import Heads, ints_of, narrow_input, set_count
 from ...nn.styles import Split, Style, lender_of
-from ..paths import relative_to, under
+from ..paths import named_values, relative_to, under
 from ..transformers.pretrained import is_pretrained
-from .comparison import Comparison, Cuts, Difference, Form, SplitValue, take
-from .regions import Region, Section, named_values
-from .stand_ins import Call, Layer, staged, whole_layers
+from .calls import ModelCall
+from .comparison import Comparison, Cuts, Difference, Form, SplitValue, take_spans
+from .layers import Layer
+from .regions import Region, Section
+from .stand_ins import staged, whole_layers
 
 Share = Callable[[int], Range]  # which of so many units a replica has: the first, and how many
 INPUT_WIDTH = ""  # in the place of an attribute's name
@@ -56,7 +58,7 @@ class Fit(NamedTuple):
         return {under(block, path): style for path, style in styles.items()}
 
 
-def block_of(model: nn.Module, region: Region) -> str:
+def enclosing_block(model: nn.Module, region: Region) -> str:
     """The innermost module that runs all of the region's layers."""
     columns = zip(*(path.split(".")[:-1] for path in region.layers))
     parts = [names[0] for names in takewhile(lambda names: len(set(names)) == 1, columns)]
@@ -73,7 +75,7 @@ def _spans(sections: Sequence[Section], share: Share) -> Iterator[Range]:
         start += count * unit
 
 
-def form_of(
+def fitted_form(
     model: nn.Module, layers: Mapping[str, Layer], fits: Iterable[tuple[str, Region, Fit]], share: Share, root: str = ""
 ) -> Form:
     """That of a replica with this share of each region, for a rehearsal of the module at `root`."""
@@ -81,12 +83,12 @@ def form_of(
     for block, region, fit in fits:
         paths = relative_to(root, region.layers)
         for path, sections in region.layers.items():
-            own = partial(take, layers[path].dim, list(_spans(sections, share)))
+            own = partial(take_spans, layers[path].dim, list(_spans(sections, share)))
             form.layers[paths[path]] = Cuts(own, is_row=True) if path in region.rows else Cuts(output=own)
         base = "" if block == root else relative_to(root, [block])[block]
         for name, split in fit.tensors:
             lender = lender_of(model.get_submodule(block), name, relative_to(block, region.rows).values())
-            own = partial(take, split.dim, list(_spans([Section(fit.count, split.unit)], share)))
+            own = partial(take_spans, split.dim, list(_spans([Section(fit.count, split.unit)], share)))
             form.tensors[under(base, name)] = SplitValue(under(base, lender), own)
         width = layers[next(iter(region.columns))].inputs
         changes += [(model.get_submodule(under(block, path)), name, fit.count, width) for path, name in fit.attributes]
@@ -102,13 +104,15 @@ def form_of(
     return form
 
 
-def calls_of(model: nn.Module, layers: Mapping[str, Layer], call: Call, blocks: Iterable[str]) -> dict[str, Call]:
+def calls_of(
+    model: nn.Module, layers: Mapping[str, Layer], call: ModelCall, blocks: Iterable[str]
+) -> dict[str, ModelCall]:
     """The first call of each of these modules, during `call` of the model."""
     rehearsal, found = Rehearsal(model, call.device), {}
 
     def note(path: str, _: nn.Module, args: tuple[object, ...], kwargs: dict[str, object]) -> None:
         if path not in found:
-            found[path] = Copier(call.device)(Call(args, kwargs, call.training), depth=8)
+            found[path] = Copier(call.device)(ModelCall(args, kwargs, call.training), depth=8)
 
     with staged(rehearsal, call, whole_layers(layers)) as call:
         for path in blocks:
@@ -126,7 +130,7 @@ class Fitter:
     """
 
     def __init__(self, model: nn.Module, layers: Mapping[str, Layer], region: Region) -> None:
-        self.block = block = block_of(model, region)
+        self.block = block = enclosing_block(model, region)
         self._model, self._layers, self._region, self._module = model, layers, region, model.get_submodule(block)
         self.has_heads = any(layers[path].dim == -1 and own[0].unit > 1 for path, own in region.rows.items())
         self._ints = {
@@ -145,7 +149,7 @@ class Fitter:
         shapes = [(paths[path], path in region.rows, sections) for path, sections in region.layers.items()]
         self.kind = (type(self._module), repr([shapes, list(self._ints), self._tensors]))
 
-    def fit(self, calls: Sequence[Call]) -> Fit | str:
+    def fit(self, calls: Sequence[ModelCall]) -> Fit | str:
         """What serves in all these calls of the block, or else the reason why nothing does."""
         if outside := self._region.written - relative_to(self.block, self._region.written).keys():
             return f"they are kept in {min(outside)}, outside their block"
@@ -172,12 +176,12 @@ class Fitter:
             first = difference if first is None or (first.is_error and not difference.is_error) else first
         return f"no int attribute of {self.block or 'the model'} makes it run on a share of them ({first})"
 
-    def _comparison(self, call: Call, fit: Fit, share: Share) -> Comparison:
-        form = form_of(self._model, self._layers, [(self.block, self._region, fit)], share, self.block)
+    def _comparison(self, call: ModelCall, fit: Fit, share: Share) -> Comparison:
+        form = fitted_form(self._model, self._layers, [(self.block, self._region, fit)], share, self.block)
         form.compares_output = False  # a block may return more than its caller uses, such as attention weights
         return Comparison(self._module, self._inner, call, form)
 
-    def _candidates(self, calls: Sequence[Call]) -> Iterator[Fit]:
+    def _candidates(self, calls: Sequence[ModelCall]) -> Iterator[Fit]:
         if not self._region.written:
             yield Fit(self._region.counts[0])
         read = self._read(calls, list(self._ints))
@@ -197,7 +201,7 @@ class Fitter:
         dims = [dim for dim, size in enumerate(shape) if size in extents and not size % count]
         return [*((name, Split(dim, shape[dim] // count)) for dim in dims), *[None] * (not is_written)]
 
-    def _read(self, calls: Sequence[Call], keys: list[tuple[str, str]]) -> list[tuple[str, str]]:
+    def _read(self, calls: Sequence[ModelCall], keys: list[tuple[str, str]]) -> list[tuple[str, str]]:
         """Those of the attributes without which the block fails. Most are not read, so they are tried by halves."""
 
         def spoil() -> None:

@@ -18,9 +18,12 @@ from torch import Tensor, nn
 from ...analysis.labels import Ids, Labels, compact
 from ...analysis.rehearsal import Rehearsal
 from ...analysis.trace import Trace
-from ...compat.torch import HOOK_TABLES, own_tensors, plain_attributes
+from ...compat.torch import HOOK_TABLES, plain_attributes
 from ...parameters.record import full_name
-from .stand_ins import Call, Layer, output_of, staged, tensors_of
+from ..paths import named_values
+from .calls import ModelCall, activations_in
+from .layers import Layer
+from .stand_ins import output_of, staged
 
 INPUT = "a replicated activation"  # the name of each that needs a gradient and has no ids, such as an input
 
@@ -53,17 +56,6 @@ class Region:
         return sorted({section.count for sections in self.layers.values() for section in sections})
 
 
-def named_values(model: nn.Module) -> dict[str, Tensor]:
-    """The parameters, the buffers, and the tensors that are plain attributes."""
-    return {
-        full_name(path, name): x
-        for path, module in model.named_modules()
-        for table in (*own_tensors(module), vars(module))
-        for name, x in table.items()
-        if isinstance(x, Tensor)
-    }
-
-
 class Survey:
     """Follows the features of a model's layers through its calls.
 
@@ -89,7 +81,7 @@ class Survey:
         side = self._index[path] + is_output
         return numpy.arange(self._starts[side], self._starts[side + 1], dtype=numpy.int32)
 
-    def follow(self, call: Call) -> None:
+    def follow(self, call: ModelCall) -> None:
         """Rehearse one call. Raises whatever the model does."""
         model, trace, rehearsal = self._model, self.trace, Rehearsal(self._model, call.device)
         hooked = {path: each for path, each in model.named_modules() if any(vars(each)[table] for table in HOOK_TABLES)}
@@ -100,14 +92,14 @@ class Survey:
                 module.register_forward_hook(partial(self._on_hook, path), with_kwargs=True)
             before = named_values(model)
             trace.follow(rehearsal, before)
-            trace.add_source((x for x in tensors_of((call.args, call.kwargs)) if x.requires_grad), INPUT)
+            trace.add_source((x for x in activations_in((call.args, call.kwargs)) if x.requires_grad), INPUT)
             with torch.set_grad_enabled(bool(call.training)), rehearsal:
                 outputs = call(model)
-            self._need_whole(tensors_of(outputs, in_objects=True), "they reach the model's output")
+            self._need_whole(activations_in(outputs, in_objects=True), "they reach the model's output")
             for path, module in model.named_modules():
                 for name, value in plain_attributes(module).items():
                     if not isinstance(value, Tensor):
-                        trace.block(tensors_of(value, in_objects=True), f"they are kept in {full_name(path, name)}")
+                        trace.block(activations_in(value, in_objects=True), f"they are kept in {full_name(path, name)}")
             for name, x in named_values(model).items():
                 if x is not before.get(name):
                     trace.block(x, f"they are kept as {name}")
@@ -123,7 +115,9 @@ class Survey:
         self.trace.add_source([output], INPUT)
 
     def _on_hook(self, path: str, _: nn.Module, *values: Any) -> None:
-        self.trace.block(tensors_of(values), f"{path or 'the model'} has a hook, which would see only a share of them")
+        self.trace.block(
+            activations_in(values), f"{path or 'the model'} has a hook, which would see only a share of them"
+        )
 
     def _layer(self, path: str, x: Tensor) -> Tensor:
         layer, trace = self._layers[path], self.trace

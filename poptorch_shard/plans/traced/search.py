@@ -14,12 +14,13 @@ from ...compat.torch import has_forward_hooks, other_hooks
 from ...nn.dense import check_embedding
 from ...nn.styles import Column, Row, Style, Vocab, sum_gradients
 from ...parameters.record import holders
-from ..paths import under
+from ..paths import named_values, under
 from ..splittable import check_parameters
+from .calls import ModelCall
 from .comparison import Comparison, Difference
-from .fitting import Fit, Fitter, calls_of, form_of, last_unit
-from .regions import Region, Section, Survey, named_values
-from .stand_ins import Call, Layer, layers_of
+from .fitting import Fit, Fitter, calls_of, fitted_form, last_unit
+from .layers import Layer, layers_of
+from .regions import Region, Section, Survey
 
 Chosen = Dict[Region, Tuple[Fitter, Fit]]
 
@@ -39,7 +40,7 @@ class Limits(NamedTuple):
     splits_buffers: bool = True
 
 
-def traced_plan(model: nn.Module, call: Call, limits: Limits) -> Traced:
+def traced_plan(model: nn.Module, call: ModelCall, limits: Limits) -> Traced:
     """The plan for `model`, which is rehearsed in training mode and in eval mode."""
     layers = layers_of(model)
     survey, calls = _survey(model, layers, call)
@@ -75,7 +76,7 @@ def traced_plan(model: nn.Module, call: Call, limits: Limits) -> Traced:
     )
 
 
-def _survey(model: nn.Module, layers: Mapping[str, Layer], call: Call) -> tuple[Survey, list[Call]]:
+def _survey(model: nn.Module, layers: Mapping[str, Layer], call: ModelCall) -> tuple[Survey, list[ModelCall]]:
     """Over those calls that run. A model may need other inputs to train, and most have no cache."""
     survey, calls, errors = Survey(model, layers), [], []
     evaluation = call._replace(training=False)
@@ -120,7 +121,7 @@ class _Chooser:
         self,
         model: nn.Module,
         layers: Mapping[str, Layer],
-        calls: Sequence[Call],
+        calls: Sequence[ModelCall],
         regions: list[Region],
         limits: Limits,
         idle: Iterable[str],
@@ -188,9 +189,13 @@ def _drop_for_draws(survey: Survey, chosen: Container[Region]) -> bool:
     return failed
 
 
-def _drop_for_difference(model: nn.Module, layers: Mapping[str, Layer], calls: Sequence[Call], chosen: Chosen) -> bool:
+def _drop_for_difference(
+    model: nn.Module, layers: Mapping[str, Layer], calls: Sequence[ModelCall], chosen: Chosen
+) -> bool:
     """Rehearse the whole model with all regions split. Returns whether one kind of region dropped out."""
-    form = form_of(model, layers, [(fitter.block, region, fit) for region, (fitter, fit) in chosen.items()], last_unit)
+    form = fitted_form(
+        model, layers, [(fitter.block, region, fit) for region, (fitter, fit) in chosen.items()], last_unit
+    )
     for call in calls if chosen else ():
         try:
             difference = Comparison(model, layers, call, form).difference()
