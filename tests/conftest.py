@@ -16,6 +16,7 @@ from ipu_fixture import poptorch  # noqa: F401
 from packaging.requirements import Requirement
 
 os.environ.setdefault("USE_HUB_KERNELS", "NO")  # which transformers would download for a GPU
+os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")  # which TRL's trainers would send
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
