@@ -1,4 +1,4 @@
-"""Every private name of transformers and accelerate that the package uses. Checked on transformers 5.17 and 5.27."""
+"""The private names and internal modules of transformers that the package uses. Checked on 5.17 and 5.27."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import functools
 import importlib
 import sys
 from types import SimpleNamespace
-from typing import Any, Callable
+from typing import Any, Callable, Iterable, Iterator, Mapping
 
 import torch
 from torch import Tensor, nn
@@ -16,17 +16,7 @@ from torch import Tensor, nn
 from ..collectives.errors import ShardError
 from .torch import COMPILED_PREFIX, own_modules
 
-
-def uncompiled(model: nn.Module) -> nn.Module:
-    """`model`, or what it holds if it is torch.compile's wrapper."""
-    return own_modules(model).get(COMPILED_PREFIX.rstrip("."), model)
-
-
-def unwrapped(model: nn.Module) -> Any:
-    """The transformers model that `model` is, or that torch.compile has wrapped in it. Else None."""
-    inner = uncompiled(model)
-    kind = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", ())
-    return inner if isinstance(inner, kind) else None
+# Recognising models
 
 
 def require_transformers() -> None:
@@ -39,6 +29,29 @@ def require_transformers() -> None:
         raise ShardError(f"this needs transformers 5.17 or later, not {transformers.__version__}; upgrade it")
 
 
+def uncompiled(model: nn.Module) -> nn.Module:
+    """`model`, or what it holds if it is torch.compile's wrapper."""
+    return own_modules(model).get(COMPILED_PREFIX.rstrip("."), model)
+
+
+def as_pretrained(model: nn.Module) -> Any:
+    """The transformers model that `model` is, or that torch.compile has wrapped in it. Else None."""
+    inner = uncompiled(model)
+    kind = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", ())
+    return inner if isinstance(inner, kind) else None
+
+
+unwrapped = as_pretrained
+
+
+def is_auto_class(kind: object) -> bool:
+    """Whether `kind` is one such as `AutoModel`."""
+    return isinstance(kind, type) and getattr(kind, "_model_mapping", None) is not None
+
+
+# Finding and building a model
+
+
 def find_on_hub(name: str, file: str, hub: dict[str, Any], is_needed: bool = False) -> str | None:
     """The path of a repository's file in the cache, where it is downloaded first.
 
@@ -49,11 +62,6 @@ def find_on_hub(name: str, file: str, hub: dict[str, Any], is_needed: bool = Fal
     return cached_file(name, file, _raise_exceptions_for_missing_entries=is_needed, **hub)
 
 
-def is_auto_class(kind: object) -> bool:
-    """Whether `kind` is one such as `AutoModel`."""
-    return isinstance(kind, type) and getattr(kind, "_model_mapping", None) is not None
-
-
 def built_in_class(auto_class: Any, config: Any) -> Any:
     """The model class that is registered for `config`, if any."""
     from transformers.models.auto.auto_factory import _get_model_class
@@ -61,8 +69,18 @@ def built_in_class(auto_class: Any, config: Any) -> Any:
     return _get_model_class(config, auto_class._model_mapping) if type(config) in auto_class._model_mapping else None
 
 
-def with_loader(kind: Any, load: Callable[[Any, Any], Any]) -> Any:
-    """A class whose `from_pretrained` makes a true `kind`, and leaves its weights to `load(model, settings)`.
+def remote_class(auto_class: Any, reference: str, name: str, **hub: Any) -> Any:
+    """The model class that a repository's own code defines, prepared as `auto_class` would prepare it."""
+    from transformers.dynamic_module_utils import get_class_from_dynamic_module
+    from transformers.models.auto.auto_factory import add_generation_mixin_to_remote_model
+
+    kind: Any = get_class_from_dynamic_module(reference, name, **hub)
+    kind.register_for_auto_class(auto_class)
+    return add_generation_mixin_to_remote_model(kind)
+
+
+def with_loader(kind: Any, read_weights: Callable[[Any, Any], Any]) -> Any:
+    """A class whose `from_pretrained` makes a true `kind`, and leaves its weights to `read_weights(model, settings)`.
 
     That gets the model on the meta device and not yet tied, and returns the loading info.
     """
@@ -70,7 +88,7 @@ def with_loader(kind: Any, load: Callable[[Any, Any], Any]) -> Any:
         "__module__": kind.__module__,
         "config_class": kind.config_class,
         "__new__": lambda _, *args, **kwargs: kind(*args, **kwargs),
-        "_load_pretrained_model": staticmethod(lambda model, _, __, settings: (load(model, settings), None)),
+        "_load_pretrained_model": staticmethod(lambda model, _, __, settings: (read_weights(model, settings), None)),
         "_finalize_model_loading": staticmethod(lambda _, __, info: info),
     }
     return type(kind)(kind.__name__, (kind,), members)
@@ -84,6 +102,17 @@ def on_meta(kind: Any, config: Any) -> Any:
         return kind._from_config(config)
 
 
+# Loading weights
+
+
+def planned_dtypes(settings: Any, names: Iterable[str]) -> dict[str, torch.dtype]:
+    """For those of the `names` that a load gives a dtype of their own, such as float32 for a router."""
+    from transformers.core_model_loading import build_glob_alternation
+
+    globs = [(build_glob_alternation([pattern])[0], dtype) for pattern, dtype in settings.dtype_plan.items()]
+    return {name: dtype for name in names for glob, dtype in globs if glob.search(name)}
+
+
 def loading_info(model: Any, missing: set[str], unexpected: set[str], mismatched: set[Any]) -> Any:
     """transformers' account of a load, without the names that the model says to ignore."""
     from transformers.utils.loading_report import LoadStateDictInfo
@@ -93,14 +122,73 @@ def loading_info(model: Any, missing: set[str], unexpected: set[str], mismatched
     return info
 
 
+def loader_logger() -> Any:
+    """Where transformers' own loader writes its warnings."""
+    from transformers.utils import logging
+
+    return logging.get_logger("transformers.modeling_utils")
+
+
+def log_report(model: Any, settings: Any, info: Any) -> None:
+    """Log the table of missing, unexpected and mismatched weights."""
+    from transformers.utils.loading_report import log_state_dict_report
+
+    log_state_dict_report(model, settings.pretrained_model_name_or_path, True, info, loader_logger())
+
+
+SKIP_INITIALISER = "_is_hf_initialized"  # transformers' initialisers pass over a tensor that has this attribute
+
+
+def mark_loaded(tensor: Any) -> None:
+    """Keep a later `init_weights` away from `tensor`."""
+    setattr(tensor, SKIP_INITIALISER, True)
+
+
+def initialiser_of(model: nn.Module) -> Any:
+    """A transformers model's function that initialises one of its modules, if it has one."""
+    return getattr(type(model), "_init_weights", None) and model._init_weights
+
+
+# Converting between a folder's tensors and a model's
+
+
+def conversions_of(model: Any) -> list[Any]:
+    """The renamings and conversions that lead from a folder's tensors to the model's."""
+    from transformers.conversion_mapping import get_model_conversion_mapping
+
+    return get_model_conversion_mapping(model)
+
+
+def renamed_keys(
+    keys: Iterable[str], conversions: list[Any], prefix: str, wanted: dict[str, Tensor]
+) -> Iterator[tuple[str, str, str | None, Any]]:
+    """Each stored key in the loader's order, with its name in the model, and any pattern and converter that take it."""
+    from transformers import core_model_loading as core
+
+    renamings = [each for each in conversions if isinstance(each, core.WeightRenaming)]
+    converters = [each for each in conversions if isinstance(each, core.WeightConverter)]
+    by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
+    for key in sorted(keys, key=core.dot_natural_key):
+        name, pattern = core.rename_source_key(key, renamings, converters, prefix, wanted)
+        if name not in wanted and key in wanted:
+            name, pattern = key, None
+        yield key, name, pattern, by_pattern[pattern] if pattern else None
+
+
 def set_conversions(model: Any, conversions: list[Any]) -> None:
     """Have a save undo those of the `conversions` that a load has used."""
     model._weight_conversions = [conversion for conversion in conversions if conversion.was_used()]
 
 
-def mark_loaded(tensor: Any) -> None:
-    """Keep a later `init_weights` away from `tensor`."""
-    tensor._is_hf_initialized = True
+def as_stored(model: Any, tensors: Mapping[str, Tensor]) -> dict[str, Any]:
+    """The model's `tensors` under the keys and in the forms that `save_pretrained` writes."""
+    from transformers.core_model_loading import revert_weight_conversion
+
+    stored: dict[str, Any] = revert_weight_conversion(model, dict(tensors))
+    return stored
+
+
+# Saving
 
 
 def saved_names(model: Any, tensors: dict[str, Tensor]) -> list[str]:
@@ -121,6 +209,13 @@ def saved_names(model: Any, tensors: dict[str, Tensor]) -> list[str]:
     return list(remove_tied_weights_from_state_dict(kept, model))
 
 
+def save_remote_code(kind: type, folder: str, config: Any) -> None:
+    """Copy the files that define a repository's own model class into `folder`, and name them in `config`."""
+    from transformers.dynamic_module_utils import custom_object_save
+
+    custom_object_save(object.__new__(kind), folder, config=config)
+
+
 def parse_size(text: str) -> int:
     """The bytes in a size such as "5GB", as `save_pretrained` reads it. Checked on huggingface_hub 2.8."""
     from huggingface_hub.serialization._base import parse_size_to_int
@@ -128,9 +223,39 @@ def parse_size(text: str) -> int:
     return parse_size_to_int(text)
 
 
-# What `Trainer` needs. Checked on accelerate 1.16. It also overrides these private methods:
-# _save_checkpoint, _save_optimizer_and_scheduler, _load_from_checkpoint, _load_best_model,
-# _load_optimizer_and_scheduler and _load_rng_state.
+# Attention and the loss
+
+
+def attention_table() -> Any:
+    """The attention functions that a config can name."""
+    return sys.modules["transformers.modeling_utils"].ALL_ATTENTION_FUNCTIONS
+
+
+def implementation_of(config: object) -> str | None:
+    """The name of a config's attention function, such as "sdpa". None for anything but a config."""
+    return (config._attn_implementation or "eager") if hasattr(config, "_attn_implementation") else None
+
+
+def attention_function(module: nn.Module, config: object) -> Callable[..., Any] | None:
+    """The function that `module` would call. The eager one lies beside its class."""
+    if implementation_of(config) != "eager":
+        return attention_table().get(implementation_of(config))  # type: ignore[no-any-return]
+    files = (sys.modules.get(kind.__module__) for kind in type(module).__mro__)
+    return next(filter(None, (getattr(file, "eager_attention_forward", None) for file in files)), None)
+
+
+def has_own_loss(model: nn.Module) -> bool:
+    """Whether the user has set the model's `loss_function`. Ours has a `head`."""
+    return "_loss_function" in vars(model) and not hasattr(model._loss_function, "head")
+
+
+def as_loss_function(function: Callable[..., Any]) -> dict[str, Any]:
+    """The attributes that make `function` a model's `loss_function`."""
+    return {"_loss_function": function}
+
+
+# Trainer. Ours also overrides these private methods: _save_checkpoint, _save_optimizer_and_scheduler,
+# _load_from_checkpoint, _load_best_model, _load_optimizer_and_scheduler and _load_rng_state.
 
 
 def base_class(package: str, name: str) -> Any:
@@ -174,7 +299,7 @@ def has_own_format(trainer: Any) -> bool:
 
 
 def save_in_own_format(trainer: Any, folder: str) -> None:
-    """Call that method."""
+    """Have the trainer's own class write the model's folder."""
     trainer._save(folder)
 
 
@@ -182,38 +307,3 @@ def count_labels(trainer: Any, batch: Any) -> Tensor | None:
     """What Trainer would pass as `num_items_in_batch` for this batch alone."""
     count: Tensor | None = trainer._get_num_items_in_batch([batch], trainer.args.device)
     return count
-
-
-SKIP_INITIALISER = "_is_hf_initialized"  # transformers' initialisers pass over a tensor that has this attribute
-
-
-def initialiser_of(model: nn.Module) -> Any:
-    """A transformers model's function that initialises one of its modules, if it has one."""
-    return getattr(type(model), "_init_weights", None) and model._init_weights
-
-
-def attention_table() -> Any:
-    return sys.modules["transformers.modeling_utils"].ALL_ATTENTION_FUNCTIONS
-
-
-def implementation_of(config: object) -> str | None:
-    """The name of a config's attention function, such as "sdpa". None for anything but a config."""
-    return (config._attn_implementation or "eager") if hasattr(config, "_attn_implementation") else None
-
-
-def attention_function(module: nn.Module, config: object) -> Callable[..., Any] | None:
-    """The function that `module` would call. The eager one lies beside its class."""
-    if implementation_of(config) != "eager":
-        return attention_table().get(implementation_of(config))  # type: ignore[no-any-return]
-    files = (sys.modules.get(kind.__module__) for kind in type(module).__mro__)
-    return next(filter(None, (getattr(file, "eager_attention_forward", None) for file in files)), None)
-
-
-def has_own_loss(model: nn.Module) -> bool:
-    """Whether the user has set the model's `loss_function`. Ours has a `head`."""
-    return "_loss_function" in vars(model) and not hasattr(model._loss_function, "head")
-
-
-def as_loss_function(function: Callable[..., Any]) -> dict[str, Any]:
-    """The attributes that make `function` a model's `loss_function`."""
-    return {"_loss_function": function}

@@ -33,18 +33,9 @@ _EMBEDDINGS = ("embed_tokens", "lm_head")
 # Settings that do not change what an adapter computes, or that its tensors' names and shapes show. Others must match.
 _FREE_SETTINGS = {
     *("auto_mapping", "base_model_name_or_path", "revision", "peft_version", "task_type", "inference_mode"),
-    *(
-        "lora_dropout",
-        "fan_in_fan_out",
-        "megatron_core",
-        "qalora_group_size",
-        "eva_config",
-        "r",
-        "rank_pattern",
-        "bias",
-    ),
+    *("lora_dropout", "fan_in_fan_out", "megatron_core", "qalora_group_size", "eva_config"),
     *("target_modules", "target_parameters", "exclude_modules", "layers_to_transform", "layers_pattern"),
-    "modules_to_save",
+    *("r", "rank_pattern", "bias", "modules_to_save"),
 }
 _KEEP_THE_BASE = (True, False, "gaussian", "orthogonal", "nora", "eva")  # other initialisers change its weights too
 

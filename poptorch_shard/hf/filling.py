@@ -15,7 +15,7 @@ from ..checkpoint.restore import ModelLoader
 from ..parameters.device_copies import fetch_weights, weights_changed
 from .deferred import Deferred
 from .folder import Folder, Weights
-from .keys import tensors_of
+from .keys import state_tensors
 
 
 def fill(
@@ -33,7 +33,7 @@ def fill(
     fetch_weights(model)  # or a later fetch would overwrite what is loaded
     with allocated(participants, model) as fresh:
         weights = ModelLoader(participants, model, Weights(folder, found), Contents(), strict)
-        anew = {x for name, x in tensors_of(model).items() if name in made_anew}
+        anew = {x for name, x in state_tensors(model).items() if name in made_anew}
         participants.tell()  # so that nothing changes if any replica refuses
         way_out = "the files lack it, so fill it in the _init_weights of the model's class"
         initialise(model, fresh.keys() - (weights.stored_tensors() - anew), fresh, RESET, way_out)

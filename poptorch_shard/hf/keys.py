@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from contextlib import suppress
-from typing import Any, Mapping, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -18,8 +18,8 @@ from .deferred import Deferred
 from .folder import Folder
 
 
-def tensors_of(model: nn.Module) -> dict[str, Tensor]:
-    """Those of the state dict, by plain name. Tied ones are one object."""
+def state_tensors(model: nn.Module) -> dict[str, Tensor]:
+    """The tensors of the model's state dict, by plain name. Tied ones are one object."""
     return {plain_name(name): x for name, x in model.state_dict(keep_vars=True).items() if isinstance(x, Tensor)}
 
 
@@ -33,7 +33,7 @@ class DenseModel:
     def __init__(self, model: Any) -> None:
         self._model, self._specs = model, record_of(model).specs
         self.tensors = {
-            n: torch.empty(self.shape_of(x), dtype=x.dtype, device="meta") for n, x in tensors_of(model).items()
+            n: torch.empty(self.shape_of(x), dtype=x.dtype, device="meta") for n, x in state_tensors(model).items()
         }
 
     def shape_of(self, x: Tensor) -> tuple[int, ...]:
@@ -47,40 +47,42 @@ class DenseModel:
         return getattr(self._model, name)
 
 
-class Match(NamedTuple):
-    """What a folder has for a model."""
+class Misfit(NamedTuple):
+    """A stored tensor whose shape is not the model's."""
 
-    found: dict[str, Deferred]  # by the model's name
+    stored: torch.Size
+    wanted: torch.Size
+    description: str
+
+
+class Converted(NamedTuple):
+    """What a folder has for a model, by the model's names."""
+
+    found: dict[str, Deferred]
     unexpected: set[str]
-    mismatched: dict[str, tuple[torch.Size, torch.Size, str]]  # the stored shape, the model's, and the error's words
+    misfits: dict[str, Misfit]
 
 
-def match(folder: Folder, dense: DenseModel, conversions: list[Any]) -> Match:
+def convert(folder: Folder, dense: DenseModel, conversions: list[Any]) -> Converted:
     """Rename and convert the folder's tensors, reading none."""
-    from transformers import core_model_loading as core
-
-    renamings = [each for each in conversions if isinstance(each, core.WeightRenaming)]
-    converters = [each for each in conversions if isinstance(each, core.WeightConverter)]
-    by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
-    wanted, prefix, result = dense.tensors, dense.base_model_prefix, Match({}, set(), {})
-    groups: dict[str, list[tuple[str, str | None]]] = {}  # for a name, its keys with their converter's patterns
-    for key in sorted(folder.places, key=core.dot_natural_key):
-        name, pattern = core.rename_source_key(key, renamings, converters, prefix, wanted)
-        if name not in wanted and key in wanted:
-            name, pattern = key, None
+    wanted, result = dense.tensors, Converted({}, set(), {})
+    groups: dict[str, list[tuple[str, str | None, Any]]] = {}  # for a name, its keys with their patterns and converter
+    for key, name, pattern, converter in compat.renamed_keys(
+        folder.places, conversions, dense.base_model_prefix, wanted
+    ):
         if name in wanted:
-            groups.setdefault(name, []).append((key, pattern))
+            groups.setdefault(name, []).append((key, pattern, converter))
         else:
-            outputs = by_pattern[pattern].target_patterns if pattern else [name]
+            outputs = converter.target_patterns if pattern else [name]
             result.unexpected.update(name.replace(outputs[0], output) for output in outputs)
 
     for first, sources in groups.items():
-        key, pattern = sources[0]
-        stored = [folder.tensor(key, wanted[first]) for key, _ in sources]
+        key, pattern, converter = sources[0]
+        stored = [folder.tensor(key, wanted[first]) for key, *_ in sources]
         made = {first: stored[0]}
         if pattern is not None:
-            converter: Any = copy.deepcopy(by_pattern[pattern])
-            for (source, its_pattern), x in zip(sources, stored):
+            converter = copy.deepcopy(converter)
+            for (source, its_pattern, _), x in zip(sources, stored):
                 converter.add_tensor(first, source, its_pattern, x)
             try:
                 made = converter.convert(first, model=dense, config=dense.config)
@@ -98,7 +100,7 @@ def match(folder: Folder, dense: DenseModel, conversions: list[Any]) -> Match:
             else:
                 why = (pattern and _odd_part(folder, dense, conversions, name)) or f"see {folder.describe(key)}"
                 words = f"{name} has shape {tuple(x.meta.shape)} there and {tuple(wanted[name].shape)} here ({why})"
-                result.mismatched[name] = x.meta.shape, wanted[name].shape, words
+                result.misfits[name] = Misfit(x.meta.shape, wanted[name].shape, words)
     return result
 
 
@@ -106,7 +108,7 @@ def _odd_part(folder: Folder, dense: DenseModel, conversions: list[Any], name: s
     """Which of the stored tensors that should make up `name` is absent or misshapen, such as one expert's."""
     compat.set_conversions(dense, conversions)
     with suppress(Exception):  # not every conversion can be undone for one tensor alone
-        parts = as_stored(dense, {name: dense.tensors[name]})
+        parts = compat.as_stored(dense, {name: dense.tensors[name]})
         present = {key: folder.tensor(key).meta.shape for key in parts if key in folder.places}
         for key, shape in present.items():
             if shape != parts[key].shape:
@@ -114,11 +116,3 @@ def _odd_part(folder: Folder, dense: DenseModel, conversions: list[Any], name: s
         if 0 < len(present) < len(parts):
             return f"it lacks {some([key for key in parts if key not in present])}"
     return None
-
-
-def as_stored(dense: Any, tensors: Mapping[str, Tensor]) -> dict[str, Any]:
-    """The model's `tensors` under the keys and in the forms that `save_pretrained` writes."""
-    from transformers.core_model_loading import revert_weight_conversion
-
-    stored: dict[str, Any] = revert_weight_conversion(dense, dict(tensors))
-    return stored

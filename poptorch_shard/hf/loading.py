@@ -20,7 +20,7 @@ from ..compat import transformers as compat
 from .adapter_files import is_adapter_folder, list_adapters, load_adapters
 from .filling import fill
 from .folder import Folder, Listing, in_folder, list_index, list_weights, read_config, refuse_quantised_files
-from .keys import DenseModel, match, tensors_of
+from .keys import DenseModel, convert, state_tensors
 
 
 def load(
@@ -38,10 +38,8 @@ def load(
     """
     with Participants(model, f"cannot load {path}") as participants, ExitStack() as stack:
         source = _source(model, os.fspath(path))
-        if (
-            len(set(participants.tell(repr(list(source)) if isinstance(source, dict) else isinstance(source, Listing))))
-            > 1
-        ):
+        seen = repr(list(source)) if isinstance(source, dict) else isinstance(source, Listing)
+        if len(set(participants.tell(seen))) > 1:
             raise ShardValueError("the replicas see different files there; use a shared disk, or copy it to every host")
         if optimizer is not None and not isinstance(source, str):
             raise ShardValueError(
@@ -70,25 +68,23 @@ def _source(model: nn.Module, path: str) -> Listing | dict[str, Listing] | str:
         if name.endswith(".json") and b"\0" not in opened.read(8):  # ps.save takes any name, and begins with a length
             refuse_quantised_files(read_config(in_folder(parent)))
             return list_index(in_folder(parent), name, path)
-        if compat.unwrapped(model) is None:
+        if compat.as_pretrained(model) is None:
             return path
         opened.seek(0)
         file = Reader(opened)
-    return path if is_ours(file) or file.tensors.keys() <= tensors_of(model).keys() else Listing({name: path})
+    return path if is_ours(file) or file.tensors.keys() <= state_tensors(model).keys() else Listing({name: path})
 
 
 def _load_folder(participants: Participants, model: nn.Module, folder: Folder, strict: bool) -> list[str]:
-    pretrained, tensors = compat.unwrapped(model), tensors_of(model)
+    pretrained, tensors = compat.as_pretrained(model), state_tensors(model)
     if pretrained is None:
         return fill(
             participants, model, folder, {key: folder.tensor(key, tensors.get(key)) for key in folder.places}, strict
         )
     compat.require_transformers()
-    from transformers.conversion_mapping import get_model_conversion_mapping
-
-    found, unexpected, mismatched = match(folder, DenseModel(pretrained), get_model_conversion_mapping(pretrained))
-    for *_, words in mismatched.values():
-        raise ShardValueError(f"it holds another model's weights: {words}")
+    found, unexpected, misfits = convert(folder, DenseModel(pretrained), compat.conversions_of(pretrained))
+    for misfit in misfits.values():
+        raise ShardValueError(f"it holds another model's weights: {misfit.description}")
     filled = {id(tensors[name]) for name in found}
     absent = {name for name, x in tensors.items() if id(x) not in filled}
     info = compat.loading_info(pretrained, set(absent), unexpected, set())

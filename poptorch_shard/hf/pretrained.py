@@ -86,12 +86,14 @@ def from_pretrained(
 
         loaded: list[Any] = []
 
-        def load(model: Any, settings: Any) -> Any:
+        def read_weights(model: Any, settings: Any) -> Any:
             outer, info = shard_and_fill(participants, model, mesh, plan, folder, settings, stored, adapter_config)
             loaded.append(outer)
             return info
 
-        result = compat.with_loader(kind, load).from_pretrained(name, **{**hub, "force_download": False}, **kwargs)
+        result = compat.with_loader(kind, read_weights).from_pretrained(
+            name, **{**hub, "force_download": False}, **kwargs
+        )
         if not loaded:
             raise ShardError(f"{kind.__name__} has read its weights in its own way; use that, then ps.parallelize")
         if adapter is None:
@@ -164,8 +166,6 @@ def _fetch(find: Find, kind: Any, config: Mapping[str, Any], variant: str | None
 def _class_for(auto_class: Any, name: str, hub: dict[str, Any], kwargs: dict[str, Any]) -> Any:
     """The model's own class. Moves the config's settings in `kwargs` into a config there, as an auto class does."""
     from transformers import AutoConfig, PreTrainedConfig
-    from transformers.dynamic_module_utils import get_class_from_dynamic_module
-    from transformers.models.auto.auto_factory import add_generation_mixin_to_remote_model
 
     config, code_revision = kwargs.pop("config", None), kwargs.pop("code_revision", None)
     kept: dict[str, Any] = {
@@ -180,9 +180,7 @@ def _class_for(auto_class: Any, name: str, hub: dict[str, Any], kwargs: dict[str
     kind: Any = compat.built_in_class(auto_class, config)
     reference = (getattr(config, "auto_map", None) or {}).get(auto_class.__name__)
     if reference and trusted and (kind is None or kind.__module__.startswith("transformers.")):
-        kind = get_class_from_dynamic_module(reference, name, code_revision=code_revision, **hub)
-        kind.register_for_auto_class(auto_class)
-        kind = add_generation_mixin_to_remote_model(kind)
+        kind = compat.remote_class(auto_class, reference, name, code_revision=code_revision, **hub)
     elif kind is None:
         advice = "pass trust_remote_code=True if you trust its code" if reference else "use another class"
         raise ShardValueError(f"{auto_class.__name__} has no model for a {type(config).__name__}; {advice}")

@@ -28,7 +28,7 @@ from ..parameters.fsdp import fully_sharded_modules
 from .adapter_files import has_adapters, save_adapters
 from .deferred import deferred, values_in
 from .folder import CONFIG, GENERATION_CONFIG, INDEX, SAVE_ID, WEIGHTS
-from .keys import DenseModel, as_stored
+from .keys import DenseModel
 
 _SHARD = re.compile(r"model-\d{5}-of-\d{5}\.safetensors")
 
@@ -49,7 +49,7 @@ def save_pretrained(model: nn.Module, folder: str | os.PathLike[str], *, max_sha
         if has_adapters(model):
             save_adapters(participants, model, os.fspath(folder))
             return
-        pretrained = compat.unwrapped(model)
+        pretrained = compat.as_pretrained(model)
         if pretrained is None or any(is_peft(module, "layer") for module in pretrained.modules()):
             raise ShardTypeError(
                 f"this {type(model).__name__} is no transformers model, or is a part of a model with adapters; pass "
@@ -81,7 +81,7 @@ def _write_folder(participants: Participants, model: Any, folder: str, limit: in
 
     dense = DenseModel(model)
     memo: dict[object, Any] = {}
-    tensors = as_stored(dense, {e.name: deferred(e.shape, e.dtype, partial(_fetch, e), memo) for e in entries})
+    tensors = compat.as_stored(dense, {e.name: deferred(e.shape, e.dtype, partial(_fetch, e), memo) for e in entries})
     stored = {key: Entry(key, tuple(x.meta.shape), x.meta.dtype, partial(values_in, x)) for key, x in tensors.items()}
     split = split_state_dict_into_shards_factory(
         stored,
@@ -114,13 +114,11 @@ def _is_models(name: str) -> bool:
 
 
 def _write_configs(model: Any, folder: str) -> None:
-    from transformers.dynamic_module_utils import custom_object_save
-
     kind = type(model).__bases__[-1] if model in fully_sharded_modules(model) else type(model)  # FSDP subclasses it
     config = copy.deepcopy(model.config)
     config.dtype, config.architectures = dtype_name(model.dtype), [kind.__name__]
     if model.is_remote_code():
-        custom_object_save(object.__new__(kind), folder, config=config)
+        compat.save_remote_code(kind, folder, config)
     config.save_pretrained(folder)
     if model.can_generate():
         model.generation_config.save_pretrained(folder)

@@ -22,7 +22,7 @@ from .adapting import fill_copies, with_adapter
 from .deferred import Deferred, values_in
 from .filling import fill
 from .folder import Folder
-from .keys import DenseModel, match, tensors_of
+from .keys import Converted, DenseModel, convert, state_tensors
 
 
 def shard_and_fill(
@@ -39,38 +39,14 @@ def shard_and_fill(
 
     Returns the model or peft's around it, and the loading info.
     """
-    from transformers.core_model_loading import build_glob_alternation
-    from transformers.utils import logging
-    from transformers.utils.loading_report import log_state_dict_report
-
-    dense = DenseModel(model)
-    logger: Any = logging.get_logger("transformers.modeling_utils")
-    for pattern, dtype in settings.dtype_plan.items():  # the modules that are kept in float32
-        for name in filter(build_glob_alternation([pattern])[0].search, list(dense.tensors)):
-            dense.tensors[name] = dense.tensors[name].to(dtype)
-    found, unexpected, mismatched = match(folder, dense, settings.weight_mapping)
-    compat.set_conversions(model, settings.weight_mapping)
-    for *_, words in mismatched.values() if not settings.ignore_mismatched_sizes else ():
-        raise ShardValueError(f"{words}; to initialise it anew, pass ignore_mismatched_sizes=True")
-    for name, x in tensors_of(model).items():
-        if name in found:
-            x.data = x.data.to(dense.tensors[name].dtype)
-        x.requires_grad_(isinstance(x, nn.Parameter) and x.is_floating_point())  # even if it was built frozen
-
-    missing = dense.tensors.keys() - found.keys() - mismatched.keys()
-    for target, source in list(model.all_tied_weights_keys.items()):
-        if target in found and source in found and _differ(participants, found[target], found[source]):
-            del model.all_tied_weights_keys[target]
-            if participants.position == 0:
-                logger.warning(f"{target} and {source} differ in the files, so they are not tied as the config says")
-        elif not missing & {target, source}:
-            found.pop(target, None)
-            missing.add(target)
-    model.tie_weights(missing_keys=missing, recompute_mapping=False)
-    tensors = tensors_of(model)
+    found, unexpected, misfits = _find_weights(model, folder, settings)
+    missing = state_tensors(model).keys() - found.keys() - misfits.keys()
+    _tie(participants, model, found, missing)
+    tensors = state_tensors(model)
     filled = {id(tensors[name]) for name in found}
     absent = {name for name, x in tensors.items() if id(x) not in filled}
-    info = compat.loading_info(model, missing & absent, unexpected, {(n, *m[:2]) for n, m in mismatched.items()})
+    mismatched = {(name, misfit.stored, misfit.wanted) for name, misfit in misfits.items()}
+    info = compat.loading_info(model, missing & absent, unexpected, mismatched)
     if info.missing_keys:
         _refuse_lost(model, info.missing_keys, stored_config)
 
@@ -78,17 +54,48 @@ def shard_and_fill(
     participants.tell()  # so that all go on to the plan's collectives, or none
     parallelize(outer, mesh, plan)
     base = model if adapter is None else bare(outer)
-    if renamed := sorted(found.keys() - tensors_of(base).keys()):
+    if renamed := sorted(found.keys() - state_tensors(base).keys()):
         raise ShardValueError(f"the plan leaves no place for {some(renamed)}; its functions must keep the names")
-    fill(participants, base, folder, found, made_anew=tensors_of(base).keys() - (tensors.keys() - absent))
+    fill(participants, base, folder, found, made_anew=state_tensors(base).keys() - (tensors.keys() - absent))
     if adapter is not None:
         fill_copies(outer)
         outer.to(device_of(base))
-    for x in tensors_of(model).values():
+    for x in state_tensors(model).values():
         compat.mark_loaded(x)
     if participants.position == 0:
-        log_state_dict_report(model, settings.pretrained_model_name_or_path, True, info, logger)
+        compat.log_report(model, settings, info)
     return outer, info
+
+
+def _find_weights(model: Any, folder: Folder, settings: Any) -> Converted:
+    """What the folder has for the model, whose tensors get the dtypes that they are to be read in."""
+    dense = DenseModel(model)
+    for name, dtype in compat.planned_dtypes(settings, dense.tensors).items():
+        dense.tensors[name] = dense.tensors[name].to(dtype)
+    converted = convert(folder, dense, settings.weight_mapping)
+    compat.set_conversions(model, settings.weight_mapping)
+    for misfit in converted.misfits.values() if not settings.ignore_mismatched_sizes else ():
+        raise ShardValueError(f"{misfit.description}; to initialise it anew, pass ignore_mismatched_sizes=True")
+    for name, x in state_tensors(model).items():
+        if name in converted.found:
+            x.data = x.data.to(dense.tensors[name].dtype)
+        x.requires_grad_(isinstance(x, nn.Parameter) and x.is_floating_point())  # even if it was built frozen
+    return converted
+
+
+def _tie(participants: Participants, model: Any, found: dict[str, Deferred], missing: set[str]) -> None:
+    """Tie the weights that the config ties, unless the files have different ones. Updates `found` and `missing`."""
+    for target, source in list(model.all_tied_weights_keys.items()):
+        if target in found and source in found and _differ(participants, found[target], found[source]):
+            del model.all_tied_weights_keys[target]
+            if participants.position == 0:
+                compat.loader_logger().warning(
+                    f"{target} and {source} differ in the files, so they are not tied as the config says"
+                )
+        elif not missing & {target, source}:
+            found.pop(target, None)
+            missing.add(target)
+    model.tie_weights(missing_keys=missing, recompute_mapping=False)
 
 
 def _differ(participants: Participants, x: Deferred, y: Deferred) -> bool:
@@ -97,9 +104,8 @@ def _differ(participants: Participants, x: Deferred, y: Deferred) -> bool:
 
     def steps() -> Iterator[int]:
         nonlocal differs
-        for piece in list(pieces(whole(x.meta.shape), x.meta.dtype))[
-            participants.position :: len(participants.grid[1])
-        ]:
+        all_pieces = list(pieces(whole(x.meta.shape), x.meta.dtype))
+        for piece in all_pieces[participants.position :: len(participants.grid[1])]:
             differs = differs or not torch.equal(values_in(x, piece), values_in(y, piece).to(x.meta.dtype))
             yield 0
 
