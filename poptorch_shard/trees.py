@@ -1,4 +1,4 @@
-"""The leaves of nested arguments and outputs, each with a path that an error can name."""
+"""Walks nested arguments and outputs: tuples, lists, mappings and dataclasses. Anything else is a *leaf*."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from torch import Tensor
 
 
 def map_leaves(fn: Callable[[Any, str], Any], value: Any, path: str = "", is_leaf: Any = None) -> Any:
-    """`value` with each `leaf` in its tuples, lists, mappings and dataclasses replaced by `fn(leaf, path)`."""
+    """`value` with each `leaf` replaced by `fn(leaf, path)`, where the path is one that an error can name."""
     if isinstance(value, Tensor) or (is_leaf is not None and is_leaf(value, path)):
         return fn(value, path)
     if isinstance(value, (tuple, list)):
@@ -21,7 +21,7 @@ def map_leaves(fn: Callable[[Any, str], Any], value: Any, path: str = "", is_lea
         for key, item in value.items():
             mapped[key] = map_leaves(fn, item, f"{path}[{key!r}]" if path else str(key), is_leaf)
         return mapped
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+    if _is_dataclass(value):
         changed = copy.copy(value)
         for field in dataclasses.fields(value):
             item = map_leaves(fn, getattr(value, field.name), f"{path}.{field.name}", is_leaf)
@@ -43,5 +43,15 @@ def leaves(value: Any, path: str = "", is_leaf: Any = None) -> dict[str, Any]:
 
 
 def tensors_in(value: Any) -> list[Tensor]:
-    """The leaves that are tensors."""
-    return [leaf for leaf in leaves(value).values() if isinstance(leaf, Tensor)]
+    """The leaves that are tensors. It copies nothing, and so is quick enough for each operator's arguments."""
+    if isinstance(value, Tensor):
+        return [value]
+    if isinstance(value, Mapping):
+        value = list(value.values())
+    elif _is_dataclass(value):
+        value = [getattr(value, field.name) for field in dataclasses.fields(value)]
+    return [x for item in value for x in tensors_in(item)] if isinstance(value, (tuple, list)) else []
+
+
+def _is_dataclass(value: Any) -> bool:
+    return dataclasses.is_dataclass(value) and not isinstance(value, type)

@@ -5,17 +5,19 @@ Other libraries remove or replace a `forward` that is set on the module, and a d
 
 from __future__ import annotations
 
+import copyreg
 import functools
 from typing import Any, Callable, Mapping, NamedTuple
 
 from torch import Tensor, nn
 
 from ..collectives.compat import F, compilable
-from ..compat.torch import NEW_OBJECT, own_tensors
+from ..compat.torch import own_tensors
 from .edits import LENT
 from .notes import add_to_note, note_of
 
 _PARTS, _LENDS_NOTHING = "_made_of", "_takes_own_shards"
+_NEW_OBJECT = copyreg.__newobj__  # type: ignore[attr-defined]
 
 
 class _Parts(NamedTuple):
@@ -63,7 +65,7 @@ def _class_of(parts: _Parts) -> Any:
 
     def reduce(self: nn.Module, protocol: int) -> Any:
         make, args, *rest = own.__reduce_ex__(self, max(protocol, 2))
-        return (_blank, (tuple(parts),), *rest) if make is NEW_OBJECT and args == (kind,) else (make, args, *rest)
+        return (_blank, (tuple(parts),), *rest) if make is _NEW_OBJECT and args == (kind,) else (make, args, *rest)
 
     members = {"__module__": own.__module__, "__qualname__": own.__qualname__, "__reduce_ex__": reduce, _PARTS: parts}
     if not hasattr(own.forward, _LENDS_NOTHING):

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ..collectives.cuts import Shape, with_extent
 from ..collectives.runtime import is_replicas_thread
-from ..compat.torch import block_of
+from ..compat.torch import dtensor_block
 from ..layout.mesh import is_running, line_from_plain, line_to_plain
 from ..layout.parameter_spec import ParameterSpec
 from ..layout.sections import Sections
@@ -99,7 +99,7 @@ class Label(NamedTuple):
 
 def label_of(value: Tensor) -> Label | None:
     """The label of a tensor from a file, unless it has none or has since been reshaped in place."""
-    text = getattr(block_of(value), ATTRIBUTE, None)
+    text = getattr(dtensor_block(value), ATTRIBUTE, None)
     label = None if text is None else Label.parse(text)
     return label if label is not None and (not label.elementwise or label.local_shape == value.shape) else None
 

@@ -12,7 +12,7 @@
 from __future__ import annotations
 
 import math
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any, NoReturn, Sequence
 
 import torch
@@ -24,6 +24,7 @@ from ..collectives.errors import ShardTypeError
 from ..collectives.pairs import Collective
 from ..compat import torch as compat
 from ..compat.torch import is_in_graph, map_nested
+from ..trees import tensors_in as tensors_in
 from .holding import Holding
 from .split import Rule, SplitTensor, Window, alias, is_split_as
 
@@ -45,7 +46,7 @@ _LONGEST_SUM = 1 << 14  # elements. A longer norm in float32 loses digits on the
 
 def is_elementwise(op: Any) -> bool:
     """Whether each element of the results depends only on that element of the arguments."""
-    namespace, name = compat.name_of(op)
+    namespace, name = compat.operator_name(op)
     name = name.replace("_foreach_", "").rstrip("_")
     if namespace != "aten" or name in ("equal", "max", "min") or torch.Tag.nondeterministic_seeded in op.tags:
         return False
@@ -56,7 +57,7 @@ def is_elementwise(op: Any) -> bool:
 
 
 def _find_rule(op: Any) -> Rule:
-    namespace, name = compat.name_of(op)
+    namespace, name = compat.operator_name(op)
     if namespace == "c10d":
         return partial(_communicate, op)
     if namespace == "aten" and name in _RULES:
@@ -78,19 +79,9 @@ class _Rules(dict):  # type: ignore[type-arg]
         return rule
 
 
-_written = lru_cache(maxsize=None)(compat.written_arguments)
-
-
 def _targets(op: Any, args: Arguments, kwargs: Keywords) -> list[Any]:
     """The arguments that `op` changes."""
-    return [args[place] if place < len(args) else kwargs.get(name) for place, name in _written(op)]
-
-
-def tensors_in(values: Any) -> list[Tensor]:
-    """Those in nested tuples, lists and dicts."""
-    found: list[Tensor] = []
-    map_nested(lambda x: found.append(x) if isinstance(x, Tensor) else None, values)
-    return found
+    return [args[place] if place < len(args) else kwargs.get(name) for place, name in compat.written_arguments(op)]
 
 
 def _note_change(local: Tensor) -> None:
@@ -112,7 +103,7 @@ def _on_dense(op: Any, args: Arguments, kwargs: Keywords, targets: Any = None, r
     dense, writes = {}, []
     for family in families.values():
         holding, local, skipped = _rows_under(family)
-        rows = holding.gather(local, compat.name_of(op)[1].strip("_"))
+        rows = holding.gather(local, compat.operator_name(op)[1].strip("_"))
         dense.update({id(x): _window_in(rows, x, skipped) for x in family})
         if any(id(x) in changed for x in family):
             writes.append((holding, local, rows, family[0]._local))
@@ -159,7 +150,7 @@ def _communicate(op: Any, args: Arguments, kwargs: Keywords) -> Any:
     def run(*args: Any, **kwargs: Any) -> Any:
         out = op(*args, **kwargs)
         if (work := out[-1] if isinstance(out, tuple) else out) is not None:
-            compat.wait_for(work)
+            compat.wait_for_work(work)
         return out
 
     return _on_dense(op, args, kwargs, args[0], run)
@@ -173,15 +164,15 @@ def _full_tensor(op: Any, args: Arguments, kwargs: Keywords) -> Any:
 def _refuse_reshaping(op: Any, args: Arguments, _: Keywords) -> NoReturn:
     name = next(x for x in tensors_in(args) if isinstance(x, SplitTensor))._holding.name
     raise ShardTypeError(
-        f"{compat.name_of(op)[1]} would change the shape or the memory of a tensor in place, which cannot be done with "
-        f"{name}, a split weight. Do it before ps.parallelize, or to a copy from full_tensor()"
+        f"{compat.operator_name(op)[1]} would change the shape or the memory of a tensor in place, which cannot be "
+        f"done with {name}, a split weight. Do it before ps.parallelize, or to a copy from full_tensor()"
     )
 
 
 def _resize_or_set(op: Any, args: Arguments, kwargs: Keywords) -> Any:
     """Allowed where no split tensor changes its layout."""
     x, source = args[0], args[1] if len(args) == 2 else None
-    if type(x) is not SplitTensor and compat.name_of(op)[1] == "resize_as_":
+    if type(x) is not SplitTensor and compat.operator_name(op)[1] == "resize_as_":
         return x.resize_(args[1].shape)
     if type(x) is not SplitTensor or not (is_split_as(x, x._holding) and is_split_as(source, x._holding)):
         _refuse_reshaping(op, args, kwargs)
@@ -198,7 +189,7 @@ def _holding_for(op: Any, operands: list[Any], targets: list[Any]) -> Holding | 
     if first is None:
         return None
     holding = first._holding
-    if holding.position is None and compat.name_of(op)[1] not in _COPYING:
+    if holding.position is None and compat.operator_name(op)[1] not in _COPYING:
         return None
     for x in targets or operands:
         is_cut = isinstance(x, Tensor) and x.ndim and not is_split_as(x, holding)
@@ -270,7 +261,7 @@ def _one_by_one(op: Any, args: Arguments, kwargs: Keywords) -> Any:
 def _new(op: Any, args: Arguments, kwargs: Keywords) -> Any:
     """`new_zeros` and its like. One of the same shape is split in the same way, as an optimizer's state should be."""
     x, shape, *rest = args
-    is_strided = compat.name_of(op)[1] == "new_empty_strided"
+    is_strided = compat.operator_name(op)[1] == "new_empty_strided"
     if x._has_window or tuple(shape) != x.shape or (is_strided and tuple(rest[0]) != x.stride()):
         return op(x._local.new_empty((), dtype=x.dtype), shape, *rest, **kwargs)
     return SplitTensor(
@@ -284,7 +275,7 @@ def _draw(op: Any, args: Arguments, kwargs: Keywords) -> Any:
     if type(x) is not SplitTensor or x._has_window or tensors_in((rest, kwargs)):
         return _on_dense(op, args, kwargs)
     drawn = x._holding.cut(op(x._local.new_empty(x.shape), *rest, **kwargs))
-    if not _written(op):
+    if not compat.written_arguments(op):
         return SplitTensor(drawn.clone(memory_format=torch.contiguous_format), x._holding)
     x._local.copy_(drawn)
     _note_change(x._local)
@@ -335,7 +326,7 @@ def _become_view(op: Any, args: Arguments, kwargs: Keywords) -> Any:
 
 def _lazy_sign(op: Any, args: Arguments, _: Keywords) -> Any:
     """A view that conjugates or negates becomes a copy."""
-    return torch.conj_physical(args[0]) if compat.name_of(op)[1] == "_conj" else torch.neg(args[0])
+    return torch.conj_physical(args[0]) if compat.operator_name(op)[1] == "_conj" else torch.neg(args[0])
 
 
 # Reductions
@@ -360,7 +351,7 @@ def _of_filled(x: SplitTensor, stacked: Tensor) -> Tensor:
 
 
 def _reduce(op: Any, args: Arguments, kwargs: Keywords) -> Any:
-    named, name, x = compat.named_arguments(op, args, kwargs), compat.name_of(op)[1], args[0]
+    named, name, x = compat.named_arguments(op, args, kwargs), compat.operator_name(op)[1], args[0]
     dims = named.get("dim")
     dims = range(x.ndim) if dims is None or (dims == [] and name not in ("any", "all")) else dims
     if not _can_reduce(x) or isinstance(dims, int) or len(tensors_in((args, kwargs))) > 1:

@@ -12,7 +12,7 @@ from ..collectives.errors import ShardTypeError, ShardValueError
 from ..collectives.runtime import current
 from ..compat import torch as compat
 from ..compat.torch import has_gradient_hooks, own_parameters, own_tensors
-from ..compat.torch_patches import before_adopting, before_setting_data
+from ..compat.torch_patches import before_adopting
 from ..layout.mesh import Mesh, as_line
 from ..layout.parameter_spec import ParameterSpec, holds_every_shard
 from ..layout.placements import Placement, Shard
@@ -25,7 +25,7 @@ from .edits import LENT, is_ours, is_replaced, mark_replaced, refuse_stale
 from .holding import Holding
 from .notes import add_to_note, note_of
 from .record import conflict
-from .split import SplitTensor, cut_for_autograd, dense_of, shard_for_autograd, users_attributes
+from .split import SplitTensor, cut_for_autograd, guard_plain_parameters, shard_for_autograd, users_attributes
 from .state_dicts import follow_state_dicts, track_state_dict
 
 
@@ -48,7 +48,6 @@ def _patch_torch() -> None:
     follow_state_dicts()
     compare_at_steps()
     before_adopting(check_parent)
-    before_setting_data(dense_of)
 
 
 def shard_of(dense: Tensor, name: str, spec: ParameterSpec) -> Any:
@@ -57,6 +56,7 @@ def shard_of(dense: Tensor, name: str, spec: ParameterSpec) -> Any:
         raise ShardTypeError(f"the {name} has hooks on its gradient, which its shard would lose; register them later")
     if isinstance(dense, SplitTensor):
         raise ShardValueError(f"the {name} is split already, as {dense.spec}; start from a dense one")
+    guard_plain_parameters()
     holding = Holding.here(spec, f"a {name} of shape {tuple(spec.shape)}")
 
     def split(x: Tensor) -> Tensor:  # PopTorch replaces the class of each parameter
@@ -125,7 +125,7 @@ class HoldsShards(Lender):
         plain = {name: _as_plain(x) for name, x in splits.items()}
         table.update(plain)
         try:
-            return compat.convert(self, HoldsShards, fn, *args, **kwargs)
+            return compat.convert_tensors(self, HoldsShards, fn, *args, **kwargs)
         finally:
             for name, split in splits.items():
                 table[name] = _converted(split, table[name], in_place=table[name] is plain[name])

@@ -17,7 +17,7 @@ from ..collectives.compat import compilable, is_compiling
 from ..collectives.compile.graphs import in_graph
 from ..collectives.errors import ShardTypeError, ShardValueError
 from ..compat import torch as compat
-from ..compat.torch_patches import allow_foreach, tell_parameters_apart
+from ..compat.torch_patches import allow_foreach, on_setting_data, tell_parameters_apart
 from ..layout.parameter_spec import ParameterSpec
 from .boxes import Checkpointable
 from .holding import USE_SAVE, Holding
@@ -64,9 +64,9 @@ class SplitTensor(Checkpointable, Tensor):
 
     def __new__(cls, local: Tensor, holding: Holding, window: Window | None = None) -> SplitTensor:
         if window is None:
-            self = compat.wrapper(cls, local, holding.spec.shape)
+            self = compat.tensor_without_memory(cls, local.device, local.dtype, holding.spec.shape)
         else:
-            self = compat.strided_wrapper(cls, local.device, *window)
+            self = compat.tensor_without_memory(cls, local.device, window.dtype, *window[:3])
             self._has_window = True
         self._local, self._holding = local, holding
         return cast(SplitTensor, self)
@@ -98,7 +98,7 @@ class SplitTensor(Checkpointable, Tensor):
     @property
     def grad(self) -> Tensor | None:
         """Split as this tensor is, even if it came from an operation on the dense one."""
-        grad: Tensor | None = compat.GRAD.__get__(self)
+        grad: Tensor | None = compat.TENSOR_GRAD.__get__(self)
         if grad is None or (type(grad) is SplitTensor and not grad._has_window) or self._has_window:
             return grad
         self.grad = grad
@@ -109,7 +109,7 @@ class SplitTensor(Checkpointable, Tensor):
         if value is not None and not self._has_window:
             self._check_shape("a gradient", value)
             value = split_like(self, value)
-        compat.GRAD.__set__(self, value)
+        compat.TENSOR_GRAD.__set__(self, value)
 
     @property
     def data(self) -> Tensor:
@@ -120,7 +120,7 @@ class SplitTensor(Checkpointable, Tensor):
     def data(self, value: Tensor) -> None:
         self._check_shape("data", value)
         new = split_like(self, value.detach())
-        compat.DATA.__set__(self, new)
+        compat.TENSOR_DATA.__set__(self, new)
         self._local = new._local
 
     def _check_shape(self, what: str, value: Tensor) -> None:
@@ -206,6 +206,7 @@ def _with_attributes(x: Tensor, requires_grad: bool, grad: Tensor | None, attrib
 
 
 def _rebuild(local: Tensor, holding: Holding, window: Window | None, *rest: Any) -> Tensor:
+    guard_plain_parameters()  # this may be another process
     return _with_attributes(SplitTensor(local, holding, window), *rest)
 
 
@@ -232,6 +233,15 @@ def with_shard(like: Tensor, local: Tensor) -> Tensor:
 def dense_of(x: Any) -> Any:
     """The dense copy of a `SplitTensor`, outside autograd's graph. Anything else as it is."""
     return torch.alias_copy(x.detach()) if isinstance(x, SplitTensor) else x
+
+
+def guard_plain_parameters() -> None:
+    """From now on, a plain parameter that is given a split value as its `data` gets a dense copy."""
+    on_setting_data(nn.Parameter, _set_dense_data)
+
+
+def _set_dense_data(parameter: nn.Parameter, value: Any) -> None:
+    compat.TENSOR_DATA.__set__(parameter, dense_of(value))
 
 
 def is_split_as(x: object, holding: Holding) -> bool:
@@ -318,5 +328,5 @@ class _FromLocal(torch.autograd.Function):
 
 tell_parameters_apart()
 allow_foreach(SplitTensor)
-compat.allow_loading(_load_parameter)
+compat.allow_in_torch_load(_load_parameter)
 ForkingPickler.register(SplitTensor, SplitTensor.__reduce_as_it_is__)  # for `async_save`

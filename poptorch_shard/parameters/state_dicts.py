@@ -13,7 +13,7 @@ from ..collectives.compat import eager
 from ..collectives.cuts import Cut
 from ..collectives.errors import ShardTypeError, ShardValueError
 from ..collectives.pairs import ALL_REDUCE, Collective
-from ..compat.torch import map_nested, metadata_of, own_tensors
+from ..compat.torch import map_nested, own_tensors, state_dict_metadata
 from ..compat.torch_patches import before_gathering_states, before_loading_optimizers, before_steps
 from ..layout.parameter_spec import holds_every_shard
 from . import fsdp
@@ -165,7 +165,7 @@ def _undo_transposing(entries: list[_Entry]) -> None:
 def _check_model(model: nn.Module, state: State, prefix: str, *_: object) -> None:
     entries: list[_Entry] = []
     for path, part in model.named_modules(remove_duplicate=False):
-        entries += _entries(part, state, f"{prefix}{path}{'.' * bool(path)}", metadata_of(state).get(path, {}))
+        entries += _entries(part, state, f"{prefix}{path}{'.' * bool(path)}", state_dict_metadata(state).get(path, {}))
     _undo_transposing(entries)
     for entry in entries:
         if entry.label is not None or not prefix:  # a wrapper's child is not given the metadata, which may say more

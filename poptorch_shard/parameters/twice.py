@@ -20,10 +20,11 @@ from ..collectives.runtime import is_replicas_thread
 from ..compat import torch as compat
 from ..compat.torch import map_nested
 from ..compat.torch_patches import allow_foreach, on_setting_data
+from ..trees import tensors_in
 from . import fsdp
 from .holding import USE_SAVE, Holding, meet
 from .labels import WAYS_TO_SAVE, saving, with_label
-from .operations import is_elementwise, tensors_in
+from .operations import is_elementwise
 
 
 class SplitTwice(DTensor):
@@ -34,8 +35,8 @@ class SplitTwice(DTensor):
     @staticmethod
     def of(shard: Any, holding: Holding) -> SplitTwice:
         """The one around a DTensor."""
-        self: SplitTwice = compat.wrapper(SplitTwice, shard, holding.spec.shape)
-        compat.set_parts(self, *compat.parts_of(shard))
+        self: SplitTwice = compat.tensor_without_memory(SplitTwice, shard.device, shard.dtype, holding.spec.shape)
+        compat.set_dtensor_parts(self, *compat.dtensor_parts(shard))
         self._holding = holding
         return self
 
@@ -48,12 +49,12 @@ class SplitTwice(DTensor):
                 f"torch {torch.__version__} runs every DTensor's operations itself, and would take the shard of "
                 f"{holding.name} for the whole; use torch 2.13 or later to combine ps.fully_shard with a tensor axis"
             )
-        compat.DATA.__set__(parameter, twice)
+        compat.TENSOR_DATA.__set__(parameter, twice)
         parameter.__class__, parameter._holding = SplitTwice, holding
 
     def shard(self) -> Any:
         """The DTensor."""
-        return compat.dtensor(*compat.parts_of(self))
+        return compat.dtensor_from_parts(*compat.dtensor_parts(self))
 
     def full_tensor(self, **_: object) -> Tensor:
         """The dense tensor. All replicas must call this. Gradients flow back through it."""
@@ -61,16 +62,16 @@ class SplitTwice(DTensor):
 
     @property
     def grad(self) -> Any:
-        return compat.GRAD.__get__(self)
+        return compat.TENSOR_GRAD.__get__(self)
 
     @grad.setter
     def grad(self, value: Any) -> None:
-        compat.GRAD.__set__(self, SplitTwice.of(value, self._holding) if type(value) is DTensor else value)
+        compat.TENSOR_GRAD.__set__(self, SplitTwice.of(value, self._holding) if type(value) is DTensor else value)
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         found = tensors_in(call := (args, kwargs or {}))
-        first, name = next(x for x in found if isinstance(x, SplitTwice)), compat.name_of(func)[1]
+        first, name = next(x for x in found if isinstance(x, SplitTwice)), compat.operator_name(func)[1]
         if name == "_has_compatible_shallow_copy_type":
             return True
         is_list = name.startswith(("_foreach_", "_fused_"))
@@ -105,12 +106,14 @@ class SplitTwice(DTensor):
         return nn.Parameter(new, self.requires_grad) if isinstance(self, nn.Parameter) else new
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        block, spec = compat.parts_of(self)
+        block, spec = compat.dtensor_parts(self)
         saving(self._holding, block)
         if (line := self._holding.data_line) is not None and is_replicas_thread():
             who = f"all replicas that hold a part of {self._holding.name}"
             meet(resolve(line), f"torch.save (which needs {who}; {WAYS_TO_SAVE})")
-        return compat.dtensor(with_label(block, self._holding, fsdp.part_of(self)), spec).__reduce_ex__(protocol)
+        return compat.dtensor_from_parts(with_label(block, self._holding, fsdp.part_of(self)), spec).__reduce_ex__(
+            protocol
+        )
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"SplitTwice({self._holding.name}, shape={tuple(self.shape)}, {self._holding.spec}, {self.shard()!r})"
@@ -134,7 +137,7 @@ def _is_plain(x: Tensor) -> bool:
 def _set_data(x: Any, value: Tensor) -> None:
     """FSDP keeps a parameter's memory, and would not see other data. So what is assigned to one is copied."""
     if not hasattr(x, fsdp.IN_UNIT):
-        return compat.DATA.__set__(x, value)  # type: ignore[no-any-return]
+        return compat.TENSOR_DATA.__set__(x, value)  # type: ignore[no-any-return]
     if (value.shape, value.dtype) != (x.shape, x.dtype):
         raise ShardValueError(
             f"fully_shard keeps the memory of this weight of {x.dtype} {tuple(x.shape)}, which cannot take data of "

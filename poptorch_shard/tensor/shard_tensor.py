@@ -77,8 +77,8 @@ class ShardTensor:
         self._block = Block(local, spec)
         self._memory: Memory | bool = True  # until there is an alias, only whether a plain tensor may share it
         self._strides: Shape | None = None  # those of the dense tensor, if it would not be contiguous
-        while _guard_autograd:
-            _guard_autograd.pop()()
+        if not _is_autograd_guarded:
+            _guard_autograd()
 
     @staticmethod
     @eager
@@ -490,7 +490,14 @@ def _refuse_unseen(what: str, values: Any) -> None:
         raise ShardTypeError(f"autograd cannot follow {what}, which would lose a ShardTensor's gradient; {way_out}")
 
 
-_guard_autograd = [partial(before_autograd_looks, _refuse_unseen)]  # until the first ShardTensor is made
+_is_autograd_guarded = False  # until the first ShardTensor is made
+
+
+@eager
+def _guard_autograd() -> None:
+    global _is_autograd_guarded
+    before_autograd_looks(_refuse_unseen)
+    _is_autograd_guarded = True
 
 
 def _as_sharded(values: list[Any]) -> list[Any]:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ...collectives.errors import ShardValueError
-from ...compat.torch import can_be_nested, own_body
+from ...compat.torch import can_mask_be_nested, python_body
 from ...sharded.attention import ring_attention
 from .. import ops
 from ..dims import Dim, axes_of, chunked, dims_by_label, dims_of, dims_without, labelled, local_of, relaid, whole, wrap
@@ -94,7 +94,7 @@ def multi_head(func: Func, *args: Any, **kwargs: Any) -> Any:
         if isinstance(kwargs.get(name), Tensor):
             check_replicated(kwargs[name], mesh)
             kwargs[name] = ShardTensor(*ops.replicated(kwargs[name], mesh))
-    return own_body(func)(*args, **kwargs)
+    return python_body(func)(*args, **kwargs)
 
 
-RULES[can_be_nested] = Rule(lambda *_: False, "F.multi_head_attention_forward", False, traces=False)
+RULES[can_mask_be_nested] = Rule(lambda *_: False, "F.multi_head_attention_forward", False, traces=False)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ...collectives.errors import ShardValueError
 from ...collectives.runtime import is_tracing
-from ...compat.torch import own_body
+from ...compat.torch import python_body
 from .. import ops
 from ..dims import dims_of, labelled, local_of, settled, whole, wrap
 from ..dispatch import RULES, Func, Rule, rule, unsupported, untyped_torch
@@ -185,4 +185,4 @@ def to_list(func: Func, x: ShardTensor) -> Any:
 @rule("F.normalize F.softmin F.lp_pool1d F.lp_pool2d F.lp_pool3d")
 def composite(func: Func, *args: Any, **kwargs: Any) -> Any:
     """torch writes these in Python, from functions that have rules."""
-    return own_body(func)(*args, **kwargs)
+    return python_body(func)(*args, **kwargs)

@@ -9,7 +9,6 @@ from typing import Any
 import torch.nn.functional as F
 
 from ...collectives.errors import ShardValueError
-from ...compat.torch import argument_of
 from ..dims import labelled, labels_without
 from ..dispatch import Func, rule, unsupported
 from ..shard_tensor import ShardTensor
@@ -43,7 +42,7 @@ def _reduced(each: ShardTensor, reduction: str, count: Any) -> Any:
 def by_element(func: Func, *args: Any, **kwargs: Any) -> Any:
     options = _options(func, args, kwargs)
     x, reduction = options["input"], options["reduction"]
-    if not func.__name__.startswith("binary") and argument_of(func, "weight") is not None:
+    if not func.__name__.startswith("binary") and options.get("weight") is not None:
         unsupported(f"{func.__name__} with a weight (multiply its reduction='none' by that)")
     each = elementwise(func, **{**options, "reduction": "none"})
     if func is F.kl_div and reduction == "batchmean":
