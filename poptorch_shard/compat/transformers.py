@@ -223,6 +223,17 @@ def parse_size(text: str) -> int:
     return parse_size_to_int(text)
 
 
+# What the plans need
+
+TP_PLAN, LOSS_FUNCTION, IMPLEMENTATION = "_tp_plan", "_loss_function", "_attn_implementation"
+STOPPING_CRITERIA = "_get_stopping_criteria"  # the method that makes those of `generate`
+CACHE_SHAPE = "_get_static_cache_init_shape"  # by which `generate` sizes a static cache, unless it returns None
+# The attributes of a model that takes kernels from the hub, and of a module that has been given one.
+USES_KERNELS, KERNEL_SOURCE = "_use_kernels", "_kernel_repo"
+# Methods that pick attention weights by the dense model's head numbers, and what a user asks for to get there.
+NEED_ALL_HEADS = {"_extract_token_timestamps": "return_token_timestamps"}
+
+
 # Attention and the loss
 
 
