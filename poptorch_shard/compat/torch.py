@@ -148,6 +148,7 @@ def wait_for_work(work: Any) -> None:
 
 is_any_autocast_enabled = torch._C._is_any_autocast_enabled
 is_onednn_enabled = torch._C._get_mkldnn_enabled  # `torch.backends.mkldnn.enabled`, without its two Python calls
+set_onednn_enabled = torch._C._set_mkldnn_enabled
 
 
 def autocast_dtype(kind: str) -> torch.dtype | None:
@@ -238,6 +239,19 @@ def own_parameters(module: nn.Module) -> dict[str, nn.Parameter]:
 def own_modules(module: nn.Module) -> dict[str, nn.Module]:
     """The children of `module`, by name. The public way lists a shared one only once."""
     return {name: child for name, child in module._modules.items() if child is not None}
+
+
+def is_any_training(model: nn.Module) -> bool:
+    """Whether any of `model.modules()` is in training mode. That method would spend most of its time on names."""
+    modules, seen = [model], {model, None}
+    for module in modules:  # which grows
+        if module.training:
+            return True
+        for child in module._modules.values():
+            if child not in seen:
+                seen.add(child)
+                modules.append(child)  # type: ignore[arg-type]
+    return False
 
 
 def unsaved_buffers(module: nn.Module) -> list[Tensor | None]:
