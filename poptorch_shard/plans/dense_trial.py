@@ -13,7 +13,8 @@ from torch import Tensor, nn
 from ..analysis.rehearsal import Rehearsal
 from ..analysis.values import LARGE, made_up_weight
 from ..collectives.membership import alone
-from ..compat.torch import convolve, global_hooks, hooks_of, own_tensors
+from ..compat.torch import convolve, hooks_of, own_tensors
+from ..compat.torch_patches import around_global_hooks
 from ..nn.convolutions import ParallelConvolution
 from ..nn.layers import ParallelLayer, VocabParallelEmbedding
 from ..parameters.notes import Note, note_of
@@ -61,9 +62,7 @@ def dense_trial(
             if name in note.specs or isinstance(module, nn.RNNBase):
                 shape = note.specs[name].shape if name in note.specs else x.shape
                 rehearsal.copy.give(x, _weight(name, x, shape, device, needs_values=name not in note.specs))
-    for hooks in global_hooks():  # other threads may be running their models, so these must stay in place
-        for key, hook in list(hooks.items()):
-            hooks[key] = hook if getattr(hook, "func", None) is _outside_trials else partial(_outside_trials, hook)
+    around_global_hooks(_outside_trials)
     with rehearsal.staged(inputs) as own, alone(), torch.no_grad():
         for module, note in notes.items():
             _make_dense(module, note)
