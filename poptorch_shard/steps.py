@@ -10,15 +10,16 @@ import torch
 from torch import Tensor, nn
 
 from .collectives.errors import ShardTypeError, ShardValueError, check_count
-from .ipu import step as ipu_step
+from .ipu.step import IpuInference, IpuTraining
 from .layout.mesh import Axis, Mesh, as_mesh
 from .parameters.fsdp import reshard
 from .parameters.record import record_of
 from .parameters.shards import check_optimizer
 from .plans.transformers.pretrained import has_pretrained
-from .training import step as host_step
-from .training.gradients import check_max_norm, data_mesh
-from .training.settings import Setting, Update
+from .training.gradients import check_max_norm
+from .training.inference import EagerInference
+from .training.settings import Setting, data_mesh
+from .training.step import EagerTraining
 
 
 class TrainingStep(Protocol):
@@ -43,7 +44,7 @@ def training_model(
     loss_weight: Callable[..., Any] | None = None,
     context_axis: Axis | None = None,
 ) -> TrainingStep:
-    """A function `step(*args, **kwargs)` that trains `model` on one batch and returns that batch's mean loss.
+    """A function `step(*args, **kwargs)` that trains `model` on one batch and returns that batch's loss.
 
     Dim 0 of the tensors is split over the data axis, and then into `accumulation_steps` micro-batches. The
     parts' gradients are weighted, added and clipped, and the optimizer steps. `step.grad_norm` is then the
@@ -55,8 +56,8 @@ def training_model(
         max_grad_norm: clip as `ps.clip_grad_norm_` does.
         options: a `poptorch.Options`, for an IPU mesh. Other meshes ignore it.
         batch: "global" if every replica passes the whole batch; "local" if each data replica passes its own.
-        loss_weight: given one part's arguments, returns the count that its loss is a mean over. By default
-            that is the labels that its cross-entropy counts, or else its rows.
+        loss_weight: given one part's arguments, returns its weight. The loss is then the weighted mean of the
+            parts' losses, as with DDP. By default it is the loss that the whole batch would give.
         context_axis: the mesh axis over which to split the sequence of a transformers model. All replicas along it
             pass the same, whole sequences.
     """
@@ -70,9 +71,9 @@ def training_model(
         raise ShardValueError(
             f"{type(optimizer).__name__} needs a closure, to evaluate the loss many times in a step; use your own loop"
         )
-    kind, setting = _set_up(model, mesh, data_axis, batch, loss_weight, options, context_axis)
-    step: TrainingStep = kind.Training(setting, Update(optimizer, loss_fn, max_grad_norm, steps))
-    return step
+    setting = _checked_setting(model, mesh, data_axis, batch, loss_weight, options, context_axis)
+    kind = IpuTraining if setting.mesh.device_type == "ipu" else EagerTraining
+    return kind(setting._replace(accumulation_steps=steps), optimizer, loss_fn, max_grad_norm)
 
 
 def inference_model(
@@ -92,8 +93,8 @@ def inference_model(
     `batch="local"`, each data replica passes its own samples and gets their rows, with the whole batch's scalars.
     `context_axis` splits the sequence of a transformers model, whose outputs are whole again, but have no cache.
     """
-    kind, setting = _set_up(model, mesh, data_axis, batch, loss_weight, options, context_axis)
-    run = kind.Inference(setting)
+    setting = _checked_setting(model, mesh, data_axis, batch, loss_weight, options, context_axis)
+    run = IpuInference(setting) if setting.mesh.device_type == "ipu" else EagerInference(setting)
 
     def forward(*args: Any, **kwargs: Any) -> Any:
         modes = [(module, module.training) for module in model.modules()]
@@ -109,7 +110,7 @@ def inference_model(
     return forward
 
 
-def _set_up(
+def _checked_setting(
     model: nn.Module,
     mesh: Mesh,
     data_axis: Axis | None,
@@ -117,8 +118,7 @@ def _set_up(
     loss_weight: Any,
     options: Any,
     context_axis: Axis | None,
-) -> tuple[Any, Setting]:
-    """The module whose `Training` and `Inference` run on this mesh, and their setting."""
+) -> Setting:
     if batch not in ("global", "local"):
         raise ShardValueError(f'batch must be "global" or "local", got {batch!r:.60}')
     if loss_weight is not None and not callable(loss_weight):
@@ -128,8 +128,7 @@ def _set_up(
     context = mesh[context_axis] if context_axis is not None and mesh[context_axis].size() > 1 else None
     if context_axis is None and data_axis is not None:
         _warn_of_idle_context(model, mesh, data)
-    setting = Setting(model, mesh, data, batch == "local", loss_weight, options, context)
-    return ipu_step if mesh.device_type == "ipu" else host_step, setting
+    return Setting(model, mesh, data, context, batch == "local", loss_weight, options)
 
 
 def _warn_of_idle_context(model: nn.Module, mesh: Mesh, data: Mesh | None) -> None:

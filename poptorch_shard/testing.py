@@ -28,7 +28,7 @@ from .plans.start import attach_streams
 from .plans.transformers.pretrained import has_pretrained
 from .steps import inference_model, training_model
 from .training.batches import Batch
-from .training.weighting import loss_of
+from .training.weighting.results import loss_of
 from .trees import leaves, map_tensors
 
 __all__ = ["assert_matches_dense", "assert_replicas_agree"]
@@ -41,7 +41,7 @@ _DROPOUT_RATES = {"scaled_dot_product_attention": (4, "dropout_p"), "multi_head_
 _Results = Mapping[str, "Tensor | None"]
 
 
-class _Trial(NamedTuple):
+class _Case(NamedTuple):
     """What both the dense and the sharded model are put through."""
 
     make_model: Callable[[], nn.Module]
@@ -96,15 +96,15 @@ def assert_matches_dense(
     if check_count("data_replicas", data_replicas) == 1 and (loss_fn or loss_weight):
         raise ShardValueError("loss_fn and loss_weight are for the step on a data axis; pass data_replicas=2")
     options = {"loss_fn": loss_fn, "loss_weight": loss_weight}
-    trial = _Trial(make_model, inputs, plan, dtype, training, data_replicas, options, as_example)
+    case = _Case(make_model, inputs, plan, dtype, training, data_replicas, options, as_example)
     count = data_replicas * replicas
-    (expected,) = run_replicas(_measure, 1, trial, False, False)
+    (expected,) = run_replicas(_measure, 1, case, False, False)
     if tolerance is None:
         measured = (x for name, x in expected.items() if x is not None and name.startswith(("output", "the loss")))
         tolerance = max(_TOLERANCES.get(each, 0.0) for each in (dtype, *(x.dtype for x in measured)))
-    for rank, actual in enumerate(run_replicas(_measure, count, trial, True, False, backend=backend)):
+    for rank, actual in enumerate(run_replicas(_measure, count, case, True, False, backend=backend)):
         _compare(actual, expected, rank, replicas, tolerance)
-    first, *others = run_replicas(_measure, count, trial, True, True, backend=backend) if training else [{}]
+    first, *others = run_replicas(_measure, count, case, True, True, backend=backend) if training else [{}]
     for rank, actual in enumerate(others, 1):
         try:
             _compare(actual, first, rank, replicas, tolerance)
@@ -115,32 +115,32 @@ def assert_matches_dense(
             ) from None
 
 
-def _measure(group: Group, trial: _Trial, shard: bool, dropout: bool) -> _Results:
+def _measure(group: Group, case: _Case, shard: bool, dropout: bool) -> _Results:
     device = torch.device("cuda" if group.backend == "nccl" else "cpu")
-    model = trial.make_model()
+    model = case.make_model()
     model = model if record_of(model).specs else copy.deepcopy(model)  # it may be one that the replicas share
-    model.to(device, trial.dtype).train(trial.training)
-    shape = (trial.data_replicas, -1) if trial.data_replicas > 1 else (-1,)
+    model.to(device, case.dtype).train(case.training)
+    shape = (case.data_replicas, -1) if case.data_replicas > 1 else (-1,)
     mesh = Mesh.from_shape(shape, ("data", "tensor")[-len(shape) :]) if shard else None
     tracked: dict[str, Tensor] = {}
 
     def prepare(x: Tensor, path: str) -> Tensor:
-        if not x.is_floating_point() or trial.data_replicas > 1:
-            return x.to(device, trial.dtype if x.is_floating_point() else x.dtype)
-        return tracked.setdefault(path, x.detach().to(device, trial.dtype).requires_grad_()).clone()
+        if not x.is_floating_point() or case.data_replicas > 1:
+            return x.to(device, case.dtype if x.is_floating_point() else x.dtype)
+        return tracked.setdefault(path, x.detach().to(device, case.dtype).requires_grad_()).clone()
 
-    inputs = map_tensors(prepare, trial.inputs, "inputs")
-    if mesh is not None and (trial.plan is not None or not record_of(model).specs):
-        parallelize(model, mesh, trial.plan, example_inputs=inputs if trial.plan is None and trial.finds_plan else None)
+    inputs = map_tensors(prepare, case.inputs, "inputs")
+    if mesh is not None and (case.plan is not None or not record_of(model).specs):
+        parallelize(model, mesh, case.plan, example_inputs=inputs if case.plan is None and case.finds_plan else None)
     elif mesh is not None:
         attach_streams(model)
     args = inputs if isinstance(inputs, (tuple, list)) else () if isinstance(inputs, Mapping) else (inputs,)
     batch = Batch(tuple(args), dict(inputs) if isinstance(inputs, Mapping) else {})
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-    masks = nullcontext() if dropout or not trial.training else _WithoutDropout(trial.data_replicas > 1)
+    masks = nullcontext() if dropout or not case.training else _WithoutDropout(case.data_replicas > 1)
     with without_comparison(), masks:
-        if trial.data_replicas > 1:
-            results = _through_steps(model, batch, optimizer, mesh, trial)
+        if case.data_replicas > 1:
+            results = _through_steps(model, batch, optimizer, mesh, case)
         else:
             results = _from_random_gradients(model, batch, optimizer)
     results.update({f"the gradient of {name}": p.grad for name, p in model.named_parameters()})
@@ -166,14 +166,14 @@ def _from_random_gradients(model: nn.Module, batch: Batch, optimizer: torch.opti
 
 
 def _through_steps(
-    model: nn.Module, batch: Batch, optimizer: torch.optim.Optimizer, mesh: Mesh | None, trial: _Trial
+    model: nn.Module, batch: Batch, optimizer: torch.optim.Optimizer, mesh: Mesh | None, case: _Case
 ) -> dict[str, Any]:
     """On a mesh, by our steps; else by plain torch."""
-    options = trial.step_options
+    options = case.step_options
     with torch.no_grad():
         forward = model.eval() if mesh is None else inference_model(model, mesh, loss_weight=options["loss_weight"])
         outputs = _outputs(forward(*batch.args, **batch.kwargs))
-    model.train(trial.training)
+    model.train(case.training)
     if mesh is not None:
         loss = training_model(model, optimizer, mesh, **options)(*batch.args, **batch.kwargs)
     else:

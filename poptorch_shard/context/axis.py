@@ -111,12 +111,18 @@ class Context:
         core = self._owners[0]
         return core_of(self._model) is core and hides_logits(core) and not is_watched(self._model)
 
-    def call(self, part: Arguments, only_loss: bool = False, defers_logits: bool = False) -> Any:
-        """The model's output, of which the step may need `only_loss`."""
+    @contextmanager
+    def calling(self, only_loss: bool = False, defers_logits: bool = False) -> Iterator[None]:
+        """Around calls of the model, of whose output the caller may need `only_loss`."""
         with ExitStack() as stack:
             for split in self._splits:
                 split.begin_call()
                 split.patch_output(stack, only_loss, defers_logits)
+            yield
+
+    def call(self, part: Arguments, only_loss: bool = False, defers_logits: bool = False) -> Any:
+        """The model's output."""
+        with self.calling(only_loss, defers_logits):
             return self._model(*part[0], **part[1])
 
     @contextmanager

@@ -8,9 +8,7 @@ from typing import Any, Callable, NamedTuple, Sequence
 from torch import Tensor
 
 from ..collectives.errors import ShardValueError
-from ..training.assumed import divisor_of
-from ..training.tape import Tape
-from ..training.weighting import check_weight
+from ..training.weighting import Tape, check_weight, divisor_of
 
 Exchange = Callable[[Any], Sequence[Any]]  # gives every data replica's value
 

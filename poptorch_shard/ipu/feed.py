@@ -16,8 +16,7 @@ from torch import Tensor
 from ..collectives.cuts import dtype_name
 from ..collectives.errors import ShardValueError
 from ..training.batches import Batch
-from ..training.findings import Reading, Rows
-from ..training.outputs import like
+from ..training.weighting.results import OUTPUT, Kinds, Rows, in_form_of
 from ..trees import leaves, map_leaves, map_tensors
 
 
@@ -116,22 +115,22 @@ class Feed:
                 )
             return None if _hides_tensors(leaf) else leaf
 
-        self._output, tensors = _flatten(map_leaves(without_cache, output, "output"))
+        self._output, tensors = _flatten(map_leaves(without_cache, output, OUTPUT))
         return tuple(x.unsqueeze(0) for x in tensors)
 
-    def receive(self, tensors: Sequence[Tensor], reading: Reading, scalars: Mapping[str, Any]) -> Any:
+    def receive(self, tensors: Sequence[Tensor], kinds: Kinds, scalars: Mapping[str, Any]) -> Any:
         """On the host: the whole batch's output."""
 
         def whole(slot: Any, path: str) -> Any:
-            found = reading.get(path)
+            found = kinds.get(path)
             if not isinstance(slot, _Slot):
                 return slot * (self._grid.steps * self._grid.data) if isinstance(found, Rows) else slot
             parts = self._grid.parts(tensors[slot.index])
             if isinstance(found, Rows):
                 return torch.cat(list(parts), found.dim or 0)
-            return like(parts[0], scalars[path]) if path in scalars else parts[0]
+            return in_form_of(parts[0], scalars[path]) if path in scalars else parts[0]
 
-        return map_leaves(whole, self._output, "output", lambda _, path: isinstance(reading.get(path), Rows))
+        return map_leaves(whole, self._output, OUTPUT, lambda _, path: isinstance(kinds.get(path), Rows))
 
 
 def _slots(named: dict[str, Any]) -> list[str]:

@@ -13,6 +13,7 @@ from ..collectives.compat_poptorch import group_weight, has_state_to_upload, not
 from ..collectives.errors import ShardError, ShardTypeError, ShardValueError
 from ..collectives.ipu import tied_to
 from ..compat.torch import is_compiled_in_place
+from ..layout.mesh import Mesh
 from ..parameters.device_copies import device_copies_of
 from ..parameters.record import record_of
 from ..parameters.summing import summed_everywhere
@@ -20,15 +21,13 @@ from ..plans.check import check_before_tracing
 from ..plans.meta import refuse_meta
 from ..plans.transformers.pretrained import has_pretrained
 from ..plans.wrappers import is_compiled
-from ..training.accumulation import LOSS
 from ..training.batches import Batch
-from ..training.findings import Run, formulas_in
-from ..training.settings import Setting, Update
-from ..training.tape import Tape
-from ..training.weighting import loss_of
+from ..training.settings import Setting
+from ..training.weighting.results import LOSS, OUTPUT, Result, loss_of
+from ..training.weighting.tape import Tape
 from .feed import Feed, Grid
-from .losses import EqualParts
 from .optimizers import check_supported, native, settings_of
+from .parts import EqualParts
 from .random import NoDraws
 from .weights import OnDevice, Resident, classes_kept, substituted
 
@@ -41,6 +40,37 @@ def _poptorch() -> Any:
             "a mesh with device_type='ipu' needs poptorch, from an enabled Poplar SDK; "
             "without one, leave device_type out and use ps.run_replicas"
         ) from error
+
+
+def _wide_lines(mesh: Mesh) -> list[Mesh]:
+    return [mesh[axis] for axis in range(mesh.ndim) if mesh.shape[axis] > 1]
+
+
+def _check_setting(setting: Setting) -> None:
+    """Refuse what PopTorch cannot run."""
+    model, mesh = setting.model, setting.mesh
+    if setting.is_local:
+        raise ShardValueError(
+            'batch="local" is not supported on the IPU, where the host passes the whole batch; leave it out'
+        )
+    if setting.context is not None:
+        raise ShardValueError(
+            "context_axis is not supported on the IPU, where all replicas of a tensor axis get whole sequences; "
+            "leave it out, or split the sequence between the layers with sequence_dim="
+        )
+    if any(is_compiled(m) or is_compiled_in_place(m) for m in model.modules()):
+        raise ShardValueError(
+            "torch.compile is not supported on the IPU, where PopTorch compiles the model; pass the plain model"
+        )
+    if mesh.ranks != tuple(range(mesh.size())) or len(_wide_lines(mesh)) > 1 + bool(setting.data):
+        raise ShardValueError(
+            f"PopTorch can group replicas only as one data axis and one tensor axis of ascending ranks, not as "
+            f"{mesh}; use Mesh.from_shape((data, tensor), ('data', 'tensor'), 'ipu')"
+        )
+    specs = record_of(model).specs
+    for name, parameter in model.named_parameters():
+        if parameter in specs and specs[parameter].mesh.device_type != "ipu":
+            raise ShardValueError(f"{name} was sharded on a mesh without device_type='ipu'; use one mesh")
 
 
 class _Wrapper(nn.Module):
@@ -62,29 +92,10 @@ class _Executor:
     _resident: Resident
     _parts: EqualParts | None  # if a batch has several
 
-    def __init__(self, setting: Setting, accumulation_steps: int = 1) -> None:
-        mesh, data, options = setting.mesh, setting.data, setting.options
-        self._model = setting.model
-        if setting.local:
-            raise ShardValueError(
-                'batch="local" is not supported on the IPU, where the host passes the whole batch; leave it out'
-            )
-        if setting.context is not None:
-            raise ShardValueError(
-                "context_axis is not supported on the IPU, where all replicas of a tensor axis get whole sequences; "
-                "leave it out, or split the sequence between the layers with sequence_dim="
-            )
-        if any(is_compiled(m) or is_compiled_in_place(m) for m in self._model.modules()):
-            raise ShardValueError(
-                "torch.compile is not supported on the IPU, where PopTorch compiles the model; pass the plain model"
-            )
-        poptorch, replicas = _poptorch(), mesh.size()
-        wide = [mesh[axis] for axis in range(mesh.ndim) if mesh.shape[axis] > 1]
-        if mesh.ranks != tuple(range(replicas)) or len(wide) > 1 + bool(data):
-            raise ShardValueError(
-                f"PopTorch can group replicas only as one data axis and one tensor axis of ascending ranks, not as "
-                f"{mesh}; use Mesh.from_shape((data, tensor), ('data', 'tensor'), 'ipu')"
-            )
+    def __init__(self, setting: Setting) -> None:
+        _check_setting(setting)
+        self._model, data, options = setting.model, setting.data, setting.options
+        poptorch, replicas = _poptorch(), setting.mesh.size()
         if options is not None and not isinstance(options, poptorch.Options):
             raise ShardTypeError(f"options must be a poptorch.Options or None, got {options!r:.60}")
         self._options = poptorch.Options() if options is None else options.clone()
@@ -96,17 +107,13 @@ class _Executor:
         self._options.replicationFactor(replicas)
         self._options.inputReplicaGrouping(1, poptorch.CommGroupType.NoGrouping)
         self._options.outputMode(poptorch.OutputMode.All)
-        self._options.Training.gradientAccumulation(accumulation_steps)
+        self._options.Training.gradientAccumulation(setting.accumulation_steps)
         data_size = data.size() if data else 1
         if data_size == 1:  # all replicas get the same rows, but PopTorch cannot tell, and would refuse buffer updates
             self._options.broadcastBuffers(False)
-        is_inner = data is None or data is wide[0]
+        is_inner = data is None or data is _wide_lines(setting.mesh)[0]
         self._grid = Grid(steps_per_call(self._options), data_size, replicas // data_size, is_inner)
         self._feed = Feed(self._grid)
-        specs = record_of(self._model).specs
-        for name, parameter in self._model.named_parameters():
-            if parameter in specs and specs[parameter].mesh.device_type != "ipu":
-                raise ShardValueError(f"{name} was sharded on a mesh without device_type='ipu'; use one mesh")
 
     @property
     def wrapped(self) -> Any:
@@ -145,14 +152,14 @@ class _Executor:
         return self._resident.run(self._feed.send(batch, self.wrapped.isCompiled()))
 
 
-class Training(_Executor):
+class IpuTraining(_Executor):
     """`poptorch.trainingModel`."""
 
-    grad_norm = None
+    grad_norm: Tensor | None = None
 
-    def __init__(self, setting: Setting, update: Update) -> None:
-        optimizer, loss_fn, max_grad_norm, steps = update
-        super().__init__(setting, steps)
+    def __init__(self, setting: Setting, optimizer: Any, loss_fn: Any, max_grad_norm: float | None) -> None:
+        super().__init__(setting)
+        steps = setting.accumulation_steps
         poptorch, model, feed, training = _poptorch(), self._model, self._feed, self._options.Training
         check_supported(poptorch, optimizer, max_grad_norm, self._grid.tensor > 1)
         if setting.options is not None and (given := setting.options.Training.gradient_accumulation) not in (1, steps):
@@ -163,13 +170,13 @@ class Training(_Executor):
         # A running mean divides by the replicas that share the weight.
         training.accumulationAndReplicationReductionType(poptorch.ReductionType.Mean)
         training.setMeanAccumulationAndReplicationReductionStrategy(poptorch.MeanReductionStrategy.Running)
-        self._optimizer, self._settings, first = optimizer, settings_of(optimizer), has_pretrained(model)
+        self._optimizer, self._settings, is_pretrained = optimizer, settings_of(optimizer), has_pretrained(model)
         self._trained: dict[str, int | None] = {}
         self._on_host: dict[str, Tensor] = {}
         self._count = self._grid.data * steps  # of the parts of one update
 
         def loss_on_host(part: Batch, loss_fn: Any) -> Tensor:
-            return loss_of(model(*part.args, **part.kwargs), loss_fn, first)
+            return loss_of(model(*part.args, **part.kwargs), loss_fn, is_pretrained)
 
         self._parts = parts = EqualParts(setting, self._count, LOSS, loss_on_host, loss_fn) if self._count > 1 else None
         trained, on_host = self._trained, self._on_host
@@ -182,11 +189,11 @@ class Training(_Executor):
             with substituted(model, fixed), (tape := Tape()) if parts else nullcontext(), mode:
                 with summed_everywhere(model):
                     output = model(*part.args, **part.kwargs)
-                loss = loss_of(output, loss_fn, first)
+                loss = loss_of(output, loss_fn, is_pretrained)
             if parts is None:
                 return (poptorch.identity_loss(loss, reduction="none"),)
             final = poptorch.identity_loss(loss if parts.scale == 1 else loss * parts.scale, reduction="none")
-            return final, *parts.report(part, Run(loss, tape, LOSS), final)
+            return final, *parts.report(part, Result(LOSS, loss, tape), final)
 
         for resident in device_copies_of(model):
             resident.step_aside()
@@ -232,20 +239,20 @@ class Training(_Executor):
                 )
 
 
-class Inference(_Executor):
+class IpuInference(_Executor):
     """`poptorch.inferenceModel`, with each output once rather than once for each replica."""
 
     def __init__(self, setting: Setting) -> None:
         super().__init__(setting)
         count, feed, own = self._grid.steps * self._grid.data, self._feed, self._model
-        parts = EqualParts(setting, count, "output", lambda part, _: own(*part.args, **part.kwargs))
+        parts = EqualParts(setting, count, OUTPUT, lambda part, _: own(*part.args, **part.kwargs))
         self._parts = parts if count > 1 else None
 
         def run(model: nn.Module, tensors: tuple[Tensor, ...]) -> Any:
             part, tape = feed.part(tensors), Tape()
             with tape if count > 1 else nullcontext():
                 output = model(*part.args, **part.kwargs)
-            reports = parts.report(part, Run(output, tape, "output")) if count > 1 else []
+            reports = parts.report(part, Result(OUTPUT, output, tape)) if count > 1 else []
             return *reports, *feed.reply(output)
 
         self._resident = Resident(own, _poptorch().inferenceModel(_Wrapper(own, run, self._grid), self._options))
@@ -254,6 +261,6 @@ class Inference(_Executor):
         results = self._run(Batch(args, kwargs))
         if self._parts is None:
             return self._feed.receive(results, {}, {})
-        count = len(formulas_in(self._parts.reading))
+        count = len(self._parts.formulas)
         scalars = self._parts.scalars([self._grid.parts(each) for each in results[:count]])
-        return self._feed.receive(results[count:], self._parts.reading, scalars)
+        return self._feed.receive(results[count:], self._parts.kinds, scalars)

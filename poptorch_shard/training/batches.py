@@ -26,6 +26,10 @@ class Batch(NamedTuple):
         """The size of dim 0 of each tensor that has one."""
         return {name: len(x) for name, x in self.named().items() if isinstance(x, Tensor) and x.ndim}
 
+    def rows(self) -> int:
+        """The largest of those. A batch that has none counts as one row."""
+        return max(self.lengths().values(), default=1)
+
     def rows_to_split(self, over: str) -> int:
         """The batch size, if every part would get its own rows of all that has some."""
         if len(set(self.lengths().values())) != 1:
@@ -33,7 +37,7 @@ class Batch(NamedTuple):
                 f"to be split over {over}, the tensor arguments need one batch size on dim 0, got {self.lengths()}; "
                 'expand those that lack it, or pass batch="local" without accumulation, which cuts nothing'
             )
-        size = max(self.lengths().values())
+        size = self.rows()
         for name, value in self.named(lambda v, _: isinstance(v, list) and len(v) == size and not _has_rows(v)).items():
             if size and not isinstance(value, Tensor) and size in _lengths(value):
                 raise ShardValueError(

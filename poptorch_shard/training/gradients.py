@@ -1,4 +1,4 @@
-"""The data axis of a model, and what one's own loop does to gradients: reducing them, and clipping them."""
+"""What one's own loop does to gradients, as the step does: reducing them over the data axis, and clipping them."""
 
 from __future__ import annotations
 
@@ -15,63 +15,16 @@ from ..collectives.membership import resolve
 from ..collectives.pairs import ALL_REDUCE, MAXIMUM
 from ..collectives.runtime import current
 from ..compat.torch import multiply_each, norm_of_each
-from ..layout.mesh import Axis, Mesh, as_mesh, axis_index
+from ..layout.mesh import Axis, Mesh, as_mesh
 from ..parameters import fsdp
 from ..parameters.agreement import Shared, local_gradient
 from ..parameters.notes import add_to_note, note_of
 from ..parameters.record import device_of, record_of
 from .averaging import average as average
+from .settings import data_mesh as data_mesh
 from .weighting import check_weight
 
 _LONGEST_SUM = 1 << 14  # elements
-
-
-def data_mesh(model: nn.Module, mesh: Mesh, data_axis: Axis | None, context_axis: Axis | None = None) -> Mesh | None:
-    """The 1-D mesh over which the batch is split, if any. Every other axis must shard the model or the sequence."""
-    lines = {axis: mesh[axis] for axis in range(mesh.ndim)}
-    context = None if context_axis is None else lines.pop(axis_index(mesh, context_axis))
-    named = isinstance(data_axis, int) or data_axis in (mesh.names or ())
-    if named and axis_index(mesh, data_axis) not in lines:
-        raise ShardValueError(
-            f"context_axis={context_axis!r} is also the data axis of {mesh}; name another, or pass data_axis=None"
-        )
-    data = lines.pop(axis_index(mesh, data_axis)) if named else None
-    sharding = [set(line.ranks) for line in record_of(model).axes if line.size() > 1]
-    if context is not None and set(context.ranks) in sharding:
-        raise ShardValueError(
-            f"the model is sharded over the context axis {context_axis!r} of {mesh}; give the sequence an axis of its "
-            "own. A model on a mesh that has only that axis needs no ps.parallelize"
-        )
-    if data is not None and set(data.ranks) in sharding:
-        raise ShardValueError(
-            f"the model is sharded over the data axis {data_axis!r} of {mesh}; rename the axis, or pass data_axis=None"
-        )
-    for ranks in sharding:
-        if not any(set(line.ranks) == ranks for line in lines.values()):
-            raise ShardValueError(f"the model is sharded over ranks {sorted(ranks)}, which are no axis of {mesh}")
-    idle = [axis for axis, line in lines.items() if line.size() > 1 and set(line.ranks) not in sharding]
-    # One such axis may be for layers that call the matmuls themselves; it is "tensor", or all that there is.
-    if data is None and data_axis is not None and idle and (sharding or len(idle) > 1 or data_axis != "data"):
-        raise ShardValueError(
-            f"{mesh} has no axis {data_axis!r}, and nothing is sharded over its axis {idle[0]}; "
-            "pass that axis as data_axis= or context_axis=, or data_axis=None to repeat the batch along it"
-        )
-    fsdp.reshard(model)
-    for theirs in {p.device_mesh for p in model.parameters() if fsdp.is_fully_sharded(p)}:  # type: ignore[attr-defined]
-        ranks = theirs.mesh.flatten().tolist()
-        if len(ranks) > 1 and set(ranks) not in [set(line.ranks) for line in (data, context) if line is not None]:
-            axes = f"the data axis {data_axis!r}"
-            ways = 'axis="data"'
-            if context is not None:
-                axes += f" or the context axis {context_axis!r}"
-                ways = "one axis alone: " + " or ".join(
-                    f'axis="{axis}"' for axis in [data_axis] * named + [context_axis]
-                )
-            raise ShardValueError(
-                f"fully_shard has split the model over ranks {ranks}, which are not {axes} of {mesh}; "
-                f"give ps.fully_shard {ways}"
-            )
-    return data if data is not None and data.size() > 1 else None
 
 
 def reduce_gradients(
@@ -92,17 +45,19 @@ def reduce_gradients(
     if data is not None and data_axis != "data" and not note_of(model).has_equal_copies:
         Shared.of(model, data).compare_weights((), is_exact=True)  # `parallelize` knows only that name
         add_to_note(model, has_equal_copies=True)
+    mine = problem = None
     try:
-        mine: Any = None if weight is None else check_weight("weight", weight)
+        mine = None if weight is None else check_weight("weight", weight)
     except ShardError as error:
-        mine = str(error)
+        problem = str(error)
     if data is not None:  # a mesh has said so already if it calls the axis "data"
         watch_crossings(current(), data.ranks)
     crossings = resolve(data).crossings() if data else []
     has_crossed = any(id(p) in each.parameters for each in crossings if each.parameters for p in model.parameters())
-    weights, crossed = map(list, zip(*resolve(data).exchange([mine, has_crossed]))) if data else ([mine], [False])
-    if any(isinstance(each, str) for each in weights):
-        raise ShardValueError(next(each for each in weights if isinstance(each, str)))
+    own = [problem, mine, has_crossed]
+    problems, weights, crossed = map(list, zip(*(resolve(data).exchange(own) if data else [own])))
+    if any(problems):
+        raise ShardValueError(next(filter(None, problems)))
     if 0 < weights.count(None) < len(weights):
         raise ReplicaMismatchError(f"the data replicas passed the weights {weights}; pass one on all, or on none")
     if len(set(weights)) > 1 and reduces_in_backward(model):

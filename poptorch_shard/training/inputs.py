@@ -13,8 +13,8 @@ from ..trees import map_tensors, tensors_in
 from .batches import Batch
 
 
-class Inputs:
-    """Holds their gradients back, since the parts' weights are known only when all have run.
+class InputGradients:
+    """Holds them back, since the parts' weights are known only when all have run.
 
     Attributes:
         batch: for the model, with a new leaf in the place of each such tensor.

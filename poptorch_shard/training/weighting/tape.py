@@ -15,9 +15,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from ..collectives.compat import compilable, is_compiling, starts_no_graph
-from ..compat.torch import is_inside_function, map_nested
-from ..parameters.operations import tensors_in
+from ...collectives.compat import compilable, is_compiling, starts_no_graph
+from ...compat.torch import is_inside_function, map_nested
+from ...trees import tensors_in
 
 SUM, MEAN, NORM = "sum", "mean", "norm"
 
@@ -57,6 +57,8 @@ class _Large(NamedTuple):
 
 
 class _Call(NamedTuple):
+    """What the tape notes while the model runs. A `Node` is made of it afterwards, and explains the last fields."""
+
     func: Any
     arguments: Any  # by position and by name
     out: Any
@@ -91,13 +93,18 @@ class Node:
         """The number of elements."""
         return self.value.numel() if isinstance(self.value, Tensor) else getattr(self.value, "size", 1)
 
+    @property
+    def is_small(self) -> bool:
+        """Whether it is a number or a vector."""
+        return self.value.ndim < 2 if isinstance(self.value, Tensor) else isinstance(self.value, (int, float))
+
 
 class Tape(TorchFunctionMode):
     """Records the calls inside its block. Only if it `keeps_all` does it hold on to their large arguments.
 
     Attributes:
-        path: the pairs of functions that were called one after the other, which tell branches of the code apart.
-        zeros: how often Python has read a number from a tensor, and got 0.
+        call_pairs: the pairs of functions that were called one after the other, which tell branches of the code apart.
+        zeros_read: how often Python has read a number from a tensor, and got 0.
     """
 
     def __init__(self, keeps_all: bool = False) -> None:
@@ -107,15 +114,15 @@ class Tape(TorchFunctionMode):
         self._ids: set[int] = set()
         self._counted = 0  # how many of the calls are in `_ids`
         self._divisor: Any = None
-        self.path: set[tuple[Any, Any]] = set()
+        self.call_pairs: set[tuple[Any, Any]] = set()
         self._last: Any = None
-        self.zeros = 0
+        self.zeros_read = 0
         self._nodes: dict[int, Node] | None = None
 
     @starts_no_graph
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if not is_compiling():
-            self.path.add((self._last, func))
+            self.call_pairs.add((self._last, func))
             self._last = func
             if func in _DIVISIONS and len(args) == 2 and isinstance(args[0], Tensor) and args[0].ndim:
                 is_scalar = not args[1].ndim if isinstance(args[1], Tensor) else type(args[1]) is int
@@ -126,7 +133,7 @@ class Tape(TorchFunctionMode):
         if (isinstance(out, Tensor) and out.ndim < 2) or (type(out) is float and func in _READS):
             self._after(func, args, kwargs or {}, out)
         if type(out) in (int, float) and not is_compiling() and func in _COUNTS:
-            self.zeros += not out
+            self.zeros_read += not out
         return out
 
     @compilable
@@ -164,7 +171,7 @@ class Tape(TorchFunctionMode):
     @property
     def has_read_values(self) -> bool:
         """Whether Python has taken values out of a tensor."""
-        return any(func in _TO_PYTHON for _, func in self.path)
+        return any(func in _TO_PYTHON for _, func in self.call_pairs)
 
     def node_of(self, value: object) -> Node:
         """How `value` was computed. Call this after the block."""
@@ -175,6 +182,7 @@ class Tape(TorchFunctionMode):
         return self._nodes.get(id(value)) or Node(value)
 
     def _link(self, call: _Call) -> Node:
+        """The call's node, whose operands are the nodes of earlier calls."""
         func, operands = call.func, []
         first = call.arguments[0][0] if call.arguments[0] else None
 
