@@ -1,4 +1,4 @@
-"""Every private name of torch and Python that the package uses, and what differs between their versions.
+"""Every private name of torch and Python that the collectives use, and what differs between their versions.
 
 Each was checked on torch 2.0, 2.13 and 2.14, unless it says otherwise.
 """
@@ -9,7 +9,6 @@ import contextlib
 import functools
 import sys
 import threading
-import traceback
 import types
 from operator import attrgetter
 from typing import Any, Callable, TypeVar, cast
@@ -228,18 +227,6 @@ def default_store() -> Any:
     return dist.distributed_c10d._get_default_store()
 
 
-def join_threads() -> None:
-    """Wait for non-daemon threads and executors, as Python does at exit. Checked on Python 3.8 and 3.11."""
-    cast(Any, sys.modules["threading"])._shutdown()
-
-
-def run_exit_handlers() -> None:
-    """Call the `atexit` handlers. Checked on Python 3.8 and 3.11."""
-    import atexit
-
-    atexit._run_exitfuncs()
-
-
 def start_no_daemons(thread: Any) -> None:
     """Keep the threads that this running daemon starts from being daemons too. Checked on Python 3.8 and 3.11."""
     thread._daemonic = False  # Python has already decided not to wait for this one
@@ -249,14 +236,5 @@ def start_no_daemons(thread: Any) -> None:
 OPERATOR_TYPES = (torch._ops._OpNamespace, torch._ops.OpOverloadPacket, torch._ops.OpOverload)
 
 
-# Modules' and parameters' own tables. Checked on torch 2.0 and 2.13.
-
 current_node = torch._C._current_autograd_node  # the one that this thread's backward pass is in, if any
 backward_pass_id = torch._C._current_graph_task_id
-
-
-def running_nodes() -> list[Any]:
-    """The nodes of the autograd Functions whose `backward` this thread is in."""
-    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
-    owners = (frame.f_locals.get("self") for frame in frames if frame.f_globals is vars(torch.autograd.function))
-    return [owner for owner in owners if isinstance(owner, torch.autograd.function.BackwardCFunction)]

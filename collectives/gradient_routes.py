@@ -1,4 +1,9 @@
-"""Notes where gradients pass between replicas, since a weight that is applied after backward cannot follow them."""
+"""Notes which parameters' gradients have passed between replicas, in the backward pass of a collective.
+
+`reduce_gradients(weight=)` scales each data replica's gradients after backward. That is wrong for a gradient that
+already has terms from the others' losses, as behind `ring_attention`, so it refuses those. Comparing the replicas at
+the optimizer's step cannot find this: after the average they are all wrong alike.
+"""
 
 from __future__ import annotations
 
@@ -9,7 +14,7 @@ from typing import Any, Callable, Iterable, Iterator
 
 from torch import Tensor, nn
 
-from .compat import backward_pass_id, running_nodes
+from .compat import backward_pass_id
 from .runtime import Ranks, Runtime
 
 # Each is called with the autograd node of every new collective. That has its `group`, and its `replicated_inputs`: the
@@ -20,7 +25,7 @@ _NEAREST = 200  # how many nodes are searched for a parameter
 
 
 class Crossings:
-    """Those of one replica in one group.
+    """The gradients that one replica has exchanged with the other members of one group.
 
     Attributes:
         promised: how many calls have moved nothing, but will in backward.
@@ -35,10 +40,9 @@ class Crossings:
         self._mark = object()  # on the nodes behind which all parameters are noted
 
     def note_backward(self, node: Any) -> None:
-        """`node` sends gradients."""
+        """Note the parameters behind `node`, which sends gradients or runs something that does."""
         if self.is_watched:
-            # A reentrant checkpoint's own graph ends at its inputs, so go on from the node that runs it.
-            waiting = [node, *running_nodes()]
+            waiting = [node]
             while waiting:
                 if (node := waiting.pop()) is not None and node.metadata.get(self) is not self._mark:
                     node.metadata[self] = self._mark
@@ -55,14 +59,14 @@ class Crossings:
         return True
 
     def forget(self, parameters: Iterable[Tensor]) -> None:
-        """Their gradients have been used."""
+        """Drop `parameters`, whose gradients have been averaged."""
         self._mark = object()
         for parameter in parameters if self.parameters else ():
             self.parameters.pop(id(parameter), None)
 
 
 def crossings_in(runtime: Runtime, ranks: Ranks) -> Crossings:
-    """Those of the group `ranks`."""
+    """The crossings of the group `ranks`."""
     table: dict[Ranks, Crossings] = runtime.state.setdefault("crossings", {})
     if ranks not in table:
         table[ranks] = Crossings(any(share_members(ranks, each) for each in runtime.state.get("data groups", ())))
@@ -77,7 +81,7 @@ def watch_crossings(runtime: Runtime, ranks: Ranks) -> None:
 
 
 def crossings_among(runtime: Runtime, ranks: Ranks) -> list[Crossings]:
-    """Those of all groups that join this replica to another of `ranks`."""
+    """The crossings of all groups that join this replica to another of `ranks`."""
     return [each for theirs, each in runtime.state.get("crossings", {}).items() if share_members(theirs, ranks)]
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from functools import partial
 from threading import get_ident
 from typing import Any, Callable, NoReturn, Sequence, Tuple, cast
@@ -21,7 +22,7 @@ from .pairs import HOST_COSTS, MOVE_IN_BACKWARD, PAIRS, Collective
 from .recording import log, timing
 from .runtime import Channels, Ranks, Runtime, current
 
-Partition = Tuple[Ranks, ...]  # all the groups that one call has made
+Partition = Tuple[Ranks, ...]  # all the groups that one call has made; empty for the world
 NO_FORWARD_MODE = "collectives have no forward-mode derivative; use backward or torch.autograd.grad"
 _PLAIN = (Tensor, torch.nn.Parameter)
 _MOVE_ONLY_IN_BACKWARD = {name for name in MOVE_IN_BACKWARD if not PAIRS[name].op}
@@ -53,10 +54,24 @@ class Group:
     def __repr__(self) -> str:
         return f"Group(ranks={list(self.ranks)}, rank={self.rank}, backend={self.backend!r})"
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        from .membership import PlannedGroup
 
-        return PlannedGroup, (self._partition,)
+class PlainGroup(Group):
+    """A group as a plain value, which needs no running replicas.
+
+    Wherever it is used, it stands for the caller's group of the partition.
+    """
+
+    def __init__(self, partition: Partition, is_for_ipu: bool = False) -> None:
+        self._partition = self.partition = partition
+        self._key, self.is_for_ipu = key_of(partition), is_for_ipu
+        if len(set(map(len, partition))) == 1:
+            self.size = len(partition[0])
+
+    def __repr__(self) -> str:
+        return f"Group({', '.join(str(list(ranks)) for ranks in self.partition)})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.partition,)
 
 
 class ActiveGroup(Group):
@@ -75,7 +90,7 @@ class ActiveGroup(Group):
         super().__setattr__(name, value)
 
     def __deepcopy__(self, memo: object) -> Any:
-        return self if self._runtime is current() else self.__reduce__()[0](self._partition)
+        return self if self._runtime is current() else copy.copy(self)  # which is a `PlannedGroup`
 
     def run(self, collective: Collective, x: Tensor) -> Tensor:
         """Run a collective differentiably. Only for `compilable` callers."""
@@ -127,6 +142,7 @@ class ActiveGroup(Group):
         out = x if is_spare and collective.name == "all_reduce" and x.is_contiguous() else None
         if not channel.overlaps:  # so defer it, which saves memory
             return partial(self.move, collective, x, out)
+        note_crossing(current_node(), self)
         transfer = self._transfer(collective, x)
         if not self._runtime.recorders and not is_profiling():
             return channel.start(transfer, x, out)
@@ -253,12 +269,13 @@ def check_graph_thread(thread: int, group: ActiveGroup) -> None:
 
 def note_crossing(node: Any, group: ActiveGroup) -> None:
     """For a `backward` that sends gradients to other members. A graph's groups have no replica to note it for."""
-    if type(group) is ActiveGroup:
+    if node is not None and type(group) is ActiveGroup:
         crossings_in(group._runtime, group.ranks).note_backward(node)
 
 
 def note_node(node: Any, group: ActiveGroup, replicated_inputs: Sequence[int]) -> None:
-    """For the `forward` of a Function that communicates. See `crossings.on_collective`."""
+    """For the `forward` of a Function that communicates. See `gradient_routes.on_collective`."""
+    note_crossing(current_node(), group)  # that of a reentrant checkpoint, if one is running this again
     node.group, node.replicated_inputs = group, replicated_inputs  # backward may run on a thread that knows no replica
     for watcher in on_collective:
         watcher(node)
@@ -284,6 +301,6 @@ class _Differentiable(torch.autograd.Function):
 _run_eagerly = eager(ActiveGroup.run)
 
 
-def keeps_something(group: Group) -> bool:
-    """Whether the user has given `group` an attribute."""
-    return not vars(group).keys() <= _FIELDS
+def kept_on(group: Group) -> list[str]:
+    """The names of the attributes that the user has given `group`."""
+    return [name for name in vars(group) if name not in _FIELDS]

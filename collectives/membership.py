@@ -1,38 +1,33 @@
-"""Making groups, and finding the one that a `replication_factor` names."""
+"""Making groups, and finding the one that a `replication_factor` names.
+
+`resolve` gives it in one of three forms: a `CompiledGroup` under `torch.compile`, a `TracedGroup` while PopTorch
+traces, and else the running group of `running_groups.py`.
+"""
 
 from __future__ import annotations
 
+import copyreg
 import reprlib
 import zlib
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, Iterable, Iterator, NoReturn, Protocol, Sequence, Union, cast
+from typing import TYPE_CHECKING, Iterable, Iterator, Sequence, cast
 
 import torch.distributed as dist
 
 from .backends.connect import Connector
 from .compat import is_compiling
 from .errors import MAX_REPLICAS, ShardError, ShardTypeError, ShardValueError, check_count, check_length, mismatch
-from .group import ActiveGroup, Group, Partition, key_of
-from .runtime import ALONE, HOW_TO_START, Ranks, Runtime, current, is_connected, is_tracing, thread
+from .group import ActiveGroup, Group, Partition, PlainGroup
+from .running_groups import Replicas as Replicas
+from .running_groups import bind, count_of, group_of_mesh, running_group
+from .runtime import ALONE, Runtime, current, is_connected, is_tracing, thread
 
 
-class PlannedGroup(Group):
-    """A group as a plain value: unpickled, made while no replicas run, or made in a PopTorch trace.
+class PlannedGroup(PlainGroup):
+    """The plain group that users hold: unpickled, made while no replicas run, or made in a PopTorch trace.
 
-    Wherever it is used, it stands for the caller's group of the partition. An empty one is the world.
+    It reads its `rank` and the like from the group that it stands for.
     """
-
-    is_for_ipu = False
-
-    def __init__(self, partition: Partition, is_for_ipu: bool = False) -> None:
-        self._partition = self.partition = partition
-        self.is_for_ipu = is_for_ipu
-        self._key = key_of(partition)
-        if len(set(map(len, partition))) == 1:
-            self.size = len(partition[0])
-
-    def __repr__(self) -> str:
-        return f"Group({', '.join(str(list(ranks)) for ranks in self.partition)})"
 
     if not TYPE_CHECKING:
 
@@ -42,13 +37,8 @@ class PlannedGroup(Group):
             return getattr(resolve(self), name)
 
 
-class HasGroup(Protocol):
-    """A 1-D `Mesh` or `DeviceMesh`."""
-
-    def get_group(self) -> Any: ...
-
-
-Replicas = Union[int, Group, "dist.ProcessGroup", HasGroup]
+# A running group cannot leave its replica, so it is pickled and copied as a plain value.
+copyreg.pickle(ActiveGroup, lambda group: (PlannedGroup, (group._partition,)))
 
 
 def world() -> Group:
@@ -111,60 +101,15 @@ def _check_partition(members: Sequence[Iterable[int]]) -> Partition:
     return tuple(partition)
 
 
-def bind(runtime: Runtime, partition: Partition) -> ActiveGroup | None:
-    """This replica's group of `partition`."""
-    if partition not in runtime.groups:
-        needed = max(map(max, partition)) + 1
-        if needed > runtime.size:
-            _refuse_count(runtime, needed, f"a group with rank {needed - 1}")
-        mine = [channels for channels in map(runtime.open, partition) if channels is not None]
-        runtime.groups[partition] = ActiveGroup(runtime, partition, mine[0]) if mine else None
-    return cast("ActiveGroup | None", runtime.groups[partition])
-
-
-def find(group: Group) -> ActiveGroup | None:
-    """The running group that `group` stands for, or None if this replica is not in it."""
-    runtime = current()
-    if runtime is ALONE and isinstance(group, PlannedGroup) and group.is_for_ipu and group.partition != ((0,),):
-        raise ShardValueError(
-            f"{group} belongs to a mesh with device_type='ipu', and no replicas are running on the host. Call the "
-            "model through ps.inference_model or ps.training_model, which also reduces the gradients; or, with "
-            "PopTorch's own API, through poptorch.trainingModel. For anything else, such as generate, load "
-            "ps.full_state_dict(model) into a dense model"
-        )
-    # A torch ProcessGroup was made by its members' own code, and cannot be opened again by them alone.
-    adopted: ActiveGroup | None = runtime.groups.get(("adopted", group._partition))
-    return adopted or bind(runtime, group._partition or (tuple(range(runtime.size)),))
-
-
 def resolve(replication_factor: Replicas) -> ActiveGroup:
-    """The group that a `replication_factor` names. It is running, or a `TracedGroup` while PopTorch traces."""
+    """The group that a `replication_factor` names."""
     if is_compiling():
         from .compile.ops import group_in_graph
 
         return group_in_graph(replication_factor)
     if is_tracing():
         return _resolve_traced(replication_factor)
-    if thread.alone is not None:
-        return cast(ActiveGroup, thread.alone())
-    if isinstance(replication_factor, ActiveGroup):
-        return replication_factor
-    if isinstance(replication_factor, Group):
-        if (group := find(replication_factor)) is None:
-            raise ShardValueError(f"replica {current().rank} is no member of {replication_factor}; skip it here")
-        return group
-    runtime = current()
-    if type(replication_factor) is int and replication_factor in runtime.groups:
-        return cast(ActiveGroup, runtime.groups[replication_factor])
-    if hasattr(replication_factor, "get_group"):
-        return resolve(group_of_mesh(replication_factor))
-    if dist.is_available() and isinstance(replication_factor, dist.ProcessGroup):
-        return adopt(replication_factor)
-    count = count_of(replication_factor)
-    if count != runtime.size:
-        _refuse_count(runtime, count, f"replication_factor={count}")
-    runtime.groups[count] = everyone = resolve(PlannedGroup(()))
-    return everyone
+    return running_group(replication_factor)
 
 
 @contextmanager
@@ -211,68 +156,3 @@ def _resolve_traced(replication_factor: Replicas) -> ActiveGroup:
     if count > MAX_REPLICAS:
         raise ShardValueError(f"replication_factor={count} is above the limit of {MAX_REPLICAS}")
     return TracedGroup((tuple(range(count)),))
-
-
-def count_of(replication_factor: object) -> int:
-    """The number of replicas that an int stands for."""
-    if not hasattr(replication_factor, "__index__"):
-        hint = " (new_group gives None to replicas that are not members)" * (replication_factor is None)
-        raise ShardTypeError(
-            "replication_factor must be an int, a Group, a ProcessGroup or a 1-D mesh, "
-            f"got {replication_factor!r}{hint}"
-        )
-    return check_count("replication_factor", replication_factor)
-
-
-def group_of_mesh(mesh: Any) -> Any:
-    """The group of a 1-D `Mesh`, or the process group of a 1-D `DeviceMesh`."""
-    if getattr(mesh, "ndim", 1) != 1:
-        raise ShardValueError(f'replication_factor is a mesh with {mesh.ndim} axes; pick one, as in mesh["tensor"]')
-    return mesh.get_group()
-
-
-def adopt(process_group: dist.ProcessGroup, order: Ranks | None = None) -> ActiveGroup:
-    """The group over a torch process group, in its own order unless given one. Its members call this."""
-    runtime = current()
-    if not isinstance(runtime.connect, Connector):
-        raise ShardValueError("a torch ProcessGroup cannot be used in the simulator; pass a Group or a Mesh")
-    if (process_group, order) not in runtime.adopted:
-        _release_destroyed(runtime)
-        if _is_destroyed(process_group):
-            raise ShardValueError("this torch ProcessGroup has been destroyed; make a new one")
-        ranks = order or tuple(dist.get_global_rank(process_group, i) for i in range(process_group.size()))
-        channels = runtime.connect.over(process_group, ranks)
-        runtime.keep(channels)
-        runtime.groups["adopted", (ranks,)] = runtime.adopted[process_group, order] = ActiveGroup(
-            runtime, (ranks,), channels
-        )
-    return cast(ActiveGroup, runtime.adopted[process_group, order])
-
-
-def _release_destroyed(runtime: Runtime) -> None:
-    """Drop the groups over destroyed process groups, whose threads and sockets last for as long as they are held."""
-    for key in [key for key in runtime.adopted if _is_destroyed(key[0])]:
-        group = runtime.adopted.pop(key)
-        runtime.channels[:] = [channel for channel in runtime.channels if channel not in (group._host, group._device)]
-        runtime.groups.pop(("adopted", group._partition), None)
-    runtime.groups.update({("adopted", group._partition): group for group in runtime.adopted.values()})
-
-
-def _is_destroyed(process_group: dist.ProcessGroup) -> bool:
-    try:
-        dist.get_process_group_ranks(process_group)
-    except KeyError:
-        return True
-    return False
-
-
-def _refuse_count(runtime: Runtime, count: int, what: str) -> NoReturn:
-    if runtime is ALONE:
-        raise ShardValueError(
-            f"{what} needs {count} replicas, but no replicas are running; {HOW_TO_START.format(n=count)}. "
-            "A PopTorch model must be called through poptorch.trainingModel or poptorch.inferenceModel."
-        )
-    raise ShardValueError(
-        f"{what} does not fit the {runtime.size} replicas that are running; pass {runtime.size}, "
-        "or a Group of some of them"
-    )

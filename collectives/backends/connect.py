@@ -7,7 +7,6 @@ import hashlib
 import os
 import socket
 import sys
-import time
 import warnings
 from datetime import timedelta
 from typing import Any, Sequence
@@ -20,7 +19,7 @@ from ..errors import ShardValueError
 from .channel import Channel, exchange_values
 from .companion import CompanionChannel, try_gloo
 from .departures import Departures
-from .distributed import DistributedChannel
+from .distributed import DistributedChannel, let_gloo_finish
 from .gpus import take_gpu
 from .joining import DEFAULT_TIMEOUT, wished_backend
 from .meeting import Meeting, prefixed
@@ -30,12 +29,6 @@ from .nccl import NcclChannel
 def usable_cores() -> list[int]:
     """The cores that this process may run on."""
     return sorted(os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1))
-
-
-def _let_gloo_finish() -> None:
-    # gloo's threads free a finished call's tensors a moment later, which takes the GIL. If the
-    # interpreter is exiting by then, the process aborts.
-    time.sleep(0.05)
 
 
 class Connector:
@@ -52,9 +45,8 @@ class Connector:
         self._warned = False
         self._has_own_gpu = None if departures is None else True  # None until the replicas have compared theirs
         self._gloo_fails = False
-        if departures is None:  # a pool's replicas skip the interpreter's exit
-            atexit.unregister(_let_gloo_finish)
-            atexit.register(_let_gloo_finish)
+        atexit.unregister(let_gloo_finish)
+        atexit.register(let_gloo_finish)
 
     def __call__(self, ranks: tuple[int, ...]) -> tuple[Channel, Channel] | None:
         """A member's channels for CPU tensors and for others. Every replica calls this, member or not."""

@@ -13,6 +13,7 @@ from __future__ import annotations
 import contextlib
 import math
 import time
+import weakref
 from datetime import timedelta
 from itertools import accumulate
 from typing import Any, Callable, Tuple
@@ -23,7 +24,7 @@ from torch import Tensor
 
 from ..compat import default_store
 from ..cuts import Shape
-from ..errors import ReplicaLostError, mismatch, name_replicas
+from ..errors import ReplicaLostError, ShardError, mismatch, name_replicas
 from .channel import (
     HEADER_BYTES,
     NO_VALUES,
@@ -45,7 +46,22 @@ _POLL = timedelta(seconds=POLL_SECONDS)
 # From this size, gloo's own all-reduce and broadcast beat sending a copy to each of several peers, in a second trip.
 _RING_BYTES = 1 << 18
 _ROOM_BYTES = 4 << 20  # for all peers together. Pages that no message fills are never touched.
+_UNUSED_TAG = 2**31 - 1
 _RING_DTYPES = (torch.float32, torch.float64, torch.int32, torch.int64)
+
+
+_abandoned: weakref.WeakSet[DistributedChannel] = weakref.WeakSet()
+
+
+def let_gloo_finish() -> None:
+    """For the end of the program, when gloo's threads must be idle.
+
+    They free a finished call's tensors a moment later, which takes the GIL. If the interpreter is exiting by then, the
+    process aborts. A call that no peer will answer would hold it up until gloo's own timeout.
+    """
+    for channel in list(_abandoned):
+        channel.hang_up()
+    time.sleep(0.05)
 
 
 def as_bytes(contiguous: Tensor) -> Tensor:
@@ -73,6 +89,7 @@ class DistributedChannel(Channel):
     ) -> None:
         super().__init__(ranks, ranks.index(dist.get_rank()))
         self.process_group = process_group
+        self._gloo: Any = process_group
         # For each rank of the process group, its position here.
         self._order = [ranks.index(dist.get_global_rank(process_group, i)) for i in range(self.size)]
         self._timeout, self._departures = timeout, departures
@@ -83,6 +100,18 @@ class DistributedChannel(Channel):
     def make_room(self) -> None:
         """Send parts with their headers. The process group must accept a message that is shorter than expected."""
         self.room = _ROOM_BYTES // max(1, self.size - 1) // HEADER_BYTES * HEADER_BYTES
+
+    def abandon(self, error: ShardError) -> None:
+        super().abandon(error)
+        if self.name == "gloo":
+            _abandoned.add(self)
+
+    def hang_up(self) -> None:
+        """Fail the calls that still wait. gloo closes all of a group's connections when a receive times out."""
+        for peer, position in enumerate(self._order):
+            if position != self.rank:
+                with contextlib.suppress(RuntimeError):
+                    self._gloo.recv([torch.empty(1, device="cpu")], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
 
     def _run(self, transfer: Transfer, x: Tensor, out: Tensor | None) -> Tensor:
         return self._checked_start(transfer, x, out, overlaps=False)()

@@ -17,10 +17,10 @@ from .. import runtime
 from ..compat import eager, is_compiling, onednn_linear
 from ..cuts import Cut, join_shape, split_shape, with_extent
 from ..errors import ShardError, ShardValueError
-from ..group import ActiveGroup, Group, Pending
-from ..membership import PlannedGroup, Replicas, count_of, group_of_mesh, resolve
+from ..group import ActiveGroup, Group, Pending, PlainGroup
 from ..outs import check_out
 from ..pairs import PAIRS, Collective
+from ..running_groups import Replicas, count_of, group_of_mesh, running_group
 from . import compat
 from .compat import constant
 
@@ -30,7 +30,7 @@ def _planned(key: str) -> Replicas:
     """What a key stands for: "3" for all of 3 replicas, and else a `Group._key`."""
     if key.isdigit():
         return int(key)
-    return PlannedGroup(tuple(tuple(map(int, ranks.split(","))) for ranks in key.split(";") if ranks))
+    return PlainGroup(tuple(tuple(map(int, ranks.split(","))) for ranks in key.split(";") if ranks))
 
 
 @lru_cache(maxsize=None)
@@ -62,7 +62,7 @@ def _define(name: str, arguments: str, run: Callable[..., Tensor], fake: Callabl
 
 def _move(x: Tensor, group: str, name: str, src: int | None, *others: Any) -> Tensor:
     split, join = _cut_of(*others[:4]), _cut_of(*others[4:8])
-    return resolve(_planned(group)).move(Collective(name, split, join, src), x).contiguous()
+    return running_group(_planned(group)).move(Collective(name, split, join, src), x).contiguous()
 
 
 _collective_op = _define(
@@ -76,13 +76,13 @@ _collective_op = _define(
 _uncut_op = _define(  # the arguments of the op above would cost a token 2% more
     "uncut_collective",
     "Tensor x, str group, str name",
-    lambda x, group, name: resolve(_planned(group)).move(Collective(name), x).contiguous(),
+    lambda x, group, name: running_group(_planned(group)).move(Collective(name), x).contiguous(),
     lambda x, *_: x.new_empty(x.shape),
 )
 _host_op = _define(
     "host",
     "Tensor x, str group, str function, SymInt[] numbers",
-    lambda x, group, function, numbers: _on_host(resolve(_planned(group)), function, x, numbers, False),
+    lambda x, group, function, numbers: _on_host(running_group(_planned(group)), function, x, numbers, False),
     lambda x, *_: x.new_empty((), dtype=torch.int64),
 )
 linear_op = _define(
@@ -210,7 +210,7 @@ def _check_equal(group: ActiveGroup, _: Tensor, length: int) -> None:
 
 @eager
 def _eagerly(key: str, method: str, *args: Any) -> Any:
-    return getattr(resolve(_planned(key)), method)(*args)
+    return getattr(running_group(_planned(key)), method)(*args)
 
 
 # What Dynamo reads, or calls while it reads.
@@ -250,7 +250,7 @@ def group_in_graph(replication_factor: Any) -> CompiledGroup:
 
 @constant
 def _adopted(_: tuple[int, ...], name: str) -> str:
-    return resolve(compat.process_group_named(name))._key
+    return running_group(compat.process_group_named(name))._key
 
 
 def _who() -> str:
@@ -291,7 +291,7 @@ def _outside_graph(function: Callable[..., Any], args: Sequence[Any]) -> Any:
 
 def _running(value: Any) -> Any:
     if isinstance(value, CompiledGroup):
-        return resolve(_planned(value._key))
+        return running_group(_planned(value._key))
     return type(value)(*map(_running, value)) if hasattr(value, "_fields") else value
 
 

@@ -20,7 +20,7 @@ import torch
 from ..compat import share_compile_cache
 from ..errors import ShardTypeError
 from .job import Job
-from .pickling import Pickler, dump_job, give_names, is_installed, load_job
+from .pickling import Pickler, dump_job, give_names, is_installed, load_job, modules_of
 
 
 def _users_module(fn: Any) -> Any:
@@ -102,5 +102,5 @@ class Copies:
 
     def drop(self) -> None:
         """Forget the modules that hold the replica's globals."""
-        for name in [name for name in list(sys.modules) if name.endswith(f".{self._name}")]:
+        for name in modules_of(self._name):
             del sys.modules[name]

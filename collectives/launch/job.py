@@ -12,7 +12,7 @@ import torch
 from ..backends.gpus import finish_gpu_work
 from ..backends.simulator.scheduler import Globals
 from ..errors import ReplicaLostError, ReplicaTimeoutError
-from ..group import Group, keeps_something
+from ..group import Group, kept_on
 
 # Where the last job left the generators of a replica that keeps something, and the seed that it was given.
 _left_off: WeakKeyDictionary[Group, tuple[int, Globals]] = WeakKeyDictionary()
@@ -36,7 +36,7 @@ class Job(NamedTuple):
         torch.set_default_dtype(self.dtype)
         result = self.fn(group, *self.args)
         finish_gpu_work()  # or a late error would be lost, or blamed on the next job
-        if keeps_something(group):
+        if kept_on(group):
             _left_off[group] = self.seed, Globals()
         return result
 

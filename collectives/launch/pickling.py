@@ -32,6 +32,7 @@ _replica = ContextVar("replica", default="")  # the name of the one that is load
 _class_suffix = ContextVar("class_suffix", default="")
 _ORIGIN = "__copy_of__"  # in a copy of globals: their real `__name__`, and that of the copy
 _LIBRARIES = (sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"))
+_CODE = (types.FunctionType, types.BuiltinFunctionType, types.ModuleType)
 _OF_A_MODULE = ("__package__", "__path__", "__file__")
 
 
@@ -67,6 +68,20 @@ def _new_globals(start: dict[str, Any], key: str) -> dict[str, Any]:
     scope = vars(sys.modules.setdefault(name, types.ModuleType(name)))
     scope.update(start, __name__=name, **{_ORIGIN: (start["__name__"], name)})
     return scope
+
+
+def modules_of(replica: str) -> list[str]:
+    """The names of the modules that hold a replica's copies of globals."""
+    return [name for name in list(sys.modules) if name.endswith(f".{replica}")]
+
+
+def clear_globals(replica: str) -> None:
+    """Delete the variables in those modules. Their imports and definitions stay, for any `__del__` that this runs."""
+    for module in modules_of(replica):
+        scope = vars(sys.modules[module])
+        for name in reversed(list(scope)):
+            if not name.startswith("__") and not issubclass(type(scope.get(name)), (type, *_CODE)):
+                scope.pop(name, None)
 
 
 class _GlobalsOf:

@@ -33,10 +33,12 @@ _END_SECONDS = 30.0  # for a replica's threads and exit handlers
 _INTERRUPTED_SECONDS = 2.0  # the same for one that is still in its job, and perhaps deaf to signals
 _WATCHDOG = ". That is how torch ends a replica whose NCCL call has failed or timed out; see its output above"
 _BOOT = f"""
-import json, sys
+import atexit, contextlib, json, sys
+last = contextlib.ExitStack()
+atexit.register(last.close)  # before any import, so that it runs after all other handlers
 sys.path[:], arguments = json.loads(sys.argv[1])
-from {__package__}.supervisor import supervise
-supervise(*arguments)
+from {__package__}.supervisor import main
+main(last, *arguments)
 """
 
 

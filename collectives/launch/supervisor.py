@@ -17,11 +17,10 @@ import time
 import traceback
 from multiprocessing.connection import Connection
 from multiprocessing.reduction import recvfds
-from typing import NamedTuple
+from typing import NamedTuple, NoReturn
 
 from ..backends.channel import POLL_SECONDS
 from ..backends.departures import Departures
-from .ending import end_as_a_script
 from .worker import Setup, Worker
 
 
@@ -32,13 +31,29 @@ class Stop(NamedTuple):
     busy: set[int]
 
 
-def supervise(fd: int, caller: int, folder: str) -> None:
-    """Start replicas at a `Setup` from the caller and end them at a `Stop`. Clean up at SIGTERM, or when it is gone."""
-    control = Connection(fd)
+def main(last: contextlib.ExitStack, fd: int, caller: int, folder: str) -> None:
+    """The program of the supervisor, and so of its forks. A replica returns from here, and ends as any script does."""
+    worker = _supervise(Connection(fd), caller, folder)
+    replica = os.getpid()
+    last.callback(worker.let_go)
+    with contextlib.suppress(EOFError, ConnectionError, KeyboardInterrupt):
+        worker.serve()
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    if os.getpid() != replica:  # a fork that has returned from the job
+        os._exit(1)
+    worker.departures.run = -1  # exit handlers may call collectives, although the last run is over
+
+
+def _supervise(control: Connection, caller: int, folder: str) -> Worker:
+    """Start replicas at a `Setup` from the caller and end them at a `Stop`. Clean up at SIGTERM, or when it is gone.
+
+    It returns only in a new replica.
+    """
+    supervisor = os.getpid()
     children: dict[int, int] = {}  # pid -> rank
     departures = Departures(folder)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    gc.freeze()  # so that a replica lists only its own objects when it ends
+    gc.freeze()  # or each replica's collections would walk, and so copy, all of torch's objects
     try:
         while os.getppid() == caller:
             if control.poll(POLL_SECONDS / 2):
@@ -47,49 +62,34 @@ def supervise(fd: int, caller: int, folder: str) -> None:
                     control.send(_stop(order, caller, children, departures))
                 else:
                     departures = Departures(order.folder)
-                    _fork(order, control, children)
+                    if (worker := _fork(order, control, children)) is not None:
+                        return worker
                     control.send(None)
             _reap(children, departures)
     except (EOFError, ConnectionError, KeyboardInterrupt):
         pass
-    finally:
-        signal.signal(signal.SIGTERM, signal.SIG_IGN)
-        _kill(children)
-        shutil.rmtree(folder, ignore_errors=True)
-    # This process leads its own group. Ending that also ends what the replicas started, and skips torch's
-    # teardown, which takes longer than many jobs.
-    os.killpg(os.getpid(), signal.SIGKILL)
+    except Exception:
+        traceback.print_exc()
+    if os.getpid() != supervisor:  # a replica that was interrupted as it began
+        os._exit(1)
+    _end(children, folder)
 
 
-def _fork(setup: Setup, control: Connection, children: dict[int, int]) -> None:
+def _fork(setup: Setup, control: Connection, children: dict[int, int]) -> Worker | None:
+    """Returns its worker in each new replica, and None in the supervisor."""
     for rank in range(setup.size):
         with socket.socket(fileno=os.dup(control.fileno())) as channel:
             (link,) = recvfds(channel, 1)
         pid = os.fork()
         if pid == 0:
-            try:
-                signal.signal(signal.SIGTERM, signal.SIG_DFL)
-                signal.signal(signal.SIGINT, signal.default_int_handler)
-                control.close()
-                os.set_inheritable(link, False)
-                _live(Worker(rank, setup, Connection(link)))
-            except BaseException:
-                traceback.print_exc()
-            finally:
-                os._exit(1)
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+            signal.signal(signal.SIGINT, signal.default_int_handler)
+            control.close()
+            os.set_inheritable(link, False)
+            return Worker(rank, setup, Connection(link))
         children[pid] = rank
         os.close(link)
-
-
-def _live(worker: Worker) -> None:
-    replica = os.getpid()
-    with contextlib.suppress(EOFError, ConnectionError, KeyboardInterrupt):
-        worker.serve()
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    if os.getpid() == replica:  # not a fork that returned from the job
-        worker.departures.run = -1  # exit handlers may call collectives, although the last run is over
-        end_as_a_script()
-        os._exit(0)
+    return None
 
 
 def _stop(order: Stop, caller: int, children: dict[int, int], departures: Departures) -> list[int]:
@@ -117,10 +117,14 @@ def _reap(children: dict[int, int], departures: Departures) -> None:
             departures.announce(children.pop(pid), how, {})
 
 
-def _kill(children: dict[int, int]) -> None:
+def _end(children: dict[int, int], folder: str) -> NoReturn:
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
     for pid in children:
         with contextlib.suppress(ProcessLookupError):
             os.kill(pid, signal.SIGKILL)
     while children:
         with contextlib.suppress(ChildProcessError):
             os.waitpid(children.popitem()[0], 0)
+    shutil.rmtree(folder, ignore_errors=True)
+    os.killpg(os.getpid(), signal.SIGKILL)  # this process's own group, which has all that the replicas left behind
+    raise SystemExit

@@ -10,7 +10,7 @@ from typing import Any
 from ..backends.simulator.channel import Simulation, SimulatorChannel
 from ..backends.simulator.scheduler import Cancelled, Scheduler
 from ..compat import start_no_daemons
-from ..group import keeps_something
+from ..group import kept_on
 from ..membership import resolve
 from ..runtime import Channels, Ranks, Runtime, simulations, thread
 from .job import Failure, Job, compare_calls, how_it_ended, raise_first_cause
@@ -64,7 +64,7 @@ class Threads:
                 each.end_job()
         if failures:
             raise_first_cause(failures)
-        wanted = any(keeps_something(runtime.groups[self._size]) for runtime in runtimes)
+        wanted = any(kept_on(runtime.groups[self._size]) for runtime in runtimes)
         if wanted and not any(compare_calls(runtime.calls() for runtime in runtimes)):
             self._kept = simulation, runtimes
         return [own.result_for_caller(result) for own, result in zip(copies, results)]

@@ -19,10 +19,11 @@ from ..backends.connect import Connector
 from ..backends.departures import Departures
 from ..backends.joining import init_process_group
 from ..errors import ReplicaLostError, ShardError, ShardTypeError
+from ..group import kept_on
 from ..membership import resolve
 from ..runtime import Runtime, install
 from .job import how_it_ended
-from .pickling import dumps, give_names, load_job, loads, serve_child_processes
+from .pickling import clear_globals, dumps, give_names, load_job, loads, serve_child_processes
 
 _STUCK_SECONDS = 1.5
 
@@ -61,6 +62,13 @@ class Worker:
         self._answer(0, self._join)
         for run, path, folder in iter(self.link.recv, None):
             self._answer(run, lambda: self._work(self.link.recv_bytes(), path, folder))  # noqa: B023
+
+    def let_go(self) -> None:
+        """Drop what jobs have left on the group and in their globals, which closes the files among that."""
+        if self.runtime is not None and (group := self.runtime.groups.get(self.setup.size)) is not None:
+            for name in kept_on(group):
+                delattr(group, name)
+        clear_globals(f"replica{self.rank}")
 
     def _join(self) -> None:
         size, backend, timeout, folder = self.setup

@@ -24,7 +24,8 @@ from ..collectives.errors import (
 )
 from ..collectives.gradient_routes import watch_crossings
 from ..collectives.group import ActiveGroup, Group
-from ..collectives.membership import PlannedGroup, Replicas, as_planned, find, resolve
+from ..collectives.membership import PlannedGroup, Replicas, as_planned, resolve
+from ..collectives.running_groups import adopt, find, group_of_mesh
 from ..collectives.runtime import HOW_TO_START, current, is_tracing
 
 Axis = Union[int, str]
@@ -105,7 +106,7 @@ class Mesh:
         own = [mesh._line_through(current().rank, axis) for axis in range(mesh.ndim)]
         if device_mesh.get_coordinate() is not None:
             for axis, line in enumerate(own):
-                membership.adopt(device_mesh.get_group(axis), line)
+                adopt(device_mesh.get_group(axis), line)
             mesh._groups = tuple(PlannedGroup((line,)) for line in own)
             if mesh.ndim > 1 and mesh.size() == current().size:  # a new group would need the other replicas too
                 mesh._everyone = as_planned(resolve(mesh.size()))
@@ -372,7 +373,7 @@ def as_mesh(value: Any) -> Mesh:
 def as_line(replication_factor: Replicas) -> Mesh:
     """The 1-D mesh that any `replication_factor` stands for."""
     if hasattr(replication_factor, "get_group"):
-        membership.group_of_mesh(replication_factor)  # refuses more axes
+        group_of_mesh(replication_factor)  # refuses more axes
         return as_mesh(replication_factor)
     group, mesh = resolve(replication_factor), Mesh.__new__(Mesh)
     mesh._describe(group.ranks, (group.size,), None, None)

@@ -1,53 +1,33 @@
 """Collectives through shared memory, for CPU tensors on one host.
 
-A call takes the first of these ways that can serve it. If it has run before, `shortcut.py` gets it there sooner.
-
-    copies.py   contiguous parts that only move
-    one round   a small input, all of which goes into the slot
-    stream.py   anything
+A call goes by one of the routes of `routes.py`. If it has run before, `shortcut.py` gets it there sooner.
 """
 
 from __future__ import annotations
 
 import ctypes
-import math
 import mmap
 import weakref
-from typing import Callable, NamedTuple, Sequence
 
 import torch
 from torch import Tensor
 
 from ...compat import count_dispatch_modes, lacks_values, tracer_of
-from ...cuts import Cut, Shape
+from ...cuts import Shape
 from ...errors import ShardError
 from ...pairs import Collective
 from ..channel import NO_SHORTCUT, NO_VALUES, Channel, Shortcut, encode_header
 from ..departures import Departures
-from ..transfer import Transfer, WindowTransfer, plan_transfer
-from . import copies
-from .arena import PHASES, SLOT_BYTES, libc
+from ..transfer import Transfer, WindowTransfer
+from .arena import libc
 from .barrier import Barrier
-from .copies import Round, address_of_new, copy, is_bytes
+from .copies import address_of_new, copy, is_bytes
 from .rounds import Rounds
+from .routes import Route, choose_route
 from .shortcut import make_shortcut
-from .stream import Stream
 
-# Up to this size, copying a whole input once is cheaper than picking out the parts that peers need.
-_SMALL_BYTES = 256 << 10
 _HUGE_PAGE_BYTES = 4 << 20
 _CACHED_ROUTES = 512
-
-
-class Route(NamedTuple):
-    """What repeats between equal calls."""
-
-    header: bytes
-    blank: Tensor  # has the result's shape and dtype, since `empty_like` is the cheapest way to allocate
-    copies: Sequence[Round] = ()  # if plain copies serve
-    mine: Sequence[Tensor] = ()  # else, for a transfer of one round, by phase: where to write, and how to read
-    read: Sequence[Callable[..., Tensor]] = ()
-    streams: Sequence[Stream] = ()  # else; two for an all-reduce that goes in two steps
 
 
 class ShmChannel(Channel):
@@ -104,7 +84,7 @@ class ShmChannel(Channel):
         if route is None:
             if len(self._routes) >= _CACHED_ROUTES:
                 self._forget_routes()
-            route = self._routes[transfer] = self._route(transfer)
+            route = self._routes[transfer] = choose_route(transfer, encode_header(self._header(transfer)), self._rounds)
         elif transfer.call not in self._shortcuts and is_bytes(x) and not transfer.dtype.is_complex:  # it repeats
             self._shortcuts[transfer.call] = make_shortcut(transfer, route, self._rounds, x)
         if route.copies:
@@ -117,22 +97,6 @@ class ShmChannel(Channel):
         self._rounds.arrive(phase, route.header)
         self._rounds.wait(phase, transfer, route.header)
         return route.read[phase]() if out is None else route.read[phase](out=out)
-
-    def _route(self, transfer: Transfer) -> Route:
-        blank = torch.empty((), dtype=transfer.dtype, device="cpu").expand(transfer.shape)
-        route = Route(encode_header(self._header(transfer)), blank)
-        if copies.is_plain(transfer):
-            return route._replace(copies=copies.rounds(transfer))
-        whole_is_needed = transfer.split is None and (transfer.reduce is None or self.size == 2)
-        limit = SLOT_BYTES if whole_is_needed else _SMALL_BYTES
-        # A window sends little of its input, however small that is.
-        if isinstance(transfer, WindowTransfer) or max(map(math.prod, transfer.inputs)) * transfer.itemsize > limit:
-            steps = _in_two_steps(transfer) if transfer.op == "all_reduce" and self.size > 2 else [transfer]
-            return route._replace(streams=[Stream(step, self._rounds) for step in steps])
-        inputs = {i: self._rounds.views(i, transfer.dtype, 0, transfer.inputs[i]) for i in transfer.senders}
-        with torch.inference_mode(False):
-            parts = [[transfer.outgoing(x[phase], i)[self.rank] for i, x in inputs.items()] for phase in PHASES]
-        return route._replace(mine=inputs.get(self.rank, ()), read=list(map(transfer.combiner, parts)))
 
     def _run_copies(self, transfer: Transfer, route: Route, x: Tensor, out: Tensor | None) -> Tensor:
         rounds, source = self._rounds, x.data_ptr() if is_bytes(x) else 0
@@ -158,15 +122,6 @@ class ShmChannel(Channel):
                 copy(target + start, slots[member] + at, length)
         assert out is not None
         return out
-
-
-def _in_two_steps(all_reduce: Transfer) -> list[Transfer]:
-    """Each member reduces one part and shares it: 2m elements to read, not (n - 1)m."""
-    count, dtype, members, rank = math.prod(all_reduce.shape), all_reduce.dtype, all_reduce.members, all_reduce.rank
-    cut = Cut(0, tuple((count + member) // members for member in range(members)))
-    scatter = Transfer(Collective("reduce_scatter", cut), (count,), dtype, members, rank)
-    scatter.reduce, scatter.header = all_reduce.reduce, all_reduce.header
-    return [scatter, plan_transfer(Collective("all_gather", join=cut), scatter.shape, dtype, members, rank)]
 
 
 def _run_streams(transfer: Transfer, route: Route, x: Tensor, out: Tensor) -> Tensor:

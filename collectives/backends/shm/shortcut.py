@@ -9,22 +9,20 @@ need not choose alike.
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING, Any, Callable, Optional
+from typing import Any, Callable, Optional
 
 import torch
 from torch import Tensor
 
 from ...compat import allocator, note_change, recogniser
-from ..channel import Shortcut
+from ..channel import Channel, Shortcut
 from ..transfer import Transfer
 from .arena import PHASES
 from .copies import MEMORY
 from .rounds import Rounds
+from .routes import Route
 
-if TYPE_CHECKING:
-    from .channel import Route, ShmChannel
-
-_Run = Callable[["ShmChannel", Tensor, Optional[Tensor]], Optional[Tensor]]
+_Run = Callable[[Channel, Tensor, Optional[Tensor]], Optional[Tensor]]
 
 
 def make_shortcut(transfer: Transfer, route: Route, rounds: Rounds, first: Tensor) -> Shortcut:
@@ -36,7 +34,7 @@ def make_shortcut(transfer: Transfer, route: Route, rounds: Rounds, first: Tenso
 def _any_rounds(transfer: Transfer) -> _Run:
     address_of = _checker_of_out(transfer, may_overlap=False)
 
-    def shortcut(channel: ShmChannel, x: Tensor, out: Tensor | None) -> Tensor | None:
+    def shortcut(channel: Channel, x: Tensor, out: Tensor | None) -> Tensor | None:
         source = x.data_ptr()
         if not source or (out is not None and not address_of(out, source)):
             return None
@@ -67,7 +65,7 @@ def _one_round(transfer: Transfer, route: Route, rounds: Rounds) -> _Run:
 
     phases = [plan(phase) for phase in PHASES]
 
-    def shortcut(channel: ShmChannel, x: Tensor, out: Tensor | None) -> Tensor | None:
+    def shortcut(channel: Channel, x: Tensor, out: Tensor | None) -> Tensor | None:
         source = x.data_ptr()
         if not source or channel.broken is not None or (out is not None and not (target := address_of(out, source))):
             return None

@@ -9,6 +9,7 @@ import os
 import sys
 import threading
 import time
+import warnings
 import weakref
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
@@ -26,7 +27,7 @@ KINDS = ["file", "cycle", "c", "stdout", "log", "atexit", "finalize", "thread", 
 def leave_work(group, folder):
     """Start one of each kind of work that a script would finish, and hold on to all of it."""
     path = {kind: folder / f"{kind}{group.rank}" for kind in [*KINDS, "gzip", "zip"]}
-    held = sys.held = [open(path["file"], "w"), gzip.open(path["gzip"], "wt"), zipfile.ZipFile(path["zip"], "w")]  # noqa: SIM115
+    held = group.held = [open(path["file"], "w"), gzip.open(path["gzip"], "wt"), zipfile.ZipFile(path["zip"], "w")]  # noqa: SIM115
     cycle = [open(path["cycle"], "w")]  # noqa: SIM115
     held.append(cycle)
     cycle.append(cycle)
@@ -100,7 +101,8 @@ def test_a_replica_that_takes_too_long_is_killed_and_named(monkeypatch):
         if group.rank == 1:
             threading.Thread(target=time.sleep, args=(600,)).start()
         total(group)
-        raise OverflowError(os.getpid())
+        if group.rank == 0:
+            raise OverflowError
 
     pids = run(lambda group: os.getpid(), 2, backend="shm")
     monkeypatch.setattr(processes, "_END_SECONDS", 1.0)
@@ -130,3 +132,28 @@ pool.run(body)
 """
     result = python("-c", script)
     assert (result.stdout, result.stderr) == ("saved\n", "")
+
+
+@pytest.mark.slow
+def test_files_in_a_scripts_globals_are_closed_after_its_exit_handlers(tmp_path):
+    script = f"""
+import gzip, weakref, poptorch_shard as ps
+def body(group):
+    global log
+    log = gzip.open({str(tmp_path / "log")!r}, "wt")
+    weakref.finalize(body, lambda: log.write("done"))
+ps.run_replicas(body, 1, backend="shm")
+"""
+    assert python("-c", script).stderr == ""
+    assert gzip.decompress((tmp_path / "log").read_bytes()) == b"done"
+
+
+@pytest.mark.slow
+def test_replicas_end_quietly_from_calls_that_will_never_be_answered(capfd):
+    def body(group):
+        total([group, ps.collectives.new_group([1, 0])][group.rank])
+
+    with warnings.catch_warnings(), pytest.raises(ps.ReplicaLostError):
+        warnings.simplefilter("error")  # that they had to be killed
+        ps.run_replicas(body, 2, backend="gloo", timeout=2)
+    assert capfd.readouterr().err == ""
