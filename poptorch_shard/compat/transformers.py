@@ -149,6 +149,16 @@ def initialiser_of(model: nn.Module) -> Any:
     return getattr(type(model), "_init_weights", None) and model._init_weights
 
 
+def unmark_quantised(model: Any) -> None:
+    """Take away all that says that the model is quantised, and keep what a save needs of its load."""
+    conversions = model._weight_conversions
+    model.hf_quantizer.remove_quantization_config(model)
+    model._weight_conversions = conversions
+    vars(model).pop("is_loaded_in_4bit", None)
+    for module in model.modules():
+        vars(getattr(module, "config", module)).pop("_is_quantized", None)
+
+
 # Converting between a folder's tensors and a model's
 
 

@@ -27,7 +27,7 @@ WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
 SAVE_ID = "poptorch_shard_save"  # in the metadata of each of several files: a random name for their save
 _MAX_JSON_BYTES = 100_000_000
 _CONVERT = "nothing is unpickled here, so load the model once with transformers, and call its save_pretrained"
-_DEQUANTISE = "only plain weights can be sharded, so use the original model's, or dequantise and save these first"
+_DEQUANTISE = "shards are cut from plain weights, so use the original model's, and pass quantization_config="
 
 Find = Callable[[str], Optional[str]]  # the path of a folder's file, or None if there is no such file
 

@@ -25,13 +25,14 @@ from .folder import (
     read_config,
     refuse_quantised_files,
 )
+from .quantising import Quantising
 from .weights import shard_and_fill
 
 _HUB_ARGUMENTS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
 _REFUSED = {
     ("device_map", "max_memory", "offload_folder", "offload_buffers"): "the mesh's device_type places the weights",
     ("tp_plan", "tp_size", "device_mesh", "distributed_config"): "mesh and plan say how the model is split",
-    ("quantization_config", "load_in_4bit", "load_in_8bit", "gguf_file"): "quantised weights cannot be sharded",
+    ("load_in_4bit", "load_in_8bit", "gguf_file"): "quantization_config= says how to quantise plain weights",
     ("state_dict", "from_tf", "from_flax"): "the weights come from safetensors files",
     ("adapter_kwargs", "adapter_name"): "adapter= says which adapter to load",
 }
@@ -44,6 +45,7 @@ def from_pretrained(
     plan: Mapping[str, Style] | None = None,
     *,
     adapter: Any = None,
+    quantization_config: Any = None,
     **kwargs: Any,
 ) -> Any:
     """What `ps.parallelize(auto_class.from_pretrained(name_or_folder, **kwargs), mesh, plan)` gives.
@@ -56,11 +58,14 @@ def from_pretrained(
         name_or_folder: a model on the hub or the disk, whose weights are safetensors.
         adapter: a `peft.LoraConfig`, or the folder or hub name of a saved LoRA adapter. The result is then peft's
             model, whose adapter trains.
-        kwargs: those of transformers' `from_pretrained`, except for devices, parallelism and quantisation.
+        quantization_config: transformers' config for bitsandbytes' 4-bit weights or torchao's int8 weights. They get
+            the values that they have in the dense quantised model, and are frozen until `model.dequantize()`.
+        kwargs: those of transformers' `from_pretrained`, except for devices and parallelism.
     """
     mesh = as_mesh(mesh)
     with Participants(mesh, f"cannot load {name_or_folder}") as participants, ExitStack() as stack:
         _check_arguments(auto_class, name_or_folder, kwargs)
+        quantising = None if quantization_config is None else Quantising(quantization_config, mesh)
         name, hub = os.fspath(name_or_folder), {key: kwargs.pop(key) for key in _HUB_ARGUMENTS if key in kwargs}
         access: dict[str, Any] = {key: hub[key] for key in ("cache_dir", "local_files_only", "token") if key in hub}
         _finder(name, hub)  # which raises for a path that cannot be a name on the hub
@@ -87,7 +92,11 @@ def from_pretrained(
         loaded: list[Any] = []
 
         def read_weights(model: Any, settings: Any) -> Any:
-            outer, info = shard_and_fill(participants, model, mesh, plan, folder, settings, stored, adapter_config)
+            outer, info = shard_and_fill(
+                participants, model, mesh, plan, folder, settings, stored, adapter_config, quantising
+            )
+            if quantising is not None:
+                quantising.mark(model)
             loaded.append(outer)
             return info
 

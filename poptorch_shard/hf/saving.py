@@ -55,6 +55,11 @@ def save_pretrained(model: nn.Module, folder: str | os.PathLike[str], *, max_sha
                 f"this {type(model).__name__} is no transformers model, or is a part of a model with adapters; pass "
                 "the transformers model or peft's, or use ps.save"
             )
+        if getattr(pretrained, "is_quantized", False):
+            raise ShardValueError(
+                "the model is quantised, and this writes only plain weights. For those, call model.dequantize() first. "
+                "To get this model back, load its original files with the same quantization_config"
+            )
         compat.require_transformers()
         limit = _in_bytes(max_shard_size)
         fetch_weights(model)

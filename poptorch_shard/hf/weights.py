@@ -23,6 +23,7 @@ from .deferred import Deferred, values_in
 from .filling import fill
 from .folder import Folder
 from .keys import Converted, DenseModel, convert, state_tensors
+from .quantising import Quantising
 
 
 def shard_and_fill(
@@ -34,6 +35,7 @@ def shard_and_fill(
     settings: Any,
     stored_config: dict[str, Any],
     adapter: Any,
+    quantising: Quantising | None,
 ) -> tuple[nn.Module, Any]:
     """Load a dense, untied meta `model` with transformers' `settings` for it, and give it any new `adapter`.
 
@@ -41,6 +43,8 @@ def shard_and_fill(
     """
     found, unexpected, misfits = _find_weights(model, folder, settings)
     missing = state_tensors(model).keys() - found.keys() - misfits.keys()
+    if quantising is not None:
+        quantising.choose(model)
     _tie(participants, model, found, missing)
     tensors = state_tensors(model)
     filled = {id(tensors[name]) for name in found}
@@ -56,6 +60,8 @@ def shard_and_fill(
     base = model if adapter is None else bare(outer)
     if renamed := sorted(found.keys() - state_tensors(base).keys()):
         raise ShardValueError(f"the plan leaves no place for {some(renamed)}; its functions must keep the names")
+    if quantising is not None:
+        participants.work(quantising.read(base, found))
     fill(participants, base, folder, found, made_anew=state_tensors(base).keys() - (tensors.keys() - absent))
     if adapter is not None:
         fill_copies(outer)
