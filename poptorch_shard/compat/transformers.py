@@ -252,6 +252,11 @@ def attention_table() -> Any:
     return sys.modules["transformers.modeling_utils"].ALL_ATTENTION_FUNCTIONS
 
 
+def as_implementation(name: str) -> dict[str, Any]:
+    """The attributes that make one config, and none of its sub-configs, name that attention function."""
+    return {"_attn_implementation_internal": name}
+
+
 def implementation_of(config: object) -> str | None:
     """The name of a config's attention function, such as "sdpa". None for anything but a config."""
     return (config._attn_implementation or "eager") if hasattr(config, "_attn_implementation") else None
