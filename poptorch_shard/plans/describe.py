@@ -15,6 +15,7 @@ from ..layout.mesh import Mesh
 from ..layout.parameter_spec import ParameterSpec
 from ..parameters import fsdp
 from ..parameters.notes import note_of
+from ..parameters.quantised import QuantisedTensor
 from ..parameters.record import record_of
 
 _MOST_RANKS_NAMED = 4
@@ -47,9 +48,10 @@ def describe(model: nn.Module, *, quiet: bool = False) -> str:
     rows = [("parameter", "dense shape", "placement", "local bytes")]
     for name, parameter in model.named_parameters():
         spec = record.specs.get(parameter)
-        size = fsdp.local_part(parameter).numel() * parameter.element_size()
+        size = round(fsdp.local_part(parameter).numel() * _element_size(parameter))
         size //= len(parameter) if spec and spec.stacked else 1
         placement = str(spec or "Replicate") + ", then fully_shard" * fsdp.is_fully_sharded(parameter)
+        placement += ", quantised" * isinstance(fsdp.local_part(parameter), QuantisedTensor)
         rows.append((name, str(tuple((spec or parameter).shape)), placement, f"{size:,}"))
         total += size
     rows.append(("total", "", "", f"{total:,}"))
@@ -58,6 +60,14 @@ def describe(model: nn.Module, *, quiet: bool = False) -> str:
     if not quiet and (record.mesh is None or current().rank == 0):
         print(table)
     return Table(table)
+
+
+def _element_size(parameter: Tensor) -> float:
+    """In bytes. That of a quantised weight includes its share of the scales, as this replica stores them."""
+    local = fsdp.local_part(parameter)
+    return (
+        local.nbytes / local.numel() if isinstance(local, QuantisedTensor) and local.numel() else local.element_size()
+    )
 
 
 def _reasons(model: nn.Module) -> Iterator[str]:
@@ -86,7 +96,7 @@ def _totals(model: nn.Module) -> Iterator[tuple[str, ...]]:
     def held(data_axis: int | None) -> list[tuple[int, int]]:
         weights, trained = numpy.zeros((2, *shape), dtype=numpy.int64)
         for p in parameters:
-            size = _elements(p, record.specs.get(p), mesh, data_axis) * p.element_size()
+            size = numpy.rint(_elements(p, record.specs.get(p), mesh, data_axis) * _element_size(p)).astype(numpy.int64)
             weights, trained = weights + size, trained + size * p.requires_grad
         return list(zip(weights.flatten().tolist(), trained.flatten().tolist()))
 

@@ -17,6 +17,7 @@ from ..nn.styles import Style
 from ..parameters.adapters import is_peft
 from ..parameters.empty import refuse_emptied_buffers
 from ..parameters.notes import note_of
+from ..parameters.quantised import QUANTISE_ON_LOAD, is_quantised
 from . import adapted
 from .coverage import is_mostly_whole
 from .matching import PrintedPlan, as_globs, in_places, is_known_style, match_globs
@@ -84,12 +85,15 @@ def find_plan(model: nn.Module, example_inputs: Any = None) -> dict[str, Style]:
 
 
 def _check_dense(model: nn.Module, caller: str) -> None:
-    """Raise unless `model` is a module that has not been parallelized."""
+    """Raise unless `model` is a module that has been neither parallelized nor quantised."""
     if not isinstance(model, nn.Module):
         raise ShardTypeError(f"{caller} takes an nn.Module, got {type(model).__name__}")
     for path, module in model.named_modules():
         if note_of(module).axis is not None:
             raise ShardValueError(f"{path or type(model).__name__} is already parallelized; start from a dense model")
+    for name, parameter in model.named_parameters():
+        if is_quantised(parameter):
+            raise ShardTypeError(f"{name} is quantised, and shards are cut from plain weights; {QUANTISE_ON_LOAD}")
 
 
 def _search(model: nn.Module, example_inputs: Any, limits: Limits) -> tuple[dict[str, Style], Traced]:

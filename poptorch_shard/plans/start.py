@@ -14,6 +14,7 @@ from ..layout.mesh import Mesh, exchange_over, is_running
 from ..layout.parameter_spec import holds_every_shard
 from ..nn.streams import Streams
 from ..parameters.fsdp import is_fully_sharded, local_part
+from ..parameters.quantised import dequantised
 from ..parameters.record import record_of
 from .meta import is_for_sizing, named_tensors
 from .transformers.pretrained import is_pretrained
@@ -59,7 +60,7 @@ def broadcast_weights(model: nn.Module, mesh: Mesh, old_values: list[tuple[Tenso
     for line in (mesh[axis] for axis in range(mesh.ndim) if mesh.shape[axis] > 1):
         for tensor in (tensor for tensor in tensors.values() if not tensor.is_meta):
             if tensor not in specs or set(specs[tensor].mesh.ranks) != set(line.ranks):
-                first = apply(Collective("broadcast", src=0), own := local_part(tensor).detach(), line)
+                first = apply(Collective("broadcast", src=0), own := dequantised(local_part(tensor).detach()), line)
                 if not torch.equal(first, own):
                     if old_values is not None:
                         old_values.append((tensor, tensor.data))
