@@ -90,7 +90,7 @@ class DispatchMode(_python_dispatch.TorchDispatchMode):
 
 def tensor_without_memory(kind: Any, device: torch.device, dtype: torch.dtype, *geometry: Any) -> Any:
     """A tensor of the wrapper subclass `kind`. `geometry` is its shape, and for a view also its strides and offset."""
-    return Tensor._make_wrapper_subclass(kind, *geometry, dtype=dtype, device=device)
+    return kind._make_wrapper_subclass(kind, *geometry, dtype=dtype, device=device)
 
 
 @lru_cache(maxsize=None)
@@ -501,7 +501,8 @@ def send_gradients_of(unit: Any, wanted: Iterable[bool]) -> None:
 
 
 # Former names, until their users are renamed.
-view_of_new, count_writes, without_modes, name_of = unsafe_view, count_changes, without_dispatch_modes, operator_name
+count_writes: Any = count_changes
+view_of_new, without_modes, name_of = unsafe_view, without_dispatch_modes, operator_name
 is_inside_function, is_plain, PRE_HOOKS = is_inside_autograd_function, is_ordinary_tensor, FORWARD_PRE_HOOKS
 takes_kwargs, metadata_of = hooks_take_kwargs, state_dict_metadata
 Dropout = AnyDropout

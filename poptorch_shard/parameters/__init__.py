@@ -1,5 +1,10 @@
-"""Split parameters, and all that a sharded model keeps about them. Importing this gives `SplitTensor` its rules."""
+"""Split parameters, and all that a sharded model keeps about them. In the order to read them:
 
-from . import operations
-
-__all__ = ["operations"]
+| Subject           | Files                                                                                           |
+| ----------------- | ----------------------------------------------------------------------------------------------- |
+| `SplitTensor`     | `holding`, `wrapper`, `operations`, `split`; and in files, `labels` and `boxes`                 |
+| A model's record  | `notes`, `record`; `device_copies` for an IPU's weights, `adapters` for peft's modules          |
+| Changing a module | `edits`, `classes`, `shards`; `summing` for `sum_gradients`, `empty` for `to_empty`             |
+| Training          | `state_dicts`, `agreement`, `optimizers`; `data_parallel` for torch's wrappers                  |
+| `fully_shard`     | `fsdp`, `twice`, `units`, `fully_shard`                                                         |
+"""

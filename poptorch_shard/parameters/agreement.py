@@ -1,4 +1,4 @@
-"""Compares what replicas must agree on: before each optimizer step, the gradients of the parameters that they share.
+"""Compares what replicas must agree on: the parameters that they share, and their gradients.
 
 One small exchange of checksums settles the usual case. Tensors whose bits differ are compared by value. Some of
 CUDA's kernels add in any order, so after a difference of rounding all take the first replica's. A larger one raises.
@@ -6,33 +6,27 @@ CUDA's kernels add in any order, so after a difference of rounding all take the 
 
 from __future__ import annotations
 
-import functools
-import weakref
 import zlib
-from contextlib import contextmanager
 from typing import Any, Callable, Container, Iterable, Iterator, Mapping, NamedTuple, Sequence, TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from ..collectives.compat import eager
 from ..collectives.cuts import WIDER, host_bytes
 from ..collectives.errors import ReplicaMismatchError
 from ..collectives.group import ActiveGroup
 from ..collectives.membership import resolve
 from ..collectives.pairs import MAXIMUM, Collective
-from ..collectives.runtime import current
-from ..compat.torch_patches import before_steps
 from ..layout.mesh import Mesh, is_running
 from . import fsdp
-from .record import known_models, record_of
+from .holding import holding_of
+from .record import record_of
 from .split import SplitTensor, dense_of
 
 T = TypeVar("T")
 FIRST_CALLS, THEN_EVERY = 3, 100  # for the checks that read more than gradients
 BUCKET_BYTES = 16 << 20
 _SMALL, _SAMPLE = 1 << 16, 1021  # elements: up to which a checksum takes all in order, and else about how many
-_IS_OFF = "without comparison"
 _INTS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 # What counts as rounding: this much of a tensor's norm, plus this much of the largest one's, for a gradient that is
 # nothing but rounding, such as a key bias's. A GPU may have worked in 16 bits, whatever the dtype is.
@@ -76,6 +70,11 @@ class Shared(NamedTuple):
         """Those of a model."""
         return cls(dict(model.named_parameters()), record_of(model).axes, list(filter(None, copy_lines)))
 
+    @property
+    def lines(self) -> list[Mesh]:
+        """Those of both kinds."""
+        return [*self.tensor_lines, *self.copy_lines]
+
     def compare_gradients(self) -> None:
         """Make equal what differs by rounding. Raise on all replicas for anything more."""
 
@@ -110,7 +109,7 @@ class Shared(NamedTuple):
         expects_rounding: Container[Mesh] = (),
     ) -> None:
         """Along the lines that `expects_rounding`, a GPU's tensors get no checksums, which would mean another wait."""
-        lines = [line for line in (*self.tensor_lines, *self.copy_lines) if line.size() > 1 and is_running(line)]
+        lines = [line for line in self.lines if line.size() > 1 and is_running(line)]
         problem = None
         for line in lines:
             shared = {n: x for n, x in values.items() if x is not None and _is_shared(self.parameters[n], line)}
@@ -135,7 +134,7 @@ def raise_on_all(problem: str | None, lines: Sequence[Mesh]) -> None:
 
 
 def _is_shared(parameter: Tensor, line: Mesh) -> bool:
-    holding = fsdp.holding_of(parameter)
+    holding = holding_of(parameter)
     is_split = holding is not None and set(holding.spec.mesh.ranks) == set(line.ranks)
     return not is_split and not fsdp.is_spread_over(parameter, line.ranks)
 
@@ -146,7 +145,7 @@ def local_gradient(parameter: Tensor) -> Any:
     if grad is not None and grad.is_sparse:
         parameter.grad = grad = grad.coalesce()
         return grad.values()
-    if grad is not None and fsdp.holding_of(parameter) is None and isinstance(grad, SplitTensor):
+    if grad is not None and holding_of(parameter) is None and isinstance(grad, SplitTensor):
         parameter.grad = grad = dense_of(grad)  # it came from an elementwise operation with a split weight
     return None if grad is None else fsdp.local_part(grad)
 
@@ -243,75 +242,10 @@ def buckets(items: Iterable[tuple[T, Tensor, int]]) -> Iterator[list[T]]:
     yield from (bucket for bucket, _ in filling.values())
 
 
-# In a user's loop
+# Former names, until their users are renamed.
+def __getattr__(name: str) -> Any:
+    if name not in ("compare_at_steps", "without_comparison"):
+        raise AttributeError(name)
+    import importlib
 
-
-class _Watched:
-    """What is known of an optimizer's parameters, for as long as those and the known models stay the same."""
-
-    def __init__(self, parameters: list[Tensor], key: object, steps: int) -> None:
-        self.key, self.steps = key, steps
-        names: dict[Tensor, str] = dict.fromkeys(parameters, "")
-        holdings = list(filter(None, map(fsdp.holding_of, parameters)))
-        tensor_lines, data_lines = [holding.spec.mesh for holding in holdings], []
-        for model in known_models:
-            if own := [(name, p) for name, p in model.named_parameters() if p in names]:
-                names.update({p: name for name, p in own if len(name) > len(names[p])})
-                record = record_of(model)
-                tensor_lines += record.axes
-                data_lines += [record.mesh["data"]] if record.mesh and "data" in (record.mesh.names or ()) else []
-        lines = {frozenset(line.ranks): line for line in tensor_lines}
-        copies = {frozenset(line.ranks): line for line in data_lines if frozenset(line.ranks) not in lines}
-        named: dict[str, Tensor] = {}
-        for index, (p, name) in enumerate(names.items()):
-            named[name if name and name not in named else f"parameter {index} of the optimizer"] = p
-        self.shared = Shared(named, *([each[key] for key in sorted(each, key=sorted)] for each in (lines, copies)))
-
-    def compare(self) -> None:
-        for line in (*self.shared.tensor_lines, *self.shared.copy_lines):
-            if is_running(line):
-                resolve(line).meet("an optimizer's step, which all replicas of a sharded model must take together")
-        if not self.steps % THEN_EVERY:
-            self.shared.compare_weights((), is_exact=not self.steps)
-        self.shared.compare_gradients()
-        self.steps += 1
-
-
-_watched: weakref.WeakKeyDictionary[Any, _Watched] = weakref.WeakKeyDictionary()
-
-
-def compare_at_steps() -> None:
-    """From now on, compare before any optimizer updates a parameter of a sharded model."""
-    before_steps(_before_step)
-
-
-@eager
-def _before_step(optimizer: torch.optim.Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-    key, watched = (known_models.changes, *map(id, parameters)), _watched.get(optimizer)
-    if watched is None or watched.key != key:
-        watched = _watched[optimizer] = _Watched(parameters, key, watched.steps if watched else 0)
-    if not (watched.shared.tensor_lines or watched.shared.copy_lines) or current().state.get(_IS_OFF):
-        return None
-    closure = args[1] if len(args) > 1 else kwargs.get("closure")
-    if not callable(closure):
-        return watched.compare()
-    closure = functools.partial(_closure, closure, watched)
-    return ((args[0], closure, *args[2:]), kwargs) if len(args) > 1 else (args, {**kwargs, "closure": closure})
-
-
-def _closure(closure: Callable[[], Any], watched: _Watched) -> Any:
-    loss = closure()
-    watched.compare()
-    return loss
-
-
-@contextmanager
-def without_comparison() -> Iterator[None]:
-    """Around an optimizer's step whose caller makes the comparison."""
-    state = current().state
-    old, state[_IS_OFF] = state.get(_IS_OFF), True
-    try:
-        yield
-    finally:
-        state[_IS_OFF] = old
+    return getattr(importlib.import_module(".optimizers", __package__), name.replace("compare_at_steps", "watch_steps"))

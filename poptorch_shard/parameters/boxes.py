@@ -8,16 +8,13 @@ import torch
 from torch import Tensor
 
 from ..collectives.errors import ShardValueError
-from .holding import USE_SAVE, Holding
+from .holding import USE_SAVE
 from .labels import Label
+from .wrapper import ShardWrapper
 
 
-class Checkpointable:
+class Checkpointable(ShardWrapper):
     """That protocol, for a `SplitTensor`."""
-
-    _local: Tensor
-    _holding: Holding
-    _has_window: bool
 
     def __create_chunk_list__(self) -> list[Any]:
         from torch.distributed.checkpoint.metadata import ChunkStorageMetadata
@@ -43,7 +40,7 @@ class Checkpointable:
         return boxes[index.offset].as_subclass(_OneOfSeveral) if len(boxes) > 1 else boxes[index.offset]
 
     def _boxes(self) -> dict[torch.Size, Tensor]:
-        if self._has_window:
+        if self._is_a_view:
             raise ShardValueError(
                 f"torch.distributed.checkpoint cannot place a view of {self._holding.name}; pass the tensor itself"
             )

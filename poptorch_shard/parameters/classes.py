@@ -1,6 +1,9 @@
 """Gives one module a subclass of its class, which its copies and pickles keep.
 
 Other libraries remove or replace a `forward` that is set on the module, and a direct call skips hooks. A class lasts.
+
+The subclass's `forward` *lends* tensors while it runs: they go in the module's `__dict__`, where Python finds them
+before the parameters of the same names. The parameters stay where they are.
 """
 
 from __future__ import annotations
@@ -13,10 +16,11 @@ from torch import Tensor, nn
 
 from ..collectives.compat import F, compilable
 from ..compat.torch import own_tensors
-from .edits import LENT
 from .notes import add_to_note, note_of
 
-_PARTS, _LENDS_NOTHING = "_made_of", "_takes_own_shards"
+LENT = "_poptorch_shard_lent_"  # before the name of a parameter that a tensor hides while `forward` runs
+_PARTS = "_made_of"  # an attribute of such a subclass
+_LENDS_NOTHING = "_takes_own_shards"  # and one of a `forward`
 _NEW_OBJECT = copyreg.__newobj__  # type: ignore[attr-defined]
 
 
@@ -77,6 +81,9 @@ def _class_of(parts: _Parts) -> Any:
 def _blank(parts: tuple[Any, ...]) -> Any:
     """Users' files name this function, so it stays."""
     return object.__new__(_class_of(_Parts(*parts)))
+
+
+# Lending
 
 
 class Lender(nn.Module):

@@ -1,45 +1,17 @@
-"""Every change that the package makes to a user's objects, beyond replacing layers and parameters.
+"""The usual ways in which the package changes a user's modules. Their callers are the list of the changes.
 
-| On                               | Patch                           | For                                          |
-| -------------------------------- | ------------------------------- | -------------------------------------------- |
-| a module                         | a `Note`                        | the model's record (`record.py`)             |
-| a module with shards or sums     | a subclass (`classes.py`)       | what its `forward` finds; `to` and ties      |
-| a module that holds shards       | hooks around its state dict     | labelling, checking and cutting values       |
-| a parallelized model             | a hook before loading           | checking all of a state dict first           |
-| a parameter that a shard took    | a mark, and an optimizer hook   | refusing an optimizer that was built early   |
-| a model, and pretrained parts    | hooks before and after a call   | random streams (`streams.py`)                |
-| a parallelized model             | a hook before a call            | comparing its first inputs                   |
-| a parallelized model             | a hook before a call            | checking its plan, and users' hooks          |
-| a transformers model             | hooks around a call             | gathering `output_attentions`                |
-| the parent of column layers      | a hook after a call             | one sum of their input's gradient            |
-| a unit of `fully_shard`          | two of its methods              | keeping replicas in step (`units.py`)        |
-| `nn.DataParallel` around shards  | a hook before a call            | refusing several devices                     |
-| a transformers model             | `save_pretrained`               | refusing to write shards as the model        |
-| a transformers model             | its stopping criteria           | ending `generate` at one token               |
-| a causal language model          | `loss_function`, and a hook     | the loss from local logits                   |
-| its output layer, in a step      | `forward`                       | not making the logits at all                 |
-| a model's layers, in a step      | `forward`, `config`, its loss   | a context axis (`context/split.py`)          |
-| a weight that an IPU has trained | its class, until it is used     | fetching it (`training/ipu_weights.py`)      |
-| a fixed parameter, in a trace    | a detached stand-in             | keeping PopTorch from training it            |
-| an optimizer that an IPU runs    | its `state`                     | noticing a save or reset on the host         |
-| a model on the meta device       | a hook, and `generate`          | naming a tensor that has no values           |
-| any module, for its initialiser  | its dense class and attributes  | running code written for the dense model     |
-| a module with a user's hook      | that hook, inside one of ours   | giving it all features (`plans/hooks.py`)    |
-| an attention module              | its counts of heads, a hook     | the replica's share, also of a mask          |
-| peft's layers and its tuner      | methods that add or merge       | following the shards (`plans/adapted.py`)    |
-| `nn.TransformerEncoderLayer`     | `activation_relu_or_gelu`       | leaving the path that reads weights itself   |
+| How long    | What changes                          | By                                                    |
+| ----------- | ------------------------------------- | ----------------------------------------------------- |
+| for good    | its note, a part of the record        | `notes.add_to_note`                                   |
+|             | its class, to a subclass              | `classes.extend`                                      |
+|             | its parameters and buffers            | `shards.set_shard`, `replace_tensors`                 |
+|             | an attribute or a method              | `override`                                            |
+|             | its hooks                             | `around_calls`, `state_dicts.track_state_dict`        |
+| one block   | its class and attributes              | `disguised`                                           |
+| one call    | what its parameters' names find       | `classes.lend`                                        |
 
-torch itself gets these: `to_empty` on import, and the others once a process holds a shard. None changes the results of
-models that hold none. `tensor/compat_tensor.py` adds two checks to autograd, once there is a `ShardTensor`.
-
-| `nn.Module`                      | a hook on adopting a child      | knowing wrappers (`data_parallel.py`)        |
-| `nn.Module`                      | global hooks, inside ours       | keeping them out of trials                   |
-| `nn.Module`                      | `to_empty`                      | knowing what has no values (`empty.py`)      |
-| `nn.Parameter`                   | assigning to `data`             | a split value, whose memory it would share   |
-| `DTensor`                        | assigning to `data`             | a parameter whose memory `fully_shard` keeps |
-| `Optimizer`                      | a hook before a step            | comparing the replicas (`agreement.py`)      |
-| `Optimizer`                      | `load_state_dict`               | the same as on a module                      |
-| `get_state_dict`                 | its function that gathers       | `full_state_dict=True`                       |
+Some hooks take keyword arguments or wrap a user's own, and are registered where they are defined. The changes to torch
+itself are in `compat/torch_patches.py`.
 """
 
 from __future__ import annotations
@@ -49,30 +21,18 @@ import inspect
 from contextlib import contextmanager
 from typing import Any, Callable, Iterator, Mapping
 
-import torch
 from torch import Tensor, nn
 
 from ..collectives import compat
-from ..collectives.errors import ShardValueError
-from ..compat.torch import after_state_dict, before_loading, own_tensors
-from ..compat.torch_patches import before_steps
-from .notes import _HIDDEN, _REPLACED, NOTE, add_to_note, note_of
+from ..compat.torch import own_tensors
+from .notes import NOTE, REPLACED, add_to_note, note_of
 
-LENT = "_poptorch_shard_lent_"  # before the name of a parameter that a tensor hides while `forward` runs
+_HIDDEN = "_hidden_by_disguise"  # an attribute of a module: what `disguised` has covered up
 
 
-def is_ours(attribute: str) -> bool:
-    """Whether this file gave a module or a parameter that attribute."""
-    return attribute in (NOTE, _REPLACED)
-
-
-def around_state_dict(
-    module: nn.Module, loading: Callable[..., None], saved: Callable[..., None] | None = None
-) -> None:
-    """Run functions of `(module, state, prefix, metadata, ...)` before it loads, and after it saves."""
-    before_loading(module, loading)
-    if saved is not None:
-        after_state_dict(module, saved)
+def is_our_attribute(name: str) -> bool:
+    """Whether a module has that attribute from this package, and not from its own code."""
+    return name == NOTE
 
 
 @contextmanager
@@ -80,8 +40,9 @@ def disguised(module: nn.Module, kind: type[nn.Module], attributes: Mapping[str,
     """Give `module` another class and these attributes, for one block. What the block itself assigns stays."""
     own_kind, own = type(module), dict(vars(module))
     object.__setattr__(module, "__class__", kind)
-    hidden = {**{name: {name: own[name]} if name in own else {} for name in attributes}, **own.get(_HIDDEN, {})}
-    vars(module).update(attributes := {**attributes, _HIDDEN: hidden})
+    covered = {name: {name: own[name]} if name in own else {} for name in attributes}
+    attributes = {**attributes, _HIDDEN: {**covered, **own.get(_HIDDEN, {})}}  # an outer block saw the real ones
+    vars(module).update(attributes)
     try:
         yield
     finally:
@@ -145,28 +106,6 @@ def replace_tensors(model: nn.Module, new: Mapping[Tensor, Tensor], optimizer: A
         group["params"][:] = [new.get(parameter, parameter) for parameter in group["params"]]
 
 
-def mark_replaced(parameter: nn.Parameter, name: str, how: str = "sharded", by: str = "ps.parallelize") -> None:
-    """Make any optimizer that still holds `parameter` raise, rather than update a weight that nothing uses."""
-    parameter.__dict__.setdefault(_REPLACED, (name, how, by))
-    before_steps(refuse_stale)
-
-
-def is_replaced(parameter: nn.Parameter) -> bool:
-    """Whether a shard has taken the place of `parameter`."""
-    return hasattr(parameter, _REPLACED)
-
-
-def refuse_stale(optimizer: torch.optim.Optimizer, *_: object) -> None:
-    """Raise if `optimizer` holds a parameter that has since been sharded."""
-    for parameter in (parameter for group in optimizer.param_groups for parameter in group["params"]):
-        if is_replaced(parameter):
-            name, how, by = getattr(parameter, _REPLACED)
-            raise ShardValueError(
-                f"the optimizer holds {name} as it was before it was {how}, and would not train it; "
-                f"build the optimizer after {by}"
-            )
-
-
 @contextmanager
 def undone_on_error(model: nn.Module) -> Iterator[list[tuple[Tensor, Tensor]]]:
     """Restores classes, attributes, devices and dtypes, and the tensors that the block lists with old values."""
@@ -190,5 +129,17 @@ def undone_on_error(model: nn.Module) -> Iterator[list[tuple[Tensor, Tensor]]]:
         for tensor, value in [*reversed(old_values), *moved]:
             tensor.data = value
         for parameter in parameters:
-            parameter.__dict__.pop(_REPLACED, None)
+            parameter.__dict__.pop(REPLACED, None)
         raise
+
+
+# Former names, until their users are renamed.
+is_ours = is_our_attribute
+
+
+def __getattr__(name: str) -> Any:
+    if name not in ("mark_replaced",):
+        raise AttributeError(name)
+    import importlib
+
+    return getattr(importlib.import_module(".optimizers", __package__), name)

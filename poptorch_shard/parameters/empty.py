@@ -1,9 +1,14 @@
-"""Memory that has no values yet. It is filled with a mark, by which it is known until something writes to it."""
+"""Memory that has no values yet, as after `to_empty`. It holds a *mark* until something writes to it.
+
+The mark is NaN, or in other dtypes a fixed byte. Nothing less would do: initialisers write through `.data`, which
+torch does not count as a change, and may fill only a part of a tensor.
+"""
 
 from __future__ import annotations
 
 import math
-from typing import Any, Callable, Collection
+from contextlib import contextmanager
+from typing import Any, Callable, Collection, Iterator
 
 import torch
 from torch import Tensor, nn
@@ -17,7 +22,8 @@ from .notes import note_of
 from .split import users_attributes
 
 _UNSET_BYTE = 0xA5  # fills what is not a float, which gets NaN
-_MARKS, _ALL, _UNSAVED = "_poptorch_shard_marks", "all", "unsaved buffers"  # a module's attribute, and its values
+_MARKS = "_poptorch_shard_marks"  # the attribute of a module that says which of its tensors were marked
+_ALL, _UNSAVED = "all", "unsaved buffers"  # its values: in a sharded model, and in any other
 LEAVE_IT_OUT = "leave that call out: shard the model on the meta device, then call ps.load or ps.materialize"
 
 
@@ -44,6 +50,9 @@ def _has_nan(x: Tensor) -> bool:
 
 def _bytes(x: Tensor) -> Tensor:
     return x.unsqueeze(-1).view(torch.uint8)
+
+
+# What a model has been left with
 
 
 def left_empty(model: nn.Module) -> set[Tensor]:
@@ -79,39 +88,49 @@ def _marked(module: nn.Module) -> list[Tensor]:
     return _markable(module) if marks else []
 
 
-def _mark(modules: list[nn.Module], marks: str) -> None:
-    for module in modules:
-        vars(module)[_MARKS] = marks
-        for x in _marked(module):
-            mark_unset(x)
-
-
 def _markable(module: nn.Module) -> list[Tensor]:
     own = (x for table in own_tensors(module) for x in table.values() if x is not None)
     return [x for x in own if not (x.is_meta or nn.parameter.is_lazy(x)) and x.layout is torch.strided]
 
 
+# `to_empty`
+
+
 def _to_empty(to_empty: Callable[..., nn.Module], model: nn.Module, /, **options: Any) -> nn.Module:
-    """Keeps the ties of a sharded model, and marks its memory. Of any other it marks only what no file would fill."""
+    """Marks all memory of a sharded model. Of any other it marks only what no file would fill."""
     modules = list(model.modules()) if options.get("recurse", True) else [model]
-    if not any(note_of(module).specs or note_of(module).mesh for module in model.modules()):
+    if any(note_of(module).specs or note_of(module).mesh for module in model.modules()):
+        reshard(model)
+        with _keeping_ties(model, modules):
+            to_empty(model, **options)
+        _mark(modules, _ALL)
+    else:
         was_meta = any(x.is_meta for x in (*model.parameters(), *model.buffers()))
         to_empty(model, **options)
         _mark(modules if was_meta else [], _UNSAVED)
-        return model
-    reshard(model)
+    return model
+
+
+@contextmanager
+def _keeping_ties(model: nn.Module, modules: list[nn.Module]) -> Iterator[None]:
+    """torch gives each holder of a tied tensor a new one of its own, and drops its attributes."""
     tables = [table for module in modules for table in own_tensors(module)]
     places = [
         (table, name, old, users_attributes(old)) for table in tables for name, old in table.items() if old is not None
     ]
-    to_empty(model, **options)
-    firsts: dict[Tensor, Tensor] = {}  # torch gives each holder of a tied tensor a new one of its own
+    yield
+    firsts: dict[Tensor, Tensor] = {}
     ties = {table[name]: firsts.setdefault(old, table[name]) for table, name, old, _ in places}
     replace_tensors(model, {new: first for new, first in ties.items() if new is not first})
     for table, name, _, attributes in places:
         vars(table[name]).update({**attributes, **vars(table[name])})
-    _mark(modules, _ALL)
-    return model
+
+
+def _mark(modules: list[nn.Module], marks: str) -> None:
+    for module in modules:
+        vars(module)[_MARKS] = marks
+        for x in _marked(module):
+            mark_unset(x)
 
 
 around_to_empty(_to_empty)

@@ -18,7 +18,7 @@ from ..collectives.errors import ShardValueError
 from ..collectives.runtime import current
 from ..layout.mesh import Mesh
 from ..layout.placements import chunk_sizes
-from .holding import Holding
+from .holding import holding_of as holding_of
 from .split import SplitTensor
 
 IN_UNIT = "_poptorch_shard_in_unit"  # an attribute of such a parameter
@@ -44,12 +44,6 @@ def is_fully_sharded(x: Tensor) -> bool:
 def is_spread_over(x: Any, ranks: Sequence[int]) -> bool:
     """Whether `fully_shard` was given these replicas for `x`, and so averages its gradient over them."""
     return is_fully_sharded(x) and set(ranks) <= set(x.device_mesh.mesh.flatten().tolist())
-
-
-def holding_of(x: Tensor) -> Holding | None:
-    """Which shard on the tensor axis `x` holds, if it is split and knows that. A view holds none."""
-    holding = getattr(x, "_holding", None)
-    return holding if isinstance(holding, Holding) and not getattr(x, "_has_window", False) else None
 
 
 def shard_in(x: Any) -> Tensor:

@@ -12,8 +12,8 @@ from ..layout.mesh import Axis, Mesh, as_mesh
 from . import fsdp
 from .classes import Lender, extend
 from .data_parallel import check_copies
-from .edits import is_ours, mark_replaced
 from .notes import add_to_note, note_of
+from .optimizers import mark_replaced
 from .split import SplitTensor, from_local, users_attributes
 from .units import keep_in_step
 
@@ -69,8 +69,9 @@ def fully_shard(module: M, mesh: Mesh, *, axis: Axis = "data", **options: Any) -
 def _plain(split: SplitTensor) -> Any:
     """The shard as a parameter. All holders of a tied weight get the same one, also in later calls."""
     if _PLAIN not in vars(split):
-        attributes = {key: value for key, value in users_attributes(split).items() if not is_ours(key)}
-        vars(vars(split).setdefault(_PLAIN, nn.Parameter(split._local, split.requires_grad))).update(attributes)
+        plain = nn.Parameter(split._local, split.requires_grad)
+        vars(plain).update(users_attributes(split))
+        vars(split)[_PLAIN] = plain
     return vars(split)[_PLAIN]
 
 

@@ -123,6 +123,12 @@ class Holding:
         return Holding(part, self.position, self.name), local.narrow(int(spec.transposed), first, count)
 
 
+def holding_of(x: Tensor) -> Holding | None:
+    """Which shard on the tensor axis `x` holds, if it is split and knows that. A view holds none."""
+    holding = getattr(x, "_holding", None)
+    return holding if isinstance(holding, Holding) and not getattr(x, "_is_a_view", False) else None
+
+
 def meet(group: ActiveGroup, what: str) -> None:
     """Raise unless all members are about to do `what`."""
     try:

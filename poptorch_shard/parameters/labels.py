@@ -111,7 +111,7 @@ def with_label(local: Tensor, holding: Holding, part: str | None = None) -> Tens
     return alias
 
 
-def saving(holding: Holding, local: Tensor) -> None:
+def meet_to_save(holding: Holding, local: Tensor) -> None:
     """Raise unless the other replicas write their shards too. Else the weights would be lost when the job ends."""
     if not holding.is_whole and is_replicas_thread() and is_running(holding.spec.mesh):
         holding.meet("torch.save", local, WAYS_TO_SAVE)

@@ -10,7 +10,8 @@ from ..layout.mesh import Mesh
 from ..layout.parameter_spec import ParameterSpec
 from .holding import Holding
 
-NOTE, _REPLACED, _HIDDEN = "_poptorch_shard", "_replaced_by_shard", "_hidden_by_disguise"
+NOTE = "_poptorch_shard"  # the attribute of a module that holds its note
+REPLACED = "_replaced_by_shard"  # the attribute of a parameter whose place another has taken
 
 
 class Note(NamedTuple):

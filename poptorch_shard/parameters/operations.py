@@ -12,8 +12,8 @@
 from __future__ import annotations
 
 import math
-from functools import partial
-from typing import Any, NoReturn, Sequence
+from functools import lru_cache, partial
+from typing import Any, Callable, NoReturn, Sequence
 
 import torch
 from torch import Tensor
@@ -22,11 +22,20 @@ from ..collectives.compat import note_change
 from ..collectives.cuts import WIDER, Cut, itemsize
 from ..collectives.errors import ShardTypeError
 from ..collectives.pairs import Collective
-from ..compat import torch as compat
-from ..compat.torch import is_in_graph, map_nested
+from ..compat.torch import (
+    is_composite,
+    is_fake,
+    is_in_graph,
+    map_nested,
+    named_arguments,
+    on_wrapper_itself,
+    operator_name,
+    wait_for_work,
+    written_arguments,
+)
 from ..trees import tensors_in as tensors_in
 from .holding import Holding
-from .split import Rule, SplitTensor, Window, alias, is_split_as
+from .wrapper import ShardWrapper, View, is_split_as, view_of, wrapped_like
 
 Arguments = Sequence[Any]
 Keywords = Any
@@ -46,7 +55,7 @@ _LONGEST_SUM = 1 << 14  # elements. A longer norm in float32 loses digits on the
 
 def is_elementwise(op: Any) -> bool:
     """Whether each element of the results depends only on that element of the arguments."""
-    namespace, name = compat.operator_name(op)
+    namespace, name = operator_name(op)
     name = name.replace("_foreach_", "").rstrip("_")
     if namespace != "aten" or name in ("equal", "max", "min") or torch.Tag.nondeterministic_seeded in op.tags:
         return False
@@ -56,13 +65,15 @@ def is_elementwise(op: Any) -> bool:
     return packet is not None and any(torch.Tag.pointwise in getattr(packet, each).tags for each in packet.overloads())
 
 
-def _find_rule(op: Any) -> Rule:
-    namespace, name = compat.operator_name(op)
+@lru_cache(maxsize=None)
+def rule_for(op: Any) -> Callable[[Arguments, Keywords], Any]:
+    """The function that runs `op` where some of its arguments are split."""
+    namespace, name = operator_name(op)
     if namespace == "c10d":
         return partial(_communicate, op)
     if namespace == "aten" and name in _RULES:
         return partial(_RULES[name], op)
-    if compat.is_composite(op):
+    if is_composite(op):
         return lambda args, kwargs: op.decompose(*args, **kwargs)
     if torch.Tag.inplace_view in op.tags:
         return partial(_refuse_reshaping, op)
@@ -73,15 +84,9 @@ def _find_rule(op: Any) -> Rule:
     return partial(_on_dense, op)
 
 
-class _Rules(dict):  # type: ignore[type-arg]
-    def __missing__(self, op: Any) -> Rule:
-        rule = self[op] = _find_rule(op)
-        return rule
-
-
 def _targets(op: Any, args: Arguments, kwargs: Keywords) -> list[Any]:
     """The arguments that `op` changes."""
-    return [args[place] if place < len(args) else kwargs.get(name) for place, name in compat.written_arguments(op)]
+    return [args[place] if place < len(args) else kwargs.get(name) for place, name in written_arguments(op)]
 
 
 def _note_change(local: Tensor) -> None:
@@ -95,16 +100,16 @@ def _note_change(local: Tensor) -> None:
 
 def _on_dense(op: Any, args: Arguments, kwargs: Keywords, targets: Any = None, run: Any = None) -> Any:
     """Run `op` on dense copies. Views of one tensor share a copy, as they would share memory."""
-    splits = {id(x): x for x in tensors_in((args, kwargs)) if isinstance(x, SplitTensor)}
+    splits = {id(x): x for x in tensors_in((args, kwargs)) if isinstance(x, ShardWrapper)}
     changed = {id(x) for x in tensors_in(_targets(op, args, kwargs) if targets is None else targets)}
-    families: dict[int, list[SplitTensor]] = {}
+    families: dict[int, list[ShardWrapper]] = {}
     for x in splits.values():
         families.setdefault(id(x._local), []).append(x)
     dense, writes = {}, []
     for family in families.values():
         holding, local, skipped = _rows_under(family)
-        rows = holding.gather(local, compat.operator_name(op)[1].strip("_"))
-        dense.update({id(x): _window_in(rows, x, skipped) for x in family})
+        rows = holding.gather(local, operator_name(op)[1].strip("_"))
+        dense.update({id(x): _view_in(rows, x, skipped) for x in family})
         if any(id(x) in changed for x in family):
             writes.append((holding, local, rows, family[0]._local))
     plain_args, plain_kwargs = map_nested(lambda x: dense.get(id(x), x), (args, kwargs))
@@ -119,11 +124,11 @@ def _on_dense(op: Any, args: Arguments, kwargs: Keywords, targets: Any = None, r
     return map_nested(lambda x: originals.get(id(x), x), out)
 
 
-def _rows_under(family: list[SplitTensor]) -> tuple[Holding, Tensor, int]:
+def _rows_under(family: list[ShardWrapper]) -> tuple[Holding, Tensor, int]:
     """The rows that these views of one tensor lie in: their holding, their shard, and the bytes before them."""
     holding, local = family[0]._holding, family[0]._local
     row = math.prod(holding.spec.shape[1:]) * local.element_size()
-    if holding.position is None or type(local) is not Tensor or not row or not all(x._has_window for x in family):
+    if holding.position is None or type(local) is not Tensor or not row or not all(x._is_a_view for x in family):
         return holding, local, 0
     starts, stops = [], []
     for x in family:
@@ -137,8 +142,9 @@ def _rows_under(family: list[SplitTensor]) -> tuple[Holding, Tensor, int]:
     return *holding.rows(local, start, stop), start * row
 
 
-def _window_in(rows: Tensor, x: SplitTensor, skipped: int) -> Tensor:
-    if not x._has_window:
+def _view_in(rows: Tensor, x: ShardWrapper, skipped: int) -> Tensor:
+    """The plain view of gathered `rows` that `x` stands for. They begin `skipped` bytes into the dense tensor."""
+    if not x._is_a_view:
         return rows.view(rows.shape)
     flat = rows.view(-1) if x.dtype == rows.dtype else rows.view(-1).view(x.dtype)
     return flat.as_strided(x.shape, x.stride(), x.storage_offset() - skipped // x.element_size())
@@ -150,7 +156,7 @@ def _communicate(op: Any, args: Arguments, kwargs: Keywords) -> Any:
     def run(*args: Any, **kwargs: Any) -> Any:
         out = op(*args, **kwargs)
         if (work := out[-1] if isinstance(out, tuple) else out) is not None:
-            compat.wait_for_work(work)
+            wait_for_work(work)
         return out
 
     return _on_dense(op, args, kwargs, args[0], run)
@@ -158,13 +164,13 @@ def _communicate(op: Any, args: Arguments, kwargs: Keywords) -> Any:
 
 def _full_tensor(op: Any, args: Arguments, kwargs: Keywords) -> Any:
     x = args[0]
-    return _on_dense(op, args, kwargs) if x._has_window or kwargs else x._holding.gather(x._local, "full_tensor")
+    return _on_dense(op, args, kwargs) if x._is_a_view or kwargs else x._holding.gather(x._local, "full_tensor")
 
 
 def _refuse_reshaping(op: Any, args: Arguments, _: Keywords) -> NoReturn:
-    name = next(x for x in tensors_in(args) if isinstance(x, SplitTensor))._holding.name
+    name = next(x for x in tensors_in(args) if isinstance(x, ShardWrapper))._holding.name
     raise ShardTypeError(
-        f"{compat.operator_name(op)[1]} would change the shape or the memory of a tensor in place, which cannot be "
+        f"{operator_name(op)[1]} would change the shape or the memory of a tensor in place, which cannot be "
         f"done with {name}, a split weight. Do it before ps.parallelize, or to a copy from full_tensor()"
     )
 
@@ -172,9 +178,9 @@ def _refuse_reshaping(op: Any, args: Arguments, _: Keywords) -> NoReturn:
 def _resize_or_set(op: Any, args: Arguments, kwargs: Keywords) -> Any:
     """Allowed where no split tensor changes its layout."""
     x, source = args[0], args[1] if len(args) == 2 else None
-    if type(x) is not SplitTensor and compat.operator_name(op)[1] == "resize_as_":
+    if not isinstance(x, ShardWrapper) and operator_name(op)[1] == "resize_as_":
         return x.resize_(args[1].shape)
-    if type(x) is not SplitTensor or not (is_split_as(x, x._holding) and is_split_as(source, x._holding)):
+    if not isinstance(x, ShardWrapper) or not (is_split_as(x, x._holding) and is_split_as(source, x._holding)):
         _refuse_reshaping(op, args, kwargs)
     op(x._local, args[1]._local)
     return x
@@ -183,68 +189,69 @@ def _resize_or_set(op: Any, args: Arguments, kwargs: Keywords) -> Any:
 # Elementwise operators
 
 
-def _holding_for(op: Any, operands: list[Any], targets: list[Any]) -> Holding | None:
-    """The layout in which an elementwise operator can run on shards, if there is one."""
-    first = next((x for x in targets or operands if type(x) is SplitTensor and not x._has_window), None)
+def _leader(op: Any, operands: list[Any], targets: list[Any]) -> ShardWrapper | None:
+    """The operand in whose layout an elementwise operator can run on shards, if there is one."""
+    first = next((x for x in targets or operands if isinstance(x, ShardWrapper) and not x._is_a_view), None)
     if first is None:
         return None
     holding = first._holding
-    if holding.position is None and compat.operator_name(op)[1] not in _COPYING:
+    if holding.position is None and operator_name(op)[1] not in _COPYING:
         return None
     for x in targets or operands:
         is_cut = isinstance(x, Tensor) and x.ndim and not is_split_as(x, holding)
         # A plain tensor that needs a gradient may be an activation, whose results should stay plain.
         if is_cut and (targets or x.requires_grad or not _broadcasts_to(x.shape, first.shape)):
             return None
-    return holding
+    return first
 
 
 def _broadcasts_to(shape: Sequence[int], whole: Sequence[int]) -> bool:
     return len(shape) <= len(whole) and all(size in (1, full) for size, full in zip(shape[::-1], whole[::-1]))
 
 
-def _shard(x: Any, holding: Holding) -> Any:
-    if type(x) is SplitTensor:
-        if not x._has_window and x._holding == holding:
-            return x._local
+def _shard(x: Any, leader: ShardWrapper) -> Any:
+    """An operand as the operator gets it: cut as `leader` is, unless it is a scalar."""
+    if is_split_as(x, leader._holding):
+        return x._local
+    if isinstance(x, ShardWrapper):
         x = _full_tensor(torch.ops.aten.alias_copy.default, [x], {})
-    return holding.cut(x) if isinstance(x, Tensor) and x.ndim else x
+    return leader._holding.cut(x) if isinstance(x, Tensor) and x.ndim else x
 
 
 def _elementwise(op: Any, args: Arguments, kwargs: Keywords) -> Any:
     targets = _targets(op, args, kwargs)
-    holding = _holding_for(op, [*args, *kwargs.values()], targets)
-    if holding is None or len(targets) > 1:
+    leader = _leader(op, [*args, *kwargs.values()], targets)
+    if leader is None or len(targets) > 1:
         return _on_dense(op, args, kwargs)
-    out = op(*[_shard(x, holding) for x in args], **{name: _shard(x, holding) for name, x in kwargs.items()})
+    out = op(*[_shard(x, leader) for x in args], **{name: _shard(x, leader) for name, x in kwargs.items()})
     if targets:
         _note_change(targets[0]._local)
         return targets[0]
-    return SplitTensor(out, holding) if isinstance(out, Tensor) else tuple(SplitTensor(x, holding) for x in out)
+    return wrapped_like(leader, out) if isinstance(out, Tensor) else tuple(wrapped_like(leader, x) for x in out)
 
 
 def _each_elementwise(op: Any, args: Arguments, kwargs: Keywords) -> Any:
     """The same for an operator over lists, which may hold plain tensors too."""
     count, targets = len(args[0]), [each for each in _targets(op, args, kwargs) if each]
     lists = [each for each in args if isinstance(each, (list, tuple)) and len(each) == count]
-    holdings = []
+    leaders = []
     for index in range(count):
         operands = [each[index] for each in lists]
-        holdings.append(_holding_for(op, operands, [each[index] for each in targets]))
-        if holdings[-1] is None and any(type(x) is SplitTensor for x in operands):
+        leaders.append(_leader(op, operands, [each[index] for each in targets]))
+        if leaders[-1] is None and any(isinstance(x, ShardWrapper) for x in operands):
             return _one_by_one(op, args, kwargs) if count > 1 else _on_dense(op, args, kwargs)
-    if any(type(x) is SplitTensor for x in (*args, *kwargs.values())):
+    if any(isinstance(x, ShardWrapper) for x in (*args, *kwargs.values())):
         return _on_dense(op, args, kwargs)
 
     def shards(values: Any) -> Any:
         if not any(values is each for each in lists):
             return values
-        return [x if holding is None else _shard(x, holding) for x, holding in zip(values, holdings)]
+        return [x if leader is None else _shard(x, leader) for x, leader in zip(values, leaders)]
 
     out = op(*map(shards, args), **kwargs)
-    for x in (x for each in targets for x in each if type(x) is SplitTensor):
+    for x in (x for each in targets for x in each if isinstance(x, ShardWrapper)):
         _note_change(x._local)
-    return out and [x if holding is None else SplitTensor(x, holding) for x, holding in zip(out, holdings)]
+    return out and [x if leader is None else wrapped_like(leader, x) for x, leader in zip(out, leaders)]
 
 
 def _one_by_one(op: Any, args: Arguments, kwargs: Keywords) -> Any:
@@ -261,22 +268,20 @@ def _one_by_one(op: Any, args: Arguments, kwargs: Keywords) -> Any:
 def _new(op: Any, args: Arguments, kwargs: Keywords) -> Any:
     """`new_zeros` and its like. One of the same shape is split in the same way, as an optimizer's state should be."""
     x, shape, *rest = args
-    is_strided = compat.operator_name(op)[1] == "new_empty_strided"
-    if x._has_window or tuple(shape) != x.shape or (is_strided and tuple(rest[0]) != x.stride()):
+    is_strided = operator_name(op)[1] == "new_empty_strided"
+    if x._is_a_view or tuple(shape) != x.shape or (is_strided and tuple(rest[0]) != x.stride()):
         return op(x._local.new_empty((), dtype=x.dtype), shape, *rest, **kwargs)
-    return SplitTensor(
-        op(x._local, x._local.shape, *([x._local.stride()] if is_strided else rest), **kwargs), x._holding
-    )
+    return wrapped_like(x, op(x._local, x._local.shape, *([x._local.stride()] if is_strided else rest), **kwargs))
 
 
 def _draw(op: Any, args: Arguments, kwargs: Keywords) -> Any:
     """Each replica draws all numbers, so that the generator goes on as it would after the dense tensor."""
     x, *rest = args
-    if type(x) is not SplitTensor or x._has_window or tensors_in((rest, kwargs)):
+    if not isinstance(x, ShardWrapper) or x._is_a_view or tensors_in((rest, kwargs)):
         return _on_dense(op, args, kwargs)
     drawn = x._holding.cut(op(x._local.new_empty(x.shape), *rest, **kwargs))
-    if not compat.written_arguments(op):
-        return SplitTensor(drawn.clone(memory_format=torch.contiguous_format), x._holding)
+    if not written_arguments(op):
+        return wrapped_like(x, drawn.clone(memory_format=torch.contiguous_format))
     x._local.copy_(drawn)
     _note_change(x._local)
     return x
@@ -290,15 +295,18 @@ def _view(op: Any, args: Arguments, kwargs: Keywords) -> Any:
     # Only the strides matter. In a graph the sizes may be symbols, which need the compiler's own kind of tensor.
     device = "meta" if type(x._local) is Tensor else x.device
     size = math.prod(x.spec.shape) * x._local.element_size() // itemsize(x.dtype)
-    stand_in = x._local.new_empty(size, dtype=x.dtype, device=device).as_strided(
-        x.shape, x.stride(), x.storage_offset()
-    )
-    whole = Window.of(SplitTensor(x._local, x._holding))
+    memory, whole = x._local.new_empty(size, dtype=x.dtype, device=device), _all_of(x)
+    stand_in = memory.as_strided(x.shape, x.stride(), x.storage_offset())
 
-    def wrap(view: Tensor) -> Tensor:
-        return SplitTensor(x._local, x._holding, None if Window.of(view) == whole else Window.of(view))
+    def split_view(view: Tensor) -> Any:
+        return wrapped_like(x, x._local, None if View.of(view) == whole else View.of(view))
 
-    return _as_view_of(x, lambda: map_nested(wrap, op(stand_in, *rest, **kwargs)))
+    return _as_view_of(x, lambda: map_nested(split_view, op(stand_in, *rest, **kwargs)))
+
+
+def _all_of(x: ShardWrapper) -> View:
+    """The view that is just the dense tensor."""
+    return View.of(wrapped_like(x, x._local))
 
 
 def _as_view_of(x: Tensor, make: Any) -> Any:
@@ -310,7 +318,8 @@ def _as_view_of(x: Tensor, make: Any) -> Any:
 
 
 def _alias(_: Any, args: Arguments, __: Keywords) -> Any:
-    return _as_view_of(args[0], partial(alias, args[0], args[0]._local))
+    x = args[0]
+    return _as_view_of(x, lambda: wrapped_like(x, x._local, view_of(x)))
 
 
 def _become_view(op: Any, args: Arguments, kwargs: Keywords) -> Any:
@@ -318,15 +327,15 @@ def _become_view(op: Any, args: Arguments, kwargs: Keywords) -> Any:
     x = args[0]
     if isinstance(x, torch.nn.Parameter) or type(x._local) is not Tensor:
         _refuse_reshaping(op, args, kwargs)
-    with compat.on_wrapper_itself():
+    with on_wrapper_itself():
         op(*args, **kwargs)
-    x._has_window = Window.of(x) != Window.of(SplitTensor(x._local, x._holding))
+    x._is_a_view = View.of(x) != _all_of(x)
     return x
 
 
 def _lazy_sign(op: Any, args: Arguments, _: Keywords) -> Any:
     """A view that conjugates or negates becomes a copy."""
-    return torch.conj_physical(args[0]) if compat.operator_name(op)[1] == "_conj" else torch.neg(args[0])
+    return torch.conj_physical(args[0]) if operator_name(op)[1] == "_conj" else torch.neg(args[0])
 
 
 # Reductions
@@ -334,24 +343,24 @@ def _lazy_sign(op: Any, args: Arguments, _: Keywords) -> Any:
 
 def _can_reduce(x: Any) -> bool:
     """Whether `x` has a shard with values, and other replicas have the rest."""
-    if type(x) is not SplitTensor or x._has_window or x._holding.is_whole or not x.numel():
+    if not isinstance(x, ShardWrapper) or x._is_a_view or x._holding.is_whole or not x.numel():
         return False
-    return not x.is_meta and not compat.is_fake(x._local)
+    return not x.is_meta and not is_fake(x._local)
 
 
-def _stacked(x: SplitTensor, own: Tensor, doing: str) -> Tensor:
+def _stacked(x: ShardWrapper, own: Tensor, doing: str) -> Tensor:
     """Every replica's `own`, along a new first dim."""
     return x._holding.meet(doing, x._local).move(_STACK, own)
 
 
-def _of_filled(x: SplitTensor, stacked: Tensor) -> Tensor:
+def _of_filled(x: ShardWrapper, stacked: Tensor) -> Tensor:
     """Without the entries of replicas whose shard of `x` is empty."""
     sizes = x.spec.split.sizes
     return stacked if all(sizes) else torch.stack([stacked[i] for i, size in enumerate(sizes) if size])
 
 
 def _reduce(op: Any, args: Arguments, kwargs: Keywords) -> Any:
-    named, name, x = compat.named_arguments(op, args, kwargs), compat.operator_name(op)[1], args[0]
+    named, name, x = named_arguments(op, args, kwargs), operator_name(op)[1], args[0]
     dims = named.get("dim")
     dims = range(x.ndim) if dims is None or (dims == [] and name not in ("any", "all")) else dims
     if not _can_reduce(x) or isinstance(dims, int) or len(tensors_in((args, kwargs))) > 1:
@@ -395,7 +404,7 @@ def _norms(tensors: Sequence[Any], order: float, dtype: torch.dtype | None) -> l
 
 
 def _each_norm(op: Any, args: Arguments, kwargs: Keywords) -> Any:
-    named = compat.named_arguments(op, args, kwargs)
+    named = named_arguments(op, args, kwargs)
     if "out" in named:
         return _on_dense(op, args, kwargs)
     return _norms(args[0], named.get("ord", 2), named.get("dtype"))
@@ -404,10 +413,10 @@ def _each_norm(op: Any, args: Arguments, kwargs: Keywords) -> Any:
 def _unscale(op: Any, args: Arguments, kwargs: Keywords) -> None:
     """`GradScaler`'s check. An overflow on one replica counts for all."""
     grads, found, *rest = args
-    splits = [x for x in grads if type(x) is SplitTensor]
-    if any(x._has_window for x in splits):
+    splits = [x for x in grads if isinstance(x, ShardWrapper)]
+    if any(x._is_a_view for x in splits):
         return _on_dense(op, args, kwargs)  # type: ignore[no-any-return]
-    op([x._local if type(x) is SplitTensor else x for x in grads], found, *rest, **kwargs)
+    op([x._local if isinstance(x, ShardWrapper) else x for x in grads], found, *rest, **kwargs)
     for x in {x.spec.mesh: x for x in splits if _can_reduce(x)}.values():
         found.copy_(_stacked(x, found, "GradScaler").amax(0))
 
@@ -416,7 +425,7 @@ def _unscale(op: Any, args: Arguments, kwargs: Keywords) -> None:
 
 
 def _of_shard(op: Any, args: Arguments, kwargs: Keywords) -> Any:
-    return op(*(x._local if type(x) is SplitTensor else x for x in args), **kwargs)
+    return op(*(x._local if isinstance(x, ShardWrapper) else x for x in args), **kwargs)
 
 
 _RULES: dict[str, Any] = {
@@ -435,4 +444,3 @@ _RULES: dict[str, Any] = {
     "detach_": lambda _, args, __: args[0],
     "is_same_size": lambda _, args, __: args[0].shape == args[1].shape,
 }
-SplitTensor._rules = _Rules()

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import Any, Callable
 
-import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
@@ -18,15 +17,14 @@ from ..layout.parameter_spec import ParameterSpec, holds_every_shard
 from ..layout.placements import Placement, Shard
 from ..layout.spec import ShardSpec, meta_of, sizes_at
 from . import fsdp
-from .agreement import compare_at_steps
-from .classes import Lender, extend
+from .classes import LENT, Lender, extend
 from .data_parallel import check_parent
-from .edits import LENT, is_ours, is_replaced, mark_replaced, refuse_stale
 from .holding import Holding
 from .notes import add_to_note, note_of
+from .optimizers import is_replaced, mark_replaced, watch_steps
 from .record import conflict
 from .split import SplitTensor, cut_for_autograd, guard_plain_parameters, shard_for_autograd, users_attributes
-from .state_dicts import follow_state_dicts, track_state_dict
+from .state_dicts import track_optimizers, track_state_dict
 
 
 def set_shard(module: nn.Module, name: str, shard: Tensor, spec: ParameterSpec) -> None:
@@ -45,8 +43,8 @@ def set_shard(module: nn.Module, name: str, shard: Tensor, spec: ParameterSpec) 
 
 
 def _patch_torch() -> None:
-    follow_state_dicts()
-    compare_at_steps()
+    track_optimizers()
+    watch_steps()
     before_adopting(check_parent)
 
 
@@ -67,7 +65,7 @@ def shard_of(dense: Tensor, name: str, spec: ParameterSpec) -> Any:
             raise ShardTypeError(f"the IPU cannot split the buffer {name}; leave its block out of the plan")
         return split(dense)
     shard = nn.Parameter(split(dense), dense.requires_grad)
-    vars(shard).update({key: value for key, value in vars(dense).items() if not is_ours(key)})
+    vars(shard).update(users_attributes(dense))
     if dense.grad is not None:
         shard.grad = split(dense.grad.to_dense())
     return shard
@@ -83,7 +81,7 @@ def name_shards(model: nn.Module) -> None:
 def own_shard(module: nn.Module, name: str, gets_new_gradient: bool = False) -> Any:
     """The plain shard of one of the module's parameters, to compute with. See `shard_for_autograd`."""
     x = getattr(module, name)
-    if type(x) is SplitTensor and not x._has_window:
+    if type(x) is SplitTensor and not x._is_a_view:
         return shard_for_autograd(x, gets_new_gradient)
     spec = note_of(module).specs.get(name)
     if x is None or spec is None or holds_every_shard(spec.mesh) or LENT + name in vars(module):
@@ -187,22 +185,10 @@ def shard_parameter(module: nn.Module, name: str, mesh: Mesh, placement: Placeme
         mark_replaced(dense, name)
 
 
-def check_optimizer(model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
-    """Raise unless `optimizer` updates parameters of `model` alone."""
-    if not hasattr(optimizer, "param_groups"):
-        raise ShardValueError(f"expected a torch optimizer, got {optimizer!r}")
-    refuse_stale(optimizer)
-    own = set(model.parameters())
-    for group in optimizer.param_groups:
-        for parameter in group["params"]:
-            if parameter not in own and fsdp.fully_sharded_modules(model):
-                raise ShardValueError(
-                    f"the optimizer holds a parameter of shape {tuple(parameter.shape)} that is not the model's as "
-                    "fully_shard has split it. Build the optimizer right after fully_shard; after a forward pass with "
-                    "no backward, first call reshard() on the model, whose parameters are then still gathered"
-                )
-            if parameter not in own:
-                raise ShardValueError(
-                    f"the optimizer holds a parameter of shape {tuple(parameter.shape)} that is not the model's; "
-                    "build it from model.parameters(), after ps.parallelize. Put a loss's own parameters in the model"
-                )
+# Former names, until their users are renamed.
+def __getattr__(name: str) -> Any:
+    if name not in ("check_optimizer",):
+        raise AttributeError(name)
+    import importlib
+
+    return getattr(importlib.import_module(".optimizers", __package__), name)

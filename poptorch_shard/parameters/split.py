@@ -1,14 +1,14 @@
 """`SplitTensor`: a tensor with a weight's dense shape and values, of which this replica stores only its shard.
 
-`operations.py` says what torch's operators do with it. A view of one is a `SplitTensor` too. It keeps its base's
-shard, and its own sizes, strides and offset say where it lies in the dense tensor.
+This file has what torch does with a tensor without an operator, and the way in and out for autograd. `operations.py`
+has the operators.
 """
 
 from __future__ import annotations
 
 import copy
 from multiprocessing.reduction import ForkingPickler
-from typing import Any, Callable, ClassVar, NamedTuple, NoReturn, cast
+from typing import Any, NoReturn, cast
 
 import torch
 from torch import Tensor, nn
@@ -18,32 +18,17 @@ from ..collectives.compile.graphs import in_graph
 from ..collectives.errors import ShardTypeError, ShardValueError
 from ..compat import torch as compat
 from ..compat.torch_patches import allow_foreach, on_setting_data, tell_parameters_apart
-from ..layout.parameter_spec import ParameterSpec
 from .boxes import Checkpointable
-from .holding import USE_SAVE, Holding
-from .labels import from_text, saving, to_text, with_label
+from .holding import USE_SAVE, Holding, holding_of
+from .labels import from_text, meet_to_save, to_text, with_label
+from .notes import REPLACED
+from .operations import rule_for
+from .wrapper import View, is_split_as, view_of, wrapped_like
 
-Rule = Callable[[Any, Any], Any]  # of an operator's arguments and keyword arguments
-
-# The attributes that make up a SplitTensor. Any other is a user's.
-_OWN = ("_local", "_holding", "_has_window", compat.IS_PARAMETER)
-
-
-class Window(NamedTuple):
-    """Where a view lies in the contiguous dense tensor, counted in elements of its own dtype."""
-
-    shape: Any
-    strides: Any
-    offset: Any
-    dtype: torch.dtype
-
-    @classmethod
-    def of(cls, view: Tensor) -> Window:
-        """That of `view` in its memory."""
-        return cls(tuple(view.shape), view.stride(), view.storage_offset(), view.dtype)
+_FIELDS = ("_local", "_holding", "_is_a_view")  # the attributes that make up a SplitTensor
 
 
-class SplitTensor(Checkpointable, Tensor):
+class SplitTensor(Checkpointable):
     """A split parameter, or its gradient, optimizer state or state-dict value. It acts as the dense tensor.
 
     Elementwise operations run on the shard. Others communicate, so all replicas of the tensor axis must run them.
@@ -56,30 +41,10 @@ class SplitTensor(Checkpointable, Tensor):
     [((5, 2), (3, 2), 10.0), ((5, 2), (2, 2), 10.0)]
     """
 
-    _local: Tensor
-    _holding: Holding
-    _has_window = False
-    _rules: ClassVar[dict[Any, Rule]]  # by operator
-    __torch_function__ = compat.NO_TORCH_FUNCTION
-
-    def __new__(cls, local: Tensor, holding: Holding, window: Window | None = None) -> SplitTensor:
-        if window is None:
-            self = compat.tensor_without_memory(cls, local.device, local.dtype, holding.spec.shape)
-        else:
-            self = compat.tensor_without_memory(cls, local.device, window.dtype, *window[:3])
-            self._has_window = True
-        self._local, self._holding = local, holding
-        return cast(SplitTensor, self)
-
     @classmethod
     @compilable
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        return cls._rules[func](args, kwargs or {})
-
-    @property
-    def spec(self) -> ParameterSpec:
-        """How the dense tensor is split: its `mesh`, `placements` and `shape`."""
-        return self._holding.spec
+        return rule_for(func)(args, kwargs or {})
 
     def to_local(self) -> Tensor:
         """This replica's shard, as a plain tensor in the same memory. Gradients flow back through it."""
@@ -90,7 +55,7 @@ class SplitTensor(Checkpointable, Tensor):
         return torch.alias_copy(self)
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
-        what = f"a view of {self._holding.name}" if self._has_window else self._holding.name
+        what = f"a view of {self._holding.name}" if self._is_a_view else self._holding.name
         return f"SplitTensor({what}, shape={tuple(self.shape)}, {self.spec}, local={self._local!r})"
 
     # What torch does without an operator
@@ -99,32 +64,32 @@ class SplitTensor(Checkpointable, Tensor):
     def grad(self) -> Tensor | None:
         """Split as this tensor is, even if it came from an operation on the dense one."""
         grad: Tensor | None = compat.TENSOR_GRAD.__get__(self)
-        if grad is None or (type(grad) is SplitTensor and not grad._has_window) or self._has_window:
+        if grad is None or (type(grad) is SplitTensor and not grad._is_a_view) or self._is_a_view:
             return grad
         self.grad = grad
         return self.grad
 
     @grad.setter
     def grad(self, value: Tensor | None) -> None:
-        if value is not None and not self._has_window:
+        if value is not None and not self._is_a_view:
             self._check_shape("a gradient", value)
-            value = split_like(self, value)
+            value = _split_like(self, value)
         compat.TENSOR_GRAD.__set__(self, value)
 
     @property
     def data(self) -> Tensor:
         """As for any tensor. What is assigned must have the dense shape, and this replica keeps its shard of it."""
-        return alias(self, self._local.data)
+        return wrapped_like(self, self._local.data, view_of(self))
 
     @data.setter
     def data(self, value: Tensor) -> None:
         self._check_shape("data", value)
-        new = split_like(self, value.detach())
+        new = _split_like(self, value.detach())
         compat.TENSOR_DATA.__set__(self, new)
         self._local = new._local
 
     def _check_shape(self, what: str, value: Tensor) -> None:
-        if value.shape != self.shape or self._has_window:
+        if value.shape != self.shape or self._is_a_view:
             raise ShardValueError(
                 f"{self._holding.name} is split, with the dense shape {tuple(self.shape)}, and cannot take {what} of "
                 f"shape {tuple(value.shape)}. Resize it before ps.parallelize; to set a shard, copy into ps.to_local(x)"
@@ -158,34 +123,35 @@ class SplitTensor(Checkpointable, Tensor):
     # Copying and pickling
 
     def __copy__(self) -> Tensor:
-        return _with_attributes(alias(self, self._local), self.requires_grad, None, _attributes(self))
+        return _with_attributes(
+            wrapped_like(self, self._local, view_of(self)), self.requires_grad, None, _attributes(self)
+        )
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         if not self.is_leaf:
             raise RuntimeError("only tensors that are leaves of the graph can be copied deeply; detach this one first")
-        local, holding, window, *rest = self.__reduce_as_it_is__()[1]
-        new = memo[id(self)] = SplitTensor(copy.deepcopy(local, memo), copy.copy(holding), window)
+        local, holding, view, *rest = self.__reduce_as_it_is__()[1]
+        new = memo[id(self)] = SplitTensor(copy.deepcopy(local, memo), copy.copy(holding), view)
         return _with_attributes(new, *copy.deepcopy(rest, memo))
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """A parameter comes back as it was. Any other is written as a plain shard with a label."""
-        if self._has_window or (self._holding.is_whole and not isinstance(self, nn.Parameter)):
+        if self._is_a_view or (self._holding.is_whole and not isinstance(self, nn.Parameter)):
             return dense_of(self).__reduce_ex__(protocol)
-        saving(self._holding, self._local)
+        meet_to_save(self._holding, self._local)
         if isinstance(self, nn.Parameter):
             return _load_parameter, (self._local, to_text(self._holding), self.requires_grad, _attributes(self))
         return with_label(self._local, self._holding).__reduce_ex__(protocol)
 
     def __reduce_as_it_is__(self) -> tuple[Any, ...]:
-        """For passing it to another process, which unlike saving needs no other replica."""
-        window = Window.of(self) if self._has_window else None
+        """For passing it to another process, as `run_replicas` does. Unlike saving, that needs no other replica."""
         grad = self.grad if self.is_leaf and not isinstance(self, nn.Parameter) else None
-        return _rebuild, (self._local, self._holding, window, self.requires_grad, grad, _attributes(self))
+        return _rebuild, (self._local, self._holding, view_of(self), self.requires_grad, grad, _attributes(self))
 
     # For torch.compile. Simulated replicas share their graphs, so those hold no position.
 
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
-        return ["_local"], (self._holding.spec, Window.of(self) if self._has_window else None)
+        return ["_local"], (self._holding.spec, view_of(self))
 
     @staticmethod
     def __tensor_unflatten__(inner: dict[str, Tensor], notes: Any, *_: object) -> SplitTensor:
@@ -195,8 +161,11 @@ class SplitTensor(Checkpointable, Tensor):
         return self.full_tensor() if kind is Tensor else None
 
 
+# Copies
+
+
 def _attributes(x: SplitTensor) -> dict[str, Any]:
-    return {name: value for name, value in vars(x).items() if name not in _OWN[:-1]}
+    return {name: value for name, value in vars(x).items() if name not in _FIELDS}
 
 
 def _with_attributes(x: Tensor, requires_grad: bool, grad: Tensor | None, attributes: dict[str, Any]) -> Tensor:
@@ -205,9 +174,9 @@ def _with_attributes(x: Tensor, requires_grad: bool, grad: Tensor | None, attrib
     return x
 
 
-def _rebuild(local: Tensor, holding: Holding, window: Window | None, *rest: Any) -> Tensor:
+def _rebuild(local: Tensor, holding: Holding, view: View | None, *rest: Any) -> Tensor:
     guard_plain_parameters()  # this may be another process
-    return _with_attributes(SplitTensor(local, holding, window), *rest)
+    return _with_attributes(SplitTensor(local, holding, view), *rest)
 
 
 def _load_parameter(local: Tensor, text: str, requires_grad: bool, attributes: dict[str, Any]) -> Tensor:
@@ -216,13 +185,12 @@ def _load_parameter(local: Tensor, text: str, requires_grad: bool, attributes: d
 
 
 def users_attributes(x: Tensor) -> dict[str, Any]:
-    """The attributes of a tensor, without those that make up a split one."""
-    return {name: value for name, value in vars(x).items() if type(x) in (Tensor, nn.Parameter) or name not in _OWN}
+    """The attributes of a tensor that one which takes its place should get."""
+    own = (REPLACED,) if type(x) in (Tensor, nn.Parameter) else (REPLACED, *_FIELDS, compat.IS_PARAMETER)
+    return {name: value for name, value in vars(x).items() if name not in own}
 
 
-def alias(x: SplitTensor, local: Tensor) -> SplitTensor:
-    """`x` with another tensor as its shard."""
-    return SplitTensor(local, x._holding, Window.of(x) if x._has_window else None)
+# Between split and plain tensors
 
 
 def with_shard(like: Tensor, local: Tensor) -> Tensor:
@@ -244,12 +212,7 @@ def _set_dense_data(parameter: nn.Parameter, value: Any) -> None:
     compat.TENSOR_DATA.__set__(parameter, dense_of(value))
 
 
-def is_split_as(x: object, holding: Holding) -> bool:
-    """Whether `x` is a whole tensor with that layout."""
-    return type(x) is SplitTensor and not x._has_window and x._holding == holding
-
-
-def split_like(like: SplitTensor, value: Tensor) -> SplitTensor:
+def _split_like(like: SplitTensor, value: Tensor) -> SplitTensor:
     """A tensor of the dense shape in the layout of `like`, whose strides a fused optimizer counts on."""
     if not isinstance(value, SplitTensor) or not is_split_as(value, like._holding):
         value = torch.empty_like(like, dtype=value.dtype, device=value.device).copy_(value.to_dense())
@@ -263,9 +226,9 @@ def to_local(tensor: Tensor) -> Tensor:
     A transformers `Conv1D`'s shard is stored as an `nn.Linear`'s is, and so transposed.
     """
     if not isinstance(tensor, SplitTensor):
-        is_split_twice = isinstance(getattr(tensor, "_holding", None), Holding)
+        is_split_twice = holding_of(tensor) is not None
         return cast(Any, tensor).to_local() if is_split_twice else tensor
-    if tensor._has_window:
+    if tensor._is_a_view:
         raise ShardValueError(
             f"this is a view of {tensor._holding.name}, and has no shard of its own; call ps.to_local on the weight, "
             "and take the view of that"

@@ -1,31 +1,31 @@
-"""Checks or cuts what is loaded into a sharded module or its optimizer."""
+"""Checks or cuts what is loaded into a sharded module or its optimizer.
+
+A value may be dense, split, or a plain shard with a label from a file. A dense one is cut, this replica's own shard is
+taken as it is, and any other shard is an error.
+"""
 
 from __future__ import annotations
 
-import weakref
 from contextvars import ContextVar
 from typing import Any, Iterator, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from ..collectives.compat import eager
 from ..collectives.cuts import Cut
 from ..collectives.errors import ShardTypeError, ShardValueError
 from ..collectives.pairs import ALL_REDUCE, Collective
-from ..compat.torch import map_nested, own_tensors, state_dict_metadata
-from ..compat.torch_patches import before_gathering_states, before_loading_optimizers, before_steps
+from ..compat.torch import after_state_dict, before_loading, map_nested, own_tensors, state_dict_metadata
+from ..compat.torch_patches import before_gathering_states, before_loading_optimizers
 from ..layout.parameter_spec import holds_every_shard
 from . import fsdp
-from .edits import around_state_dict
-from .holding import USE_SAVE, Holding
+from .holding import USE_SAVE, Holding, holding_of
 from .labels import ATTRIBUTE, Label, label_of
 from .notes import note_of
 from .split import SplitTensor, dense_of
 
 State = Any  # a state dict
 
-_has_stepped: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
 _takes_shards = ContextVar("takes_shards", default=False)  # inside `load_local_state_dict`
 
 
@@ -62,7 +62,7 @@ class _Entry(NamedTuple):
     def label(self) -> Label | None:
         """Which shard the value is, if that is known."""
         value = self.value
-        if (holding := fsdp.holding_of(value)) is not None:
+        if (holding := holding_of(value)) is not None:
             return Label.of(holding)
         if (label := label_of(value)) is not None:
             return label
@@ -73,38 +73,8 @@ class _Entry(NamedTuple):
         return own if _takes_shards.get() and value.shape == own.local_shape else None
 
 
-def track_state_dict(module: nn.Module) -> None:
-    """Have `module` label its shards in its state dict, and fit what it loads to them."""
-    around_state_dict(module, _fit_module, _label_module)
-
-
-def follow_state_dicts() -> None:
-    """From now on, do the same with what optimizers load, and gather shards for torch's `full_state_dict=True`."""
-    before_loading_optimizers(_fit_optimizer)
-    before_steps(_fit_unpickled)
-    before_gathering_states(_gathered)
-
-
-def _gathered(state: State) -> State:
-    return map_nested(lambda x: x.full_tensor() if fsdp.holding_of(x) else x, state)
-
-
-def check_before_loading(model: nn.Module) -> None:
-    """Have `model` look at all of a state dict before it loads any."""
-    if any(note_of(module).specs for module in model.modules()):
-        around_state_dict(model, _check_model)
-
-
-def _label_module(module: nn.Module, state: State, prefix: str, metadata: dict[str, Any]) -> None:
-    follow_state_dicts()  # torch's function for that may have been imported only now
-    for entry in _entries(module, state, prefix, {}):
-        # For plain shards that are put in the values' place, in this same dict.
-        metadata.setdefault(ATTRIBUTE, {})[entry.key[len(prefix) :]] = Label.of(entry.holding).text()
-        if holds_every_shard(entry.holding.spec.mesh) and not isinstance(entry.value, nn.Parameter):
-            state[entry.key] = SplitTensor(entry.value, entry.holding)
-
-
 def _check(entry: _Entry) -> None:
+    """Raise if the value is a shard that this replica cannot use."""
     value, label, own = entry.value, entry.label, Label.of(entry.holding)
     if label is None and value.shape == own.local_shape != own.shape:
         raise ShardValueError(
@@ -119,7 +89,7 @@ def _check(entry: _Entry) -> None:
         )
     if label is None or label.same_shard(own) or (label.is_whole and label.shape == own.shape):
         return
-    theirs = fsdp.holding_of(value)
+    theirs = holding_of(value)
     if theirs is None or (theirs.spec.mesh, theirs.position) != (entry.holding.spec.mesh, own.position):
         raise ShardValueError(
             f"{entry.name} in this state dict is the shard of {label}, but this replica needs that of {own}. "
@@ -145,21 +115,33 @@ def _fitted(entry: _Entry) -> Tensor:
     return SplitTensor(local, holding) if isinstance(entry.parameter, SplitTensor) else local
 
 
-def _undo_transposing(entries: list[_Entry]) -> None:
-    """Label the whole Conv1D weights in a dict of plain shards, where they are transposed.
+# Modules
 
-    A square one looks like the dense weight, so the dict's other values must show that it holds shards.
-    """
-    plain = [each for each in entries if label_of(each.value) is None and fsdp.holding_of(each.value) is None]
-    shapes = [(each, each.value.shape, each.holding.spec.shape) for each in plain]
-    has_shards = any(
-        given in (each.holding.local_shape, dense[::-1]) for each, given, dense in shapes if given != dense
-    )
-    has_dense = any(given == dense != dense[::-1] and each.holding.spec.transposed for each, given, dense in shapes)
-    for entry, given, dense in shapes if has_shards and not has_dense else ():
-        if entry.holding.spec.transposed and given == dense[::-1]:
-            setattr(alias := entry.value.detach(), ATTRIBUTE, Label(tuple(dense), 0, ((dense[0],),), True, 0).text())
-            entry.table[entry.key] = alias
+
+def track_state_dict(module: nn.Module) -> None:
+    """Have `module` label its shards in its state dict, and fit what it loads to them."""
+    before_loading(module, _fit_module)
+    after_state_dict(module, _label_module)
+
+
+def _gathered(state: State) -> State:
+    """For torch's `full_state_dict=True`."""
+    return map_nested(lambda x: x.full_tensor() if holding_of(x) else x, state)
+
+
+def check_before_loading(model: nn.Module) -> None:
+    """Have `model` look at all of a state dict before it loads any."""
+    if any(note_of(module).specs for module in model.modules()):
+        before_loading(model, _check_model)
+
+
+def _label_module(module: nn.Module, state: State, prefix: str, metadata: dict[str, Any]) -> None:
+    before_gathering_states(_gathered)  # torch's function for that may have been imported only now
+    for entry in _entries(module, state, prefix, {}):
+        # For plain shards that are put in the values' place, in this same dict.
+        metadata.setdefault(ATTRIBUTE, {})[entry.key[len(prefix) :]] = Label.of(entry.holding).text()
+        if holds_every_shard(entry.holding.spec.mesh) and not isinstance(entry.value, nn.Parameter):
+            state[entry.key] = SplitTensor(entry.value, entry.holding)
 
 
 def _check_model(model: nn.Module, state: State, prefix: str, *_: object) -> None:
@@ -181,9 +163,25 @@ def _fit_module(module: nn.Module, state: State, prefix: str, metadata: dict[str
 def _entries(module: nn.Module, state: State, prefix: str, metadata: dict[str, Any]) -> Iterator[_Entry]:
     specs = note_of(module).specs
     for name, parameter in (item for table in own_tensors(module) for item in table.items()):
-        holding = fsdp.holding_of(parameter) or (Holding.here(specs[name]) if name in specs else None)
+        holding = holding_of(parameter) or (Holding.here(specs[name]) if name in specs else None)
         if holding is not None and parameter is not None and torch.is_tensor(state.get(key := prefix + name)):
             yield _Entry(key, state, key, parameter, holding, metadata.get(ATTRIBUTE, {}).get(name))
+
+
+# Optimizers
+
+
+def track_optimizers() -> None:
+    """From now on, fit what any optimizer loads to the shards of its parameters, and gather them when torch asks."""
+    before_loading_optimizers(_fit_optimizer)
+    before_gathering_states(_gathered)
+
+
+def fit_unpickled(optimizer: torch.optim.Optimizer) -> None:
+    """An optimizer that was pickled whole comes back with labelled shards as its state, and must load them."""
+    values = (x for state in optimizer.state.values() if isinstance(state, dict) for x in state.values())
+    if any(torch.is_tensor(x) and label_of(x) for x in values):
+        optimizer.load_state_dict(optimizer.state_dict())
 
 
 def _fit_optimizer(optimizer: torch.optim.Optimizer, state: State) -> State:
@@ -191,7 +189,7 @@ def _fit_optimizer(optimizer: torch.optim.Optimizer, state: State) -> State:
     entries, copies = [], {}
     for group, packed in zip(optimizer.param_groups, state.get("param_groups", ())):
         for parameter, index in zip(group["params"], packed["params"]):
-            if (holding := fsdp.holding_of(parameter)) is not None and index in state.get("state", ()):
+            if (holding := holding_of(parameter)) is not None and index in state.get("state", ()):
                 table = copies[index] = dict(state["state"][index])
                 fields = [field for field, value in table.items() if torch.is_tensor(value) and value.ndim]
                 entries += [_Entry(f"the {each} of {holding.name}", table, each, parameter, holding) for each in fields]
@@ -202,14 +200,24 @@ def _fit_optimizer(optimizer: torch.optim.Optimizer, state: State) -> State:
     return {**state, "state": {**state["state"], **copies}} if entries else state
 
 
-@eager
-def _fit_unpickled(optimizer: torch.optim.Optimizer, *_: object) -> None:
-    """An optimizer that was pickled whole comes back with labelled shards as its state."""
-    if optimizer not in _has_stepped:
-        _has_stepped.add(optimizer)
-        values = (x for state in optimizer.state.values() if isinstance(state, dict) for x in state.values())
-        if any(torch.is_tensor(x) and label_of(x) for x in values):
-            optimizer.load_state_dict(optimizer.state_dict())
+# What older releases have stored
+
+
+def _undo_transposing(entries: list[_Entry]) -> None:
+    """Label the whole Conv1D weights in a dict of plain shards, where they are transposed.
+
+    A square one looks like the dense weight, so the dict's other values must show that it holds shards.
+    """
+    plain = [each for each in entries if label_of(each.value) is None and holding_of(each.value) is None]
+    shapes = [(each, each.value.shape, each.holding.spec.shape) for each in plain]
+    has_shards = any(
+        given in (each.holding.local_shape, dense[::-1]) for each, given, dense in shapes if given != dense
+    )
+    has_dense = any(given == dense != dense[::-1] and each.holding.spec.transposed for each, given, dense in shapes)
+    for entry, given, dense in shapes if has_shards and not has_dense else ():
+        if entry.holding.spec.transposed and given == dense[::-1]:
+            setattr(alias := entry.value.detach(), ATTRIBUTE, Label(tuple(dense), 0, ((dense[0],),), True, 0).text())
+            entry.table[entry.key] = alias
 
 
 def _joined_statistic(entry: _Entry) -> Tensor:

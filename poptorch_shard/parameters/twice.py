@@ -23,7 +23,7 @@ from ..compat.torch_patches import allow_foreach, on_setting_data
 from ..trees import tensors_in
 from . import fsdp
 from .holding import USE_SAVE, Holding, meet
-from .labels import WAYS_TO_SAVE, saving, with_label
+from .labels import WAYS_TO_SAVE, meet_to_save, with_label
 from .operations import is_elementwise
 
 
@@ -76,7 +76,8 @@ class SplitTwice(DTensor):
             return True
         is_list = name.startswith(("_foreach_", "_fused_"))
         fits = is_list or all(getattr(x, "_holding", first._holding) == first._holding for x in found)
-        if not (is_elementwise(func) or name == "detach") or not fits or any(_is_plain(x) for x in found):
+        has_plain = any(x.ndim and not isinstance(x, DTensor) for x in found)
+        if not (is_elementwise(func) or name == "detach") or not fits or has_plain:
             first.refuse(name)
         plain_args, plain_kwargs = map_nested(lambda x: x.shard() if isinstance(x, SplitTwice) else x, call)
         out = func(*plain_args, **plain_kwargs)
@@ -107,7 +108,7 @@ class SplitTwice(DTensor):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         block, spec = compat.dtensor_parts(self)
-        saving(self._holding, block)
+        meet_to_save(self._holding, block)
         if (line := self._holding.data_line) is not None and is_replicas_thread():
             who = f"all replicas that hold a part of {self._holding.name}"
             meet(resolve(line), f"torch.save (which needs {who}; {WAYS_TO_SAVE})")
@@ -130,10 +131,6 @@ class _FullTensor(torch.autograd.Function):
         return fsdp.split_again(ctx.like._holding.cut(grad), ctx.like, ctx.like._holding.name)
 
 
-def _is_plain(x: Tensor) -> bool:
-    return bool(x.ndim) and not isinstance(x, DTensor)
-
-
 def _set_data(x: Any, value: Tensor) -> None:
     """FSDP keeps a parameter's memory, and would not see other data. So what is assigned to one is copied."""
     if not hasattr(x, fsdp.IN_UNIT):
@@ -144,9 +141,8 @@ def _set_data(x: Any, value: Tensor) -> None:
             f"{value.dtype} {tuple(value.shape)}; resize or cast it first"
         )
     if not fsdp.is_fully_sharded(value):
-        value = (x._holding.cut(value) if isinstance(x, SplitTwice) else value)[
-            slices(fsdp.local_box(fsdp.shard_in(x)))
-        ]
+        shard = x._holding.cut(value) if isinstance(x, SplitTwice) else value
+        value = shard[slices(fsdp.local_box(fsdp.shard_in(x)))]
     fsdp.local_part(x).copy_(fsdp.local_part(value.detach()))
 
 
