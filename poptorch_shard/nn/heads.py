@@ -104,6 +104,11 @@ def set_count(module: nn.Module, name: str, value: object) -> None:
     override(module, holder, _OwnCounts(vars(module)[holder], field, value) if field else value)
 
 
+def shared_object(holder: Any) -> Any:
+    """The object, such as a config, without what `set_count` has changed for one module."""
+    return shared_object(vars(holder)[_SHARED]) if isinstance(holder, _OwnCounts) else holder
+
+
 class _OwnCounts:
     """Stands for an object that other modules share. All but one field are read from that, and written to it."""
 

@@ -28,7 +28,7 @@ from ..collectives.errors import ShardError
 from ..collectives.group import ActiveGroup
 from ..collectives.membership import Replicas, resolve, world
 from ..collectives.runtime import current
-from ..compat.torch import is_under_func
+from ..compat.torch import is_any_training, is_under_func
 from ..layout.mesh import Mesh, is_running
 from ..parameters.edits import around_calls
 from ..parameters.fsdp import local_part
@@ -276,7 +276,7 @@ class Streams:
     def synchronise(self, model: nn.Module, *_: object) -> None:
         """Put every member on the first one's stream, in case some have drawn numbers by themselves."""
         # A layer's own mode does not say: it may be frozen in eval mode, with active dropout after it.
-        self._may_draw = torch.is_grad_enabled() or any(module.training for module in model.modules())
+        self._may_draw = torch.is_grad_enabled() or is_any_training(model)
         _switch(_synchronise, self._mesh, _any_weight(model))
 
     def __call__(self, layer: ParallelLayer) -> None:
@@ -285,10 +285,10 @@ class Streams:
         if is_compiling():
             if may_draw:
                 _switch(_to_private if layer.output_is_split else _to_shared, self._mesh, local_part(layer.weight))
-        elif not (may_draw and layer.output_is_split):
-            _leave_eagerly()
-        else:
+        elif may_draw and layer.output_is_split:
             _enter_eagerly(self._mesh, layer)
+        else:
+            _leave_eagerly()
 
     def breaks_graph(self, layer: ParallelLayer) -> bool:
         """Whether the graph draws. A layer that would be a graph by itself then stays out too, with its siblings."""

@@ -299,7 +299,9 @@ def test_through_poptorch(poptorch, case):
         dense.set_experts_implementation("batched_mm")
         dense.config.output_router_logits = False  # the routers' loss needs `histc`, which PopTorch lacks
     if case in ("falcon", "gpt_oss"):
-        with pytest.raises(ps.ShardError, match="on the IPU, (experts|multi-query attention) must be split evenly"):
+        with pytest.raises(
+            ps.ShardError, match="on the IPU, (experts|attention whose heads share keys) must be split evenly"
+        ):
             ps.parallelize(dense, ps.Mesh([0, 1, 2], device_type="ipu"))
     mesh = ps.Mesh(range(2 if case in ("falcon", "gpt_oss") else 3), device_type="ipu")
     model = ps.parallelize(copy.deepcopy(dense), mesh)

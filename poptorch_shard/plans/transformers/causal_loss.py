@@ -13,6 +13,7 @@ from torch import Tensor
 
 from ...collectives.compile.graphs import stamp_of
 from ...collectives.membership import resolve
+from ...compat.transformers import LOSS_FUNCTION
 from ...layout.mesh import Mesh, is_running
 from ...nn.layers import ColumnParallelLinear
 from ...nn.linear_loss import linear_cross_entropy
@@ -27,7 +28,7 @@ from .unmade_logits import UnmadeLogits
 def split_causal_loss(model: Any, mesh: Mesh) -> Any:
     """A plan's entry for the model itself. It leaves any other loss alone."""
     head = model.get_output_embeddings()
-    built_in = hasattr(type(model), "loss_function") and "_loss_function" not in model.__dict__
+    built_in = hasattr(type(model), "loss_function") and LOSS_FUNCTION not in vars(model)
     causal = built_in and getattr(model, "loss_type", None) in CAUSAL_LOSS_TYPES
     if causal and isinstance(head, ColumnParallelLinear) and is_running(mesh):
         override(model, "loss_function", loss := CausalLoss(head))

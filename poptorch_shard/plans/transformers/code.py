@@ -10,6 +10,7 @@ from torch import nn
 
 from ...collectives.errors import ShardTypeError
 from ...compat.torch import Dropout, has_forward_hooks, own_modules
+from ...compat.transformers import KERNEL_SOURCE, USES_KERNELS
 from ..splittable import forward_name
 from . import families
 
@@ -36,14 +37,14 @@ def has_foreign_forward(module: nn.Module) -> bool:
 
 def without_kernels(module: nn.Module) -> None:
     """For a rehearsal's copy of a module: run torch's operators, and fetch no kernel when the mode changes."""
-    vars(module).pop(families.USES_KERNELS, None)
+    vars(module).pop(USES_KERNELS, None)
     if _runs_kernel(module):
         del vars(module)["forward"]
 
 
 def _runs_kernel(module: nn.Module) -> bool:
     """Whether transformers has given an activation or a norm a kernel from the hub, which computes the same."""
-    return vars(module).keys() >= {families.KERNEL_SOURCE, "forward"} and not own_modules(module)
+    return vars(module).keys() >= {KERNEL_SOURCE, "forward"} and not own_modules(module)
 
 
 def check_activation(activation: object) -> None:

@@ -16,7 +16,7 @@ STYLES = {
     "replicated_with_grad_allreduce": ("sum gradients", 1),
     **dict.fromkeys(["embedding_rowwise", LATENT_KEY, "replicate", "local_params"], ("other", 1)),
     "colwise_qkv": ("column", 3),  # these two are ours
-    "colwise_kv": ("column", 2),
+    "colwise_halves": ("column", 2),
 }
 
 _BERT = {
@@ -35,11 +35,27 @@ PLANS = {
     "gpt2": {
         "*.attn.c_attn": "colwise_qkv",
         "*.crossattention.q_attn": "colwise",
-        "*.crossattention.c_attn": "colwise_kv",
+        "*.crossattention.c_attn": "colwise_halves",
         "*.mlp.c_fc": "colwise",
         "*.c_proj": "rowwise",
     },
 }
+
+# By family and layer, better styles than those with which its own plan gathers the features.
+_FUSED_MLP = {"gate_up_proj": "colwise_halves", "down_proj": "rowwise"}
+_FUSED_ATTENTION = {"qkv_proj": "colwise_qkv", "o_proj": "rowwise"}
+_ATTENTION = {"q_proj": "colwise", "k_proj": "colwise", "v_proj": "colwise", "o_proj": "rowwise"}
+HAS_WIDE_NORMS = ("flex_olmo", "minimax_m2", "olmo2", "olmo3", "olmoe")
+NEEDS_NO_GATHER = {
+    **dict.fromkeys(["glm", "glm4"], _FUSED_MLP),
+    "phi3": {**_FUSED_ATTENTION, **_FUSED_MLP},
+    **dict.fromkeys(HAS_WIDE_NORMS, _ATTENTION),
+}
+NEEDS_NO_GATHER = {}
+# Those norms act on all heads together. Each follows this layer.
+WIDE_NORMS = {"q_norm": "q_proj", "k_norm": "k_proj"}
+# By family, the fields of the config from which attention reads its number of heads.
+CONFIG_COUNTS = {"phi3": ("config.num_attention_heads",)}
 
 # A layer inside a class that has a base with this word in its name, or a `GROUP_SIZE`, is split in whole heads.
 ATTENTION_WORD = "Attention"
@@ -52,51 +68,51 @@ HEAD_ATTRIBUTES = ("split_size", "num_heads", "num_attention_heads", "num_key_va
 # In latent attention, what comes before the column layers, and the one of those that reads the latent.
 LATENT_MODULES, LATENT_READER = ("q_a_proj", "q_a_layernorm", "kv_a_layernorm"), "kv_b_proj"
 
-# Blocks that no such plan names
+# Sublayers that no such plan names
 
 
-class Form(NamedTuple):
-    """The paths of a block's column layers and of its row layer. Each column layer has `fused` equal sections."""
+class LayerNames(NamedTuple):
+    """The paths of a sublayer's column layers and of its row layer. Each column layer has `fused` equal sections."""
 
     columns: tuple[str, ...]
     row: str
     fused: int = 1
-    only: str | None = None  # the one family that has this form
+    only: str | None = None  # the one family that has these names
 
 
 ATTENTION = (
-    *(Form(("q_proj", "k_proj", "v_proj"), row) for row in ("o_proj", "out_proj", "proj", "projection_layer")),
-    *(Form(("query", "key", "value"), row) for row in ("dense", "output")),
-    Form(("self.query", "self.key", "self.value"), "output.dense"),
-    Form(("attention.query", "attention.key", "attention.value"), "output.dense"),
-    Form(("q", "k", "v"), "o"),
-    Form(("q_lin", "k_lin", "v_lin"), "out_lin"),
-    *(Form(("qkv",), row, fused=3) for row in ("proj", "projection")),
-    *(Form(("Wqkv",), row, fused=3) for row in ("Wo", "out_proj")),
-    Form(("query_key_value",), "dense"),  # these two keep each group's queries, key and value together
-    Form(("c_attn",), "c_proj", only="gpt_bigcode"),
-    Form(("c_attn",), "c_proj", fused=3),
+    *(LayerNames(("q_proj", "k_proj", "v_proj"), row) for row in ("o_proj", "out_proj", "proj", "projection_layer")),
+    *(LayerNames(("query", "key", "value"), row) for row in ("dense", "output")),
+    LayerNames(("self.query", "self.key", "self.value"), "output.dense"),
+    LayerNames(("attention.query", "attention.key", "attention.value"), "output.dense"),
+    LayerNames(("q", "k", "v"), "o"),
+    LayerNames(("q_lin", "k_lin", "v_lin"), "out_lin"),
+    *(LayerNames(("qkv",), row, fused=3) for row in ("proj", "projection")),
+    *(LayerNames(("Wqkv",), row, fused=3) for row in ("Wo", "out_proj")),
+    LayerNames(("query_key_value",), "dense"),  # these two keep each group's queries, key and value together
+    LayerNames(("c_attn",), "c_proj", only="gpt_bigcode"),
+    LayerNames(("c_attn",), "c_proj", fused=3),
 )
 MLPS = (
-    Form(("gate_proj", "up_proj"), "down_proj"),
-    Form(("gate_up_proj",), "down_proj", fused=2),
-    Form(("up_proj",), "down_proj"),
-    Form(("fc1",), "fc2"),
-    Form(("intermediate.dense",), "output.dense"),
-    Form(("wi_0", "wi_1"), "wo"),
-    Form(("wi",), "wo"),
-    Form(("Wi",), "Wo", fused=2),
-    Form(("w1", "w3"), "w2"),
-    Form(("lin1",), "lin2"),
-    Form(("linear1",), "linear2"),
-    Form(("linear_fc1",), "linear_fc2"),
-    Form(("dense_h_to_4h",), "dense_4h_to_h"),
-    Form(("intermediate_dense",), "output_dense"),
-    Form(("c_fc",), "c_proj"),
-    Form(("fc_in",), "fc_out"),
-    Form(("ffn",), "ffn_output"),
+    LayerNames(("gate_proj", "up_proj"), "down_proj"),
+    LayerNames(("gate_up_proj",), "down_proj", fused=2),
+    LayerNames(("up_proj",), "down_proj"),
+    LayerNames(("fc1",), "fc2"),
+    LayerNames(("intermediate.dense",), "output.dense"),
+    LayerNames(("wi_0", "wi_1"), "wo"),
+    LayerNames(("wi",), "wo"),
+    LayerNames(("Wi",), "Wo", fused=2),
+    LayerNames(("w1", "w3"), "w2"),
+    LayerNames(("lin1",), "lin2"),
+    LayerNames(("linear1",), "linear2"),
+    LayerNames(("linear_fc1",), "linear_fc2"),
+    LayerNames(("dense_h_to_4h",), "dense_4h_to_h"),
+    LayerNames(("intermediate_dense",), "output_dense"),
+    LayerNames(("c_fc",), "c_proj"),
+    LayerNames(("fc_in",), "fc_out"),
+    LayerNames(("ffn",), "ffn_output"),
 )
-# The folders of transformers.models whose blocks of these forms are split. Names alone do not show what the code
+# The folders of transformers.models whose sublayers with these names are split. Names alone do not show what the code
 # between the layers does, so add one only once `make test-families` finds that it matches.
 LISTED = frozenset(
     """
@@ -121,7 +137,7 @@ LISTED = frozenset(
     """.split()  # noqa: SIM905
 )
 
-# Those of them whose attention has a known form, but code that needs all heads.
+# Those of them whose attention has known names, but code that needs all heads.
 MLP_ONLY: tuple[str, ...] = (
     "big_bird",
     "bigbird_pegasus",
@@ -143,26 +159,40 @@ QUERY_HEADS = ("num_heads", "num_attention_heads", "n_heads", "n_head")
 HEAD_SIZES = ("head_dim", "attention_head_size", "head_size")
 GROUP_SIZE = "num_key_value_groups"
 # Those that shrink with a replica's share of the heads; the second kind only if it is the width of all heads.
-COUNT_ATTRIBUTES: tuple[str, ...] = (*QUERY_HEADS, "num_key_value_heads", "num_kv_heads")
+KEY_HEADS = ("num_key_value_heads", "num_kv_heads")
+COUNT_ATTRIBUTES: tuple[str, ...] = (*QUERY_HEADS, *KEY_HEADS)
 WIDTH_ATTRIBUTES = ("all_head_size", "inner_dim", "embed_dim", "split_size")
 # The arguments of attention that may bring a bias for each head or a learned one, and the families that have another,
 # such as ALiBi's.
 MASKS = ("attention_mask", "encoder_attention_mask", "mask")
 PER_HEAD_ARGUMENTS = {"bloom": "alibi", "mpt": "position_bias", "mpnet": "position_bias"}
-# Members beside a block's layers that act before or after them: patterns for attention and for MLPs.
+# Members beside a sublayer's layers that act before or after them: patterns for attention and for MLPs.
 BESIDE_ATTENTION = "LayerNorm|indexer"  # the second chooses the keys that all heads attend to
 BESIDE_MLP = r".*(attn|attention).*|(final_|full_layer_)?layer_norm\d?|(pre_|post_projection_)?norm\d?|proj"
-# A block in which all these attributes exceed these values multiplies by slices of its dense weights.
+# A sublayer in which all these attributes exceed these values multiplies by slices of its dense weights.
 READS_OWN_WEIGHTS = {"slow_but_exact": 0, "pretraining_tp": 1}
 # Experts say their form in attributes, whatever their family. These do not.
 EXPERTS_FORMS = {"transformers.models.llama4.modeling_llama4.Llama4TextExperts": {"is_transposed": True}}
 # The name under which peft's adapters hold the module that they wrap.
 WRAPPED = "base_layer"
-# Methods that pick attention weights by the dense model's head numbers, and what a user asks for to get there.
-NEED_ALL_HEADS = {"_extract_token_timestamps": "return_token_timestamps"}
 
 # Both kinds
 
+# The families in which a replica may have a part of a group of query heads. Their attention finds its function in
+# transformers' table, and nothing else in it relates queries to keys. The tests of balance check each of them.
+DEALT = frozenset(
+    """
+    apertus arcee cohere cohere2 ernie4_5 ernie4_5_moe exaone4 flex_olmo gemma gemma2 gemma3 glm glm4 glm4_moe gpt_oss
+    granite granitemoe helium hunyuan_v1_dense hunyuan_v1_moe jamba llama llama4 minimax_m2 ministral ministral3 mistral
+    mixtral olmo olmo2 olmo3 olmoe phi phi3 phimoe qwen2 qwen2_5_vl qwen2_moe qwen2_vl qwen3 qwen3_5 qwen3_5_moe
+    qwen3_moe qwen3_next qwen3_vl qwen3_vl_moe seed_oss smollm3 stablelm starcoder2 vaultgemma
+    """.split()  # noqa: SIM905
+)
+DEALT, HAS_WIDE_NORMS = frozenset(), ()  # type: ignore[assignment]
+# The column layers of that attention, in sorted order, and the one that makes only queries.
+QUERIES_AND_KEYS, QUERY_LAYER = (["k_proj", "q_proj", "v_proj"], ["qkv_proj"]), "q_proj"
+# The arguments of an attention function, other than the mask, that have an entry for each query head.
+PER_HEAD_OPTIONS = ("s_aux", "position_bias")
 # Parameters and embeddings in attention whose last dim has an entry for each head.
 PER_HEAD_TENSORS = ("sinks", "relative_attention_bias")
 # By family, an argument of attention that comes from learned weights, and that all heads use.
@@ -179,9 +209,5 @@ PER_HEAD_MODULES = (
 ACTIVATION = r"(.*_)?(act|activation|gelu)(_fn|_impl|_function)?"
 # The attribute by which a subclass of nn.Embedding scales its output.
 EMBEDDING_SCALE = "embed_scale"
-# The method by which `generate` sizes a static cache from the config, unless it returns None.
-CACHE_SHAPE = "_get_static_cache_init_shape"
-# The attributes of a model that takes kernels from the hub, and of a module that has been given one.
-USES_KERNELS, KERNEL_SOURCE = "_use_kernels", "_kernel_repo"
 # The output that holds the cache, and the argument that takes it, in different versions.
 CACHE_NAMES = ("cache", "past_key_values")

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from ...collectives.errors import ShardValueError
 from ...compat.torch import own_parameters
+from ...compat.transformers import CACHE_SHAPE, NEED_ALL_HEADS
 from ...layout.mesh import Mesh, is_running
 from ...nn.dense import can_split, check_methods, is_plain
 from ...nn.styles import Style, Vocab
@@ -73,14 +74,14 @@ def _scale(layer: nn.Module, _: object, output: Tensor) -> Tensor:
 def adapt_methods(model: nn.Module, line: Mesh) -> None:
     """For a model that holds shards: change the methods that would take them for the whole."""
     override(model, "save_pretrained", partial(save_if_dense, model))
-    for method, option in families.NEED_ALL_HEADS.items():
+    for method, option in NEED_ALL_HEADS.items():
         if hasattr(model, method) and line.size() > 1:
             override(model, method, partial(_refuse_all_heads, option))
     if hasattr(model, "can_generate") and is_running(line):
         gather_attention_weights(model, line)
         stop_together(model, line)
-        if hasattr(model, families.CACHE_SHAPE):  # the cache then takes its shape from the first keys
-            override(model, families.CACHE_SHAPE, type(None))
+        if hasattr(model, CACHE_SHAPE):  # the cache then takes its shape from the first keys
+            override(model, CACHE_SHAPE, type(None))
 
 
 def _refuse_all_heads(option: str, *args: object, **kwargs: object) -> NoReturn:

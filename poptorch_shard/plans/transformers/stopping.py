@@ -8,20 +8,22 @@ from typing import Any
 from torch import Tensor, nn
 
 from ...collectives.membership import resolve
+from ...compat.transformers import STOPPING_CRITERIA
 from ...layout.mesh import Mesh
 from ...parameters.edits import override
-
-_CRITERIA = "_get_stopping_criteria"  # checked on transformers 5.17 and 5.27
 
 
 def stop_together(model: nn.Module, line: Mesh) -> None:
     """From now on, a row is done once any replica's clock or criteria say so."""
-    if hasattr(model, _CRITERIA) and line.size() > 1:
-        override(model, _CRITERIA, partial(_criteria, model, line))
+    if hasattr(model, STOPPING_CRITERIA) and line.size() > 1:
+        override(model, STOPPING_CRITERIA, partial(_criteria, model, line))
 
 
 def _criteria(model: nn.Module, line: Mesh, generation_config: Any, stopping_criteria: Any, **options: Any) -> Any:
-    own, group = getattr(type(model), _CRITERIA)(model, generation_config, stopping_criteria, **options), resolve(line)
+    own, group = (
+        getattr(type(model), STOPPING_CRITERIA)(model, generation_config, stopping_criteria, **options),
+        resolve(line),
+    )
     if not any(group.exchange(generation_config.max_time is not None or bool(stopping_criteria))):
         return own
 

@@ -10,19 +10,19 @@ from typing import Any, Callable
 import torch
 from torch import Tensor, nn
 
-from ...collectives.cuts import Cut
 from ...collectives.errors import ShardValueError
 from ...collectives.functions import apply
 from ...collectives.membership import resolve
-from ...collectives.pairs import FAN_OUT, entering
+from ...collectives.pairs import FAN_OUT
 from ...layout.mesh import Mesh
 from ...layout.parameter_spec import ParameterSpec, holds_every_shard
 from ...layout.placements import even_sizes
 from ...layout.sections import Sections
 from ...nn.experts import Experts
 from ...nn.forwards import wrap_forward
-from ...nn.heads import Heads, add_blank_head, blank_head, own_position
-from ...nn.styles import BriefStyle, Column
+from ...nn.heads import Heads, add_blank_head, blank_head, drop_blank_head, own_position, set_count
+from ...nn.key_heads import Deal, copy_key_heads
+from ...nn.styles import BriefStyle
 from ...parameters.classes import forward_with
 from ...parameters.edits import around_calls
 from ...parameters.notes import add_to_note
@@ -30,10 +30,11 @@ from ...parameters.shards import own_shard, set_shard, shard_of
 from ...parameters.split import to_local
 from ..splittable import forward_name
 from . import families
+from .unequal_groups import set_group_sizes
 
 
-def _own_groups(groups: int, mesh: Mesh) -> int:
-    return even_sizes(groups, mesh.size())[own_position(mesh)]
+def _own_units(units: int, mesh: Mesh) -> int:
+    return even_sizes(units, mesh.size())[own_position(mesh)]
 
 
 def experts_style(module: nn.Module) -> Experts | None:
@@ -42,36 +43,6 @@ def experts_style(module: nn.Module) -> Experts | None:
     if form is None and vars(module).keys() >= set(names):
         form = {name: vars(module)[name] for name in names}
     return None if form is None else Experts(**form)
-
-
-@dataclass(frozen=True)
-class MultiQuery:
-    """A layer that makes `[all queries | one key | one value]`.
-
-    Each replica makes its own heads' queries and a part of the key and value, which all of them then gather.
-    """
-
-    heads: int
-    unit: int  # the size of a head
-
-    def __call__(self, module: nn.Module, mesh: Mesh) -> nn.Module:
-        size, shared = self.unit, even_sizes(2 * self.unit, mesh.size())
-        if holds_every_shard(mesh) and (self.heads % mesh.size() or len(set(shared)) > 1):
-            raise ShardValueError(
-                f"on the IPU, multi-query attention must be split evenly, and {mesh.size()} replicas cannot do that "
-                f"with {self.heads} heads of size {size}; use another number of replicas"
-            )
-        layer = Column((size, 1), (self.heads * size, 2 * size))(module, mesh)
-        queries = _own_groups(self.heads, mesh) * size
-        around_calls(layer, after=partial(_gather_key_and_value, mesh, queries, size, shared))
-        return layer
-
-
-def _gather_key_and_value(
-    mesh: Mesh, queries: int, head_size: int, shared: tuple[int, ...], layer: nn.Module, _: object, output: Tensor
-) -> Any:
-    own = output[..., :queries] if queries else blank_head(output[..., :0], head_size)
-    return torch.cat([own, apply(entering(Cut(-1, shared)), output[..., queries:], mesh)], -1)
 
 
 @dataclass(frozen=True)
@@ -93,46 +64,83 @@ def _share_key(mesh: Mesh, latent: int, layer: nn.Module, _: object, output: Ten
 class HeadTable:
     """An embedding with one column for each head, such as T5's relative position bias."""
 
-    groups: int
+    units: int
 
     def __call__(self, module: nn.Module, mesh: Mesh) -> nn.Module:
-        if blank := _split_last_dim(module, "weight", self.groups, mesh):
+        if blank := _split_last_dim(module, "weight", self.units, mesh):
             add_blank_head(module, blank)
         return module
 
 
-def _split_last_dim(module: nn.Module, name: str, groups: int, mesh: Mesh) -> int:
+def _split_last_dim(module: nn.Module, name: str, units: int, mesh: Mesh) -> int:
     """Keep a parameter's entries for this replica's heads. Returns how many a blank head needs, if it has none."""
     dense = getattr(module, name)
     heads = dense.shape[-1]
-    spec = ParameterSpec(mesh, dense.shape, dense.ndim - 1, [even_sizes(heads, mesh.size(), heads // groups)])
+    spec = ParameterSpec(mesh, dense.shape, dense.ndim - 1, [even_sizes(heads, mesh.size(), heads // units)])
     set_shard(module, name, shard_of(dense, name, spec), spec)
-    return 0 if _own_groups(groups, mesh) else int(heads // groups)
+    return 0 if _own_units(units, mesh) else int(heads // units)
 
 
 @dataclass(frozen=True, repr=False)
 class Attention(BriefStyle):
     """`Heads`, which also shares out the masks and the parameters that have an entry for each head."""
 
-    groups: int
+    units: int  # that are shared out: groups of heads with one key, or else query heads
     heads: int  # of queries
     attributes: tuple[str, ...] = ()
     parameters: tuple[str, ...] = ()
     bias: str | None = None  # an argument of `forward` that is like a mask, though its batch and heads may be one dim
     learned: str | None = None  # an argument that needs a gradient, to which each replica's heads add
+    key_heads: int | None = None  # if the units are query heads, so that replicas need copies of these
+    keys: tuple[str, ...] = ()  # the split members that then give keys and values, after any section of queries
 
     def __call__(self, module: nn.Module, mesh: Mesh) -> nn.Module:
-        Heads(*self.attributes, input_width=False, count=self.groups)(module, mesh)
+        Heads(*self.attributes, input_width=False, count=self.units)(module, mesh)
         add_to_note(module, splits_heads=True)
-        shares = Sections(1, [even_sizes(self.heads, mesh.size(), self.heads // self.groups)], holds_every_shard(mesh))
+        shares = Sections(1, [even_sizes(self.heads, mesh.size(), self.heads // self.units)], holds_every_shard(mesh))
         for name in filter(None, (*families.MASKS, self.bias)):
             _pass_through(module, name, partial(_own_biases, mesh, shares, name == self.bias))
         if self.learned is not None:
             _pass_through(module, self.learned, partial(_for_all_heads, mesh))
-        blanks = {name: _split_last_dim(module, name, self.groups, mesh) for name in self.parameters}
+        blanks = {name: _split_last_dim(module, name, self.units, mesh) for name in self.parameters}
         if any(blanks.values()):
             wrap_forward(module, _with_blank_heads, blanks)
+        if not _own_units(self.units, mesh):
+            _skip_empty_norms(module, mesh)
+        if self.key_heads is not None:
+            self._copy_key_heads(module, mesh, Deal(self.heads, self.key_heads, mesh.size()))
         return module
+
+    def _copy_key_heads(self, module: nn.Module, mesh: Mesh, deal: Deal) -> None:
+        position = own_position(mesh)
+        sizes = deal.group_sizes(position)
+        for name in self.keys:
+            layer: Any = module.get_submodule(name)
+            layer = getattr(layer, families.WRAPPED, layer)
+            if not hasattr(layer, "shares") or getattr(layer, "gather_output", False):
+                raise ShardValueError(f"its {name} must give a share of the keys; use the style from ps.find_plan")
+            if holds_every_shard(mesh) and (layer.shares.padded or not deal.is_even):
+                raise ShardValueError(
+                    f"on the IPU, attention whose heads share keys must be split evenly, and {deal.members} replicas "
+                    f"cannot do that with {deal.heads} query heads and {deal.key_heads} key heads, whose features are "
+                    f"split in {layer.shares.sections}; use another number of replicas, or pass no plan"
+                )
+            width = copy_key_heads(layer, mesh, position, deal)
+            if not sizes:
+                add_blank_head(layer, width)
+        for name in families.KEY_HEADS:
+            if name in vars(module):
+                set_count(module, name, len(sizes) or 1)
+        if families.GROUP_SIZE in vars(module):
+            set_group_sizes(module, sizes or (1,))
+
+
+def _skip_empty_norms(module: nn.Module, mesh: Mesh) -> None:
+    """Let a blank head pass the `WideNorm`s of which this replica has no share."""
+    for norm in (getattr(module, name, None) for name in families.WIDE_NORMS):
+        if norm is not None and hasattr(norm, "shares") and not norm.shares.sizes[own_position(mesh)]:
+            drop_blank_head(norm)
+            add_blank_head(norm, max(norm.shares.sizes))
 
 
 def _with_blank_heads(module: nn.Module, widths: dict[str, int], /, *args: Any, **kwargs: Any) -> Any:

@@ -1,14 +1,15 @@
-"""The plan that the tables give a model, with no inputs: styles for its blocks, its experts and its vocabulary."""
+"""The plan that the tables give a model, with no inputs: styles for its sublayers, its experts and its vocabulary."""
 
 from __future__ import annotations
 
 import re
 from dataclasses import replace
-from typing import Container, Iterator, NamedTuple
+from typing import Container, Iterator, NamedTuple, Sequence
 
 from torch import nn
 
 from ...collectives.errors import ShardError, ShardTypeError
+from ...compat.torch import has_forward_hooks
 from ...nn.dense import can_split, features
 from ...nn.experts import DOWN_BIAS, Experts
 from ...nn.heads import Heads
@@ -17,26 +18,37 @@ from ...parameters.record import full_name
 from ..paths import ancestors, relative_to
 from ..splittable import check_parameters
 from . import families
-from .blocks import Block, Modules, declared_blocks, declared_names, declared_styles, form_of, known_block, lone_style
 from .causal_loss import split_causal_loss
 from .code import check_activations, family_of, has_foreign_forward
+from .dealing import deal_query_heads
 from .models import vocabulary_styles
 from .pretrained import is_pretrained
-from .styles import Attention, HeadTable, LatentKey, MultiQuery, experts_style
+from .styles import Attention, HeadTable, LatentKey, experts_style
+from .sublayers import (
+    Modules,
+    Sublayer,
+    declared_names,
+    declared_styles,
+    declared_sublayers,
+    known_names,
+    known_sublayer,
+    lone_style,
+)
+from .wide_norms import WideNorm
 
 
 class TablePlan(NamedTuple):
-    """By exact path: the styles, why blocks stay whole, and why others gather their features."""
+    """By exact path: the styles, why sublayers stay whole, and why others gather their features."""
 
     styles: dict[str, Style]
     whole: dict[str, str]
     gathered: dict[str, str]
 
 
-def table_plan(model: nn.Module) -> TablePlan:
-    """Raises if the model's own plan asks for what we cannot do."""
+def table_plan(model: nn.Module, ipus: int | None = None) -> TablePlan:
+    """For any mesh, or for a tensor axis of so many IPUs. Raises if the model's own plan asks for what we cannot do."""
     modules, plan = dict(model.named_modules()), TablePlan({}, {}, {})
-    parts, blocks = dict(_declaring_parts(model, "")), []
+    parts, sublayers = dict(_declaring_parts(model, "")), []
     named: set[str] = set()
     for prefix, part in parts.items():
         names = declared_names(part, prefix)
@@ -45,17 +57,19 @@ def table_plan(model: nn.Module) -> TablePlan:
         names = {path: name for path, name in names.items() if path not in ends}
         plan.styles.update({path: style for path in names if (style := lone_style(names[path], path, modules))})
         # The author of another model has written its plan for this very code.
-        blocks += [(block, family_of(part) is None) for block in declared_blocks(part, names, modules)]
+        sublayers += [(sublayer, family_of(part) is None) for sublayer in declared_sublayers(part, names, modules)]
     for path, module in modules.items():
         try:
             if experts := experts_style(module):
                 _check_experts(path, module, experts)
                 plan.styles[path] = experts
-            elif (form := form_of(module)) and named.isdisjoint(full_name(path, n) for n in (*form.columns, form.row)):
-                blocks.append((known_block(path, module, form), False))
+            elif (known := known_names(module)) and named.isdisjoint(
+                full_name(path, n) for n in (*known.columns, known.row)
+            ):
+                sublayers.append((known_sublayer(path, module, known), False))
         except ShardError as error:
             plan.whole[path] = str(error)
-    _add_blocks(plan, blocks, modules)
+    _add_sublayers(plan, [(deal_query_heads(each, modules, ipus), trust) for each, trust in sublayers], modules)
     for prefix, part in {**dict(_listed_models(model, "")), **parts}.items() if plan.styles or parts else ():
         plan.styles.update({path: style for path, style in vocabulary_styles(part, modules).items() if style})
         if plan.styles and hasattr(part, "get_output_embeddings"):
@@ -97,32 +111,32 @@ def _check_experts(path: str, module: nn.Module, style: Experts) -> None:
         raise ShardTypeError(f"it holds {sorted(found)}, where experts of its form hold {sorted(expected)}")
 
 
-def _add_blocks(plan: TablePlan, blocks: list[tuple[Block, bool]], modules: Modules) -> None:
-    """Each block comes with whether its code is trusted."""
-    settled = {*plan.styles, *(path for block, _ in blocks for path in (*block.columns, *block.rows))}
+def _add_sublayers(plan: TablePlan, sublayers: list[tuple[Sublayer, bool]], modules: Modules) -> None:
+    """Each sublayer comes with whether its code is trusted."""
+    settled = {*plan.styles, *(path for sublayer, _ in sublayers for path in (*sublayer.columns, *sublayer.rows))}
     latents = {path.rpartition(".")[0] for path, style in plan.styles.items() if isinstance(style, LatentKey)}
     settled.update(full_name(path, name) for path in latents for name in families.LATENT_MODULES)
     split: dict[str, dict[str, Style]] = {}
-    for block, is_trusted in blocks:
+    for sublayer, is_trusted in sublayers:
         try:
-            styles = _block_styles(block, modules, settled)
-            if problem := None if is_trusted else _foreign_code(block, modules):
-                if not block.is_declared:
+            styles = _sublayer_styles(sublayer, modules, settled)
+            if problem := None if is_trusted else _foreign_code(sublayer, modules):
+                if not sublayer.is_declared:
                     raise ShardTypeError(problem)
-                # The weights are split as in any other block, so the memory and the state dict stay the same.
-                styles = {path: replace(style, gather_output=True) for path, style in block.columns.items()}
-                styles.update({path: replace(style, input_is_sharded=False) for path, style in block.rows.items()})
-                plan.gathered[block.path] = problem
-            split[block.path] = styles
+                # The weights are split as in any other sublayer, so the memory and the state dict stay the same.
+                styles = {path: replace(style, gather_output=True) for path, style in sublayer.columns.items()}
+                styles.update({path: replace(style, input_is_sharded=False) for path, style in sublayer.rows.items()})
+                plan.gathered[sublayer.path] = problem
+            split[sublayer.path] = styles
         except ShardError as error:
-            plan.whole[block.path] = str(error)
+            plan.whole[sublayer.path] = str(error)
     # T5's first layer makes the position bias for all the others, so they must have the same heads.
     tables = {_kind(modules[p.rpartition(".")[0]]) for p in modules if p.endswith(families.PER_HEAD_TENSORS)}
     stuck = tables & {_kind(modules[path]) for path in plan.whole}
     for path in [path for path in split if _kind(modules[path]) in stuck]:
         del split[path]
         plan.whole[path] = "it shares its position bias with attention that stays whole"
-    # What a model's plan says of a block's other members is true only while its features are split.
+    # What a model's plan says of a sublayer's other members is true only while its features are split.
     for path, style in list(plan.styles.items()):
         home = next((each for each in ancestors(path)[::-1] if each in split or each in plan.whole), None)
         if (style is sum_gradients or isinstance(style, LatentKey)) and (home in plan.whole or home in plan.gathered):
@@ -136,69 +150,100 @@ def _kind(module: nn.Module) -> type:
     return next((kind for kind in type(module).__mro__ if kind.__module__.startswith("transformers.")), type(module))
 
 
-def _foreign_code(block: Block, modules: Modules) -> str | None:
-    """What runs between the block's layers that the tables were not written for."""
-    layers = relative_to(block.path, (*block.columns, *block.rows)).values()
+def _foreign_code(sublayer: Sublayer, modules: Modules) -> str | None:
+    """What runs between the sublayer's layers that the tables were not written for."""
+    layers = relative_to(sublayer.path, (*sublayer.columns, *sublayer.rows)).values()
     for name in sorted({"", *(each for path in layers for each in ancestors(path))}):
-        module = modules[block.path].get_submodule(name)
+        module = modules[sublayer.path].get_submodule(name)
         if has_foreign_forward(module) and not isinstance(module, (nn.ModuleList, nn.Sequential)):
             return f"{f'the forward of its {name}' if name else 'its forward'} is not transformers' own"
         try:
-            if not block.groups:
+            if not sublayer.units:
                 check_activations(module)
         except ShardError as error:
             return str(error)
+    for name, norm in _wide_norms(modules[sublayer.path]).items():
+        if has_foreign_forward(norm) or "forward" in vars(norm) or has_forward_hooks(norm):
+            return f"its {name} runs a hook, a kernel or a forward that may need all features"
     return None
 
 
-def _block_styles(block: Block, modules: Modules, settled: Container[str]) -> dict[str, Style]:
+def _wide_norms(module: nn.Module) -> dict[str, nn.Module]:
+    is_known = family_of(module) in families.HAS_WIDE_NORMS
+    return {name: norm for name, norm in module.named_children() if is_known and name in families.WIDE_NORMS}
+
+
+def _sublayer_styles(sublayer: Sublayer, modules: Modules, settled: Container[str]) -> dict[str, Style]:
     """For its layers, and for what goes along with them. Raises if another parameter may act on split features."""
-    if not block.columns or not block.rows:
-        raise ShardTypeError(f"the model's plan names no {'row' if block.columns else 'column'} layer for it")
-    styles: dict[str, Style] = {**block.columns, **block.rows}
-    if block.groups:
-        styles[block.path] = Heads(input_width=False, count=block.groups)
-    width, outside, _ = features(modules[next(iter(block.rows))])
-    for home, first in {path.rpartition(".")[0]: path for path in reversed(block.columns)}.items():
-        module, per_head = modules[home], []
-        unit = min(style.unit for style in block.columns.values())
-        is_own_width = width not in (outside, features(modules[first])[0])
-        beside = families.BESIDE_ATTENTION if block.groups else families.BESIDE_MLP
-        for name, parameter in module.named_parameters():
-            path = full_name(home, member := name.partition(".")[0])
-            if any(full_name(home, each) in settled for each in ancestors(name)):
-                continue
-            has_heads = block.groups and member in families.PER_HEAD_TENSORS and not parameter.shape[-1] % block.groups
-            is_beside = family_of(module) in families.LISTED and re.fullmatch(beside, member)
-            if (
-                member in families.PER_HEAD_MODULES
-                and member != name
-                and parameter.ndim <= 1
-                and parameter.numel() <= unit
-            ):
-                styles[path] = sum_gradients
-            elif has_heads and member == name:
-                check_parameters(module)
-                per_head.append(name)
-            elif has_heads and isinstance(table := modules[path], nn.Embedding) and can_split(table):
-                check_parameters(table)
-                styles[path] = HeadTable(block.groups or 1)
-            elif not is_beside or (is_own_width and parameter.shape == (width,)):
-                raise ShardTypeError(f"its {relative_to(block.path, [path])[path]} may act on split features")
-        if block.groups:
-            styles[home] = _attention(module, block, block.groups, width, per_head)
+    if not sublayer.columns or not sublayer.rows:
+        raise ShardTypeError(f"the model's plan names no {'row' if sublayer.columns else 'column'} layer for it")
+    styles: dict[str, Style] = {**sublayer.columns, **sublayer.rows}
+    if sublayer.units:
+        styles[sublayer.path] = Heads(input_width=False, count=sublayer.units)
+    for home in dict.fromkeys(path.rpartition(".")[0] for path in reversed(sublayer.columns)):
+        members, per_head = _member_styles(sublayer, home, modules, settled)
+        styles.update(members)
+        if sublayer.units:
+            styles[home] = _attention(sublayer, sublayer.units, home, modules, per_head)
     return styles
 
 
-def _attention(module: nn.Module, block: Block, groups: int, width: int, per_head: list[str]) -> Attention:
+def _member_styles(
+    sublayer: Sublayer, home: str, modules: Modules, settled: Container[str]
+) -> tuple[dict[str, Style], tuple[str, ...]]:
+    """For the modules beside the column layers at `home`; and its own parameters that have an entry for each head."""
+    module, units = modules[home], sublayer.units
+    first = next(path for path in sublayer.columns if path.rpartition(".")[0] == home)
+    width, outside, _ = features(modules[next(iter(sublayer.rows))])
+    is_own_width = width not in (outside, features(modules[first])[0])
+    beside = families.BESIDE_ATTENTION if units else families.BESIDE_MLP
+    styles: dict[str, Style] = {}
+    per_head = []
+    for name, parameter in module.named_parameters():
+        path = full_name(home, member := name.partition(".")[0])
+        if any(full_name(home, each) in settled for each in ancestors(name)):
+            continue
+        has_heads = units and member in families.PER_HEAD_TENSORS and not parameter.shape[-1] % units
+        is_small = parameter.ndim <= 1 and parameter.numel() <= _smallest_unit(sublayer)
+        is_beside = family_of(module) in families.LISTED and re.fullmatch(beside, member)
+        if member in _wide_norms(module):
+            check_parameters(modules[path])
+            styles[path] = WideNorm(sublayer.columns[full_name(home, families.WIDE_NORMS[member])].unit)
+        elif member in families.PER_HEAD_MODULES and member != name and is_small:
+            styles[path] = sum_gradients
+        elif has_heads and member == name:
+            check_parameters(module)
+            per_head.append(name)
+        elif has_heads and isinstance(table := modules[path], nn.Embedding) and can_split(table):
+            check_parameters(table)
+            styles[path] = HeadTable(units or 1)
+        elif not is_beside or (is_own_width and parameter.shape == (width,)):
+            raise ShardTypeError(f"its {relative_to(sublayer.path, [path])[path]} may act on split features")
+    return styles, tuple(per_head)
+
+
+def _smallest_unit(sublayer: Sublayer) -> int:
+    """The fewest features that stay together on their way to the row layer: a head of attention, or else one."""
+    styles = sublayer.rows if sublayer.key_heads else sublayer.columns  # keys are whole heads only once copied
+    units = (style.unit for style in styles.values())
+    return min(min(unit) if isinstance(unit, Sequence) else unit for unit in units)
+
+
+def _attention(sublayer: Sublayer, units: int, home: str, modules: Modules, per_head: tuple[str, ...]) -> Attention:
+    module, width = modules[home], features(modules[next(iter(sublayer.rows))])[0]
     ints, family = {name: value for name, value in vars(module).items() if type(value) is int}, family_of(module) or ""
-    is_multi_query = any(isinstance(style, MultiQuery) for style in block.columns.values())
-    counts = (*families.COUNT_ATTRIBUTES, *[families.GROUP_SIZE] * is_multi_query)
-    counts += tuple(name for name in families.WIDTH_ATTRIBUTES if ints.get(name) == width)
-    names = [
-        n for n in (families.HEAD_ATTRIBUTES if block.is_declared else counts) if n in ints and not ints[n] % groups
-    ]
-    heads = groups if is_multi_query else groups * ints.get(families.GROUP_SIZE, 1)
+    widths = [name for name in families.WIDTH_ATTRIBUTES if ints.get(name) == width]
+    counts = families.HEAD_ATTRIBUTES if sublayer.is_declared else (*families.COUNT_ATTRIBUTES, *widths)
+    names = (
+        *(name for name in counts if name in ints and not ints[name] % units),
+        *families.CONFIG_COUNTS.get(family, ()),
+    )
+    heads = units if sublayer.key_heads else units * ints.get(families.GROUP_SIZE, 1)
     heads = ints["num_attention_heads"] if families.FUSED_GROUPS in ints else heads
     bias, learned = families.PER_HEAD_ARGUMENTS.get(family), families.LEARNED_ARGUMENTS.get(family)
-    return Attention(groups, heads, tuple(names), tuple(per_head), bias, learned)
+    style = Attention(units, heads, names, per_head, bias, learned)
+    if not sublayer.key_heads:
+        return style
+    norms = {families.WIDE_NORMS[name]: name for name in _wide_norms(module)}  # keys are copied after these
+    layers = (name for name in relative_to(home, sublayer.columns).values() if name != families.QUERY_LAYER)
+    return replace(style, key_heads=sublayer.key_heads, keys=tuple(norms.get(name, name) for name in layers))

@@ -16,6 +16,7 @@ from torch.overrides import resolve_name
 
 from ...collectives.errors import ShardError
 from ...compat.torch import hooks_of, is_compiled_in_place, map_nested
+from ...compat.transformers import LOSS_FUNCTION
 from ...nn.layers import ColumnParallelLinear
 from ...parameters.classes import own_class
 from ...parameters.edits import overridden
@@ -50,7 +51,7 @@ class UnmadeLogits(Tensor):
 
 def skippable_head(model: Any) -> ColumnParallelLinear | None:
     """The output layer, if only transformers' own code and ours sees its result on the way to the step."""
-    head = getattr(vars(model).get("_loss_function"), "head", None)  # which a `CausalLoss` has
+    head = getattr(vars(model).get(LOSS_FUNCTION), "head", None)  # which a `CausalLoss` has
     is_plain = head is not None and own_class(head) is ColumnParallelLinear
     if head is None or not is_plain or not head.gather_output or head.sequence_dim is not None:
         return None

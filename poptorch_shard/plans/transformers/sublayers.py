@@ -1,4 +1,4 @@
-"""Finds attention blocks and MLPs: those that a model's own `tp_plan` declares, and those of a known form."""
+"""Finds attention and MLPs: the sublayers that a model's own `tp_plan` declares, and those with known names."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from torch import nn
 
 from ...collectives.errors import ShardTypeError, ShardValueError
 from ...compat.torch import own_modules
+from ...compat.transformers import TP_PLAN
 from ...nn.dense import features
 from ...nn.styles import Column, Row, Style, sum_gradients
 from ...parameters.record import full_name
@@ -16,32 +17,33 @@ from ..paths import Paths, ancestors, naming
 from ..splittable import check_linear, qualified_name
 from . import families
 from .code import family_of
-from .styles import LatentKey, MultiQuery, experts_style
+from .styles import LatentKey, experts_style
 
 Modules = Mapping[str, nn.Module]
 
 
-class Block(NamedTuple):
+class Sublayer(NamedTuple):
     """Column layers, and the row layers that take their features. All paths are from the model."""
 
     path: str  # of the innermost module that holds them all
     columns: dict[str, Any]
     rows: dict[str, Row]
-    groups: int | None  # for attention, the groups of heads that share keys and values
+    units: int | None  # for attention, how many are shared out: groups of heads with one key, or else query heads
     is_declared: bool = False
+    key_heads: int | None = None  # if the units are query heads, so that replicas need copies of these
 
 
 def declared_styles(model: nn.Module) -> dict[str, str]:
     """The model's own plan, from globs to transformers' names for styles."""
     config = getattr(model, "config", None)
-    styles = families.PLANS.get(getattr(config, "model_type", "")) or getattr(model, "_tp_plan", None)
+    styles = families.PLANS.get(getattr(config, "model_type", "")) or getattr(model, TP_PLAN, None)
     styles = styles or getattr(model, "tp_plan", None)
     base = getattr(config, "base_model_tp_plan", None) or {}
     return dict(styles or {f"*{pattern}": style for pattern, style in base.items()})
 
 
 def declared_names(model: nn.Module, prefix: str) -> dict[str, str]:
-    """The name that the plan of the model at `prefix` gives each layer. We know better for experts and parameters."""
+    """The name that the plan of the model at `prefix` gives each layer. We know better for a few kinds."""
     styles, modules = declared_styles(model), dict(model.named_modules())
     index = Paths(modules)
     names = {path: styles[pattern] for pattern in reversed(styles) for path in index.matching(pattern)}  # first wins
@@ -55,7 +57,10 @@ def declared_names(model: nn.Module, prefix: str) -> dict[str, str]:
                 f"the tp_plan of {qualified_name(type(model))} gives {path} the style {names[path]!r}, which is not "
                 f"supported; pass your own plan. Modules may have: {', '.join(families.STYLES)}"
             )
-        found[full_name(prefix, path)] = names[path]
+        parent, _, name = path.rpartition(".")
+        better = families.NEEDS_NO_GATHER.get(family_of(modules[parent]) or "", {})
+        is_gathered = families.STYLES[names[path]][0].startswith("gathered")
+        found[full_name(prefix, path)] = better.get(name, names[path]) if is_gathered else names[path]
     return found
 
 
@@ -72,25 +77,26 @@ def lone_style(name: str, path: str, modules: Modules) -> Style | None:
     return styles.get(families.STYLES[name][0])
 
 
-def declared_blocks(model: nn.Module, names: Mapping[str, str], modules: Modules) -> list[Block]:
+def declared_sublayers(model: nn.Module, names: Mapping[str, str], modules: Modules) -> list[Sublayer]:
     """Each layer goes to the innermost module that has both kinds. In attention, that must be attention too."""
     layers = {path: families.STYLES[name] for path, name in names.items()}
     layers = {path: style for path, style in layers.items() if style[0] in ("column", "row")}
     columns, rows = ({a for path in layers if layers[path][0] == k for a in ancestors(path)} for k in ("column", "row"))
-    blocks: dict[str, Block] = {}
+    sublayers: dict[str, Sublayer] = {}
     for path, (kind, fused) in layers.items():
         owners = [each for each in ancestors(path) if _is_attention(modules[each])]
         around = [each for each in owners or ancestors(path) if each in columns and each in rows]
         root = around[-1] if around else owners[0] if owners else ""
         groups = _declared_groups(path, modules[owners[-1]], model) if owners and around else None
-        block = blocks.setdefault(root, Block(root, {}, {}, groups, is_declared=True))
+        sublayer = sublayers.setdefault(root, Sublayer(root, {}, {}, groups, is_declared=True))
         with naming(path):
             inputs, outputs, _ = features(modules[path])
             if kind == "column":
-                block.columns[path] = _column(outputs, groups, fused)
+                group_size = vars(modules[root]).get(families.GROUP_SIZE, 1)
+                sublayer.columns[path] = _column(outputs, groups, (group_size, 1, 1) if fused == 3 else (1,) * fused)
             else:
-                block.rows[path] = Row(_unit(inputs, groups))
-    return list(blocks.values())
+                sublayer.rows[path] = Row(_unit(inputs, groups))
+    return list(sublayers.values())
 
 
 def _is_attention(module: nn.Module) -> bool:
@@ -117,51 +123,55 @@ def _unit(width: int, groups: int | None) -> int:
     return width // groups if groups else 1
 
 
-def _column(width: int, groups: int | None, fused: int) -> Column:
-    return Column(_unit(width // fused, groups), (width // fused,) * fused if fused > 1 else None)
+def _column(width: int, groups: int | None, ratios: tuple[int, ...]) -> Column:
+    """For a layer whose sections have widths in these ratios."""
+    sections = tuple(width * ratio // sum(ratios) for ratio in ratios)
+    units = tuple(_unit(section, groups) for section in sections)
+    return Column(units if len(set(units)) > 1 else units[0], sections if len(sections) > 1 else None)
 
 
-def form_of(module: nn.Module) -> families.Form | None:
-    """The first of the known forms whose layers `module` has, if its family is listed."""
+def known_names(module: nn.Module) -> families.LayerNames | None:
+    """The first entry of the tables whose layers `module` has, if its family is listed."""
     children, family = own_modules(module), family_of(module)
-    for form in (*families.ATTENTION, *families.MLPS) if family in families.LISTED else ():
-        if form.row.partition(".")[0] in children and form.only in (None, family):
+    for known in (*families.ATTENTION, *families.MLPS) if family in families.LISTED else ():
+        if known.row.partition(".")[0] in children and known.only in (None, family):
             try:
-                layers = attrgetter(*form.columns, form.row)(module)
+                layers = attrgetter(*known.columns, known.row)(module)
             except AttributeError:
                 continue
             if all(getattr(getattr(layer, "weight", None), "ndim", None) == 2 for layer in layers):
-                return form
+                return known
     return None
 
 
-def known_block(path: str, module: nn.Module, form: families.Form) -> Block:
-    """Raises if the sizes of the layers do not bear out the form."""
+def known_sublayer(path: str, module: nn.Module, known: families.LayerNames) -> Sublayer:
+    """Raises if the sizes of the layers do not bear out their names."""
     if all(getattr(module, name, 0) > least for name, least in families.READS_OWN_WEIGHTS.items()):
         raise ShardTypeError(f"with {' and '.join(families.READS_OWN_WEIGHTS)} set, it reads its weights itself")
-    sizes = {name: check_linear(name, module.get_submodule(name)) for name in (*form.columns, form.row)}
-    width, outputs = sizes[form.row][0], [sizes[name][1] for name in form.columns]
+    sizes = {name: check_linear(name, module.get_submodule(name)) for name in (*known.columns, known.row)}
+    width, outputs = sizes[known.row][0], [sizes[name][1] for name in known.columns]
     heads = groups = None
-    if form in families.ATTENTION:
+    if known in families.ATTENTION:
         if family_of(module) in families.MLP_ONLY:
             raise ShardTypeError("its code needs all heads")
-        home = module.get_submodule(form.columns[0].rpartition(".")[0])
+        home = module.get_submodule(known.columns[0].rpartition(".")[0])
         heads = _first_int(home, families.QUERY_HEADS) or width // (_first_int(home, families.HEAD_SIZES) or width + 1)
         groups = heads // (_first_int(home, (families.GROUP_SIZE,)) or 1)
         keys = width * groups // max(heads, 1)
         queries = width * (1 + (family_of(module) in families.GATED_QUERIES))
-        shapes = [[queries, keys, keys], [width + 2 * keys]] if form.fused == 1 or keys == width else []
+        shapes = [[queries, keys, keys], [width + 2 * keys]] if known.fused == 1 or keys == width else []
         fits = groups and not width % heads and not heads % groups and outputs in shapes
     else:
-        fits = set(outputs) == {form.fused * width}
+        fits = set(outputs) == {known.fused * width}
     if not fits:
         what = "a known pair" if heads is None else f"{heads} known heads"
         raise ShardTypeError(f"the (input, output) features of its layers, {sizes}, do not make {what}")
-    columns: list[Style] = [_column(each, groups, form.fused) for each in outputs]
-    if heads and groups == 1 < heads and len(columns) == form.fused == 1:
-        groups, columns = heads, [MultiQuery(heads, width // heads)]
-    by_path = {full_name(path, name): style for name, style in zip(form.columns, columns)}
-    return Block(path, by_path, {full_name(path, form.row): Row(_unit(width, groups))}, groups)
+    columns = [_column(each, groups, (1,) * known.fused) for each in outputs]
+    key_heads = None
+    if heads and groups == 1 < heads and len(columns) == known.fused == 1:  # [all queries | one key and value]
+        groups, key_heads, columns = heads, 1, [Column((width // heads, 1), (width, outputs[0] - width))]
+    by_path = {full_name(path, name): style for name, style in zip(known.columns, columns)}
+    return Sublayer(path, by_path, {full_name(path, known.row): Row(_unit(width, groups))}, groups, key_heads=key_heads)
 
 
 def _first_int(module: nn.Module, names: tuple[str, ...]) -> int | None:
