@@ -3,6 +3,9 @@
 torch gives float32 products to MKL, which leaves AVX-512 unused on AMD's CPUs. oneDNN, in the same wheel, is up to
 twice as fast there. The choice follows from the CPU, the dtype, the sizes and the strides, and never from a timing, so
 runs repeat and replicas agree. Both kernels keep full float32 precision.
+
+In bfloat16 torch takes oneDNN by itself, which rearranges the weight at every call. For one row, as in generation,
+torch's own loop takes 0.6 of that time.
 """
 
 from __future__ import annotations
@@ -23,6 +26,7 @@ from ..compat.torch import (
     is_onednn_enabled,
     is_plain,
     is_transformed,
+    set_onednn_enabled,
     view_of_new,
 )
 
@@ -42,12 +46,15 @@ def _mkl_is_slow() -> bool:
 
 
 PREFERS_ONEDNN = _mkl_is_slow()
+HAS_FAST_ROWS = PREFERS_ONEDNN and torch.__version__ >= "2.13"  # where that loop has been measured
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`F.linear`, on the faster kernel."""
     if is_compiling():
         return in_graph(linear, x, weight, bias)
+    if x.dtype is torch.bfloat16 and _suits_own_loop(x, weight):
+        return _without_onednn(x, weight, bias)
     return _on_onednn(x, weight, bias) if _suits_onednn(x, weight, 0, bias) else F.linear(x, weight, bias)
 
 
@@ -102,6 +109,21 @@ def _suits_onednn(x: Tensor, matrix: Tensor, outer_dim: int, bias: Tensor | None
     if elements < _USES_OF_A_COPY * inner and not _is_dense(matrix):
         return False
     return is_onednn_enabled() and not is_any_autocast_enabled() and not is_transformed()
+
+
+def _suits_own_loop(x: Tensor, weight: Tensor) -> bool:
+    if not HAS_FAST_ROWS or not x.is_cpu or is_in_graph(x) or x.shape[-1:] != (x.numel(),):
+        return False
+    return x.is_contiguous() and weight.is_contiguous() and is_onednn_enabled()
+
+
+def _without_onednn(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """torch has only a switch for the whole process. A thread that finds it off leaves it alone, so it ends up on."""
+    try:
+        set_onednn_enabled(False)
+        return F.linear(x, weight, bias)
+    finally:
+        set_onednn_enabled(True)
 
 
 def _on_onednn(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
