@@ -17,7 +17,7 @@ from ..compat.torch import on_wrapper_itself
 from ..layout.mesh import Mesh, is_running
 from ..layout.placements import even_sizes
 from ..parameters.edits import around_calls, override
-from ..parameters.notes import add_to_note
+from ..parameters.notes import add_to_note, note_of
 from .layers import ColumnParallelLinear, RowParallelLinear
 from .multihead import ParallelMultiheadAttention
 
@@ -99,8 +99,10 @@ def _fields_of(holder: object) -> dict[str, Any]:
 
 
 def set_count(module: nn.Module, name: str, value: object) -> None:
-    """Change one of `ints_of(module)`, for this module alone."""
+    """Change one of `ints_of(module)`, for this module alone. Its note keeps the dense value."""
     holder, _, field = name.partition(".")
+    if not field and type(dense := vars(module).get(name)) is int:
+        add_to_note(module, dense_attributes={name: dense, **note_of(module).dense_attributes})
     override(module, holder, _OwnCounts(vars(module)[holder], field, value) if field else value)
 
 

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from ...collectives.errors import ShardValueError
 from ...parameters.fsdp import holding_of
+from ...parameters.quantised import QUANTISE_ON_LOAD
 from ...parameters.record import record_of
 
 IGNORED_LABEL = -100
@@ -30,7 +31,7 @@ def refuse_quantised(model: nn.Module) -> None:
             method = vars(module).get("quantization_method")
             raise ShardValueError(
                 f"this {type(module).__name__} is quantised, by {getattr(method, 'value', method)}, and only plain "
-                "weights can be sharded; load it without a quantization_config"
+                f"weights can be cut into shards; {QUANTISE_ON_LOAD}"
             )
 
 

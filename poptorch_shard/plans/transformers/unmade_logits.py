@@ -19,7 +19,7 @@ from ...compat.torch import hooks_of, is_compiled_in_place, map_nested
 from ...compat.transformers import LOSS_FUNCTION
 from ...nn.layers import ColumnParallelLinear
 from ...parameters.classes import own_class
-from ...parameters.edits import overridden
+from ...parameters.edits import disguised
 from ...sharded.product import autocast
 
 # What the stand-in answers by itself.
@@ -90,7 +90,7 @@ def skipping_logits(model: nn.Module) -> Iterator[None]:
         return logits
 
     try:
-        with overridden(head, "forward", stand_in):
+        with disguised(head, type(head), {"forward": stand_in}):
             yield
     finally:
         for logits in unmade:
