@@ -1,6 +1,9 @@
-"""The code in the README, the manual and the docstrings runs, and prints what they show."""
+"""The code in the README, the manual and the docstrings runs, and prints what they show.
 
-import contextlib
+A comment above a block holds its marks: "downloads a model", "slow", or "needs" with a package and perhaps a version.
+The blocks of a page share their variables, and so do those that download. In an output, "..." stands for any text.
+"""
+
 import doctest
 import importlib
 import inspect
@@ -10,53 +13,60 @@ import re
 import pytest
 import torch
 from harness import ROOT
-from ipu_fixture import poptorch_double
 
 import poptorch_shard as ps
 from poptorch_shard.collectives.compat import CAN_COMPILE
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"(?:<!-- (.*?) -->\n)?```python\n((?s:.*?))```(?:\n\n```text\n((?s:.*?))```)?")
+DOWNLOADS = "downloads a model"
 
 
-def execute(page, capsys, downloading):
-    scope, count = {"__name__": "__main__"}, 0
-    for need, code, shown in BLOCK.findall(page.read_text()):
-        if need == "needs torch 2.13" and torch.__version__ < "2.13":
-            pytest.skip(need)
-        if (need == "downloads a model") == downloading:
-            if need in ("needs peft", "needs transformers"):
-                pytest.importorskip(need.split()[1])
-            with poptorch_double() if need == "needs poptorch" else contextlib.nullcontext():
-                exec(compile(code, str(page), "exec"), scope)
-            for name in re.findall(r"^def (test_\w+)", code, re.MULTILINE):
-                scope[name]()
-            printed, count = capsys.readouterr().out, count + 1
-            assert printed == shown or downloading
-    return count
+def blocks(page, downloading):
+    """The marks, code and output of the page's blocks that download a model, or of the others."""
+    found = [(marks.split(", "), code, shown) for marks, code, shown in BLOCK.findall(page.read_text())]
+    return [block for block in found if (DOWNLOADS in block[0]) == downloading]
 
 
-def pages(downloading):
-    kinds = {page: {need == "downloads a model" for need, _, _ in BLOCK.findall(page.read_text())} for page in PAGES}
-    return [pytest.param(page, id=page.name) for page in PAGES if downloading in kinds[page]]
+def examples():
+    for page in PAGES:
+        if local := blocks(page, downloading=False):
+            is_slow = any("slow" in marks for marks, _, _ in local)
+            yield pytest.param(page, local, id=page.name, marks=[pytest.mark.slow] * is_slow)
+        if downloading := blocks(page, downloading=True):
+            yield pytest.param(
+                page, downloading, id=f"{page.name}-download", marks=[pytest.mark.models, pytest.mark.timeout(400)]
+            )
 
 
-@pytest.mark.parametrize("page", pages(downloading=False))
-def test_pages(page, capsys, tmp_path, monkeypatch):
+@pytest.mark.parametrize("page, found", list(examples()))
+def test_pages(page, found, request, capfd, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    assert execute(page, capsys, downloading=False)
+    scope = {"__name__": "__main__"}
+    for marks, code, shown in found:
+        for name, *version in (mark.split()[1:] for mark in marks if mark.startswith("needs ")):
+            if name == "poptorch":
+                request.getfixturevalue("poptorch")
+            pytest.importorskip(name, *version)
+        exec(compile(code, str(page), "exec"), scope)
+        for name in re.findall(r"^def (test_\w+)", code, re.MULTILINE):
+            scope[name]()
+        printed = capfd.readouterr().out
+        assert doctest.OutputChecker().check_output(shown, printed, doctest.ELLIPSIS), f"{code}\nprinted\n{printed}"
 
 
-@pytest.mark.models
-@pytest.mark.parametrize("page", pages(downloading=True))
-def test_pages_that_download_a_model(page, capsys, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    assert execute(page, capsys, downloading=True)
+def test_the_reference_has_every_public_name():
+    words = {
+        name: set(re.findall(r"\w+", (ROOT / "docs" / name).read_text())) for name in ("reference.md", "collectives.md")
+    }
+    assert {name for module in (ps, ps.nn, ps.hf, ps.testing) for name in module.__all__} <= words["reference.md"]
+    assert set(ps.collectives.__all__) <= words["collectives.md"] | words["reference.md"]
 
 
 def test_links_lead_somewhere():
     for page in PAGES:
-        for target, anchor in re.findall(r"\]\(([\w/.]+)(?:#([\w-]+))?\)", page.read_text()):
+        for target, anchor in re.findall(r"\]\(([\w/.-]*)(?:#([\w-]+))?\)", page.read_text()):
+            target = target or page.name
             assert (page.parent / target).exists(), f"{page.name}: {target}"
             headings = re.findall(r"^#+ (.*)", (page.parent / target).read_text(), re.MULTILINE) if anchor else [""]
             anchors = [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
