@@ -1,29 +1,27 @@
-"""What the rules are made of: how each dim is split, and ways to bring tensors into line.
+"""What the rules are made of: how each dim of a tensor is split, and ways to change that.
 
 A (2, 7) tensor under [Replicate(), Shard(1)] on a 2 x 3 mesh has the dims
 
     Dim(axes=(), sizes=(2,))   Dim(axes=(1,), sizes=(3, 3, 1))
 
-so a rule edits that list as it edits the local tensor, and `wrap`s the two. Every member must make the same autograd
-nodes, even for an empty block, or their backward passes would not meet.
+so a rule edits that list as it edits the local tensor, and `from_block` joins the two. Every member must make the same
+autograd nodes, even for an empty block, or their backward passes would not meet.
 """
 
 from __future__ import annotations
 
 import math
 from itertools import accumulate
-from typing import Any, Callable, Collection, Hashable, Iterable, NamedTuple, Sequence
+from typing import Callable, Collection, Iterable, NamedTuple, Sequence
 
 import torch
 from torch import Tensor
 
-from ..collectives.cuts import Shape, check_dim, with_extent
-from ..collectives.errors import MAX_DIMS, ShardValueError, check_length
+from ..collectives.cuts import WIDER, Shape, check_dim
 from ..layout.mesh import Mesh, everyone_in, refuse_outsider
 from ..layout.placements import Partial, Placement, Replicate, Shard, chunk_sizes
 from ..layout.spec import ShardSpec, axes_splitting, block_index, block_sizes, meta_of
 from . import ops
-from .ops import Labels
 from .redistribute import redistribute
 from .shard_tensor import ShardTensor, fresh
 
@@ -62,14 +60,14 @@ class Dim(NamedTuple):
         return Dim(self.axes, tuple(stop - start for start, stop in zip(edges, edges[1:])))
 
 
-def whole(extent: int) -> Dim:
+def whole_dim(extent: int) -> Dim:
     """A dim that is not split."""
     return Dim((), (extent,))
 
 
 def chunked(mesh: Mesh, axes: Iterable[int], extent: int) -> Dim:
     """A dim that `axes` split in the default sizes."""
-    dim = whole(extent)
+    dim = whole_dim(extent)
     for axis in axes:
         dim = Dim((*dim.axes, axis), tuple(n for size in dim.sizes for n in chunk_sizes(size, mesh.shape[axis])))
     return dim
@@ -97,15 +95,6 @@ def named_dim(dim: int, t: ShardTensor) -> int:
     return check_dim(dim, t.shape or (1,))
 
 
-def listed_dims(dim: Any, t: ShardTensor) -> list[int]:
-    """The dims that a `dim` argument names: one, several, or for None all."""
-    given = check_length("dim", dim, MAX_DIMS) if isinstance(dim, Sequence) else () if dim is None else (dim,)
-    dims = [named_dim(each, t) for each in given] or list(range(t.ndim))
-    if len(set(dims)) < len(dims):
-        raise ShardValueError(f"dim={dim} names a dim twice")
-    return sorted(dims[: t.ndim])
-
-
 def local_of(t: ShardTensor) -> Tensor:
     """As `to_local`, for code that keeps no alias."""
     return t._block.local
@@ -121,7 +110,7 @@ def spec_of(mesh: Mesh, dims: Sequence[Dim], dtype: torch.dtype, sums: Collectio
     return ShardSpec(mesh, placements, meta_of([dim.extent for dim in dims], dtype))
 
 
-def wrap(local: Tensor, mesh: Mesh, dims: Sequence[Dim], sums: Collection[int] = ()) -> ShardTensor:
+def from_block(local: Tensor, mesh: Mesh, dims: Sequence[Dim], sums: Collection[int] = ()) -> ShardTensor:
     """The ShardTensor of a new block."""
     return fresh(local, spec_of(mesh, dims, local.dtype, sums))
 
@@ -132,9 +121,9 @@ def relaid(t: ShardTensor, dims: Sequence[Dim], sums: Collection[int] = ()) -> S
     return t if spec == t.spec else fresh(redistribute(local_of(t), t.spec, spec), spec)
 
 
-def entering(t: ShardTensor, axes: Collection[int], dims: Sequence[Dim] | None = None) -> Tensor:
+def working_block(t: ShardTensor, axes: Collection[int], dims: Sequence[Dim] | None = None) -> Tensor:
     """The block of `t` under `dims`, or all of it, for work that differs along the mesh `axes`."""
-    dims = list(map(whole, t.shape)) if dims is None else dims
+    dims = list(map(whole_dim, t.shape)) if dims is None else dims
     return ops.enter(t._block, spec_of(t.mesh, dims, t.dtype), tuple(axes))
 
 
@@ -144,7 +133,7 @@ def has_group(mesh: Mesh, axes: Collection[int]) -> bool:
     return len(axes) <= 1 or (members == mesh.size() and everyone_in(mesh) is not None)
 
 
-def _homes(t: ShardTensor, unsplit: Collection[int], grouped: Collection[int] = ()) -> list[int | None]:
+def homes_of(t: ShardTensor, unsplit: Collection[int], grouped: Collection[int] = ()) -> list[int | None]:
     """For each mesh axis, the dim that it is to split. One that must leave its dim takes the longest blocks."""
     dims, mesh = dims_of(t), t.mesh
     splitting = {index: list(dim.axes) for index, dim in enumerate(dims) if index not in unsplit}
@@ -172,7 +161,7 @@ def split_by(t: ShardTensor, homes: Sequence[int | None]) -> list[Dim]:
 
 def dims_without(t: ShardTensor, unsplit: Collection[int], grouped: Collection[int] = ()) -> list[Dim]:
     """The dims that `settled` gives."""
-    return split_by(t, _homes(t, unsplit, grouped))
+    return split_by(t, homes_of(t, unsplit, grouped))
 
 
 def settled(
@@ -185,84 +174,12 @@ def settled(
     return relaid(t, dims_without(t, unsplit, grouped), t.spec.sums if keep_sums else ())
 
 
-def labels_without(t: ShardTensor, unsplit: Collection[int]) -> list[int | None]:
-    """Each dim's number as its label. The dims `unsplit` get none, and so are made whole."""
-    return [None if dim in unsplit else dim for dim in range(t.ndim)]
+def is_split(x: ShardTensor, dims: Sequence[int]) -> bool:
+    """Whether any of `dims` is split, and has anything to split."""
+    own = dims_of(x)
+    return any(own[dim].axes for dim in dims) and all(x.shape[dim] for dim in dims)
 
 
-def dims_by_label(operands: Sequence[tuple[ShardTensor, Labels]]) -> dict[Hashable, Dim]:
-    """One way to split each label of some tensors. The largest tensor that an axis splits decides for that axis."""
-    mesh, ranked = operands[0][0].mesh, sorted(operands, key=lambda operand: -math.prod(operand[0].shape))
-    choices: list[Hashable | None] = [None] * mesh.ndim
-    for t, labels in reversed(ranked):
-        homes = _homes(t, [index for index, label in enumerate(labels) if label is None])
-        choices = [choice if home is None else labels[home] for choice, home in zip(choices, homes)]
-    found: dict[Hashable, Dim] = {}
-    for t, labels in reversed(ranked):
-        for label, dim in zip(labels, dims_of(t)):
-            if label is None:
-                continue
-            axes = tuple(axis for axis, choice in enumerate(choices) if choice == label)
-            if found.setdefault(label, chunked(mesh, axes, dim.extent)).extent != dim.extent:
-                shapes = " and ".join(str(tuple(each.shape)) for each, _ in operands)
-                raise ShardValueError(f"shapes {shapes} do not fit together; these are the whole tensors' shapes")
-            if dim.axes == axes:
-                found[label] = dim
-    return found
-
-
-def aligned(*operands: tuple[ShardTensor, Labels]) -> tuple[list[Tensor], dict[Hashable, Dim]]:
-    """The blocks of labelled tensors, split alike along equal labels and whole where they have none; and those dims."""
-    found = dims_by_label(operands)
-    working = axes_of(found.values())
-    blocks = [
-        entering(t, working, [found.get(label) or whole(extent) for label, extent in zip(labels, t.shape)])
-        for t, labels in operands
-    ]
-    return blocks, found
-
-
-def labelled(fn: Callable[..., Any], result: Labels, *operands: tuple[ShardTensor | None, Labels]) -> Any:
-    """`fn` of the `aligned` blocks, as a tensor or several with the labels `result`. An operand may be None.
-
-    Where a label that the result lacks is split, the result is Partial.
-    """
-    given = [(t, labels) for t, labels in operands if t is not None]
-    mesh, (blocks, found) = given[0][0].mesh, aligned(*given)
-    # Many kernels refuse an empty dim, so a row of zeros stands in.
-    split = {label: dim for label, dim in found.items() if label in result and dim.axes}
-    empty = {label for label, dim in split.items() if not dim.size(mesh)}
-    for index, (_, labels) in enumerate(given):
-        for dim in (dim for dim, label in enumerate(labels) if label in empty):
-            blocks[index] = lengthened(blocks[index], dim, 1)
-    out = fn(*(None if t is None else blocks.pop(0) for t, _ in operands))
-
-    def finish(local: Tensor) -> ShardTensor:
-        local = cropped(local, {dim: (0, 0) for dim, label in enumerate(result) if label in empty})
-        dims = [found.get(label) or whole(extent) for label, extent in zip(result, local.shape)]
-        return wrap(local, mesh, dims, axes_of(dim for label, dim in found.items() if label not in result))
-
-    return each_of(finish, out)
-
-
-def cat(blocks: Sequence[Tensor], dim: int) -> Tensor:
-    """`torch.cat`, whose own backward would leave a tensor of shape (0,) out of the graph of second derivatives."""
-    return torch.cat(list(blocks), dim) if blocks[0].ndim > 1 else torch.cat([block[None] for block in blocks], 1)[0]
-
-
-def lengthened(local: Tensor, dim: int, extent: int) -> Tensor:
-    """`local`, with zeros after it along `dim` if it is shorter than `extent`."""
-    missing = extent - local.shape[dim]
-    return local if missing <= 0 else cat([local, local.new_zeros(with_extent(local.shape, dim, missing))], dim)
-
-
-def cropped(local: Tensor, crops: dict[int, tuple[int, int]]) -> Tensor:
-    """For each dim in `crops`, the rows with that start and length."""
-    for index, (start, length) in crops.items():
-        local = local if length == local.shape[index] else local.narrow(index, start, length)
-    return local
-
-
-def each_of(fn: Callable[[Any], Any], result: Any) -> Any:
-    """`fn` of a tensor, or of each in a tuple such as `(values, indices)`."""
-    return type(result)([fn(each) for each in result]) if isinstance(result, tuple) else fn(result)
+def widened(x: ShardTensor) -> ShardTensor:
+    """`x` in a dtype in which it can be added up."""
+    return x.to(WIDER.get(x.dtype, x.dtype))

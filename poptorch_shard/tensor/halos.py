@@ -14,7 +14,8 @@ from ..collectives.membership import resolve
 from ..collectives.pairs import Collective
 from ..layout.mesh import Mesh, coordinates, everyone_in
 from ..layout.spec import block_index
-from .dims import Dim, Span, cat
+from .blockwise import cat
+from .dims import Dim, Span
 
 
 def group_of(mesh: Mesh, dim: Dim) -> tuple[ActiveGroup, list[int]]:
@@ -25,7 +26,7 @@ def group_of(mesh: Mesh, dim: Dim) -> tuple[ActiveGroup, list[int]]:
     return resolve(cast(Any, everyone_in(mesh))), [block_index(mesh, dim.axes, at) for at in members]
 
 
-def fetch(local: Tensor, mesh: Mesh, index: int, dim: Dim, windows: Sequence[Span], wrap: bool = False) -> Tensor:
+def fetch_rows(local: Tensor, mesh: Mesh, index: int, dim: Dim, windows: Sequence[Span], wrap: bool = False) -> Tensor:
     """Rows `windows[block]` of the whole along dim `index`. Beyond its ends are zeros, or with `wrap` the other end."""
     spans, extent = dim.spans, dim.extent
     inside = windows if wrap else [(max(low, 0), min(high, extent)) for low, high in windows]
@@ -62,7 +63,7 @@ class Widened(NamedTuple):
 
     def along(self, mesh: Mesh, index: int, dim: Dim, windows: Sequence[Span]) -> Widened:
         """Widened along one more dim. Corners come with the second, in the first one's halo."""
-        wide = fetch(self.wide, mesh, index, dim, windows)
+        wide = fetch_rows(self.wide, mesh, index, dim, windows)
         if wide is self.wide:
             return self
         before, start, length, after = _overlap(dim.own(mesh), windows[dim.place(mesh)])

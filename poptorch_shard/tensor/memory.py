@@ -13,29 +13,40 @@ from typing import Any
 class Memory:
     """What the ShardTensors over one local tensor's memory have in common."""
 
-    __slots__ = ("holders", "is_lent", "twins")
+    __slots__ = ("_aliases", "_first", "_twins", "is_lent")
 
-    def __init__(self, holder: object, twin_of: Memory | None = None) -> None:
-        self.holders: weakref.WeakSet[Any] = weakref.WeakSet([holder])
-        self.is_lent = False  # whether a plain tensor, which we cannot follow, may share it too
-        self.twins: list[Memory] | None = None  # one list for them all
-        if twin_of is not None:
-            self.twins = twin_of.twins = twin_of.twins or [twin_of]
-            if not len(self.twins) % 64:
-                self._forget_unused()
-            self.twins.append(self)
+    def __init__(self, holder: object) -> None:
+        self._first = weakref.ref(holder)
+        self._aliases: weakref.WeakSet[Any] | None = None  # most have none, and a set is slow to make
+        self._twins: list[Memory] = []  # one list for them all
+        self.is_lent = True  # whether a plain tensor, which we cannot follow, may share it too
+
+    def add_alias(self, holder: object) -> None:
+        """Note one more ShardTensor over it."""
+        self._aliases = self._aliases or weakref.WeakSet()
+        self._aliases.add(holder)
+
+    def add_twin(self, twin: Memory) -> None:
+        """Note a new memory that in torch would be this one."""
+        twin._twins = self._twins = self._twins or [self]
+        if not len(self._twins) % 64:
+            self._forget_unused()
+        self._twins.append(twin)
 
     @property
     def is_private(self) -> bool:
         """Whether only one tensor can see it."""
-        return not self.is_lent and len(self.holders) <= 1
+        return not self.is_lent and self._count_holders() <= 1
 
     @property
     def has_twin(self) -> bool:
         """Whether a twin may be in use."""
-        return any(twin is not self and (twin.is_lent or len(twin.holders)) for twin in self.twins or ())
+        return any(twin is not self and (twin.is_lent or twin._count_holders()) for twin in self._twins)
+
+    def _count_holders(self) -> int:
+        return (self._first() is not None) + len(self._aliases or ())
 
     def _forget_unused(self) -> None:
-        assert self.twins is not None
-        lent = [twin for twin in self.twins if twin.is_lent and not twin.holders]  # one of these says it all
-        self.twins[:] = [twin for twin in self.twins if twin.holders] + lent[:1]
+        held = [twin for twin in self._twins if twin._count_holders()]
+        lent = [twin for twin in self._twins if twin.is_lent and not twin._count_holders()]
+        self._twins[:] = held + lent[:1]  # one of those says it all

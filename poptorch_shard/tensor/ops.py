@@ -249,15 +249,20 @@ def permute(x: Block, dims: Sequence[int]) -> Block:
     return Block(x.local.permute(order), ShardSpec(x.spec.mesh, placements, meta))
 
 
+def listed_dims(dim: Any, shape: Sequence[int]) -> list[int]:
+    """The dims that a `dim` argument names: one, several, or for None all."""
+    given = check_length("dim", dim, MAX_DIMS) if isinstance(dim, Sequence) else () if dim is None else (dim,)
+    dims = [check_dim(each, shape or (1,)) for each in given] or list(range(len(shape)))
+    if len(set(dims)) < len(dims):
+        raise ShardValueError(f"dim={dim} names a dim twice")
+    return sorted(dims[: len(shape)])
+
+
 def reduce(x: Block, dim: int | Sequence[int] | None, keepdim: bool, dtype: torch.dtype | None, mean: bool) -> Block:
     """The sum or mean over `dim`. Axes that split a reduced dim become Partial."""
     refuse_outsider(x.spec.mesh)
     shape = x.spec.shape
-    given = check_length("dim", dim, MAX_DIMS) if isinstance(dim, Sequence) else () if dim is None else (dim,)
-    listed = given or range(len(shape))
-    dims = [check_dim(each, shape or (1,)) for each in listed][: len(shape)]
-    if len(set(dims)) != len(listed) and shape:
-        raise ShardValueError(f"dim={dim} names a dim twice")
+    dims = listed_dims(dim, shape)
     x = x if dtype is None else cast(x, dtype)
     if mean and not is_inexact(x.local):
         raise ShardTypeError(f"the mean of {x.local.dtype} values needs a float dtype; pass dtype=torch.float32")

@@ -75,7 +75,7 @@ class ShardTensor:
 
     def __init__(self, local: Tensor, spec: ShardSpec) -> None:
         self._block = Block(local, spec)
-        self._memory: Memory | bool = True  # until there is an alias, only whether a plain tensor may share it
+        self._memory = Memory(self)
         self._strides: Shape | None = None  # those of the dense tensor, if it would not be contiguous
         if not _is_autograd_guarded:
             _guard_autograd()
@@ -104,7 +104,7 @@ class ShardTensor:
 
     def to_dtensor(self) -> Any:
         """A torch `DTensor`, differentiably. Blocks move only if their sizes are not the default."""
-        self._lend()
+        self._memory.is_lent = True
         return interop.to_dtensor(self._block)
 
     def to_local(self, grad_placements: Sequence[Placement] | None = None) -> Tensor:
@@ -120,7 +120,7 @@ class ShardTensor:
                 "once for each replica. Train a Replicate() or Shard leaf, write t -= lr * t.grad under no_grad(), or "
                 "read the term with t.detach().to_local()"
             )
-        self._lend()
+        self._memory.is_lent = True
         if grad_placements is None or is_outside(spec.mesh):
             return local
         for axis, (held, grad) in enumerate(zip(spec.placements, with_placements(spec, grad_placements).placements)):
@@ -260,6 +260,8 @@ class ShardTensor:
         """The dims reversed."""
         return self._permuted(range(self.ndim)[::-1])
 
+    # Gradients, which for a Partial are replicated
+
     def _gradient_spec(self) -> ShardSpec:
         return with_placements(self.spec, [Replicate() if p.is_partial() else p for p in self.placements])
 
@@ -272,7 +274,7 @@ class ShardTensor:
                 f"got {tuple(spec.shape)} on {spec.mesh}"
             )
         if isinstance(gradient, ShardTensor):
-            gradient._lend()  # it may become a `grad`
+            gradient._memory.is_lent = True  # it may become a `grad`
         local = redistribute(local, spec, with_placements(spec, self._gradient_spec().placements))
         return self._for_terms(FAN_OUT, local)
 
@@ -284,6 +286,8 @@ class ShardTensor:
         for axis in self.spec.sums if gradient.requires_grad else ():
             gradient = apply(alias, gradient, self.mesh.get_group(axis))
         return gradient
+
+    # Operators, and changes in place
 
     __add__, __radd__, __iadd__ = _operators(operator.add)
     __sub__, __rsub__, __isub__ = _operators(operator.sub)
@@ -328,15 +332,15 @@ class ShardTensor:
         tracked = torch.is_grad_enabled() and any(getattr(each, "requires_grad", False) for each in given)
         if tracked and self.requires_grad and self.is_leaf:
             raise ShardValueError("a leaf that requires grad cannot change in place; update it under torch.no_grad()")
-        memory = self._memory
-        if isinstance(memory, Memory) and memory.has_twin:
+        if self._memory.has_twin:
             raise ShardValueError(
                 "this tensor and another would share their memory in torch, but the view had to move data between "
                 f"replicas, so a change would reach only one; clone() the view, or {_OUT_OF_PLACE}"
             )
-        # Backward may need the old values. If no alias would notice, they keep their memory; else they are copied.
-        rebind = tracked and (memory.is_private if isinstance(memory, Memory) else not memory)
-        saved = tracked and not rebind and func not in (operator.add, operator.sub)
+        # Backward keeps the operands or the result of `func`. If no alias would notice, the result becomes the block,
+        # so that an activation in place costs no more memory than in torch. Otherwise it is copied into the old one.
+        takes_result = tracked and self._memory.is_private
+        saved = tracked and not takes_result and func not in (operator.add, operator.sub)
         operands = [each.clone() if saved and isinstance(each, ShardTensor) else each for each in (self, *args)]
         value = call(func, *operands, **kwargs)
         if value.shape != self.shape or not torch.can_cast(value.dtype, self.dtype):
@@ -345,7 +349,7 @@ class ShardTensor:
                 + _OUT_OF_PLACE
             )
         block = value.to(self.dtype).redistribute(self.placements)._block
-        if rebind:
+        if takes_result:
             if not self.is_leaf and self._block.local.retains_grad:
                 block.local.retain_grad()
             self._block = block
@@ -358,11 +362,7 @@ class ShardTensor:
             ) from error
         return self
 
-    def _shared(self) -> Memory:
-        if not isinstance(self._memory, Memory):
-            is_lent, self._memory = self._memory, Memory(self)
-            self._memory.is_lent = is_lent
-        return self._memory
+    # Which results share memory in dense torch
 
     def _stand_in(self) -> Tensor:
         """The dense tensor without its values. It tells where torch would give a view, and where a copy."""
@@ -374,8 +374,8 @@ class ShardTensor:
 
     def _alias(self, local: Tensor, spec: ShardSpec, strides: Sequence[int] | None) -> ShardTensor:
         alias = ShardTensor(local, spec)._strided(strides)
-        alias._memory = self._shared()
-        alias._memory.holders.add(alias)
+        alias._memory = self._memory
+        self._memory.add_alias(alias)
         return alias
 
     def _permuted(self, order: Sequence[int]) -> ShardTensor:
@@ -398,18 +398,13 @@ class ShardTensor:
         if self._shares_memory(result):
             return self._alias(*result._block, strides)
         twin = fresh(*result._block)._strided(strides)
-        twin._memory = Memory(twin, self._shared())
+        self._memory.add_twin(twin._memory)
         return twin
 
-    def _lend(self) -> None:
-        """Note that a plain tensor shares the memory from now on."""
-        if isinstance(self._memory, Memory):
-            self._memory.is_lent = True
-        else:
-            self._memory = True
+    # Python's and torch's protocols
 
     def __getstate__(self) -> tuple[None, dict[str, Any]]:
-        self._lend()  # `copy.copy` makes an alias
+        self._memory.is_lent = True  # `copy.copy` makes an alias
         return None, {"_block": self._block, "_strides": self._strides}
 
     def __setstate__(self, state: tuple[None, dict[str, Any]]) -> None:
@@ -446,8 +441,13 @@ class ShardTensor:
 def fresh(local: Tensor, spec: ShardSpec) -> ShardTensor:
     """The ShardTensor of a block that nothing else holds."""
     tensor = ShardTensor(local, spec)
-    tensor._memory = False
+    tensor._memory.is_lent = False
     return tensor
+
+
+def as_replicated(x: Tensor, mesh: Mesh) -> ShardTensor:
+    """A plain tensor, taken as the whole on every member without a check."""
+    return ShardTensor(*ops.replicated(x, mesh))
 
 
 @eager
@@ -519,6 +519,6 @@ def _as_sharded(values: list[Any]) -> list[Any]:
         if not isinstance(value, Tensor):
             return value
         check_replicated(value, meshes[0])
-        return ShardTensor(*ops.replicated(value, meshes[0]))
+        return as_replicated(value, meshes[0])
 
     return list(map(convert, values))

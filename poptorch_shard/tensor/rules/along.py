@@ -12,11 +12,26 @@ from ...collectives.errors import ShardValueError
 from ...collectives.functions import apply
 from ...collectives.pairs import MAXIMUM
 from .. import ops
-from ..dims import Dim, axes_of, dims_of, entering, listed_dims, local_of, named_dim, settled, whole, with_dim, wrap
+from ..blockwise import locally
+from ..dims import (
+    Dim,
+    axes_of,
+    dims_of,
+    from_block,
+    is_split,
+    local_of,
+    named_dim,
+    settled,
+    whole_dim,
+    widened,
+    with_dim,
+    working_block,
+)
 from ..dispatch import Func, rule, untyped_torch
-from ..halos import fetch
+from ..halos import fetch_rows
+from ..ops import listed_dims
 from ..shard_tensor import ShardTensor, fresh
-from .reductions import dropping, is_split, locally, widened
+from .reductions import dropping
 
 
 @rule("softmax log_softmax", traces=True)
@@ -29,7 +44,7 @@ def softmax(func: Func, x: ShardTensor, dim: int, dtype: Any = None, _stacklevel
     top = local.amax(dim, True) if local.shape[dim] else local.sum(dim, True) - math.inf
     for axis in dims[dim].axes:
         top = apply(MAXIMUM, top, x.mesh.get_group(axis))
-    shifted = wrap(local_of(wide) - top, x.mesh, dims)
+    shifted = from_block(local_of(wide) - top, x.mesh, dims)
     powers = shifted.exp()
     total = powers.sum(dim, True)
     return (powers / total if func.__name__ == "softmax" else shifted - total.log()).to(x.dtype)
@@ -43,14 +58,18 @@ def cumsum(func: Func, x: ShardTensor, dim: int, *, dtype: Any = None) -> Any:
         return locally(lambda local: func(local, dim, dtype=dtype), x, [dim])
     dims, local, wide = dims_of(x), local_of(x), WIDER.get(x.dtype, dtype)
     blocks = len(dims[dim].sizes)
-    totals = wrap(local.sum(dim, True, dtype=wide), x.mesh, with_dim(dims, dim, Dim(dims[dim].axes, (1,) * blocks)))
-    before = entering(totals, axes_of(dims), with_dim(dims, dim, whole(blocks))).narrow(dim, 0, dims[dim].place(x.mesh))
+    totals = from_block(
+        local.sum(dim, True, dtype=wide), x.mesh, with_dim(dims, dim, Dim(dims[dim].axes, (1,) * blocks))
+    )
+    before = working_block(totals, axes_of(dims), with_dim(dims, dim, whole_dim(blocks))).narrow(
+        dim, 0, dims[dim].place(x.mesh)
+    )
     result = func(local, dim, dtype=wide) + before.sum(dim, True, dtype=wide)
-    return wrap(result.to(x.dtype) if x.dtype in WIDER else result, x.mesh, dims)
+    return from_block(result.to(x.dtype) if x.dtype in WIDER else result, x.mesh, dims)
 
 
 @rule("cumprod logcumsumexp cummax cummin sort argsort")
-def whole_dim(func: Func, x: ShardTensor, dim: int = -1, *args: Any, **kwargs: Any) -> Any:
+def with_dim_whole(func: Func, x: ShardTensor, dim: int = -1, *args: Any, **kwargs: Any) -> Any:
     if args:
         kwargs["descending"], *args = args  # type: ignore[assignment]
     return locally(lambda local: func(local, *args, dim=dim, **kwargs), x, [named_dim(dim, x)])
@@ -90,12 +109,14 @@ def median(func: Func, x: ShardTensor, dim: int | None = None, keepdim: bool = F
 @rule("flip")
 def flip(func: Func, x: ShardTensor, *listed: Any, dims: Any = None) -> ShardTensor:
     named = listed[0] if len(listed) == 1 else listed if dims is None else dims
-    flipped = [] if isinstance(named, Sequence) and not named else listed_dims(named, x)
+    flipped = [] if isinstance(named, Sequence) and not named else listed_dims(named, x.shape)
     x = settled(x, grouped=flipped, keep_sums=True)
     local, own = local_of(x), dims_of(x)
     for index in flipped:
         dim = own[index]
-        local = fetch(local, x.mesh, index, dim, [(dim.extent - stop, dim.extent - start) for start, stop in dim.spans])
+        local = fetch_rows(
+            local, x.mesh, index, dim, [(dim.extent - stop, dim.extent - start) for start, stop in dim.spans]
+        )
     return fresh(local.flip(flipped), x.spec)
 
 
@@ -115,7 +136,9 @@ def roll(func: Func, x: ShardTensor, shifts: Any, dims: Any = ()) -> Any:
         dim = own[index]
         if dim.axes and dim.extent and shift % dim.extent:
             shift %= dim.extent
-            local = fetch(local, x.mesh, index, dim, [(start - shift, stop - shift) for start, stop in dim.spans], True)
+            local = fetch_rows(
+                local, x.mesh, index, dim, [(start - shift, stop - shift) for start, stop in dim.spans], True
+            )
         else:
             local = local.roll(0 if dim.axes else shift, index)
     return fresh(local, x.spec)

@@ -12,12 +12,12 @@ from torch import Tensor
 from ...collectives.errors import ShardValueError
 from ...compat.torch import can_mask_be_nested, python_body
 from ...sharded.attention import ring_attention
-from .. import ops
-from ..dims import Dim, axes_of, chunked, dims_by_label, dims_of, dims_without, labelled, local_of, relaid, whole, wrap
+from ..blockwise import dims_by_label, map_blocks
+from ..dims import Dim, axes_of, chunked, dims_of, dims_without, from_block, local_of, relaid, whole_dim
 from ..dispatch import RULES, Func, Rule, rule
 from ..halos import group_of
 from ..operands import check_replicated
-from ..shard_tensor import ShardTensor
+from ..shard_tensor import ShardTensor, as_replicated
 from .random import drawing
 
 
@@ -60,12 +60,12 @@ def _by_ring(ring: Func, query: ShardTensor, key: ShardTensor, value: ShardTenso
         if batch and query.shape[-3] != key.shape[-3]:  # a group of query heads stays with its key head
             heads = batch[-1].mapped(lambda edge: edge * key.shape[-3] // batch[-1].extent, key.shape[-3])
             own[-1] = Dim(heads.axes, tuple(size * t.shape[-3] // key.shape[-3] for size in heads.sizes))
-        return [*own, rows, whole(t.shape[-1])]
+        return [*own, rows, whole_dim(t.shape[-1])]
 
     layouts = layout(query, query), layout(key, key), layout(value, key)
     blocks = [local_of(relaid(t, own)) for t, own in zip((query, key, value), layouts)]
     out = ring(*(block[(None,) * (4 - query.ndim)].flatten(0, -4) for block in blocks))
-    return wrap(out.reshape(*blocks[0].shape[:-1], value.shape[-1]), mesh, [*layouts[0][:-1], layouts[2][-1]])
+    return from_block(out.reshape(*blocks[0].shape[:-1], value.shape[-1]), mesh, [*layouts[0][:-1], layouts[2][-1]])
 
 
 def _by_block(func: Func, tensors: list[Any], dropout_p: float, is_causal: bool, options: dict[str, Any]) -> Any:
@@ -83,7 +83,7 @@ def _by_block(func: Func, tensors: list[Any], dropout_p: float, is_causal: bool,
     axes = axes_of(dims_by_label([(t, own) for t, own in operands if t is not None]).values())
     with drawing(mesh, axes, tensors[0].device) if dropout_p else nullcontext():
         result = [*range(-len(batch), 0), rows, None]
-        return labelled(lambda *local: func(*local, dropout_p, is_causal, **options), result, *operands)
+        return map_blocks(lambda *local: func(*local, dropout_p, is_causal, **options), result, *operands)
 
 
 @rule("F.multi_head_attention_forward", wraps_plain=False)
@@ -93,7 +93,7 @@ def multi_head(func: Func, *args: Any, **kwargs: Any) -> Any:
     for name in ("attn_mask", "key_padding_mask"):
         if isinstance(kwargs.get(name), Tensor):
             check_replicated(kwargs[name], mesh)
-            kwargs[name] = ShardTensor(*ops.replicated(kwargs[name], mesh))
+            kwargs[name] = as_replicated(kwargs[name], mesh)
     return python_body(func)(*args, **kwargs)
 
 

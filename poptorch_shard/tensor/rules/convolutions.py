@@ -10,11 +10,12 @@ from torch import Tensor
 
 from ...collectives.errors import ShardValueError
 from ...sharded.product import autocast
-from ..dims import Dim, Span, axes_of, cropped, dims_of, entering, local_of, settled, whole, wrap
+from ..blockwise import cropped
+from ..dims import Dim, Span, axes_of, dims_of, from_block, local_of, settled, whole_dim, working_block
 from ..dispatch import Func, rule
 from ..halos import Widened
 from ..shard_tensor import ShardTensor
-from .windows import Window, at_least, ceil_div, per_dim, spatial_dims
+from .windows import Stencil, at_least, ceil_div, per_dim, spatial_dims
 
 
 def _operands(func: Func, x: ShardTensor, *weights: ShardTensor | None) -> tuple[Widened, list[Dim], list[Any]]:
@@ -24,7 +25,7 @@ def _operands(func: Func, x: ShardTensor, *weights: ShardTensor | None) -> tuple
         raise ShardValueError(f"a convolution over {len(spatial)} dim(s) needs a weight of {len(spatial) + 2} dims")
     x = settled(x if spatial[0] == 2 else x[None], [1], range(2, 2 + len(spatial)))
     dims = dims_of(x)
-    block, *local = autocast(local_of(x), *(entering(w, axes_of(dims)) for w in weights if w is not None))
+    block, *local = autocast(local_of(x), *(working_block(w, axes_of(dims)) for w in weights if w is not None))
     return Widened(block, block), dims, [*local, None][:2]
 
 
@@ -68,12 +69,12 @@ def convolution(
 
     own_padding, least, crops = [], {0: 1}, {0: (0, len(wide.block))}
     for index, (reach, step, pad) in enumerate(zip(reaches, stride, pads), 2):
-        window, dim = Window(reach, step, *pad), dims[index]
-        dims[index] = window.outputs(dim)
-        is_torchs = not dim.axes and window.before == window.after  # whether torch pads this dim itself
-        own_padding.append(window.before * is_torchs)
+        stencil, dim = Stencil(reach, step, *pad), dims[index]
+        dims[index] = stencil.outputs(dim)
+        is_torchs = not dim.axes and stencil.before == stencil.after  # whether torch pads this dim itself
+        own_padding.append(stencil.before * is_torchs)
         if not is_torchs:
-            wide = wide.along(mesh, index, dim, list(map(window.inputs, dims[index].spans)))
+            wide = wide.along(mesh, index, dim, list(map(stencil.inputs, dims[index].spans)))
             least[index], crops[index] = reach, (0, dims[index].size(mesh))
     local = _convolve(at_least(wide, least), weights, stride, own_padding, dilation, False, [0] * count, groups)
     return _finished(cropped(local, crops), x, dims)
@@ -122,5 +123,5 @@ def _sources(rows: Span, stride: int, padding: int, reach: int) -> Span:
 
 
 def _finished(local: Tensor, x: ShardTensor, dims: list[Dim]) -> ShardTensor:
-    dims = [dims[0], whole(local.shape[1]), *dims[2:]]
-    return wrap(local, x.mesh, dims) if len(dims) == x.ndim else wrap(local[0], x.mesh, dims[1:])
+    dims = [dims[0], whole_dim(local.shape[1]), *dims[2:]]
+    return from_block(local, x.mesh, dims) if len(dims) == x.ndim else from_block(local[0], x.mesh, dims[1:])

@@ -12,7 +12,8 @@ from ...collectives.errors import ShardValueError
 from ...collectives.runtime import is_tracing
 from ...compat.torch import python_body
 from .. import ops
-from ..dims import dims_of, labelled, local_of, settled, whole, wrap
+from ..blockwise import map_blocks
+from ..dims import dims_of, from_block, local_of, settled, whole_dim
 from ..dispatch import RULES, Func, Rule, rule, unsupported, untyped_torch
 from ..shard_tensor import ShardTensor, fresh
 
@@ -52,12 +53,14 @@ def _is_linear(name: str, a: Any, b: Any) -> bool:
 
 @rule("torch.real torch.imag conj")
 def part(func: Func, x: ShardTensor) -> ShardTensor:
-    return x._view(wrap(func(local_of(x)), x.mesh, dims_of(x), x.spec.sums), func(x._stand_in()).stride())
+    return x._view(from_block(func(local_of(x)), x.mesh, dims_of(x), x.spec.sums), func(x._stand_in()).stride())
 
 
 @rule("torch.view_as_real")
 def as_real(func: Func, x: ShardTensor) -> ShardTensor:
-    return x._view(wrap(func(local_of(x)), x.mesh, [*dims_of(x), whole(2)], x.spec.sums), func(x._stand_in()).stride())
+    return x._view(
+        from_block(func(local_of(x)), x.mesh, [*dims_of(x), whole_dim(2)], x.spec.sums), func(x._stand_in()).stride()
+    )
 
 
 @rule("torch.view_as_complex")
@@ -86,7 +89,7 @@ def triangle(func: Func, x: ShardTensor, diagonal: int = 0) -> ShardTensor:
 @rule("F.one_hot")
 def one_hot(func: Func, x: ShardTensor, num_classes: int = -1) -> Any:
     classes = x.max().item() + 1 if num_classes == -1 else num_classes
-    return labelled(lambda local: func(local, classes), [*range(x.ndim), None], (x, range(x.ndim)))
+    return map_blocks(lambda local: func(local, classes), [*range(x.ndim), None], (x, range(x.ndim)))
 
 
 @rule("Tensor.contiguous", traces=True)
@@ -130,11 +133,11 @@ def like(func: Func, x: ShardTensor, *args: Any, **kwargs: Any) -> ShardTensor:
 def new(func: Func, x: ShardTensor, *args: Any, **kwargs: Any) -> ShardTensor:
     """Split like `x` in the dims whose sizes are `x`'s, if it has as many."""
     shape = func(torch.empty(0, device="meta"), *args, **{**kwargs, "device": "meta"}).shape
-    own = dims_of(x) if len(shape) == x.ndim else map(whole, shape)
-    dims = [dim if dim.extent == extent else whole(extent) for dim, extent in zip(own, shape)]
+    own = dims_of(x) if len(shape) == x.ndim else map(whole_dim, shape)
+    dims = [dim if dim.extent == extent else whole_dim(extent) for dim, extent in zip(own, shape)]
     filling = args[1:] if func is Tensor.new_full else ()
     kwargs.pop("size", None)
-    return wrap(func(local_of(x), [dim.size(x.mesh) for dim in dims], *filling, **kwargs), x.mesh, dims)
+    return from_block(func(local_of(x), [dim.size(x.mesh) for dim in dims], *filling, **kwargs), x.mesh, dims)
 
 
 @rule("Tensor.new_tensor")

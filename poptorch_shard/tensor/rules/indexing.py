@@ -9,20 +9,10 @@ import torch
 
 from ...collectives.cuts import check_dim
 from ...collectives.errors import ShardIndexError, ShardValueError, check_int
-from .. import ops
-from ..dims import (
-    Dim,
-    dims_of,
-    local_of,
-    relaid,
-    settled,
-    whole,
-    with_dim,
-    wrap,
-)
+from ..dims import Dim, dims_of, from_block, local_of, relaid, settled, whole_dim, with_dim
 from ..dispatch import RULES, Func, Rule, rule, unsupported, untyped_torch
-from ..shard_tensor import ShardTensor
-from .lookups import check_mask, from_front, take, where_true
+from ..shard_tensor import ShardTensor, as_replicated
+from .lookups import check_mask, from_front, rows_at, where_true
 from .shapes import dry_run
 
 
@@ -45,7 +35,7 @@ def _slice(x: ShardTensor, slices: Sequence[slice]) -> ShardTensor:
     for index, (rows, extent) in enumerate(zip(slices, x.shape)):
         if rows.indices(extent) != (0, extent, 1):
             local = local[(slice(None),) * index + (own[index],)]
-    return wrap(local, x.mesh, dims, x.spec.sums)
+    return from_block(local, x.mesh, dims, x.spec.sums)
 
 
 def _parse(x: ShardTensor, index: Any) -> tuple[list[slice], list[Any]]:
@@ -71,7 +61,7 @@ def _parse(x: ShardTensor, index: Any) -> tuple[list[slice], list[Any]]:
 def _as_tensor(entry: Any, x: ShardTensor) -> Any:
     if isinstance(entry, (list, tuple, range)) or getattr(entry, "__array_interface__", {}).get("shape"):
         listed = torch.as_tensor(entry, dtype=None if len(entry) else torch.int64, device=x.device)
-        entry = ShardTensor(*ops.replicated(listed, x.mesh))
+        entry = as_replicated(listed, x.mesh)
     if isinstance(entry, bool) or (isinstance(entry, ShardTensor) and entry.dtype is torch.bool and not entry.ndim):
         unsupported("a single bool as an index")
     if isinstance(entry, ShardTensor):
@@ -89,11 +79,11 @@ def _without_ints(x: ShardTensor, entries: list[Any]) -> ShardTensor:
     old, kept, new = iter(dims_of(x)), [], []
     for each in entries:
         taken = [next(old) for _ in range(_dims_used(each))]
-        kept += [whole(1)] if isinstance(each, int) else taken  # the row's owner gives it to the others
-        new += [] if isinstance(each, int) else taken or [whole(1)]
+        kept += [whole_dim(1)] if isinstance(each, int) else taken  # the row's owner gives it to the others
+        new += [] if isinstance(each, int) else taken or [whole_dim(1)]
     local = local_of(relaid(x, kept, x.spec.sums))
     picks = [0 if isinstance(e, int) else None if e is None else slice(None) for e in _spread(entries)]
-    return wrap(local[tuple(picks)], x.mesh, new, x.spec.sums)
+    return from_block(local[tuple(picks)], x.mesh, new, x.spec.sums)
 
 
 def _spread(entries: list[Any]) -> list[Any]:
@@ -110,7 +100,7 @@ def getitem(func: Func, x: ShardTensor, index: Any) -> ShardTensor:
         return x._view(result, x._stand_in()[tuple(entries)].stride())
     if len(places) == 1:
         (place,) = places
-        return (where_true if left[place].dtype is torch.bool else take)(result, place, left[place])
+        return (where_true if left[place].dtype is torch.bool else rows_at)(result, place, left[place])
     if any(left[place].dtype is torch.bool for place in places):
         unsupported("a mask beside another tensor as an index")
     # Several index tensors are one index into their dims, flattened. If those lie apart, its dims come first.
@@ -119,7 +109,7 @@ def getitem(func: Func, x: ShardTensor, index: Any) -> ShardTensor:
     for place in places:
         flat = flat * result.shape[place] + from_front(left[place], result.shape[place], negative=True)
     together = result.movedim(places, list(range(first, first + len(places))))
-    return take(together.flatten(first, first + len(places) - 1), first, flat)
+    return rows_at(together.flatten(first, first + len(places) - 1), first, flat)
 
 
 @rule("Tensor.__setitem__", wraps_plain=False)
@@ -132,7 +122,7 @@ def setitem(func: Func, x: Any, index: Any, value: Any) -> None:
 def _assigned(func: Func, x: ShardTensor, index: Any, value: Any) -> Any:
     slices, entries = _parse(x, index)
     if not isinstance(value, ShardTensor):
-        value = ShardTensor(*ops.replicated(torch.as_tensor(value, dtype=x.dtype, device=x.device), x.mesh))
+        value = as_replicated(torch.as_tensor(value, dtype=x.dtype, device=x.device), x.mesh)
     tensors = [each for each in entries if isinstance(each, ShardTensor)]
     if tensors:
         is_whole = all(isinstance(each, slice) and each == slice(None) for each in entries if each is not tensors[0])
@@ -152,7 +142,7 @@ def _assigned(func: Func, x: ShardTensor, index: Any, value: Any) -> Any:
         value = value[0]
     local = local_of(x).clone()
     local[own] = local_of(relaid(value.expand(shape).reshape([dim.extent for dim in dims]), dims))
-    return wrap(local, x.mesh, dims_of(x))
+    return from_block(local, x.mesh, dims_of(x))
 
 
 RULES[_assigned] = Rule(_assigned, "Tensor.__setitem__", True, traces=False)
@@ -180,7 +170,7 @@ def split(func: Func, x: ShardTensor, sections: Any = None, dim: int = 0, **name
         return tuple(x.narrow(dim, start, size) for start, size in zip(starts, sizes))
     cuts = [dims[dim].mapped(lambda edge, at=at: edge - at, n) for at, n in zip([0, *accumulate(sizes)], sizes)]  # type: ignore[misc]
     blocks = local_of(x).split_with_sizes([cut.size(x.mesh) for cut in cuts], dim)
-    parts = (wrap(block, x.mesh, with_dim(dims, dim, cut), x.spec.sums) for block, cut in zip(blocks, cuts))
+    parts = (from_block(block, x.mesh, with_dim(dims, dim, cut), x.spec.sums) for block, cut in zip(blocks, cuts))
     return tuple(x._view(part, x._stand_in().stride()) for part in parts)
 
 
@@ -190,4 +180,4 @@ def unbind(func: Func, x: ShardTensor, dim: int = 0) -> Any:
     source = settled(x, [dim], keep_sums=True)
     dims = [each for index, each in enumerate(dims_of(source)) if index != dim]
     strides = [stride for index, stride in enumerate(x._stand_in().stride()) if index != dim]
-    return tuple(x._view(wrap(row, x.mesh, dims, x.spec.sums), strides) for row in local_of(source).unbind(dim))
+    return tuple(x._view(from_block(row, x.mesh, dims, x.spec.sums), strides) for row in local_of(source).unbind(dim))

@@ -12,7 +12,8 @@ import torch.nn.functional as F
 from ...collectives.cuts import check_dim, with_extent
 from ...collectives.errors import ShardValueError
 from ..autocast import promoted
-from ..dims import Dim, cat, chunked, cropped, dims_of, local_of, relaid, settled, with_dim, wrap
+from ..blockwise import cat, cropped
+from ..dims import Dim, chunked, dims_of, from_block, local_of, relaid, settled, with_dim
 from ..dispatch import Func, rule, unsupported
 from ..shard_tensor import ShardTensor
 
@@ -24,7 +25,7 @@ def _joined(parts: Sequence[ShardTensor], index: int, dims: Sequence[Dim]) -> Sh
         cut = dims[index].mapped(lambda edge, start=start: edge - start, part.shape[index])  # type: ignore[misc]
         blocks.append(local_of(relaid(part, with_dim(dims, index, cut))))
         start += part.shape[index]
-    return wrap(cat(blocks, index), parts[0].mesh, dims)
+    return from_block(cat(blocks, index), parts[0].mesh, dims)
 
 
 @rule("cat concat concatenate")
@@ -78,7 +79,7 @@ def _pad_with_value(x: ShardTensor, widths: dict[int, tuple[int, int]], value: A
     empty = [index for index in widths if not dims[index].size(x.mesh)]
     for index in empty:
         own[2 * (x.ndim - index) - 1] = 1
-    return wrap(cropped(F.pad(local_of(x), own, value=value), dict.fromkeys(empty, (0, 0))), x.mesh, dims)
+    return from_block(cropped(F.pad(local_of(x), own, value=value), dict.fromkeys(empty, (0, 0))), x.mesh, dims)
 
 
 def _pad_with_rows(x: ShardTensor, index: int, before: int, after: int, mode: str) -> ShardTensor:

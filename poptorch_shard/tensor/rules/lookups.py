@@ -14,21 +14,8 @@ from ...collectives.functions import apply
 from ...collectives.windows import shift
 from ...layout.mesh import Mesh, coordinates, exchange_over
 from ...layout.spec import block_index
-from ..dims import (
-    Dim,
-    aligned,
-    axes_of,
-    cat,
-    dims_of,
-    entering,
-    labelled,
-    labels_without,
-    local_of,
-    relaid,
-    settled,
-    split_by,
-    wrap,
-)
+from ..blockwise import aligned, cat, labels_without, map_blocks
+from ..dims import Dim, axes_of, dims_of, from_block, local_of, relaid, settled, split_by, working_block
 from ..dispatch import Func, rule, unsupported, untyped_torch
 from ..halos import group_of
 from ..shard_tensor import ShardTensor
@@ -47,7 +34,7 @@ def from_front(index: ShardTensor, extent: int, negative: bool) -> Any:
     return index % extent if negative and extent else index
 
 
-def take(x: ShardTensor, dim: int, index: ShardTensor, negative: bool = True) -> ShardTensor:
+def rows_at(x: ShardTensor, dim: int, index: ShardTensor, negative: bool = True) -> ShardTensor:
     """`x` with the dims of `index` in place of `dim`, and the rows that it names."""
     index, x = from_front(index, x.shape[dim], negative), settled(x, grouped=[dim])
     mesh, dims = x.mesh, dims_of(x)
@@ -57,13 +44,13 @@ def take(x: ShardTensor, dim: int, index: ShardTensor, negative: bool = True) ->
     for axis in axes_of(dims):
         homes[axis] = None if axis not in dims[dim].axes else longest if homes[axis] is None else homes[axis]
     wanted = split_by(index, homes)
-    numbers, block = local_of(relaid(index, wanted)), entering(x, axes_of([*dims, *wanted]), dims)
+    numbers, block = local_of(relaid(index, wanted)), working_block(x, axes_of([*dims, *wanted]), dims)
     if dims[dim].axes:
         rows = _ask_owners(block, mesh, dim, dims[dim], numbers.flatten())
     else:
         rows = block.index_select(dim, numbers.flatten())
     local = rows.reshape(*rows.shape[:dim], *numbers.shape, *rows.shape[dim + 1 :])
-    return wrap(local, mesh, [*dims[:dim], *wanted, *dims[dim + 1 :]])
+    return from_block(local, mesh, [*dims[:dim], *wanted, *dims[dim + 1 :]])
 
 
 def _ask_owners(block: Tensor, mesh: Mesh, index: int, dim: Dim, numbers: Tensor) -> Tensor:
@@ -99,7 +86,7 @@ def where_true(x: ShardTensor, dim: int, mask: ShardTensor) -> ShardTensor:
     told = zip(coordinates(mesh), exchange_over(mesh, local.shape[dim]))
     sizes = {block_index(mesh, dims[dim].axes, at): size for at, size in told}
     dims[dim] = Dim(dims[dim].axes, tuple(sizes[place] for place in sorted(sizes)))
-    return wrap(local, mesh, dims)
+    return from_block(local, mesh, dims)
 
 
 @rule("masked_select")
@@ -112,7 +99,7 @@ def masked_select(func: Func, x: ShardTensor, mask: ShardTensor) -> ShardTensor:
 def index_select(func: Func, x: ShardTensor, dim: int, index: ShardTensor) -> ShardTensor:
     if index.ndim > 1:
         raise ShardIndexError(f"index_select needs a vector of indices, got shape {tuple(index.shape)}")
-    return take(x, check_dim(dim, x.shape), index.flatten(), negative=False)
+    return rows_at(x, check_dim(dim, x.shape), index.flatten(), negative=False)
 
 
 @rule("gather")
@@ -121,17 +108,17 @@ def gather(func: Func, x: ShardTensor, dim: int, index: ShardTensor) -> Any:
     if index.ndim != x.ndim:
         raise ShardValueError(f"gather needs indices with the dims of shape {tuple(x.shape)}, got {tuple(index.shape)}")
     if x.ndim == 1:
-        return take(x, 0, index, negative=False)
+        return rows_at(x, 0, index, negative=False)
     x = x[tuple(slice(None if each == dim else extent) for each, extent in enumerate(index.shape))]
     labels, index = labels_without(x, [dim]), from_front(index, x.shape[dim], False)
-    return labelled(lambda *local: local[0].gather(dim, local[1]), range(x.ndim), (x, labels), (index, range(x.ndim)))
+    return map_blocks(lambda *local: local[0].gather(dim, local[1]), range(x.ndim), (x, labels), (index, range(x.ndim)))
 
 
 @rule("nonzero")
 def nonzero(func: Func, x: ShardTensor, *, as_tuple: bool = False) -> Any:
     mask = settled((x.detach() != 0).flatten())
     (dim,), mesh = dims_of(mask), x.mesh
-    flat = where_true(wrap(torch.arange(*dim.own(mesh), device=x.device), mesh, [dim]), 0, mask)
+    flat = where_true(from_block(torch.arange(*dim.own(mesh), device=x.device), mesh, [dim]), 0, mask)
     places = [flat // max(math.prod(x.shape[d + 1 :]), 1) % max(n, 1) for d, n in enumerate(x.shape)]
     return tuple(places) if as_tuple else untyped_torch.stack(places, 1)
 
@@ -149,7 +136,7 @@ def add_at(func: Func, x: ShardTensor, dim: int, index: ShardTensor, src: Any = 
         return func(rows.new_zeros(with_extent(rows.shape, dim, x.shape[dim])), dim, own, rows, **options)
 
     operands = (from_front(index, x.shape[dim], False), range(x.ndim) if is_scatter else [dim]), (src, range(x.ndim))
-    return x + labelled(terms, labels_without(x, [dim]), *operands)
+    return x + map_blocks(terms, labels_without(x, [dim]), *operands)
 
 
 @rule("F.embedding")
@@ -157,7 +144,7 @@ def embedding(func: Func, x: ShardTensor, weight: ShardTensor, padding_idx: int 
     for name in ("max_norm", "scale_grad_by_freq", "sparse"):
         if options.get(name):
             unsupported(f"an embedding with {name}")
-    rows: Any = take(weight, 0, x, negative=False) if x.ndim else take(weight, 0, x[None], negative=False)[0]
+    rows: Any = rows_at(weight, 0, x, negative=False) if x.ndim else rows_at(weight, 0, x[None], negative=False)[0]
     if padding_idx is None or not rows.requires_grad:
         return rows
     return untyped_torch.where((x == padding_idx % len(weight))[..., None], rows.detach(), rows)

@@ -9,11 +9,11 @@ from typing import Any
 import torch.nn.functional as F
 
 from ...collectives.errors import ShardValueError
-from ..dims import labelled, labels_without
+from ..blockwise import labels_without, map_blocks
+from ..dims import widened
 from ..dispatch import Func, rule, unsupported
 from ..shard_tensor import ShardTensor
 from .elementwise import elementwise
-from .reductions import widened
 
 _signature = lru_cache(maxsize=None)(inspect.signature)
 
@@ -59,7 +59,7 @@ def by_class(func: Func, *args: Any, **kwargs: Any) -> Any:
     if not is_soft and target.ndim != len(places):
         raise ShardValueError(f"a target of shape {tuple(target.shape)} does not fit logits of shape {tuple(x.shape)}")
     operands = (x, labels), (target, labels if is_soft else places), (weight, [None])
-    each = labelled(lambda *local: func(*local, reduction="none", **options), places, *operands)
+    each = map_blocks(lambda *local: func(*local, reduction="none", **options), places, *operands)
     if is_soft or reduction != "mean":
         return _reduced(each, reduction, each.numel())
     counted = target != options["ignore_index"]

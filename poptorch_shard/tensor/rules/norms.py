@@ -11,22 +11,10 @@ from torch import Tensor
 
 from ...collectives.cuts import WIDER
 from ...collectives.errors import ShardValueError
-from ..dims import (
-    axes_of,
-    cropped,
-    dims_of,
-    entering,
-    labelled,
-    labels_without,
-    lengthened,
-    local_of,
-    settled,
-    whole,
-    wrap,
-)
+from ..blockwise import cropped, labels_without, lengthened, map_blocks
+from ..dims import axes_of, dims_of, from_block, is_split, local_of, settled, whole_dim, widened, working_block
 from ..dispatch import Func, rule, untyped_torch
 from ..shard_tensor import ShardTensor
-from .reductions import is_split, widened
 
 
 class _Moments(torch.autograd.Function):
@@ -73,18 +61,18 @@ def _normalise(x: ShardTensor, rows: range, over: Sequence[int], eps: float, wei
     )
     own_mean, own_variance = _Moments.apply(flat)  # type: ignore[no-untyped-call]
 
-    row_dims = [dim if index in rows else whole(1) for index, dim in enumerate(dims)]
+    row_dims = [dim if index in rows else whole_dim(1) for index, dim in enumerate(dims)]
     row_shape = [extent if index in rows else 1 for index, extent in enumerate(shape)]
     axes = axes_of(dim for index, dim in enumerate(dims) if index not in rows)
     share = flat.shape[0] * flat.shape[2] / (math.prod(x.shape[index] for index in over) or 1)
     among_rows = [index for index in over if index in rows]
 
     def mean_of(values: Tensor) -> ShardTensor:
-        terms = wrap((values * share).view(row_shape), mesh, row_dims, axes)
+        terms = from_block((values * share).view(row_shape), mesh, row_dims, axes)
         return settled(terms.sum(among_rows, True) if among_rows else terms)
 
     def per_row(t: ShardTensor) -> Tensor:
-        return entering(t.expand([dim.extent for dim in row_dims]), axes_of(dims), row_dims).flatten()
+        return working_block(t.expand([dim.extent for dim in row_dims]), axes_of(dims), row_dims).flatten()
 
     mean = mean_of(own_mean)
     local_mean = per_row(mean)
@@ -92,7 +80,7 @@ def _normalise(x: ShardTensor, rows: range, over: Sequence[int], eps: float, wei
     scale = (variance + eps).rsqrt()
     scale = scale if weight is None else scale * weight.to(scale.dtype)
     shift = torch.zeros_like(local_mean) if bias is None else per_row(bias.to(scale.dtype))
-    return wrap(_affine(flat, local_mean, per_row(scale), shift).view(shape), mesh, dims), mean, variance
+    return from_block(_affine(flat, local_mean, per_row(scale), shift).view(shape), mesh, dims), mean, variance
 
 
 def _by_channel(x: ShardTensor, *given: Any) -> list[Any]:
@@ -129,7 +117,7 @@ def batch_norm(
     running, (scale, shift, *_) = (running_mean, running_var), _by_channel(x, weight, bias, running_mean, running_var)
     if not mode.get("training", mode.get("use_input_stats")):
         vectors = [(each, [1]) for each in (*running, weight, bias)]
-        return labelled(
+        return map_blocks(
             lambda *local: untyped_torch.nn.functional.batch_norm(*local, eps=eps),
             range(x.ndim),
             (x, range(x.ndim)),
@@ -157,13 +145,13 @@ def group_norm(
     if not is_split(x, range(2, x.ndim)):
         labels = [0, *[None] * (x.ndim - 1)]
         operands = (x, labels), (weight, [None]), (bias, [None])
-        return labelled(lambda local, *own: untyped_torch.group_norm(local, num_groups, *own, eps), labels, *operands)
+        return map_blocks(lambda local, *own: untyped_torch.group_norm(local, num_groups, *own, eps), labels, *operands)
     dims, local = dims_of(x), local_of(x)
     groups = num_groups, x.shape[1] // num_groups
-    grouped = wrap(local.unflatten(1, groups), x.mesh, [dims[0], *map(whole, groups), *dims[2:]])
+    grouped = from_block(local.unflatten(1, groups), x.mesh, [dims[0], *map(whole_dim, groups), *dims[2:]])
     scale, shift = (None if each is None else each.unflatten(0, groups) for each in vectors)
     result = _normalise(grouped, range(3), range(2, grouped.ndim), eps, scale, shift)[0]
-    return wrap(local_of(result).flatten(1, 2), x.mesh, dims)
+    return from_block(local_of(result).flatten(1, 2), x.mesh, dims)
 
 
 @rule("layer_norm rms_norm")
@@ -182,7 +170,7 @@ def layer_norm(
     if not is_split(x, over):
         labels = labels_without(x, over)
         operands = [(x, labels), (weight, labels[first:]), (bias, labels[first:])][: 3 - is_rms]
-        return labelled(lambda local, *own: func(local, normalized_shape, *own, eps), labels, *operands)
+        return map_blocks(lambda local, *own: func(local, normalized_shape, *own, eps), labels, *operands)
     if is_rms:
         wide = settled(widened(x))
         result = (

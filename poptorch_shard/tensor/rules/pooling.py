@@ -9,11 +9,12 @@ from typing import Any, Sequence
 import torch
 from torch import Tensor
 
-from ..dims import Span, cropped, dims_of, each_of, local_of, settled, wrap
+from ..blockwise import cropped, each_of
+from ..dims import Span, dims_of, from_block, local_of, settled
 from ..dispatch import Func, rule
 from ..halos import Widened
 from ..shard_tensor import ShardTensor
-from .windows import Window, at_least, per_dim, spatial_dims
+from .windows import Stencil, at_least, per_dim, spatial_dims
 
 
 @rule("F.avg_pool1d F.avg_pool2d F.avg_pool3d")
@@ -79,12 +80,12 @@ def _pool(
     wide, starts = Widened(block, block), {}
     least, crops = dict.fromkeys(range(spatial[0]), 1), {i: (0, block.shape[i]) for i in range(spatial[0])}
     for index, taps, step, pad, gap in options:
-        window, dim = Window(gap * (taps - 1) + 1, step, pad, pad), dims[index]
-        dims[index], starts[index] = window.outputs(dim, ceil_mode), 0
+        stencil, dim = Stencil(gap * (taps - 1) + 1, step, pad, pad), dims[index]
+        dims[index], starts[index] = stencil.outputs(dim, ceil_mode), 0
         if dim.axes:
-            windows = [_real_rows(window, rows, dim.extent) for rows in dims[index].spans]
+            windows = [_real_rows(stencil, rows, dim.extent) for rows in dims[index].spans]
             wide, (first, last) = wide.along(mesh, index, dim, windows), dims[index].own(mesh)
-            starts[index], least[index] = windows[dim.place(mesh)][0], min(window.reach, dim.extent)
+            starts[index], least[index] = windows[dim.place(mesh)][0], min(stencil.reach, dim.extent)
             crops[index] = (first - starts[index] // step) * (last > first), last - first
     wide = at_least(wide, least)
     if has_indices:
@@ -92,15 +93,15 @@ def _pool(
         result: Any = values, _in_whole(indices, starts, wide.wide.shape, x.shape)
     else:
         result = wide.compute(fn, partial(_by_recomputing, fn))
-    return each_of(lambda local: wrap(cropped(local, crops), mesh, dims), result)
+    return each_of(lambda local: from_block(cropped(local, crops), mesh, dims), result)
 
 
-def _real_rows(window: Window, rows: Span, extent: int) -> Span:
-    start, stop = window.inputs(rows)
+def _real_rows(stencil: Stencil, rows: Span, extent: int) -> Span:
+    start, stop = stencil.inputs(rows)
     if start == stop:
         return 0, 0
-    stop = max(min(stop, extent), min(window.reach, extent))  # some kernels insist on a whole window
-    return max(min(start, stop - window.reach), 0) // window.stride * window.stride, stop
+    stop = max(min(stop, extent), min(stencil.reach, extent))  # some kernels insist on a whole window
+    return max(min(start, stop - stencil.reach), 0) // stencil.stride * stencil.stride, stop
 
 
 def _in_whole(indices: Tensor, starts: dict[int, int], local: Sequence[int], shape: Sequence[int]) -> Tensor:

@@ -13,7 +13,8 @@ from ...collectives.cuts import check_dim
 from ...collectives.errors import ShardTypeError, ShardValueError
 from ...sharded.product import without_autocast
 from .. import ops
-from ..dims import labelled, labels_without, local_of
+from ..blockwise import labels_without, map_blocks
+from ..dims import local_of
 from ..dispatch import Func, rule, unsupported, untyped_torch
 from ..shard_tensor import ShardTensor, fresh
 
@@ -49,14 +50,14 @@ def outer(func: Func, x: ShardTensor, vec2: ShardTensor) -> Any:
 def distances(func: Func, x1: ShardTensor, x2: ShardTensor, *args: Any, **kwargs: Any) -> Any:
     batch, (first, second) = ops.broadcast([x1.shape[:-2], x2.shape[:-2]], (x1.spec, x2.spec))
     operands = (x1, [*first, "m", None]), (x2, [*second, "n", None])
-    return labelled(lambda *local: func(*local, *args, **kwargs), [*range(-len(batch), 0), "m", "n"], *operands)
+    return map_blocks(lambda *local: func(*local, *args, **kwargs), [*range(-len(batch), 0), "m", "n"], *operands)
 
 
 @rule("linalg.cross")
 def cross(func: Func, x: ShardTensor, other: ShardTensor, *, dim: int = -1) -> Any:
     x, other = untyped_torch.broadcast_tensors(x, other)
     labels = labels_without(x, [check_dim(dim, x.shape)])
-    return labelled(lambda *local: func(*local, dim=dim), labels, (x, labels), (other, labels))
+    return map_blocks(lambda *local: func(*local, dim=dim), labels, (x, labels), (other, labels))
 
 
 @rule("torch.einsum", traces=True)
@@ -77,7 +78,7 @@ def einsum(func: Func, equation: Any, *operands: Any) -> Any:
 
     def compute(*blocks: ops.Block) -> ops.Block:
         given = zip((ShardTensor(*block) for block in blocks), labels)
-        return labelled(lambda *local: func(equation, *local), result, *given)._block  # type: ignore[no-any-return]
+        return map_blocks(lambda *local: func(equation, *local), result, *given)._block  # type: ignore[no-any-return]
 
     blocks = [t._block for t in operands]
     block = compute(*blocks)

@@ -11,40 +11,11 @@ from torch import Tensor
 from ...collectives.cuts import WIDER
 from ...collectives.errors import ShardIndexError
 from ...proxy import autograd_proxy
-from ..dims import (
-    Dim,
-    dims_of,
-    each_of,
-    labelled,
-    labels_without,
-    lengthened,
-    listed_dims,
-    local_of,
-    named_dim,
-    relaid,
-    settled,
-    whole,
-    wrap,
-)
+from ..blockwise import each_of, labels_without, lengthened, locally, map_blocks
+from ..dims import Dim, dims_of, from_block, is_split, local_of, named_dim, relaid, settled, whole_dim, widened
 from ..dispatch import Func, rule, unsupported, untyped_torch
+from ..ops import listed_dims
 from ..shard_tensor import ShardTensor
-
-
-def is_split(x: ShardTensor, dims: Sequence[int]) -> bool:
-    """Whether any of `dims` is split, and has anything to split."""
-    own = dims_of(x)
-    return any(own[dim].axes for dim in dims) and all(x.shape[dim] for dim in dims)
-
-
-def locally(fn: Callable[[Tensor], Any], x: ShardTensor, dims: Sequence[int]) -> Any:
-    """`fn` of blocks in which `dims` are whole. It may change their sizes, but must keep them."""
-    labels = labels_without(x, dims)
-    return labelled(fn, labels, (x, labels))
-
-
-def widened(x: ShardTensor) -> ShardTensor:
-    """`x` in a dtype in which it can be added up."""
-    return x.to(WIDER.get(x.dtype, x.dtype))
 
 
 def dropping(result: Any, dims: Sequence[int], keepdim: bool) -> Any:
@@ -53,7 +24,7 @@ def dropping(result: Any, dims: Sequence[int], keepdim: bool) -> Any:
     def drop(t: ShardTensor) -> ShardTensor:
         kept = [dim for index, dim in enumerate(dims_of(t)) if index not in dims]
         local = local_of(t).reshape([n for index, n in enumerate(local_of(t).shape) if index not in dims])
-        return wrap(local, t.mesh, kept, t.spec.sums)
+        return from_block(local, t.mesh, kept, t.spec.sums)
 
     return result if keepdim else each_of(drop, result)
 
@@ -68,7 +39,9 @@ def _candidates(fn: Callable[[Tensor], Any], x: ShardTensor, dims: Sequence[int]
     def gather(rows: Tensor) -> ShardTensor:
         for dim in dims:
             rows = rows.narrow(dim, 0, held[dim].size(x.mesh))
-        return relaid(wrap(rows, x.mesh, held), [whole(d.extent) if i in dims else d for i, d in enumerate(held)])
+        return relaid(
+            from_block(rows, x.mesh, held), [whole_dim(d.extent) if i in dims else d for i, d in enumerate(held)]
+        )
 
     return each_of(gather, fn(local))
 
@@ -85,13 +58,13 @@ def repeatable(func: Func, x: ShardTensor, dim: Any = None, keepdim: bool = Fals
             local = func(local, each, True, **kwargs)
         return local
 
-    dims = listed_dims(dim, x)
+    dims = listed_dims(dim, x.shape)
     return dropping(_twice(reduce, x, dims), dims, keepdim)
 
 
 @rule("amax amin")
 def extreme(func: Func, x: ShardTensor, dim: Any = None, keepdim: bool = False) -> Any:
-    dims = listed_dims(dim, x)
+    dims = listed_dims(dim, x.shape)
     if not (is_split(x, dims) and x.requires_grad and torch.is_grad_enabled()):
         return dropping(_twice(lambda local: func(local, dims, True), x, dims), dims, keepdim)
     x = settled(x)
@@ -99,7 +72,7 @@ def extreme(func: Func, x: ShardTensor, dim: Any = None, keepdim: bool = False) 
     ties = (x == best) | x.isnan()  # they share the gradient equally, whichever blocks they are in
     mean = settled(untyped_torch.where(ties, x, 0).sum(dims, True) / ties.sum(dims, True))
     local = autograd_proxy(local_of(relaid(best, dims_of(mean))), local_of(mean))
-    return dropping(wrap(local, x.mesh, dims_of(mean)), dims, keepdim)
+    return dropping(from_block(local, x.mesh, dims_of(mean)), dims, keepdim)
 
 
 def _picking(fn: Callable[[Tensor], Any], x: ShardTensor, dim: int, count: int = 1) -> Any:
@@ -109,16 +82,16 @@ def _picking(fn: Callable[[Tensor], Any], x: ShardTensor, dim: int, count: int =
     x = settled(x)
     start = dims_of(x)[dim].own(x.mesh)[0]
 
-    def from_block(local: Tensor) -> Any:
+    def of_block(local: Tensor) -> Any:
         values, indices = fn(local)
         return values, indices + start
 
-    def from_all(values: Tensor, indices: Tensor) -> Any:
+    def of_all(values: Tensor, indices: Tensor) -> Any:
         picked = fn(values)
         return type(picked)([picked[0], indices.gather(dim, picked[1])])
 
     labels = labels_without(x, [dim])
-    return labelled(from_all, labels, *((each, labels) for each in _candidates(from_block, x, [dim], count)))
+    return map_blocks(of_all, labels, *((each, labels) for each in _candidates(of_block, x, [dim], count)))
 
 
 @rule("max min")
@@ -148,7 +121,7 @@ def place_of_best(func: Func, x: ShardTensor, dim: int | None = None, keepdim: b
         path.append(indices[tuple(path)].item())
         place = place * extent + path[-1]
     shape = [1] * x.ndim * keepdim
-    return wrap(place.reshape(shape), x.mesh, list(map(whole, shape)))
+    return from_block(place.reshape(shape), x.mesh, list(map(whole_dim, shape)))
 
 
 @rule("topk")
@@ -161,7 +134,7 @@ def topk(func: Func, x: ShardTensor, k: int, dim: int = -1, largest: bool = True
 
 @rule("logsumexp")
 def logsumexp(func: Func, x: ShardTensor, dim: Any, keepdim: bool = False) -> Any:
-    dims = listed_dims(dim, x)
+    dims = listed_dims(dim, x.shape)
     if not is_split(x, dims):
         return dropping(locally(lambda local: func(local, dims or 0, True), x, dims), dims, keepdim)
     wide = settled(widened(x))
@@ -188,7 +161,7 @@ def count_nonzero(func: Func, x: ShardTensor, dim: Any = None) -> Any:
 def vector_norm(
     func: Func, x: ShardTensor, ord: Any = 2, dim: Any = None, keepdim: bool = False, *, dtype: Any = None
 ) -> Any:
-    dims = listed_dims(dim, x)
+    dims = listed_dims(dim, x.shape)
     x = x if dtype is None else x.to(dtype)
     if ord in (math.inf, -math.inf):
         return (untyped_torch.amax if ord > 0 else untyped_torch.amin)(x.abs(), dims, keepdim)
@@ -202,7 +175,7 @@ def vector_norm(
 @rule("norm linalg.norm")
 def norm(func: Func, x: ShardTensor, p: Any = None, dim: Any = None, keepdim: bool = False, **kwargs: Any) -> Any:
     p = kwargs.pop("ord", p)
-    if p == "nuc" or (func is torch.linalg.norm and p not in (None, "fro") and len(listed_dims(dim, x)) != 1):
+    if p == "nuc" or (func is torch.linalg.norm and p not in (None, "fro") and len(listed_dims(dim, x.shape)) != 1):
         unsupported(f"the matrix norm {p!r}")
     return torch.linalg.vector_norm(x, 2 if p in (None, "fro") else p, dim, keepdim, **kwargs)
 
@@ -212,7 +185,7 @@ def spread(
     func: Func, x: ShardTensor, dim: Any = None, unbiased: Any = None, keepdim: bool = False, *, correction: Any = None
 ) -> Any:
     dim, unbiased = (None, dim) if isinstance(dim, bool) else (dim, unbiased)
-    dims, name = listed_dims(dim, x), func.__name__
+    dims, name = listed_dims(dim, x.shape), func.__name__
     correction = int(unbiased is None or unbiased) if correction is None else correction
     if not is_split(x, dims):
         result = locally(lambda local: func(local, dims or None, correction=correction, keepdim=True), x, dims)

@@ -12,11 +12,11 @@ from torch import Tensor
 
 from ...collectives.cuts import WIDER
 from ...collectives.errors import ShardValueError
-from ..dims import Dim, cropped, dims_of, lengthened, local_of, settled, whole, wrap
+from ..blockwise import cropped, lengthened, locally
+from ..dims import Dim, dims_of, from_block, local_of, settled, whole_dim
 from ..dispatch import Func, rule
-from ..halos import fetch
+from ..halos import fetch_rows
 from ..shard_tensor import ShardTensor
-from .reductions import locally
 from .windows import spatial_dims
 
 # How far from an output's place, in input rows, each mode reads when it does not antialias.
@@ -36,13 +36,13 @@ def _resample(x: ShardTensor, index: int, taps: _Taps) -> ShardTensor:
     dims[index] = dim.mapped(lambda edge: (edge * count + dim.extent // 2) // dim.extent, count)
     needed = [taps.rows[start:stop] for start, stop in dims[index].spans]
     windows = [(int(rows.min()), int(rows.max()) + 1) if len(rows) else (0, 0) for rows in needed]
-    wide, place = fetch(local_of(x), mesh, index, dim, windows), dim.place(mesh)
+    wide, place = fetch_rows(local_of(x), mesh, index, dim, windows), dim.place(mesh)
     local = wide.index_select(index, (needed[place] - windows[place][0]).flatten().to(x.device))
     if taps.weights is not None:
         weights = taps.weights[slice(*dims[index].own(mesh))].to(x.device, WIDER.get(x.dtype, x.dtype))
         terms = local.unflatten(index, weights.shape) * weights.view(*weights.shape, *[1] * (x.ndim - index - 1))
         local = terms.sum(index + 1).to(x.dtype)
-    return wrap(local, mesh, dims)
+    return from_block(local, mesh, dims)
 
 
 def _without_zeros(rows: Tensor, weights: Tensor) -> _Taps:
@@ -127,7 +127,7 @@ def interpolate(
     for index, factor in factors.items():
         dim, radius = dims[index], _RADIUS[mode] * (factor > 1)
         windows = [(max(a - radius, 0), min(b + radius, dim.extent)) if a < b else (a, a) for a, b in dim.spans]
-        local, (start, stop) = fetch(local, mesh, index, dim, windows), dim.own(mesh)
+        local, (start, stop) = fetch_rows(local, mesh, index, dim, windows), dim.own(mesh)
         crops[index] = (start - windows[dim.place(mesh)][0]) * factor, (stop - start) * factor
         dims[index] = Dim(dim.axes, tuple(n * factor for n in dim.sizes))
     for index in crops:
@@ -135,7 +135,7 @@ def interpolate(
     if size is not None:
         listed = [local.shape[d] * factors[d] if d in factors else n for d, n in enumerate(listed, 2)]
     local = cropped(func(local, *((None, listed) if size is None else (listed, None)), **options), crops)
-    return wrap(local, mesh, [dim if dim.axes else whole(n) for dim, n in zip(dims, local.shape)])
+    return from_block(local, mesh, [dim if dim.axes else whole_dim(n) for dim, n in zip(dims, local.shape)])
 
 
 def _output_sizes(func: Func, x: ShardTensor, output_size: Any) -> dict[int, int]:

@@ -12,7 +12,7 @@ from torch import Tensor
 from ...collectives.cuts import check_dim
 from ...collectives.errors import ShardIndexError, ShardValueError
 from .. import ops
-from ..dims import Dim, dims_of, local_of, relaid, settled, whole, wrap
+from ..dims import Dim, dims_of, from_block, local_of, relaid, settled, whole_dim
 from ..dispatch import Func, rule, unsupported
 from ..shard_tensor import ShardTensor
 
@@ -73,7 +73,7 @@ def reshaped(x: ShardTensor, shape: Sequence[int]) -> ShardTensor:
     firsts = [before[0] for before, _ in runs]
     x = settled(x, [dim for dim in range(x.ndim) if dim not in firsts], keep_sums=True)
 
-    old, flat, new = dims_of(x), [], list(map(whole, shape))
+    old, flat, new = dims_of(x), [], list(map(whole_dim, shape))
     for before, after in runs:
         dim, row, new_row = (
             old[before[0]],
@@ -86,9 +86,9 @@ def reshaped(x: ShardTensor, shape: Sequence[int]) -> ShardTensor:
         Dim(new[a[0]].axes, tuple(n * math.prod(shape[d] for d in a[1:]) for n in new[a[0]].sizes)) for _, a in runs
     ]
     if wanted != flat:  # blocks trade their ends
-        runs_only = wrap(local.reshape([dim.size(mesh) for dim in flat]), mesh, flat, sums)
+        runs_only = from_block(local.reshape([dim.size(mesh) for dim in flat]), mesh, flat, sums)
         local = local_of(relaid(runs_only, wanted, sums))
-    return wrap(local.reshape([dim.size(mesh) for dim in new]), mesh, new, sums)
+    return from_block(local.reshape([dim.size(mesh) for dim in new]), mesh, new, sums)
 
 
 @rule("Tensor.expand broadcast_to")
@@ -100,10 +100,10 @@ def expand(func: Func, x: ShardTensor, *args: Any, **kwargs: Any) -> Any:
     added = len(shape) - x.ndim
     grown = [dim for dim, extent in enumerate(x.shape) if extent != shape[added + dim]]
     source = settled(x, grown, keep_sums=True)
-    dims = [*map(whole, shape[:added]), *dims_of(source)]
-    dims = [dim if dim.extent == extent else whole(extent) for dim, extent in zip(dims, shape)]
+    dims = [*map(whole_dim, shape[:added]), *dims_of(source)]
+    dims = [dim if dim.extent == extent else whole_dim(extent) for dim, extent in zip(dims, shape)]
     local = local_of(source).expand([dim.size(x.mesh) for dim in dims])
-    return x._view(wrap(local, x.mesh, dims, x.spec.sums), x._stand_in().expand(shape).stride())
+    return x._view(from_block(local, x.mesh, dims, x.spec.sums), x._stand_in().expand(shape).stride())
 
 
 @rule("broadcast_tensors")
@@ -118,8 +118,8 @@ def repeat(func: Func, x: ShardTensor, *args: Any, **kwargs: Any) -> ShardTensor
     x = x[(None,) * (len(shape) - x.ndim)]
     counts = [new // old if old else 1 for old, new in zip(x.shape, shape)]
     x = settled(x, [dim for dim, count in enumerate(counts) if count != 1], keep_sums=True)
-    dims = [dim if count == 1 else whole(dim.extent * count) for dim, count in zip(dims_of(x), counts)]
-    return wrap(local_of(x).repeat(counts), x.mesh, dims, x.spec.sums)
+    dims = [dim if count == 1 else whole_dim(dim.extent * count) for dim, count in zip(dims_of(x), counts)]
+    return from_block(local_of(x).repeat(counts), x.mesh, dims, x.spec.sums)
 
 
 @rule("repeat_interleave")
@@ -129,7 +129,7 @@ def repeat_each(func: Func, x: ShardTensor, repeats: Any = None, dim: int | None
     x, dim = (x.reshape(-1), 0) if dim is None else (x, check_dim(dim, x.shape))
     dims = dims_of(x)
     dims[dim] = Dim(dims[dim].axes, tuple(size * repeats for size in dims[dim].sizes))
-    return wrap(local_of(x).repeat_interleave(repeats, dim), x.mesh, dims, x.spec.sums)
+    return from_block(local_of(x).repeat_interleave(repeats, dim), x.mesh, dims, x.spec.sums)
 
 
 @rule("pixel_shuffle")

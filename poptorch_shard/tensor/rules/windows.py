@@ -5,13 +5,14 @@ from __future__ import annotations
 from typing import Any, NamedTuple, Sequence
 
 from ...collectives.errors import ShardValueError
-from ..dims import Dim, Span, lengthened
+from ..blockwise import lengthened
+from ..dims import Dim, Span
 from ..dispatch import Func
 from ..halos import Widened
 from ..shard_tensor import ShardTensor
 
 
-class Window(NamedTuple):
+class Stencil(NamedTuple):
     """Along one dim, output row `o` reads `reach` input rows from `o * stride - before`."""
 
     reach: int
