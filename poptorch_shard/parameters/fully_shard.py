@@ -14,6 +14,7 @@ from .classes import Lender, extend
 from .data_parallel import check_copies
 from .notes import add_to_note, note_of
 from .optimizers import mark_replaced
+from .quantised import is_quantised
 from .split import SplitTensor, from_local, users_attributes
 from .units import keep_in_step
 
@@ -30,6 +31,10 @@ def fully_shard(module: M, mesh: Mesh, *, axis: Axis = "data", **options: Any) -
     roots: list[Any] = module if isinstance(module, list) else [module]
     if not all(isinstance(root, nn.Module) for root in roots):
         raise ShardTypeError(f"fully_shard takes a module or a list of them, got {module!r:.60}")
+    ignored = options.get("ignored_params") or set()
+    for name, parameter in (each for root in roots for each in root.named_parameters()):
+        if parameter not in ignored and is_quantised(fsdp.shard_in(parameter)):
+            raise ShardTypeError(f"{name} is quantised, and fully_shard would store it as floats; leave that call out")
     mesh = as_mesh(mesh)
     line = mesh if mesh.ndim == 1 else mesh[axis]
     device_mesh = line.to_device_mesh()
@@ -37,7 +42,6 @@ def fully_shard(module: M, mesh: Mesh, *, axis: Axis = "data", **options: Any) -
 
     from . import twice  # noqa: F401  # which follows assignments to `data`
 
-    ignored = options.get("ignored_params") or set()
     places = [
         (holder, name, parameter)
         for holder in dict.fromkeys(each for root in roots for each in root.modules())

@@ -16,6 +16,7 @@ from ..collectives.membership import resolve
 from ..compat.torch import is_fake, is_in_graph
 from ..layout.mesh import Mesh, is_running
 from ..layout.parameter_spec import ParameterSpec
+from .quantised import dequantised
 
 USE_SAVE = "use ps.save and ps.load, which work at any replica count"
 
@@ -89,6 +90,7 @@ class Holding:
         spec = self.spec
         if local.is_meta or is_fake(local) or 0 in spec.shape:
             return local.new_empty(spec.shape)
+        local = dequantised(local)
         if self.is_whole:
             return spec.join(local)
         return spec.split.gather(spec.stored(local.detach()), spec.split.dim, self.meet(doing, local)).contiguous()

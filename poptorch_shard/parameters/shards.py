@@ -22,6 +22,7 @@ from .data_parallel import check_parent
 from .holding import Holding
 from .notes import add_to_note, note_of
 from .optimizers import is_replaced, mark_replaced, watch_steps
+from .quantised import QUANTISE_ON_LOAD, is_quantised
 from .record import conflict
 from .split import SplitTensor, cut_for_autograd, guard_plain_parameters, shard_for_autograd, users_attributes
 from .state_dicts import track_optimizers, track_state_dict
@@ -105,6 +106,8 @@ class HoldsShards(Lender):
                 f"torch's fully_shard would undo the split of {old._holding.name} over the tensor axis. Build the "
                 "model again, and call ps.fully_shard(module, mesh) in its place"
             )
+        if isinstance(old, SplitTensor) and is_quantised(value):
+            raise ShardTypeError(f"{old._holding.name} is split, so it is too late to quantise it; {QUANTISE_ON_LOAD}")
         if isinstance(old, SplitTensor) and not (isinstance(value, SplitTensor) and value.spec == old.spec):
             raise ShardValueError(
                 f"{old._holding.name} is split, as {old.spec}, and cannot be replaced with a tensor of shape "
