@@ -12,6 +12,7 @@ from ..collectives.errors import ShardTypeError, ShardValueError
 from ..layout.parameter_spec import ParameterSpec, held_positions
 from ..layout.spec import boxes_at
 from ..parameters import fsdp
+from ..parameters.quantised import dequantised
 from .format.container import overlap, within
 from .format.reader import Reader
 
@@ -73,7 +74,7 @@ def dense_value(local: Any, spec: ParameterSpec | None = None) -> Tensor:
     """A dense copy, on the CPU, of a parameter or buffer. Collective."""
     if fsdp.holding_of(local) is not None:
         return local.detach().full_tensor().cpu()  # type: ignore[no-any-return]
-    value: Tensor = local.detach().full_tensor() if fsdp.is_fully_sharded(local) else local.detach()
+    value: Tensor = local.detach().full_tensor() if fsdp.is_fully_sharded(local) else dequantised(local.detach())
     if spec is not None:
         return spec.join(value).cpu()
     return value.to("cpu", copy=True, memory_format=torch.contiguous_format)
