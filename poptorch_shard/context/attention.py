@@ -9,29 +9,49 @@ So windows, padding, packing, capping and sinks are the model's own, and every h
 
 from __future__ import annotations
 
+import copy
 import math
-from typing import Any, Callable
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any, Callable, Iterator, Mapping
 
 import torch
 from torch import Tensor, nn
 
 from ..collectives.cuts import Cut
-from ..collectives.errors import ShardValueError
 from ..collectives.functions import apply
 from ..collectives.group import ActiveGroup
 from ..collectives.pairs import Collective
 from ..compat.torch import autocast_dtype
-from ..compat.transformers import attention_function, implementation_of
+from ..compat.transformers import as_implementation, attention_function, attention_table, implementation_of
 from ..layout.placements import even_sizes
+from ..parameters.edits import disguised
+from .stages import refusal
 
+_NAME = "poptorch_shard_context"  # in transformers' table of attention functions
 _IMPLEMENTATIONS = ("sdpa", "eager")
 _USE_SDPA = 'call model.set_attn_implementation("sdpa")'
 _SINKS = ("sinks", "s_aux")  # one score for each head, as the module and as the function's argument call it
 
 
-def refusal(what: str, way_out: str = "leave out context_axis") -> ShardValueError:
-    """The error for what a context axis cannot serve exactly."""
-    return ShardValueError(f"context_axis cannot split the sequence: {what}; {way_out}")
+@contextmanager
+def redirected(functions: Mapping[nn.Module, Callable[..., Any]]) -> Iterator[None]:
+    """In this block each module calls its `function(its config, module, query, ...)` for its attention.
+
+    A module looks that up in transformers' table, under a name from its config. So each has a copy of its config
+    meanwhile, while the model keeps its own, and makes its masks as ever.
+    """
+    attention_table().register(_NAME, _call_redirected)
+    with ExitStack() as stack:
+        for module, function in functions.items():
+            config = copy.copy(module.config)
+            vars(config).update({**as_implementation(_NAME), _NAME: partial(function, module.config)})
+            stack.enter_context(disguised(module, type(module), {"config": config}))
+        yield
+
+
+def _call_redirected(module: Any, *args: Any, **kwargs: Any) -> Any:
+    return getattr(module.config, _NAME)(module, *args, **kwargs)
 
 
 def own_function(module: nn.Module) -> Callable[..., Any]:

@@ -22,12 +22,11 @@ from ..plans.transformers.pretrained import is_pretrained
 from ..plans.transformers.unmade_logits import hides_logits, is_watched
 from ..plans.wrappers import core_of, is_compiled
 from ..trees import leaves, map_tensors
-from .attention import refusal
-from .hooks import Hooked
-from .parts import UngatheredLogits
-from .split import NO_CACHE, Split
-from .stages import Layout, is_cache, with_collected
-from .trial import Trial
+from .hooks import HookedStages
+from .logits import UngatheredLogits
+from .model import NO_CACHE, SplitModel
+from .stages import Layout, is_cache, refusal, with_collected
+from .trial import find_layout
 
 Arguments = Tuple[Tuple[Any, ...], Dict[str, Any]]  # of a call, by position and by name
 
@@ -38,7 +37,7 @@ class Context:
     def __init__(self, model: nn.Module, line: Mesh, data: Mesh | None) -> None:
         self._model, self._line, self._streams = model, line, Streams(line)
         self._lines = [each for each in (line, *record_of(model).axes, data) if each is not None and each.size() > 1]
-        self._splits: list[Split] = []
+        self._splits: list[SplitModel] = []
         self._layouts: list[Layout] = []
         self._tried: list[Any] | None = None  # the model's structure at its last trial
         self._warned_of: set[str] = set()
@@ -73,15 +72,15 @@ class Context:
         if (structure := _structure_of(self._model)) != self._tried:
             self._tried = None
             self._find_owners()
-            self._layouts, self._tried = [Trial(owner).run() for owner in self._owners], structure
+            self._layouts, self._tried = list(map(find_layout, self._owners)), structure
         self._splits = list(map(self._split, self._layouts))
 
-    def _split(self, layout: Layout) -> Split:
+    def _split(self, layout: Layout) -> SplitModel:
         """All replicas split alike, even if only some have a hook."""
-        hooked = Hooked.of(layout)
+        hooked = HookedStages.of(layout)
         for line in self._lines:
             told = resolve(line).exchange(list(hooked))
-            hooked = Hooked(*(sorted(set().union(*paths)) for paths in zip(*told)))
+            hooked = HookedStages(*(sorted(set().union(*paths)) for paths in zip(*told)))
         whole = hooked.whole(layout)
         if not self._warned_of.issuperset(whole):
             self._warned_of.update(whole)
@@ -90,7 +89,7 @@ class Context:
                 "there, since a hook or a stored value needs them. A hook on a layer costs less than one inside it",
                 stacklevel=2,
             )
-        return Split(layout.changed(hooked.outside, whole), self._line, hooked)
+        return SplitModel(layout.changed(hooked.outside, whole), self._line, hooked)
 
     @contextmanager
     def splitting(self) -> Iterator[None]:
@@ -98,7 +97,7 @@ class Context:
         self._streams.synchronise(self._model)  # whole work must draw the same numbers on all members
         with ExitStack() as stack:
             for split in self._splits:
-                split.patch(stack)
+                split.patch_stages(stack)
             yield
 
     def drop_caches(self) -> None:
@@ -137,7 +136,7 @@ class Context:
         """The model's output, without gradients. Logits that a wrapper neither reads nor keeps are never gathered."""
         is_wrapped = core_of(self._model) is not self._owners[0]
         output = self.call(part, defers_logits=is_wrapped)
-        kept = [split.gather_kept_logits() for split in self._splits if is_wrapped]
+        kept = [split.logits.gather_kept() for split in self._splits if is_wrapped]
         if any(kept):
             output = map_tensors(lambda x, _: x.make() if isinstance(x, UngatheredLogits) else x, output)
         return output

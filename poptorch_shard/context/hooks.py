@@ -2,26 +2,26 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from torch import nn
+from torch import Tensor, nn
 
-from ..compat.torch import global_hooks
-from .attention import refusal
-from .redirect import has_users_hook
-from .stages import Layout
+from ..compat.peft import ADAPTER_BY_ROW
+from ..compat.torch import global_hooks, hooks_around
+from ..plans.dense_trial import is_users_hook, unwrapped
+from .stages import Layout, refusal
 
 
-class Hooked(NamedTuple):
+class HookedStages(NamedTuple):
     """The paths of stages that have a user's hook on themselves, and inside."""
 
     outside: list[str]
     inside: list[str]
 
     @classmethod
-    def of(cls, layout: Layout) -> Hooked:
+    def of(cls, layout: Layout) -> HookedStages:
         """As they are now."""
-        outside = [stage.path for stage in layout.with_head if has_users_hook(stage.module)]
+        outside = [stage.path for stage in layout.with_head if _has_hook(stage.module)]
         return cls(outside, [stage.path for stage in layout.with_head if _has_hook_inside(stage.module)])
 
     def whole(self, layout: Layout) -> list[str]:
@@ -34,11 +34,22 @@ class Hooked(NamedTuple):
 
     def check(self, layout: Layout) -> None:
         """Raise if the stages that are still split have got more since."""
-        now = Hooked.of(layout)
+        now = HookedStages.of(layout)
         for path in (*now.inside, *(path for path in now.outside if path not in self.outside)):
             raise refusal(f"{path} has a hook that was added during the step", "register it before the step is called")
 
 
 def _has_hook_inside(module: nn.Module) -> bool:
-    has_own = any(has_users_hook(part) for part in module.modules() if part is not module)
-    return has_own or any(global_hooks()) or any(map(has_users_hook, module.parameters()))
+    inside: list[Any] = [each for each in module.modules() if each is not module]
+    return any(global_hooks()) or any(map(_has_hook, [*inside, *module.parameters()]))
+
+
+def _has_hook(holder: nn.Module | Tensor) -> bool:
+    return any(is_users_hook(unwrapped(hook)) or _may_pass_positions(hook) for hook in hooks_around(holder))
+
+
+def _may_pass_positions(hook: Any) -> bool:
+    """peft adds hooks for one call, which no trial sees. They may hand a layer a value for each position."""
+    function = getattr(hook, "func", hook)
+    is_pefts = str(getattr(function, "__module__", "")).startswith("peft.")
+    return is_pefts and getattr(function, "__name__", "") != ADAPTER_BY_ROW

@@ -11,7 +11,8 @@ from torch import Tensor
 from ..analysis.mixing import Mixing
 from ..analysis.rehearsal import Rehearsal, Step
 from ..compat.torch import memory_of, name_of, without_modes
-from ..parameters.operations import is_elementwise, tensors_in
+from ..parameters.operations import is_elementwise
+from ..trees import tensors_in
 
 _MIXES = "mixes positions outside transformers' attention interface"
 LEAKS = "hands the model more than its hidden state, which would hold only one replica's positions"
@@ -28,7 +29,7 @@ class Positions:
     """
 
     def __init__(self, rehearsal: Rehearsal, length: int) -> None:
-        self._rehearsal, self._length, self._mixing = rehearsal, length, Mixing(length)
+        self._rehearsal, self.length, self._mixing = rehearsal, length, Mixing(length)
         self._mixing.follow(rehearsal)
         self._carry: Any = rehearsal.on_step
         rehearsal.on_step = self._on_step
@@ -70,9 +71,17 @@ class Positions:
         """The stage whose output `x` is."""
         return self._returned.get(memory_of(x), (None,))[0] if isinstance(x, Tensor) else None
 
-    def maker_of(self, x: Tensor) -> str | None:
-        """The stage that has computed `x` from its positions."""
-        return self._made.get(memory_of(x))
+    def note_read(self, value: object) -> None:
+        """Note that something other than the next stage reads the tensors in `value`."""
+        self.read.update(map(self.source_of, tensors_in(value)))
+
+    def makers_in(self, value: object) -> set[str]:
+        """The stages that have computed the tensors in `value` from their positions."""
+        return {self._made[key] for key in map(memory_of, tensors_in(value)) if key in self._made}
+
+    def is_hidden_state(self, x: object) -> bool:
+        """Whether `x` has the shape of one."""
+        return isinstance(x, Tensor) and x.ndim > 2 and x.shape[:2] == (1, self.length)
 
     def survivors(self) -> tuple[set[str], set[str]]:
         """The stages of which an inner value is still alive, and those whose output is."""
@@ -80,12 +89,12 @@ class Positions:
         return inner | self._numbers, {path for key, (path, _) in self._returned.items() if not key.expired()}
 
     def _ids(self, x: Tensor, dim: int) -> Any:
-        return numpy.arange(1, self._length + 1, dtype=numpy.int32).reshape(-1, *[1] * (x.ndim - 1 - dim))
+        return numpy.arange(1, self.length + 1, dtype=numpy.int32).reshape(-1, *[1] * (x.ndim - 1 - dim))
 
     def _on_step(self, op: Any, named: dict[str, Any], out: Any) -> None:
         inputs, outs = tensors_in(list(named.values())), tensors_in(out)
         self._follow_outputs(op, inputs, outs)
-        makers = set(filter(None, map(self.maker_of, inputs))) - {self.stage}
+        makers = self.makers_in(inputs) - {self.stage}
         if self.stage is None:
             self.problems.update(dict.fromkeys(makers - self.problems.keys(), LEAKS))
             return
@@ -93,7 +102,7 @@ class Positions:
         self.sharing.update(makers, [self.stage] if makers else [])
         if torch.Tag.nondeterministic_seeded in op.tags and outs[0].numel() == 1:
             self.object_to("draws one random number for all positions, as stochastic depth does")
-        if isinstance(out, float) and self.maker_of(inputs[0]):
+        if isinstance(out, float) and self.makers_in(inputs[0]):
             self._numbers.add(self.stage)
         if not op.is_view:
             self._made.update({memory_of(x): self.stage for x in outs if self._mixing[x] is not None})
@@ -102,7 +111,7 @@ class Positions:
     def _follow_outputs(self, op: Any, inputs: list[Tensor], outs: list[Tensor]) -> None:
         for x in (x for x in inputs if memory_of(x) in self._returned):
             path, may_change = self._returned[memory_of(x)]
-            is_alone = not any(self._length in each.shape and self.source_of(each) != path for each in inputs)
+            is_alone = not any(self.length in each.shape and self.source_of(each) != path for each in inputs)
             is_harmless = name_of(op)[1] in ("_to_copy", "detach") or (may_change and is_alone and is_elementwise(op))
             if is_harmless and self.stage is None:
                 self._returned.update(dict.fromkeys(map(memory_of, outs), (path, may_change)))
@@ -116,7 +125,7 @@ class Positions:
         """
         values = tensors_in([x for name, x in named.items() if name not in ("index", "indices")])
         counted = [self._counted[key] for key in map(memory_of, values) if key in self._counted]
-        counted += [step] if step.name == "arange" and len(outs[0]) and not len(outs[0]) % self._length else []
+        counted += [step] if step.name == "arange" and len(outs[0]) and not len(outs[0]) % self.length else []
         self._counted.update(dict.fromkeys(map(memory_of, outs), counted[0]) if counted else {})
         integers = [x for x in inputs if memory_of(x) in self._given and not x.is_floating_point()]
         if integers and any(map(self._mixing.cause, outs)) and not any(map(self._mixing.cause, inputs)):

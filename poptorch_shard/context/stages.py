@@ -8,11 +8,17 @@ from typing import Any, Callable, Collection, Dict, Mapping, NamedTuple, Union
 
 from torch import Tensor, nn
 
+from ..collectives.errors import ShardValueError
 from ..parameters.edits import disguised
 from ..trees import map_tensors
 
 Key = Union[int, str]  # of an argument
 Cuts = Dict[Key, Dict[str, int]]  # for the tensors in each argument that may arrive whole, the dim of their positions
+
+
+def refusal(what: str, way_out: str = "leave out context_axis") -> ShardValueError:
+    """The error for what a context axis cannot serve exactly."""
+    return ShardValueError(f"context_axis cannot split the sequence: {what}; {way_out}")
 
 
 class Stage(NamedTuple):
@@ -30,11 +36,11 @@ class Stage(NamedTuple):
     def call(self, forward: Callable[..., Any], args: Any, kwargs: Any, cut: Callable[[Tensor, int, bool], Any]) -> Any:
         """Call `forward` with `cut(x, dim, is_hidden_state)` for each tensor that has positions."""
 
-        def part(key: Key, x: Tensor, path: str) -> Any:
+        def cut_one(key: Key, x: Tensor, path: str) -> Any:
             return cut(x, self.cuts[key][path], key == main_key(args)) if path in self.cuts[key] else x
 
         def own(key: Key, value: Any) -> Any:  # others are not copied, since layers may share things through a dict
-            return map_tensors(partial(part, key), value) if key in self.cuts else value
+            return map_tensors(partial(cut_one, key), value) if key in self.cuts else value
 
         return forward(*(own(*item) for item in enumerate(args)), **{key: own(key, x) for key, x in kwargs.items()})
 
@@ -46,7 +52,7 @@ class Layout(NamedTuple):
     stages: list[Stage]  # the layers in their order, and perhaps a last norm
     attention: list[nn.Module]
     head: Stage | None  # the output layer, if it can be a stage too
-    loss_takes_parts: bool  # whether only the built-in causal loss reads the logits
+    can_split_loss: bool  # whether only the built-in causal loss reads the logits
 
     @property
     def with_head(self) -> list[Stage]:
@@ -65,8 +71,9 @@ class Layout(NamedTuple):
         ]
         dense = {part for stage in self.stages if stage.path in whole for part in stage.module.modules()}
         head = None if self.head is None or self.head.path in whole else self.head
-        takes_parts = self.loss_takes_parts and head is not None and head.path not in gathered
-        return Layout(self.holders, stages, [each for each in self.attention if each not in dense], head, takes_parts)
+        can_split_loss = self.can_split_loss and head is not None and head.path not in gathered
+        attention = [each for each in self.attention if each not in dense]
+        return Layout(self.holders, stages, attention, head, can_split_loss)
 
 
 def main_key(args: tuple[Any, ...]) -> Key:

@@ -86,7 +86,7 @@ class Resident:
         self.is_behind = self.has_new_settings = self._is_ahead = self._has_turn = False
         self._held: dict[str, Tensor] = {}  # the host's weights at the last call
         self._forms: dict[str, str] = {}
-        self._writes: list[tuple[int, int]] = []
+        self._writes: list[tuple[int, int | None]] = []
         self._classes = {base: _outdated(base, weakref.ref(self)) for base in (Tensor, nn.Parameter)}
         self._marked: list[tuple[Tensor, type[Tensor]]] = []
         live.add(self)
