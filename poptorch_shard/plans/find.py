@@ -57,7 +57,7 @@ def find_styles(
     refuse_emptied_buffers(model)
     if plan is not None:
         return Found(mesh, line, match_globs(model, plan), {}, "user", example_inputs)
-    limits = Limits(replicas=line.size(), splits_buffers=not holds_every_shard(mesh))
+    limits = Limits(replicas=line.size(), is_on_ipu=holds_every_shard(mesh))
     known, traced = _search(model, example_inputs, limits)
     styles = {**known, **traced.styles}
     if example_inputs is not None and is_running(mesh):
@@ -105,7 +105,7 @@ def _search(model: nn.Module, example_inputs: Any, limits: Limits) -> tuple[dict
     refuse_quantised(model)
     core, refusal = bare(model), None
     try:
-        tables = table_plan(core)
+        tables = table_plan(core, limits.replicas if limits.is_on_ipu else None)
     except ShardValueError as error:  # the model's own plan asks for what we cannot do
         tables, refusal = TablePlan({}, {}, {}), error
     styles, whole = torch_plan(core)

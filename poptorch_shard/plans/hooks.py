@@ -12,6 +12,7 @@ from ..collectives.errors import ShardValueError
 from ..collectives.membership import resolve
 from ..compat.torch import HOOK_TABLES, PRE_HOOKS, hooks_of, takes_kwargs
 from ..nn.heads import blank_head, narrows, whole_input
+from ..nn.key_heads import output_shares
 from ..nn.layers import ParallelLayer
 from ..parameters.holding import meet
 from .dense_trial import is_users_hook
@@ -80,12 +81,13 @@ class _OnAllFeatures:
             return self.hook(module, args, *rest)
         group, dim, own = resolve(layer.mesh), getattr(layer, "channel_dim", -1), args[0] if is_row else rest[-1]
         meet(group, f"the hook on {self._path} (which gathers all features; register it on all replicas)")
-        size = layer.shares.sizes[group.rank]  # which is 0 where the layer gives a blank head
-        whole = layer.shares.gather(own.narrow(dim, 0, size), dim, group).clone()
+        shares = output_shares(layer)
+        size = shares.sizes[group.rank]  # which is 0 where the layer gives a blank head
+        whole = shares.gather(own.narrow(dim, 0, size), dim, group).clone()
         version = None if whole.is_inference() else version_of(whole)
 
         def share(x: Tensor) -> Tensor:
-            part: Tensor = layer.shares.slice(x, dim, group)
+            part: Tensor = shares.slice(x, dim, group)
             return part if size == own.shape[dim] else blank_head(part, own.shape[dim])
 
         new = self.hook(module, (whole, *args[1:]), *rest) if is_row else self.hook(module, args, *rest[:-1], whole)

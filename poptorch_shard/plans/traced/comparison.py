@@ -207,8 +207,8 @@ class Comparison:
             raise ValueError("the model takes each replica's own share as its input")
         if path in self._layers:
             shape = self._layers[path].output_shape(x)
-        else:  # an embedding
-            shape = (*x.shape, self._model.get_parameter(f"{path}.weight").shape[1])
+        else:  # an embedding, which adds a dim, or a norm
+            shape = (*x.shape, *self._model.get_parameter(f"{path}.weight").shape[1:])
         self._seen.append(_Seen.of(f"the input of {path}", self._form.layers[path].input(x), shape))
         return self._output(path, len(self._seen), shape, x)
 

@@ -37,7 +37,7 @@ class Limits(NamedTuple):
 
     taken: Collection[str] = ()  # the paths that have a style already
     replicas: int = 2
-    splits_buffers: bool = True
+    is_on_ipu: bool = False
 
 
 def traced_plan(model: nn.Module, call: ModelCall, limits: Limits) -> Traced:
@@ -157,7 +157,7 @@ class _Chooser:
     def _fit(self, fitter: Fitter) -> Fit | str:
         if fitter.kind not in self._fits:
             fit = fitter.fit([own[fitter.block] for own in self._calls if fitter.block in own])
-            if not isinstance(fit, str) and not self._limits.splits_buffers:
+            if not isinstance(fit, str) and self._limits.is_on_ipu:
                 parameters = dict(self._model.get_submodule(fitter.block).named_parameters())
                 if any(name not in parameters for name, _ in fit.tensors):
                     fit = "a buffer would have to be split with them, which the IPU cannot do"

@@ -11,7 +11,9 @@ from torch import Tensor, nn
 from ...analysis.rehearsal import Communicates
 from ...compat.torch import HOOK_TABLES, hooks_of
 from ...layout.placements import chunk_sizes
+from ...layout.sections import Sections
 from ...nn import heads
+from ...nn.key_heads import output_shares
 from ...nn.layers import ParallelLayer
 from ...parameters.notes import note_of
 from ...parameters.record import full_name
@@ -69,6 +71,8 @@ def sharded_form(
             form.compares_output &= module.sequence_dim is None
             if path in layers or module.sequence_dim is not None:
                 form.layers[path] = _cuts_of(module, layers.get(path), position, path in by_request)
+        elif isinstance(vars(module).get("shares"), Sections):  # a norm that sums over the replicas
+            form.layers[path] = _cuts_of_norm(module, position)
         else:
             for name, spec in note_of(module).specs.items():
                 own = partial(take_spans, spec.split.dim, spec.split.spans(position))
@@ -112,6 +116,11 @@ def _shapes_heads(hook: Any) -> bool:
     return getattr(getattr(hook, "func", hook), "__module__", None) in (heads.__name__, Attention.__module__)
 
 
+def _cuts_of_norm(norm: Any, position: int) -> Cuts:
+    taken, given = norm.shares.spans(position), output_shares(norm).spans(position)
+    return Cuts(partial(take_spans, -1, taken), partial(take_spans, -1, given))
+
+
 def _cuts_of(module: Any, layer: Layer | None, position: int, stays_whole: bool) -> Cuts:
     def own_positions(x: Tensor) -> Tensor:
         sizes = chunk_sizes(x.shape[module.sequence_dim], module.mesh.size())
@@ -120,7 +129,7 @@ def _cuts_of(module: Any, layer: Layer | None, position: int, stays_whole: bool)
     sequence: Take = take_all if module.sequence_dim is None else own_positions
     if layer is None:
         return Cuts(output=sequence)
-    features = partial(take_spans, layer.dim, module.shares.spans(position))
+    features = partial(take_spans, layer.dim, output_shares(module).spans(position))
     if hasattr(module, "input_is_sharded"):
         return Cuts(features if module.input_is_sharded else take_all, sequence, module.input_is_sharded)
     return Cuts(sequence, take_all if module.gather_output or stays_whole else features)
