@@ -61,12 +61,27 @@ def local_part(x: Any) -> Tensor:
 
 def split_again(shard: Tensor, parameter: Any, name: str) -> Tensor:
     """A value for a parameter that is split twice, from the tensor axis' `shard` of it."""
-    if not is_fully_sharded(parameter):
-        raise ShardValueError(f"{name} in this state dict was split by fully_shard; apply that to this model first")
+    _check_fully_sharded(parameter, name)
     if not is_fully_sharded(shard):
         whole, shard = shard, torch.empty_like(parameter.shard(), dtype=shard.dtype)
         local_part(shard).copy_(whole[slices(local_box(shard))])
     return parameter.of(shard, parameter._holding)  # type: ignore[no-any-return]
+
+
+def without_parts(shard: Any, parameter: Any, name: str) -> Tensor:
+    """The plain shard, from a state dict's value that may be split over the data axis as `parameter` is."""
+    if not is_fully_sharded(shard):
+        return shard  # type: ignore[no-any-return]
+    _check_fully_sharded(parameter, name)
+    # A file's mesh names its process groups as the job that wrote it did.
+    layout = {"shape": shard.shape, "stride": shard.stride()}
+    here = type(shard).from_local(shard.to_local(), parameter.device_mesh, shard.placements, **layout)
+    return here.full_tensor()  # type: ignore[no-any-return]
+
+
+def _check_fully_sharded(parameter: Tensor, name: str) -> None:
+    if not is_fully_sharded(parameter):
+        raise ShardValueError(f"{name} in this state dict was split by fully_shard; apply that to this model first")
 
 
 def splitting_groups(x: Any) -> tuple[Any, ...]:

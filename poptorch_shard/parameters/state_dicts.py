@@ -17,7 +17,7 @@ from ..collectives.errors import ShardTypeError, ShardValueError
 from ..collectives.pairs import ALL_REDUCE, Collective
 from ..compat.torch import after_state_dict, before_loading, map_nested, own_tensors, state_dict_metadata
 from ..compat.torch_patches import before_gathering_states, before_loading_optimizers
-from ..layout.parameter_spec import holds_every_shard
+from ..layout.parameter_spec import ParameterSpec, holds_every_shard
 from . import fsdp
 from .holding import USE_SAVE, Holding, holding_of
 from .labels import ATTRIBUTE, Label, label_of
@@ -72,6 +72,20 @@ class _Entry(NamedTuple):
         own = Label.of(self.holding)
         return own if _takes_shards.get() and value.shape == own.local_shape else None
 
+    @property
+    def other_split(self) -> Holding | None:
+        """What the value holds, if it is this replica's shard under another plan. All then load theirs together."""
+        label, own, theirs = self.label, self.holding, holding_of(self.value)
+        if label is None or label.same_shard(Label.of(own)) or own.position is None:
+            return None
+        place = own.spec.shape, own.position, own.spec.mesh.size()
+        if (label.shape, label.position, len(label.sections[0])) != place:
+            return None
+        if theirs is not None and theirs.spec.mesh != own.spec.mesh:
+            return None
+        spec = ParameterSpec(own.spec.mesh, label.shape, label.dim, label.sections, label.transposed)
+        return Holding(spec, own.position, self.name)
+
 
 def _check(entry: _Entry) -> None:
     """Raise if the value is a shard that this replica cannot use."""
@@ -89,8 +103,7 @@ def _check(entry: _Entry) -> None:
         )
     if label is None or label.same_shard(own) or (label.is_whole and label.shape == own.shape):
         return
-    theirs = holding_of(value)
-    if theirs is None or (theirs.spec.mesh, theirs.position) != (entry.holding.spec.mesh, own.position):
+    if entry.other_split is None:
         raise ShardValueError(
             f"{entry.name} in this state dict is the shard of {label}, but this replica needs that of {own}. "
             f"A saved state_dict() holds only one replica's shards, so each must load its own; or {USE_SAVE}"
@@ -104,6 +117,9 @@ def _fitted(entry: _Entry) -> Tensor:
     own = Label.of(holding)
     if label is not None and label.same_shard(own):
         local = fsdp.shard_in(value)
+    elif (other := entry.other_split) is not None:
+        shard = fsdp.without_parts(fsdp.shard_in(value), entry.parameter, entry.name)
+        local = holding.spec.shard(other.gather(shard, "loading shards that another plan has cut"))
     elif label is not None and label.is_whole:
         local = holding.spec.shard(label.to_dense(fsdp.shard_in(value)))
     elif value.shape == own.shape and not fsdp.is_fully_sharded(value):
@@ -223,7 +239,8 @@ def _undo_transposing(entries: list[_Entry]) -> None:
 def _joined_statistic(entry: _Entry) -> Tensor:
     """The dense form of state that an optimizer once made of a shard by itself, such as Adafactor's means."""
     _check(entry)
-    holding, spec = entry.holding, entry.holding.spec
+    holding = entry.other_split or entry.holding
+    spec = holding.spec
     value, dim, sizes = entry.value.detach(), spec.split.dim, spec.split.sizes
     if value.ndim != spec.ndim or any(size not in (1, own) for size, own in zip(value.shape, holding.local_shape)):
         raise ShardValueError(
