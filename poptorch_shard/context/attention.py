@@ -23,9 +23,18 @@ from ..collectives.functions import apply
 from ..collectives.group import ActiveGroup
 from ..collectives.pairs import Collective
 from ..compat.torch import autocast_dtype
-from ..compat.transformers import as_implementation, attention_function, attention_table, implementation_of
+from ..compat.transformers import (
+    IMPLEMENTATION,
+    as_implementation,
+    attention_function,
+    attention_table,
+    implementation_of,
+)
 from ..layout.placements import even_sizes
+from ..nn.heads import shared_object
 from ..parameters.edits import disguised
+from ..plans.transformers.families import GROUP_SIZE
+from ..plans.transformers.unequal_groups import for_each_query_head
 from .stages import refusal
 
 _NAME = "poptorch_shard_context"  # in transformers' table of attention functions
@@ -45,7 +54,8 @@ def redirected(functions: Mapping[nn.Module, Callable[..., Any]]) -> Iterator[No
     with ExitStack() as stack:
         for module, function in functions.items():
             config = copy.copy(module.config)
-            vars(config).update({**as_implementation(_NAME), _NAME: partial(function, module.config)})
+            vars(config).update({**as_implementation(_NAME), IMPLEMENTATION: _NAME})  # the second is for `set_count`'s
+            vars(config)[_NAME] = partial(function, shared_object(module.config))
             stack.enter_context(disguised(module, type(module), {"config": config}))
         yield
 
@@ -56,8 +66,8 @@ def _call_redirected(module: Any, *args: Any, **kwargs: Any) -> Any:
 
 def own_function(module: nn.Module) -> Callable[..., Any]:
     """The attention function that `module` calls in the dense model."""
-    check_implementation(module, module.config)
-    function = attention_function(module, module.config)
+    check_implementation(module, config := shared_object(module.config))
+    function = attention_function(module, config)
     if function is None:
         raise refusal(f"the file of {type(module).__name__} has no eager_attention_forward", _USE_SDPA)
     return function
@@ -116,6 +126,8 @@ class HeadsAttention:
         group, mask, heads = self._group, attention_mask, query.shape[1]
         if problem := problem_with_call(sizes[group.rank], sum(sizes), query, key, value, mask, **options):
             raise refusal(f"{type(module).__name__} {problem}")
+        if isinstance(groups := getattr(module, GROUP_SIZE, None), tuple):  # the tensor axis has left them unequal
+            key, value = for_each_query_head(key, groups), for_each_query_head(value, groups)
         served = heads // key.shape[1] if heads else 1  # query heads by each key head
         # As few copies of each key head as give all members equally many; else as many as query heads.
         copies = next((n for n in range(1, served) if not served % n and not n * key.shape[1] % group.size), served)
