@@ -25,7 +25,7 @@ from torch import Tensor, nn
 
 from ..collectives import compat
 from ..compat.torch import own_tensors
-from .notes import NOTE, REPLACED, add_to_note, note_of
+from .notes import NOTE, REPLACED
 
 _HIDDEN = "_hidden_by_disguise"  # an attribute of a module: what `disguised` has covered up
 
@@ -63,19 +63,7 @@ def drop_disguises(module: nn.Module) -> None:
 
 def override(module: nn.Module, name: str, value: object) -> None:
     """Give one module, and not its class, another attribute or method."""
-    if type(old := vars(module).get(name)) is int:
-        add_to_note(module, dense_attributes={name: old, **note_of(module).dense_attributes})
     setattr(module, name, value)
-
-
-@contextmanager
-def overridden(module: nn.Module, name: str, value: object) -> Iterator[None]:
-    """As `override`, for one block, of a method that the module has from its class."""
-    override(module, name, value)
-    try:
-        yield
-    finally:
-        delattr(module, name)
 
 
 def around_calls(

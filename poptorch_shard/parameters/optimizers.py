@@ -19,7 +19,8 @@ from ..collectives.membership import resolve
 from ..collectives.runtime import current
 from ..compat.torch_patches import before_steps
 from ..layout.mesh import Mesh, is_running
-from .agreement import THEN_EVERY, Shared
+from . import agreement
+from .agreement import Shared
 from .fsdp import fully_sharded_modules
 from .holding import holding_of
 from .notes import REPLACED
@@ -117,7 +118,7 @@ class _Comparison:
         """Compare the gradients, and now and then the weights."""
         for line in filter(is_running, self._shared.lines):
             resolve(line).meet("an optimizer's step, which all replicas of a sharded model must take together")
-        if not self._steps % THEN_EVERY:
+        if not self._steps % agreement.THEN_EVERY:
             self._shared.compare_weights((), is_exact=not self._steps)
         self._shared.compare_gradients()
         self._steps += 1

@@ -74,9 +74,15 @@ def test_the_users_code_gets_all_features_from_the_same_shards(change):
 
 @pytest.mark.parametrize("family", ["llama", "gpt2", "bert"])
 def test_transformers_own_code_gathers_nothing(family):
+    def body(_):
+        model = ps.parallelize(tiny(family), line())
+        with ps.collectives.record() as calls:
+            model.base_model(IDS)
+        return {call.op for call in calls}
+
     with warnings.catch_warnings():
         warnings.filterwarnings("error", ".*gathers its features")
-        run(lambda _: ps.parallelize(tiny(family), line()) and None, 2)
+        assert run(body, 2) == [{"all_reduce"}] * 2
 
 
 class Biased(nn.Module):

@@ -107,6 +107,19 @@ def test_a_change_in_place_that_nobody_sees_keeps_what_backward_needs():
     assert run(body, 2) == [pytest.approx(expected)] * 2
 
 
+def test_an_activation_in_place_keeps_no_copy_for_backward():
+    def count_saved(leaf):
+        saved = []
+        with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
+            (leaf + 1).relu_().sin()
+        return len({x.data_ptr() for x in saved})
+
+    def body(_):
+        return count_saved(shard_tensor(torch.ones(4, 3), Mesh([0, 1]), [Shard(0)], requires_grad=True))
+
+    assert run(body, 2) == [count_saved(torch.ones(4, 3, requires_grad=True))] * 2
+
+
 def test_a_view_of_a_leaf_cannot_change_in_place():
     def body(_):
         leaf = shard_tensor(torch.ones(2, 2), Mesh([0, 1]), [Shard(0)], requires_grad=True)
