@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import copy
+import ctypes
+import sys
 from functools import partial
 from typing import Any, Callable, Iterator, Mapping
 
@@ -62,6 +64,7 @@ class Quantising:
         for name, is_conv1d in self._is_conv1d.items():
             if name in found and found[name].meta.shape == targets[name].shape:
                 shares[targets[name]] = self._share(name, found.pop(name), targets[name], is_conv1d)
+                _return_freed_memory()
                 yield 0
         _put_in(model, shares)
 
@@ -107,6 +110,12 @@ def _scheme_for(config: Any) -> tuple[Scheme, Callable[[Tensor], Parts]]:
     if config.untie_embedding_weights:
         raise ShardValueError("a sharded load keeps the model's ties; leave out untie_embedding_weights")
     return Int8(), partial(Int8.quantise, config=config.quant_type)
+
+
+def _return_freed_memory() -> None:
+    """glibc keeps the quantiser's freed copies between the shares, which can cost more than quantising saves."""
+    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
+        libc.malloc_trim(0)
 
 
 def _put_in(model: nn.Module, shares: Mapping[Tensor, Tensor]) -> None:
