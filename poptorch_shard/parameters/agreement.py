@@ -58,6 +58,15 @@ class _Facts(NamedTuple):
     checksum: int | None  # last, since all before it must be equal whatever the rounding
 
 
+class _Difference(NamedTuple):
+    """A tensor that on the replica `rank` is not as on the first one of its line."""
+
+    name: str
+    rank: int
+    is_in_values: bool  # else in whether it is there, whether it trains, or its size
+    example: str = ""
+
+
 class Shared(NamedTuple):
     """Parameters by name, and the lines of replicas along which they are compared."""
 
@@ -78,8 +87,8 @@ class Shared(NamedTuple):
     def compare_gradients(self) -> None:
         """Make equal what differs by rounding. Raise on all replicas for anything more."""
 
-        def explain(name: str, who: str, line: Mesh, is_missing: bool) -> str:
-            if is_missing:
+        def explain(name: str, who: str, line: Mesh, is_in_values: bool) -> str:
+            if not is_in_values:
                 return f"{name} has a gradient on only one of {who}. {_FROZEN}, and run the same code on all"
             causes = _DATA_CAUSES if line in self.copy_lines else _TENSOR_CAUSES
             return f"the gradient of {name} differs between {who}, which share that parameter. {causes}"
@@ -90,8 +99,8 @@ class Shared(NamedTuple):
     def compare_weights(self, trained: Container[Tensor], is_exact: bool) -> None:
         """The same for the parameters themselves, and for whether they train."""
 
-        def explain(name: str, who: str, _: Mesh, is_missing: bool) -> str:
-            if is_missing:
+        def explain(name: str, who: str, _: Mesh, is_in_values: bool) -> str:
+            if not is_in_values:
                 return f"{name} trains on only one of {who}, or has another shape. {_FROZEN}"
             return f"{name} is replicated, but differs between {who}. {_WEIGHT_CAUSES}"
 
@@ -119,9 +128,8 @@ class Shared(NamedTuple):
                 for n, x in values.items()
             ]
             if found := _first_difference(resolve(line), values, mine, is_exact):
-                name, rank, example = found
-                words = explain(name, f"replicas {line.ranks[0]} and {rank}", line, example is None)
-                problem = problem or words + (example or "")
+                who = f"replicas {line.ranks[0]} and {found.rank}"
+                problem = problem or explain(found.name, who, line, found.is_in_values) + found.example
         raise_on_all(problem, lines)
 
 
@@ -175,8 +183,8 @@ def _checksums(tensors: dict[str, Tensor]) -> dict[str, int]:
 
 def _first_difference(
     group: ActiveGroup, values: dict[str, Any], mine: list[_Facts], is_exact: bool
-) -> tuple[str, int, str | None] | None:
-    """A tensor's name, a replica on which it is not the first one's, and an example if only its values differ."""
+) -> _Difference | None:
+    """Compares one checksum of all facts, then the facts, and last the values of the tensors that are still unsure."""
     names, tensors = list(values), list(values.values())
     unsure = {i: group.ranks[-1] for i, facts in enumerate(mine) if facts.numel and facts.checksum is None}
     if len(set(group.exchange(zlib.crc32(repr(mine).encode())))) > 1:
@@ -184,18 +192,23 @@ def _first_difference(
         for rank, (their_names, theirs) in zip(group.ranks[1:], others):
             for index in range(max(len(first), len(theirs))):
                 if index >= min(len(first), len(theirs)) or first[index][:-1] != theirs[index][:-1]:
-                    return (names if index < len(names) else their_names)[index], rank, None
+                    return _Difference((names if index < len(names) else their_names)[index], rank, is_in_values=False)
                 if first[index] != theirs[index]:
                     unsure.setdefault(index, rank)
     faults = sorted(unsure)
     if faults and not is_exact:
         faults = _take_first_if_close(group, {i: tensors[i] for i, facts in enumerate(mine) if facts.numel}, faults)
-    if not faults:
-        return None
-    told = group.exchange(list(map(repr, tensors[faults[0]].flatten()[:16].tolist())))
-    pairs = [(rank, a, b) for rank, theirs in zip(group.ranks, told) for a, b in zip(told[0], theirs) if a != b]
-    rank, example = (pairs[0][0], ". One value is {1} and {2}".format(*pairs[0])) if pairs else (unsure[faults[0]], "")
-    return names[faults[0]], rank, example
+    return _with_example(group, names[faults[0]], tensors[faults[0]], unsure[faults[0]]) if faults else None
+
+
+def _with_example(group: ActiveGroup, name: str, x: Tensor, suspect: int) -> _Difference:
+    """Shows one of the first few values, if any of those differs."""
+    told = group.exchange(list(map(repr, x.flatten()[:16].tolist())))
+    for rank, theirs in zip(group.ranks, told):
+        for first, other in zip(told[0], theirs):
+            if first != other:
+                return _Difference(name, rank, True, f". One value is {first} and {other}")
+    return _Difference(name, suspect, True)
 
 
 def _take_first_if_close(group: ActiveGroup, tensors: dict[int, Tensor], unsure: list[int]) -> list[int]:

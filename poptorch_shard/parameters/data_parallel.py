@@ -34,6 +34,7 @@ def check_copies(tool: str, ranks: Iterable[int], line: Mesh, what: str, argumen
 
 
 def _shards(model: nn.Module) -> dict[str, Mesh]:
+    """The line over which each split tensor is split, by its name."""
     return {
         full_name(path, name): spec.mesh
         for path, module in model.named_modules()
@@ -48,17 +49,7 @@ def check_parent(wrapper: nn.Module, name: str, model: nn.Module | None) -> None
     if wrapper not in known_models and (note_of(model).specs or model in known_models):
         known_models.add(wrapper)
     if isinstance(wrapper, DistributedDataParallel):
-        ranks = dist.get_process_group_ranks(wrapper.process_group)
-        shards = reversed(_shards(model).items())
-        argument = 'process_group=mesh.to_device_mesh().get_group("data")'
-        for line, path in {line: path for path, line in shards if path not in wrapper.parameters_to_ignore}.items():
-            check_copies("DistributedDataParallel", ranks, line, path, argument)
-            if line.size() > 1:
-                warnings.warn(
-                    "DistributedDataParallel gathers each split gradient, and keeps a dense copy of it. "
-                    "ps.reduce_gradients and ps.training_model average the shards, in less time and memory",
-                    stacklevel=1,
-                )
+        _check_ddp(wrapper, model)
     elif isinstance(wrapper, DataParallel) and any(line.size() > 1 for line in _shards(model).values()):
         around_calls(wrapper, before=_check_devices)  # it has not chosen them yet
     elif is_peft(wrapper, "layer") and name == "base_layer" and name not in own_modules(wrapper) and _shards(model):
@@ -66,6 +57,20 @@ def check_parent(wrapper: nn.Module, name: str, model: nn.Module | None) -> None
             f"peft cannot wrap this {type(model).__name__}, which is sharded already. Give it its first adapter before "
             "ps.parallelize, or with ps.hf.from_pretrained(..., adapter=)"
         )
+
+
+def _check_ddp(wrapper: DistributedDataParallel, model: nn.Module) -> None:
+    ranks = dist.get_process_group_ranks(wrapper.process_group)
+    shards = reversed(_shards(model).items())
+    argument = 'process_group=mesh.to_device_mesh().get_group("data")'
+    for line, path in {line: path for path, line in shards if path not in wrapper.parameters_to_ignore}.items():
+        check_copies("DistributedDataParallel", ranks, line, path, argument)
+        if line.size() > 1:
+            warnings.warn(
+                "DistributedDataParallel gathers each split gradient, and keeps a dense copy of it. "
+                "ps.reduce_gradients and ps.training_model average the shards, in less time and memory",
+                stacklevel=1,
+            )
 
 
 def _check_devices(wrapper: DataParallel[nn.Module], *_: object) -> None:

@@ -17,6 +17,7 @@ from ..collectives.errors import ShardError, ShardTypeError, ShardValueError
 from ..collectives.functions import apply
 from ..collectives.pairs import FAN_OUT, Collective
 from ..collectives.runtime import is_tracing
+from ..compat.einops import allow_in_einops
 from ..compat.torch import map_nested
 from ..compat.torch_patches import before_autograd_looks
 from ..layout.mesh import Mesh, as_mesh, is_outside, refuse_outsider
@@ -522,3 +523,6 @@ def _as_sharded(values: list[Any]) -> list[Any]:
         return as_replicated(value, meshes[0])
 
     return list(map(convert, values))
+
+
+allow_in_einops(ShardTensor)
