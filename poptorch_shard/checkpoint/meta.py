@@ -96,7 +96,7 @@ def allocated(participants: Participants, model: nn.Module, optimizer: Any = Non
             f"{hooked[0]} has hooks on its gradient, which it would lose; add them once it has values"
         )
     device = _device(model)
-    fresh.update({_like(tensor, device): tensor for tensor in names})
+    fresh.update({_with_memory(tensor, device): tensor for tensor in names})
     fresh.swap({old: new for new, old in fresh.items()})
     fresh.update({tensor: tensor for tensor in emptied})
     note_empty(model, ())
@@ -131,7 +131,7 @@ def _device(model: nn.Module) -> torch.device:
     return next((torch.device(each) for each in choices if each and str(each) != "meta"), torch.device("cpu"))
 
 
-def _like(old: Tensor, device: torch.device) -> Tensor:
+def _with_memory(old: Tensor, device: torch.device) -> Tensor:
     new = torch.empty_like(old, device=device)
     if isinstance(old, nn.Parameter):
         new = nn.Parameter(new, old.requires_grad)

@@ -19,7 +19,7 @@ from ..layout.mesh import Mesh, as_line, exchange_over, is_running, whole_mesh
 from ..parameters import fsdp
 from ..parameters.holding import meet
 from ..parameters.record import record_of
-from .format.atomic import wait_for
+from .format.atomic import on_thread
 
 T = TypeVar("T")
 
@@ -28,14 +28,19 @@ _BAR_DELAY_SECONDS = 1.0
 
 
 class Participants:
-    """The members of a mesh or of a model's, or this replica alone, inside a `with` block.
+    """The members of a mesh, or of the mesh that a model is sharded on, for one `with` block.
 
-    In the block they communicate by `tell`. A member that raises takes one more turn on its way out, with its
-    error as the message. That meets the others' next `tell`, whichever it is, or the end of their block.
+    With no replicas running, that is this process alone. In the block they take turns, each a call of `tell`. A member
+    that raises takes one more turn on its way out, with its error as the message. That meets the others' next `tell`,
+    whichever it is, or the end of their block. `context` begins each error's message.
+
+    Attributes:
+        at, position: this member's coordinate in the mesh, and its place among all members.
+        grid: the mesh's shape and ranks, as JSON.
     """
 
     def __init__(self, model: nn.Module | Mesh, context: str) -> None:
-        self.mesh, self._context, self._outcome = _mesh_of(model), context, ""  # the ends of each error's message
+        self.mesh, self._context, self._outcome = _mesh_of(model), context, ""
         self.at = () if self.mesh is None else self.mesh.get_coordinate() or ()
         self.position = 0
         for index, size in zip(self.at, self.mesh.shape if self.mesh else ()):
@@ -79,10 +84,9 @@ class Participants:
 
     def wait_for(self, action: Callable[[], T]) -> T:
         """As `work`, for one step that may take any time, such as a download. It runs on another thread."""
-        results: list[T] = []
-        wait_for(lambda: results.append(action()), lambda: self.tell(False))
+        result = on_thread(action, lambda: self.tell(False))
         self.work(())
-        return results[0]
+        return result
 
     @contextmanager
     def about(self, subject: str) -> Iterator[None]:
@@ -127,9 +131,8 @@ class Participants:
         elif isinstance(error, Exception) and not isinstance(error, (ReplicaLostError, ReplicaMismatchError)):
             if error is self._heard:
                 return
-            problem = (
-                f"{self._context}: {error if isinstance(error, (ShardError, OSError)) else repr(error)}{self._outcome}"
-            )
+            cause = error if isinstance(error, (ShardError, OSError)) else repr(error)
+            problem = f"{self._context}: {cause}{self._outcome}"
             if isinstance(error, ShardError):
                 error.args = (problem,)
             if self.mesh is not None:

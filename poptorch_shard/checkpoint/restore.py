@@ -1,8 +1,8 @@
 """Giving a model a file's state as `load_state_dict` would, without holding a second copy of it.
 
-A tensor is read straight into its place, unless it is under a *loader*: a module with a load pre-hook or its own
-`_load_from_state_dict`. Those may rename, change or drop what they are given, so each gets a real state dict of
-all that is under it, one loader at a time.
+A tensor is read straight into its place, unless it is under a *hooked* module: one with a load pre-hook or its own
+`_load_from_state_dict`. Such code may rename, change or drop what it is given, so each hooked module gets a real state
+dict of all that is under it, one at a time.
 """
 
 from __future__ import annotations
@@ -31,7 +31,7 @@ from .participants import Participants
 from .shares import Share, share_of
 from .state import DEFAULT_METADATA, ModelState, plain_name
 
-_NO_LOADERS = ("poptorch_shard.", "torch.distributed.fsdp.")
+_OWN_HOOKS = ("poptorch_shard.", "torch.distributed.fsdp.")
 
 
 class ModelLoader:
@@ -54,29 +54,19 @@ class ModelLoader:
         empty: Container[Tensor] = (),
     ) -> None:
         self._participants, self._model, self._file, self._contents = participants, model, file, contents
-        self._strict, self._state = strict, (state := ModelState(model))
-        stored = [key for key in file.tensors if not key.startswith((OPTIMIZER, VALUES))]
-        self.keys = {**{key: key for key in stored}, **contents.aliases}
-        tied = {state.first_names[name]: key for name, key in self.keys.items() if name in state.first_names}
-        self.keys = {**{n: tied[first] for n, first in state.first_names.items() if first in tied}, **self.keys}
+        self._strict, self._state = strict, ModelState(model)
+        self.keys = _keys_by_name(file, contents, self._state)
         with reading_metadata():
             self._values = {name: decode(value, file.read) for name, value in contents.values.items()}
-            self._metadata = state.metadata  # a file that says nothing of versions is taken for a current one
+            self._metadata = self._state.metadata  # a file that says nothing of versions is taken for a current one
             if contents.modules is not None:
-                self._metadata = {
-                    plain_name(prefix): decode(notes, file.read) for prefix, notes in contents.modules.items()
-                }
-
-        self._kept = {name: contents.frozen[name] for name in frozen_names(state) if name in contents.frozen}
-        comparable = {name: x for name, x in self._kept.items() if state.targets[name] not in empty}
-        if strict and (others := changed(participants, state, comparable)):
-            raise ShardValueError(
-                f"it holds only what trains, and was saved with other frozen weights than this model's ({some(others)}"
-                "); load those first, or pass strict=False"
-            )
+                self._metadata = {plain_name(key): decode(notes, file.read) for key, notes in contents.modules.items()}
+        # The frozen parameters that the file has left out, and that stay as they are
+        self._kept = {name: contents.frozen[name] for name in frozen_names(self._state) if name in contents.frozen}
+        self._check_kept(empty)
 
         modules = [(_prefix(path), module) for path, module in model.named_modules(remove_duplicate=False)]
-        self._by_loader: dict[str, list[str]] = {prefix: [] for prefix, module in modules if _is_loader(module)}
+        self._by_hooked: dict[str, list[str]] = {prefix: [] for prefix, module in modules if _is_hooked(module)}
         self._setters = {prefix + compat.EXTRA_STATE for prefix, module in modules if _takes_extra_state(module)}
         self._in_place: dict[int, tuple[Share, str]] = {}  # with its key, by the tensor's id
         self._missing: list[str] = []
@@ -123,17 +113,25 @@ class ModelLoader:
         if any(mismatches := self._mismatches()):
             yield f"was loaded in part: {list_names(*mismatches)}"
 
+    def _check_kept(self, empty: Container[Tensor]) -> None:
+        comparable = {name: x for name, x in self._kept.items() if self._state.targets[name] not in empty}
+        if self._strict and (others := changed(self._participants, self._state, comparable)):
+            raise ShardValueError(
+                f"it holds only what trains, and was saved with other frozen weights than this model's ({some(others)}"
+                "); load those first, or pass strict=False"
+            )
+
     def _sort_names(self) -> bool:
-        """Decide where each name goes. Returns whether a loader is to get something that does not fit as it is."""
+        """Decide where each name goes. Returns whether a hook is to get something that does not fit as it is."""
         state, doubts = self._state, False
         for name in {**state.entries, **self.keys, **self._values}:
-            loader = _outermost(name, self._by_loader)
+            hooked = _outermost(name, self._by_hooked)
             target: Any = state.targets.get(name)
             is_stored = name in self.keys or name in self._values
             is_tensor = name in self.keys and name in state.first_names and name not in self._setters
-            if loader is not None:
-                self._by_loader[loader] += [name] * is_stored
-                if is_tensor and (target in state.specs or target.is_meta):  # which no loader can mend
+            if hooked is not None:
+                self._by_hooked[hooked] += [name] * is_stored
+                if is_tensor and (target in state.specs or target.is_meta):  # which no hook can mend
                     self._check_shape(name, state.share(name, target).shape)
                 elif is_tensor:
                     doubts |= is_lazy(target) or self._file.tensors[self.keys[name]].shape != target.shape
@@ -170,11 +168,11 @@ class ModelLoader:
                 yield 0
 
     def _visit(self, module: nn.Module, prefix: str, given: dict[str, Any] | None) -> None:
-        """Torch's own walk. `given` is the state dict for `module` if it is under a loader."""
+        """Torch's own walk. `given` is the state dict for `module` if it is under a hooked one."""
         plain = plain_name(prefix)
-        if given is None and _is_loader(module):
+        if given is None and _is_hooked(module):
             given = {}
-            self._participants.work(self._stage(prefix, given))
+            self._participants.work(self._read_state_dict(prefix, given))
         if given is not None:
             notes = dict(self._metadata.get(plain, DEFAULT_METADATA))
             compat.load_own_state(module, given, prefix, notes, self._missing, self._unexpected, self._errors)
@@ -191,10 +189,10 @@ class ModelLoader:
         for hook in compat.load_hooks(module, "post"):
             hook(module, compat.IncompatibleKeys(self._missing, self._unexpected))
 
-    def _stage(self, prefix: str, given: dict[str, Any]) -> Iterator[int]:
-        """Read a loader's state dict into `given`: split under the names of split weights, and all else whole."""
+    def _read_state_dict(self, prefix: str, given: dict[str, Any]) -> Iterator[int]:
+        """Read a hooked module's state dict into `given`: split weights as such, and all else whole."""
         state, plain = self._state, plain_name(prefix)
-        for name in self._by_loader[plain]:
+        for name in self._by_hooked[plain]:
             own_name = state.own_names.get(name, prefix + name[len(plain) :])
             entry: Any = state.entries.get(name)
             if name in self._values:
@@ -244,6 +242,13 @@ def some(names: list[str]) -> str:
     return ", ".join(names[:5]) + f" and {len(names) - 5} more" * (len(names) > 5)
 
 
+def _keys_by_name(file: Reader, contents: Contents, state: ModelState) -> dict[str, str]:
+    """Weights may be tied in the file, in the model or in both."""
+    keys = {**{key: key for key in file.tensors if not key.startswith((OPTIMIZER, VALUES))}, **contents.aliases}
+    tied = {state.first_names[name]: key for name, key in keys.items() if name in state.first_names}
+    return {**{name: tied[first] for name, first in state.first_names.items() if first in tied}, **keys}
+
+
 def _prefix(path: str) -> str:
     return plain_name(f"{path}." if path else "")
 
@@ -256,10 +261,10 @@ def _outermost(name: str, prefixes: Container[str]) -> str | None:
 
 def _users(functions: list[Any]) -> list[Any]:
     """Those that are not this package's own or `fully_shard`'s, which only check and cut shards."""
-    return [f for f in functions if not str(getattr(f, "__module__", "")).startswith(_NO_LOADERS)]
+    return [f for f in functions if not str(getattr(f, "__module__", "")).startswith(_OWN_HOOKS)]
 
 
-def _is_loader(module: nn.Module) -> bool:
+def _is_hooked(module: nn.Module) -> bool:
     return bool(_users(compat.load_hooks(module, "pre") + compat.load_override(module)))
 
 

@@ -46,24 +46,28 @@ def share_of(name: str, local: Tensor, spec: ParameterSpec | None = None) -> Sha
         raise ShardTypeError(f"{name} is a sparse, quantized or distributed tensor; a checkpoint holds only plain ones")
     if spec is None:
         return Share(shape, local.dtype, [(window, local)], [])
-    share, split, order = Share(tuple(spec.shape), local.dtype, [], []), spec.split, -1 if spec.transposed else 1
+    share, order = Share(tuple(spec.shape), local.dtype, [], []), -1 if spec.transposed else 1
     shape, window = shape[spec.stacked :][::order], window[spec.stacked :][::order]  # as the dense dims are
     for member, stored in zip(held_positions(spec.mesh), local if spec.stacked else [local]):
-        if shape != (expected := with_extent(spec.shape, split.dim, split.sizes[member])):
+        if shape != (expected := with_extent(spec.shape, spec.split.dim, spec.split.sizes[member])):
             raise ShardValueError(
                 f"the shard {name} has been resized from {expected} to {shape}, so its layout is lost; "
                 "resize the model before ps.parallelize"
             )
-        shard, offset = spec.stored(stored), 0
-        for box, sizes in zip(boxes_at(spec, (member,)), split.sections):
-            # `box` lies at `offset` in the shard, of which this replica may hold only the `window`.
-            shift = box[split.dim][0] - offset
-            held = overlap(_moved(box, split.dim, -shift), window)
-            share.parts.append((_moved(held, split.dim, shift), shard[within(held, window)]))
-            offset += max(sizes) if split.padded else sizes[member]
-            if split.padded:
-                share.padding.append(shard.narrow(split.dim, held[split.dim][1], offset - held[split.dim][1]))
+        _add_shard(share, spec, member, spec.stored(stored), window)
     return share
+
+
+def _add_shard(share: Share, spec: ParameterSpec, member: int, values: Tensor, window: Box) -> None:
+    """Add a box for each section of one member's shard. `values` are the `window` of it that `fully_shard` has left."""
+    split, dim, offset = spec.split, spec.split.dim, 0  # of the section in the shard
+    for box, sizes in zip(boxes_at(spec, (member,)), split.sections):
+        shift = box[dim][0] - offset
+        held = overlap(_moved(box, dim, -shift), window)
+        share.parts.append((_moved(held, dim, shift), values[within(held, window)]))
+        offset += max(sizes) if split.padded else sizes[member]
+        if split.padded:
+            share.padding.append(values.narrow(dim, held[dim][1], offset - held[dim][1]))
 
 
 def _moved(box: Box, dim: int, shift: int) -> Box:

@@ -14,9 +14,11 @@ import stat
 import threading
 import time
 from contextlib import contextmanager, suppress
-from typing import Any, BinaryIO, Callable, Iterator
+from typing import Any, BinaryIO, Callable, Iterator, TypeVar
 
 from ...collectives.errors import ShardError, ShardValueError
+
+T = TypeVar("T")
 
 _SCRATCH = re.compile(r"\..+\.saving-on-(?P<host>.*)-\d{1,9}-\w+", re.DOTALL)
 _IDLE_SECONDS = 3600  # some network file systems do not show one host's locks to another
@@ -30,13 +32,13 @@ def replacing(path: str, while_waiting: Callable[[], object]) -> Iterator[Binary
         mode = mode_of_target(path)
         folder, name = os.path.split(os.path.realpath(path))
         os.makedirs(folder, exist_ok=True)
-        wait_for(lambda: _remove_abandoned(folder), while_waiting)
+        on_thread(lambda: _remove_abandoned(folder), while_waiting)
         with _scratch(folder, name) as file:
             if mode is not None:
                 os.chmod(file.name, mode)
             yield file
             file.flush()
-            wait_for(lambda: _commit(file, folder, name), while_waiting)
+            on_thread(lambda: _commit(file, folder, name), while_waiting)
     except OSError as error:
         raise ShardError(f"{error}; the previous file, if any, is unchanged") from error
 
@@ -113,14 +115,15 @@ def sync(path: str, required: bool = False) -> None:
             os.close(descriptor)
 
 
-def wait_for(action: Callable[[], object], while_waiting: Callable[[], object]) -> None:
-    """Run `action` on a thread. An executor would refuse to in an `atexit` handler, where people save."""
+def on_thread(action: Callable[[], T], while_waiting: Callable[[], object]) -> T:
+    """Run `action` on another thread. An executor would refuse to in an `atexit` handler, where people save."""
+    results: list[T] = []
     errors: list[BaseException] = []
     done = threading.Event()
 
     def run() -> None:
         try:
-            action()
+            results.append(action())
         except BaseException as error:
             errors.append(error)
         done.set()
@@ -133,3 +136,7 @@ def wait_for(action: Callable[[], object], while_waiting: Callable[[], object]) 
         while_waiting()
     if errors:
         raise errors[0]
+    return results[0]
+
+
+wait_for = on_thread

@@ -18,7 +18,7 @@ from contextlib import contextmanager, suppress
 from typing import Callable, Iterator
 
 from ...collectives.errors import ShardError, ShardValueError
-from .atomic import POLL_SECONDS, file_locks, mode_of_target, sync, wait_for
+from .atomic import POLL_SECONDS, file_locks, mode_of_target, on_thread, sync
 
 WORK = ".poptorch_shard-saving"
 _LOCK, _OLD, _NEW, _NOW, _LINK = "lock", "old", "new", "now", "link"
@@ -41,11 +41,11 @@ def replacing_in(
         os.makedirs(folder, exist_ok=True)
         with _locked(work, while_waiting):
             try:
-                wait_for(lambda: _settle(folder), while_waiting)
+                on_thread(lambda: _settle(folder), while_waiting)
                 modes = {name: _mode(folder, name) for name in filter(is_replaced, os.listdir(folder))}
                 os.mkdir(new := os.path.join(work, _NEW))
                 yield new
-                wait_for(lambda: _commit(folder, modes, last), while_waiting)
+                on_thread(lambda: _commit(folder, modes, last), while_waiting)
             finally:
                 with suppress(OSError):  # what is left is whole, and the next save settles it
                     _settle(folder)
