@@ -382,25 +382,31 @@ def _reduce(op: Any, args: Arguments, kwargs: Keywords) -> Any:
 
 def _norms(tensors: Sequence[Any], order: float, dtype: torch.dtype | None) -> list[Tensor]:
     """The norm of each. Those of one axis and kind share one collective."""
-    norm = partial(torch.linalg.vector_norm, ord=order)
-    combine = partial(torch.sum if order == 0 else norm, dim=0)
-    outs: list[Any] = [None if _can_reduce(x) else norm(x, dtype=dtype) for x in tensors]
+    outs: list[Any] = [None if _can_reduce(x) else torch.linalg.vector_norm(x, order, dtype=dtype) for x in tensors]
     batches: dict[Any, list[int]] = {}
     for index, x in enumerate(tensors):
         if outs[index] is None:
             batches.setdefault((x.spec.mesh, x.dtype, x.device), []).append(index)
     for indices in batches.values():
-        first, own = tensors[indices[0]], []
+        first, own = tensors[indices[0]], [local_norm(tensors[index]._local, order, dtype) for index in indices]
         narrow = dtype or first.dtype
-        for local in (tensors[index]._local for index in indices):
-            by_rows = local.is_cpu and local.numel() > _LONGEST_SUM and not is_in_graph(local)
-            local = local if local.numel() else local.new_zeros(1)
-            part = norm(local, dim=-1 if by_rows else None, dtype=WIDER.get(narrow, dtype))
-            own.append(combine(part.flatten()) if by_rows else part)
-        stacked = _stacked(first, torch.stack(own), "a norm")
-        for index, parts in zip(indices, stacked.unbind(1)):
-            outs[index] = combine(_of_filled(tensors[index], parts)).to(narrow if narrow in WIDER else parts.dtype)
+        for index, parts in zip(indices, _stacked(first, torch.stack(own), "a norm").unbind(1)):
+            total = _combine_norms(_of_filled(tensors[index], parts), order)
+            outs[index] = total.to(narrow if narrow in WIDER else parts.dtype)
     return outs
+
+
+def local_norm(local: Tensor, order: float = 2, dtype: torch.dtype | None = None) -> Tensor:
+    """The norm of a plain tensor, in float32 at least. That of an empty one is 0."""
+    by_rows = local.is_cpu and local.numel() > _LONGEST_SUM and not is_in_graph(local)
+    local, wide = local if local.numel() else local.new_zeros(1), WIDER.get(dtype or local.dtype, dtype)
+    norm: Tensor = torch.linalg.vector_norm(local, order, dim=-1 if by_rows else None, dtype=wide)
+    return _combine_norms(norm.flatten(), order) if by_rows else norm
+
+
+def _combine_norms(norms: Tensor, order: float) -> Tensor:
+    total: Tensor = norms.sum(0) if order == 0 else torch.linalg.vector_norm(norms, order, dim=0)
+    return total
 
 
 def _each_norm(op: Any, args: Arguments, kwargs: Keywords) -> Any:
