@@ -201,3 +201,38 @@ def test_bad_set_ups():
             step(*batch(0))
 
     run(body, 4)
+
+
+@pytest.mark.parametrize("kind", [torch.optim.SparseAdam, torch.optim.SGD])
+@pytest.mark.parametrize("rows", [5, 2])
+def test_sparse_gradients_give_the_dense_update(kind, rows):
+    ids = torch.tensor([[1, 4], [4, 4], [0, 1], [6, 2], [1, 1]])[:rows]
+
+    def train(_, step_of):
+        model = nn.Embedding(8, 3, sparse=True, dtype=torch.float64)
+        step = step_of(model, kind(list(model.parameters()), lr=0.1))
+        return [step(ids), step(ids.flip(0) + 1)], model.weight.detach()
+
+    def ours(model, optimizer):
+        return ps.training_model(model, optimizer, ps.Mesh([0, 1, 2], ("data",)), loss_fn=lambda y: y.square().mean())
+
+    def plain(model, optimizer):
+        def step(ids):
+            optimizer.zero_grad()
+            (loss := model(ids).square().mean()).backward()
+            optimizer.step()
+            return loss.detach()
+
+        return step
+
+    assert_close(run(train, 3, ours), run(train, 1, plain) * 3)
+
+
+def test_optimizers_that_cannot_run_are_refused_by_name():
+    def body(_):
+        mesh = ps.Mesh([0, 1, 2])
+        model = ps.parallelize(nn.Sequential(nn.Linear(4, 2)), mesh, {"0": ps.nn.Column(gather_output=True)})
+        with pytest.raises(ps.ShardError, match="LBFGS needs a closure"):
+            ps.training_model(model, torch.optim.LBFGS(model.parameters()), mesh)
+
+    run(body, 3)
