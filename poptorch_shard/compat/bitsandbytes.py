@@ -9,8 +9,6 @@ from typing import Any, Dict, Sequence
 import torch
 from torch import Tensor, nn
 
-from .torch import is_in_graph
-
 Parts = Dict[str, Tensor]
 _BLOCK = 64  # elements in a row that share a scale. transformers has no setting for it.
 _TILE = 32  # rows that the CPU's kernel takes at a time
@@ -48,7 +46,7 @@ class FourBit:
     def dequantise(self, parts: Parts, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         from bitsandbytes.functional import dequantize_4bit
 
-        self.rest(parts, shape)
+        parts = self._in_rows(parts, shape)
         return dequantize_4bit(parts["codes"].view(-1, 1), self._state(parts["scales"], shape, dtype))  # type: ignore[no-any-return]
 
     def linear(self, x: Tensor, parts: Parts, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
@@ -56,8 +54,8 @@ class FourBit:
 
         given, x = x.dtype, x.to(self.compute_dtype)
         if not self.is_inference or not _suits_tiles(x, shape):
-            self.rest(parts, shape)
-        elif "tiled_scales" not in parts and not is_in_graph(x):
+            parts = self._in_rows(parts, shape)
+        elif "tiled_scales" not in parts:
             state = self._state(parts["scales"], shape, dtype)
             parts["codes"], state = functional._convert_weight_packed_for_cpu(parts["codes"], state)
             parts["tiled_scales"] = state.absmax
@@ -77,16 +75,27 @@ class FourBit:
             state.original_qshape, state.original_dtype = codes.shape, state.dtype
             parts["codes"], _ = functional._convert_weight_packed_for_cpu_inverse(codes, state)
 
+    def _in_rows(self, parts: Parts, shape: Sequence[int]) -> Parts:
+        """The parts at rest. The compiler's stand-ins for them must stay as it has made them."""
+        parts = parts if _has_values(parts["codes"]) else dict(parts)
+        self.rest(parts, shape)
+        return parts
+
     def _state(self, scales: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Any:
         from bitsandbytes.functional import QuantState
 
-        levels = (_levels.__wrapped__ if is_in_graph(scales) else _levels)(self.kind, scales.device)
+        levels = _levels(self.kind, scales.device) if _has_values(scales) else None
         flat = scales if scales.dtype is torch.bfloat16 else scales.view(-1)
         return QuantState(flat, torch.Size(shape), levels, _BLOCK, self.kind, dtype)
 
 
+def _has_values(x: Tensor) -> bool:
+    """Whether `x` is no stand-in of the compiler's."""
+    return type(x) is Tensor
+
+
 def _suits_tiles(x: Tensor, shape: Sequence[int]) -> bool:
-    if not x.is_cpu or x.dtype is not torch.bfloat16 or not len(x):
+    if not x.is_cpu or x.dtype is not torch.bfloat16 or not _has_values(x) or not len(x):
         return False
     return shape[0] % _TILE == 0 and shape[1] % _BLOCK == 0 and _has_tiled_kernel()
 

@@ -30,7 +30,6 @@ from ..compat import torch as compat
 Parts = Dict[str, Tensor]
 QUANTISE_ON_LOAD = "load its plain weights with ps.hf.from_pretrained(..., quantization_config=...)"
 _LIBRARIES_TENSORS = {"torchao.utils": ("TorchAOBaseTensor",), "bitsandbytes.nn": ("Params4bit", "Int8Params")}
-_ATEN = torch.ops.aten
 _PLACES = ("rows", "columns")  # parts that say where a shard's features lie in the blocks that were kept for it
 
 
@@ -151,6 +150,11 @@ class QuantisedTensor(Tensor):
         array.flags.writeable = False
         return array
 
+    def share_memory_(self) -> QuantisedTensor:
+        for part in self._matrix.parts.values():
+            part.share_memory_()
+        return self
+
     def storage(self, *_: object, **__: object) -> NoReturn:
         """Refused, since no memory holds the floats."""
         raise ShardTypeError(f"{self._matrix.name} is quantised, so no memory holds its floats; use its clone()")
@@ -215,8 +219,8 @@ def _refuse_change(x: QuantisedTensor) -> NoReturn:
 
 @functools.lru_cache(maxsize=None)
 def _rule_for(op: Any) -> Any:
-    if op in _RULES:
-        return _RULES[op]
+    if str(op) in _RULES:
+        return _RULES[str(op)]
     if compat.is_composite(op):
         return lambda _, *args, **kwargs: op.decompose(*args, **kwargs)
     return _view if op.is_view else _on_values
@@ -248,8 +252,6 @@ def _as_view(x: QuantisedTensor, shape: Any, strides: Any, offset: Any) -> Tenso
 
 
 def _view(op: Any, x: QuantisedTensor, /, *args: Any, **kwargs: Any) -> Any:
-    if op is _ATEN.view.dtype:  # its bits
-        return op(dequantised(x), *args, **kwargs)
     stand_in = torch.empty(math.prod(x._matrix.shape), dtype=x.dtype, device="meta")
     views = op(stand_in.as_strided(x.shape, x.stride(), x.storage_offset()), *args, **kwargs)
     return compat.map_nested(lambda view: _as_view(x, view.shape, view.stride(), view.storage_offset()), views)
@@ -281,10 +283,11 @@ def _new(op: Any, x: QuantisedTensor, /, *args: Any, **kwargs: Any) -> Any:
 
 _RULES = {
     # These two views are made at every call of a layer.
-    _ATEN.detach.default: lambda _, x: _as_view(x, x.shape, x.stride(), x.storage_offset()),
-    _ATEN.t.default: lambda _, x: _as_view(x, x.shape[::-1], x.stride()[::-1], x.storage_offset()),
-    **dict.fromkeys((_ATEN.mm.default, _ATEN.addmm.default), _product),
-    **dict.fromkeys((_ATEN.new_empty.default, _ATEN.new_zeros.default, _ATEN.new_ones.default), _new),
-    _ATEN.copy_.default: _copy,
-    _ATEN._to_copy.default: _convert,
+    "aten.detach.default": lambda _, x: _as_view(x, x.shape, x.stride(), x.storage_offset()),
+    "aten.t.default": lambda _, x: _as_view(x, x.shape[::-1], x.stride()[::-1], x.storage_offset()),
+    "aten.view.dtype": _on_values,  # which reads the bits of the floats
+    **dict.fromkeys(("aten.mm.default", "aten.addmm.default"), _product),
+    **dict.fromkeys(("aten.new_empty.default", "aten.new_zeros.default", "aten.new_ones.default"), _new),
+    "aten.copy_.default": _copy,
+    "aten._to_copy.default": _convert,
 }
