@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import importlib
 from dataclasses import dataclass, field
 from typing import Any, Dict, Sequence
 
@@ -33,10 +34,11 @@ class FourBit:
 
     def quantise(self, weight: Tensor, nested: bool) -> Parts:
         """`nested` scales get bitsandbytes' rounding, but are kept as floats: a cut would break up their groups."""
-        from bitsandbytes.functional import dequantize_blockwise, quantize_4bit
-
-        codes, state = quantize_4bit(weight, blocksize=_BLOCK, compress_statistics=nested, quant_type=self.kind)
-        scales = dequantize_blockwise(state.absmax, state.state2) + state.offset if nested else state.absmax
+        functional = _library().functional
+        codes, state = functional.quantize_4bit(
+            weight, blocksize=_BLOCK, compress_statistics=nested, quant_type=self.kind
+        )
+        scales = functional.dequantize_blockwise(state.absmax, state.state2) + state.offset if nested else state.absmax
         shape = (-1,) if weight.shape[1] % _BLOCK else (len(weight), -1)
         return {"codes": codes.view(shape), "scales": scales.float().view(shape)}
 
@@ -44,15 +46,12 @@ class FourBit:
         return [1, _BLOCK] if parts["scales"].ndim == 2 else list(shape)
 
     def dequantise(self, parts: Parts, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-        from bitsandbytes.functional import dequantize_4bit
-
         parts = self._in_rows(parts, shape)
-        return dequantize_4bit(parts["codes"].view(-1, 1), self._state(parts["scales"], shape, dtype))  # type: ignore[no-any-return]
+        state = self._state(parts["scales"], shape, dtype)
+        return _library().functional.dequantize_4bit(parts["codes"].view(-1, 1), state)  # type: ignore[no-any-return]
 
     def linear(self, x: Tensor, parts: Parts, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-        from bitsandbytes import functional, matmul_4bit
-
-        given, x = x.dtype, x.to(self.compute_dtype)
+        functional, given, x = _library().functional, x.dtype, x.to(self.compute_dtype)
         if not self.is_inference or not _suits_tiles(x, shape):
             parts = self._in_rows(parts, shape)
         elif "tiled_scales" not in parts:
@@ -63,17 +62,15 @@ class FourBit:
             state = self._state(parts["tiled_scales"], shape, dtype)
             out: Tensor = functional.gemv_4bit(x.contiguous(), parts["codes"], state=state)
         else:
-            out = matmul_4bit(x, parts["codes"], self._state(parts["scales"], shape, dtype))
+            out = _library().matmul_4bit(x, parts["codes"], self._state(parts["scales"], shape, dtype))
         return out.to(given)
 
     def rest(self, parts: Parts, shape: Sequence[int]) -> None:
-        from bitsandbytes import functional
-
         if "tiled_scales" in parts:
             state, codes = self._state(parts.pop("tiled_scales"), shape, torch.bfloat16), parts["codes"]
             state.packing_format_for_cpu, state.original_nested = True, False
             state.original_qshape, state.original_dtype = codes.shape, state.dtype
-            parts["codes"], _ = functional._convert_weight_packed_for_cpu_inverse(codes, state)
+            parts["codes"], _ = _library().functional._convert_weight_packed_for_cpu_inverse(codes, state)
 
     def _in_rows(self, parts: Parts, shape: Sequence[int]) -> Parts:
         """The parts at rest. The compiler's stand-ins for them must stay as it has made them."""
@@ -82,11 +79,14 @@ class FourBit:
         return parts
 
     def _state(self, scales: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Any:
-        from bitsandbytes.functional import QuantState
-
         levels = _levels(self.kind, scales.device) if _has_values(scales) else None
         flat = scales if scales.dtype is torch.bfloat16 else scales.view(-1)
-        return QuantState(flat, torch.Size(shape), levels, _BLOCK, self.kind, dtype)
+        return _library().functional.QuantState(flat, torch.Size(shape), levels, _BLOCK, self.kind, dtype)
+
+
+@functools.lru_cache(maxsize=None)
+def _library() -> Any:
+    return importlib.import_module("bitsandbytes")
 
 
 def _has_values(x: Tensor) -> bool:
@@ -102,14 +102,10 @@ def _suits_tiles(x: Tensor, shape: Sequence[int]) -> bool:
 
 @functools.lru_cache(maxsize=None)
 def _has_tiled_kernel() -> bool:
-    from bitsandbytes.functional import has_avx512bf16
-
-    return bool(has_avx512bf16())
+    return bool(_library().functional.has_avx512bf16())
 
 
 @functools.lru_cache(maxsize=None)
 def _levels(kind: str, device: torch.device) -> Any:
     """The 16 values that a code stands for."""
-    from bitsandbytes.functional import get_4bit_type
-
-    return get_4bit_type(kind, device=device)
+    return _library().functional.get_4bit_type(kind, device=device)

@@ -22,7 +22,7 @@ class Int8:
     @staticmethod
     def quantise(weight: Tensor, config: Any) -> Parts:
         """As torchao does with an `Int8WeightOnlyConfig`, which is symmetric."""
-        from torchao.quantization import quantize_
+        from torchao.quantization import quantize_  # type: ignore[import-untyped, unused-ignore]
 
         layer: Any = nn.Linear(1, 1, bias=False, device="meta")
         layer.weight = nn.Parameter(weight, requires_grad=False)

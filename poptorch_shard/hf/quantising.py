@@ -34,7 +34,7 @@ class Quantising:
     """One load's quantisation: `choose` before the model is sharded, `read` after that, and `mark` at the end."""
 
     def __init__(self, config: Any, mesh: Mesh) -> None:
-        from transformers.quantizers import AutoHfQuantizer
+        from transformers.quantizers.auto import AutoHfQuantizer
 
         self._scheme, self._quantise = _scheme_for(config)
         if holds_every_shard(mesh):
@@ -103,7 +103,7 @@ def _scheme_for(config: Any) -> tuple[Scheme, Callable[[Tensor], Parts]]:
         return scheme, partial(scheme.quantise, nested=config.bnb_4bit_use_double_quant)
     if not isinstance(config, TorchAoConfig):
         raise ShardTypeError(f"a {type(config).__name__} is no quantization_config that can be sharded; {_SUPPORTED}")
-    from torchao.quantization import Int8WeightOnlyConfig
+    from torchao.quantization import Int8WeightOnlyConfig  # type: ignore[import-untyped, unused-ignore]
 
     if type(config.quant_type) is not Int8WeightOnlyConfig:
         raise ShardValueError(f"torchao's {type(config.quant_type).__name__} cannot be sharded; {_SUPPORTED}")

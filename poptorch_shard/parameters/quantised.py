@@ -281,7 +281,7 @@ def _new(op: Any, x: QuantisedTensor, /, *args: Any, **kwargs: Any) -> Any:
     return op(x._matrix.parts["codes"].new_empty((), dtype=x.dtype).expand(x.shape), *args, **kwargs)
 
 
-_RULES = {
+_RULES: dict[str, Any] = {
     # These two views are made at every call of a layer.
     "aten.detach.default": lambda _, x: _as_view(x, x.shape, x.stride(), x.storage_offset()),
     "aten.t.default": lambda _, x: _as_view(x, x.shape[::-1], x.stride()[::-1], x.storage_offset()),
