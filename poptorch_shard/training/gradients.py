@@ -19,12 +19,11 @@ from ..layout.mesh import Axis, Mesh, as_mesh
 from ..parameters import fsdp
 from ..parameters.agreement import Shared, local_gradient
 from ..parameters.notes import add_to_note, note_of
+from ..parameters.operations import local_norm
 from ..parameters.record import device_of, record_of
 from .averaging import average as average
 from .settings import data_mesh as data_mesh
 from .weighting import check_weight
-
-_LONGEST_SUM = 1 << 14  # elements
 
 
 def reduce_gradients(
@@ -95,7 +94,7 @@ def clip_grad_norm_(model: nn.Module, max_norm: float) -> Tensor:
     """Scale the gradients so that the dense model's would have a 2-norm of at most `max_norm`.
 
     Returns the norm before that, equal on all replicas. Replicated and tied parameters count once.
-    It gives what torch's function of this name does, and also works under `ps.fully_shard`.
+    It gives what torch's function of this name does, and also takes sparse gradients and those of `ps.fully_shard`.
     """
     if not isinstance(model, nn.Module):
         raise ShardValueError("clip_grad_norm_ takes the model, which knows the layouts, not its parameters")
@@ -124,16 +123,8 @@ def clip_grad_norm_(model: nn.Module, max_norm: float) -> Tensor:
 
 
 def _sum_of_squares(grads: list[Tensor], wide: torch.dtype, device: torch.device) -> Tensor:
-    # One long float32 sum loses several digits on the CPU, so there a large gradient goes by rows.
-    is_long = [grad.is_cpu and grad.numel() > _LONGEST_SUM for grad in grads]
-    rows = [_norms_of_rows(grad) for grad, long in zip(grads, is_long) if long]
-    short = [grad for grad, long in zip(grads, is_long) if not long]
-    for kind in dict.fromkeys((grad.dtype, grad.device) for grad in short):
-        alike = [grad for grad in short if (grad.dtype, grad.device) == kind]
-        rows.append(torch.stack(norm_of_each(alike, WIDER.get(kind[0]))))
-    return torch.cat([torch.zeros(1, dtype=wide, device=device), *(each.to(device) for each in rows)]).square().sum()
-
-
-def _norms_of_rows(grad: Tensor) -> Tensor:
-    norms: Tensor = torch.linalg.vector_norm(grad, dim=-1, dtype=WIDER.get(grad.dtype))
-    return norms.flatten()
+    norms = [local_norm(grad).to(device) for grad in grads if grad.is_cpu]
+    for kind in dict.fromkeys((grad.dtype, grad.device) for grad in grads if not grad.is_cpu):  # in one kernel
+        alike = [grad for grad in grads if (grad.dtype, grad.device) == kind]
+        norms += [norm.to(device) for norm in norm_of_each(alike, WIDER.get(kind[0]))]
+    return torch.stack([torch.zeros((), dtype=wide, device=device), *norms]).square().sum()

@@ -87,8 +87,8 @@ def test_the_norm_counts_replicated_gradients_once():
 def test_replicas_clip_alike_where_a_norms_rounding_depends_on_the_address(monkeypatch):
     """As on CUDA. Uneven shards put a replicated gradient at different places in the data axis's buckets."""
 
-    def norm_of_each(tensors, _):
-        return [x.norm() * (1 + 1e-12 * (x.storage_offset() % 4)) for x in tensors]
+    def local_norm(x):
+        return x.norm() * (1 + 1e-12 * (x.storage_offset() % 4))
 
     def body(_):
         mesh = ps.Mesh.from_shape((2, 3), NAMES)
@@ -97,7 +97,7 @@ def test_replicas_clip_alike_where_a_norms_rounding_depends_on_the_address(monke
         step(*batch(0))
         return step.grad_norm.item(), model.norm.bias.tolist(), model.norm.bias.grad.storage_offset() % 4
 
-    monkeypatch.setattr(gradients, "norm_of_each", norm_of_each)
+    monkeypatch.setattr(gradients, "local_norm", local_norm)
     norms, biases, offsets = zip(*run(body, 6))
     dense = build()
     dense(*batch(0))[1].backward()
