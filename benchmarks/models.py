@@ -104,19 +104,33 @@ def our_trainer(model: Any, ids: Tensor, compiled: bool = False) -> Callable[[],
     return partial(ps.training_model(run, optimizer, ps.Mesh.from_shape((-1,))), ids, labels=ids, use_cache=False)
 
 
-def dtensor_trainer(model: Any, ids: Tensor, compiled: bool = False) -> Callable[[], Tensor]:
-    """torch's tensor parallelism with the same splits, and its loss on split logits."""
+def with_dtensor(model: Any, gathers_logits: bool = False) -> Any:
+    """torch's tensor parallelism with the same splits. Attention stays whole unless the key heads divide evenly."""
     from torch.distributed.tensor import Replicate
-    from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, loss_parallel, parallelize_module
+    from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
+    mesh = ps.Mesh.from_shape((-1,), device_type=model.device.type).to_device_mesh()
     plan: dict[str, Any] = {
         "model.embed_tokens": RowwiseParallel(input_layouts=Replicate()),
-        "lm_head": ColwiseParallel(use_local_output=False),
+        "lm_head": ColwiseParallel(
+            output_layouts=Replicate() if gathers_logits else None, use_local_output=gathers_logits
+        ),
     }
-    for block, columns, row in (("self_attn", "q k v", "o"), ("mlp", "gate up", "down")):
+    attention = [] if model.config.num_key_value_heads % mesh.size() else [("self_attn", "q k v", "o")]
+    for block, columns, row in (*attention, ("mlp", "gate up", "down")):
         plan.update({f"model.layers.*.{block}.{name}_proj": ColwiseParallel() for name in columns.split()})
         plan[f"model.layers.*.{block}.{row}_proj"] = RowwiseParallel()
-    parallelize_module(model, ps.Mesh.from_shape((-1,), device_type=ids.device.type).to_device_mesh(), plan)
+    parallelize_module(model, mesh, plan)
+    if model.config.tie_word_embeddings:
+        model.lm_head.weight = model.model.embed_tokens.weight
+    return model
+
+
+def dtensor_trainer(model: Any, ids: Tensor, compiled: bool = False) -> Callable[[], Tensor]:
+    """With torch's loss on split logits."""
+    from torch.distributed.tensor.parallel import loss_parallel
+
+    with_dtensor(model)
     body, target = torch.compile(model.model) if compiled else model.model, F.pad(ids[:, 1:], (0, 1), value=-100)
 
     def backward() -> Tensor:

@@ -12,6 +12,7 @@ Only activations are copied, and backward sums their gradients. The weights are 
 
 from __future__ import annotations
 
+import math
 from functools import partial
 from typing import Any, NamedTuple, Sequence
 
@@ -25,8 +26,11 @@ from ..collectives.group import ActiveGroup
 from ..collectives.pairs import FAN_OUT, Collective, entering
 from ..collectives.windows import starts_of
 from ..layout.mesh import Mesh
+from ..layout.parameter_spec import holds_every_shard
 from ..layout.placements import even_sizes
 from ..layout.sections import Sections
+
+_FEW_ELEMENTS = 1 << 12  # of keys. So few are gathered whole, which takes a fifth of the time of sending the halos.
 
 
 class Deal(NamedTuple):
@@ -65,7 +69,6 @@ class Windows:
         """`windows` has each member's for each section, counted from the start of the section."""
         self._shares, self._windows = shares, windows
         self.sizes = tuple(sum(length for _, length in own) for own in zip(*windows))
-        self.transfers = tuple(map(_transfer, shares.sections, windows))  # None where the windows are the shares
 
     def spans(self, position: int) -> list[Range]:
         """Where in the dense dim a member's windows lie."""
@@ -84,15 +87,6 @@ class Windows:
         """This replica's windows of a replicated tensor, differentiably."""
         dense = apply(FAN_OUT, dense, group)
         return torch.cat([dense.narrow(dim, *span) for span in self.spans(group.rank)], dim)
-
-
-def _transfer(sizes: tuple[int, ...], windows: Sequence[Range]) -> Collective | None:
-    starts, lengths = zip(*windows)
-    if lengths == sizes:
-        return None
-    if set(lengths) == {sum(sizes)}:
-        return entering(Cut(-1, sizes))
-    return Collective("halo", Cut(-1, lengths, (), starts), Cut(-1, sizes, (), starts_of(sizes)))
 
 
 def _first_held(windows: Sequence[Range]) -> tuple[int, ...]:
@@ -116,18 +110,37 @@ def copy_key_heads(layer: Any, mesh: Mesh, position: int, deal: Deal) -> int:
         unit = sum(sizes) // count
         windows.append([(first * unit, held * unit) for first, held in map(own, range(deal.members))])
         width += unit
-    found = Windows(layer.shares, windows)
-    if any(found.transfers):
-        layer.windows = found
-        hook = partial(_to_windows, mesh, [sizes[position] for sizes in sections], found.transfers)
-        layer.register_forward_hook(starts_no_graph(hook), prepend=True)
+    copies = [_Copy(sizes, each, mesh, position) for sizes, each in zip(sections, windows)]
+    if any(copy.is_needed for copy in copies):
+        layer.windows = Windows(layer.shares, windows)
+        layer.register_forward_hook(starts_no_graph(partial(_to_windows, copies)), prepend=True)
     return width
 
 
-def _to_windows(
-    mesh: Mesh, held: list[int], transfers: Sequence[Any], layer: nn.Module, _: object, output: Tensor
-) -> Any:
-    if len(held) == 1:
-        return apply(transfers[0], output, mesh)
-    sections = zip(output.split(held, -1), transfers)
-    return torch.cat([x if transfer is None else apply(transfer, x, mesh) for x, transfer in sections], -1)
+class _Copy:
+    """Takes a member from its share of one section to its window."""
+
+    def __init__(self, sizes: tuple[int, ...], windows: Sequence[Range], mesh: Mesh, position: int) -> None:
+        starts, lengths = zip(*windows)
+        self.is_needed, self.held = lengths != sizes, sizes[position]
+        self._mesh, self._window = mesh, windows[position]
+        self._gather = entering(Cut(-1, sizes))
+        self._halo = Collective("halo", Cut(-1, lengths, (), starts), Cut(-1, sizes, (), starts_of(sizes)))
+        self._all_read_all = set(lengths) == {sum(sizes)}
+        # IPUs run one program, which cannot cut each one's own window from the whole.
+        self._few_tokens = 0 if holds_every_shard(mesh) else _FEW_ELEMENTS // sum(sizes)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        if not self.is_needed:
+            return x
+        if self._all_read_all:
+            return apply(self._gather, x, self._mesh)
+        if math.prod(x.shape[:-1]) < self._few_tokens:
+            return apply(self._gather, x, self._mesh).narrow(-1, *self._window).contiguous()
+        return apply(self._halo, x, self._mesh)
+
+
+def _to_windows(copies: Sequence[_Copy], layer: nn.Module, _: object, output: Tensor) -> Any:
+    if len(copies) == 1:
+        return copies[0](output)
+    return torch.cat([copy(x) for copy, x in zip(copies, output.split([each.held for each in copies], -1))], -1)

@@ -286,8 +286,9 @@ class Streams:
             if may_draw:
                 _switch(_to_private if layer.output_is_split else _to_shared, self._mesh, local_part(layer.weight))
         elif may_draw and layer.output_is_split:
+            self._may_draw = True  # for the layer that ends the split work, whatever its own mode
             _enter_eagerly(self._mesh, layer)
-        else:
+        elif may_draw or torch.is_grad_enabled():  # a checkpoint's recomputation may start in a private stream
             _leave_eagerly()
 
     def breaks_graph(self, layer: ParallelLayer) -> bool:

@@ -144,3 +144,18 @@ def test_it_keeps_full_precision_and_repeats(calls):
     exact, ours = a.double() @ b.double(), kernel.matmul(a, b)
     assert calls and (ours - exact).abs().max() < 3e-4  # bfloat16 or TF32 inside would give 0.05 or more
     assert torch.equal(ours, kernel.matmul(torch.cat([a[0, :1], a.flatten()])[1:].view_as(a), b.clone()))
+
+
+@pytest.mark.parametrize("was_on", [True, False])
+def test_one_row_of_bfloat16_leaves_onednn_as_it_was(monkeypatch, was_on):
+    seen, real = [], F.linear
+    monkeypatch.setattr(kernel, "HAS_FAST_ROWS", True)
+    monkeypatch.setattr(F, "linear", lambda *args: seen.append(torch.backends.mkldnn.enabled) or real(*args))
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", was_on)
+    x, weight, bias = (torch.randn(shape).bfloat16() for shape in ((2, 1, 70), (90, 70), (90,)))
+    for rows in (x[:1], x):
+        expected = real(rows.float(), weight.float(), bias.float())
+        assert_close(kernel.linear(rows, weight, bias).float(), expected, rtol=2**-6, atol=2**-4)
+    with pytest.raises(RuntimeError):
+        kernel.linear(x[:1], weight[:, :9].contiguous())
+    assert seen == [False, was_on, False] and torch.backends.mkldnn.enabled == was_on

@@ -51,7 +51,6 @@ NEEDS_NO_GATHER = {
     "phi3": {**_FUSED_ATTENTION, **_FUSED_MLP},
     **dict.fromkeys(HAS_WIDE_NORMS, _ATTENTION),
 }
-NEEDS_NO_GATHER = {}
 # Those norms act on all heads together. Each follows this layer.
 WIDE_NORMS = {"q_norm": "q_proj", "k_norm": "k_proj"}
 # By family, the fields of the config from which attention reads its number of heads.
@@ -188,7 +187,6 @@ DEALT = frozenset(
     qwen3_moe qwen3_next qwen3_vl qwen3_vl_moe seed_oss smollm3 stablelm starcoder2 vaultgemma
     """.split()  # noqa: SIM905
 )
-DEALT, HAS_WIDE_NORMS = frozenset(), ()  # type: ignore[assignment]
 # The column layers of that attention, in sorted order, and the one that makes only queries.
 QUERIES_AND_KEYS, QUERY_LAYER = (["k_proj", "q_proj", "v_proj"], ["qkv_proj"]), "q_proj"
 # The arguments of an attention function, other than the mask, that have an entry for each query head.

@@ -48,7 +48,7 @@ def _attend(
     module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any = None, **options: Any
 ) -> tuple[Tensor, Tensor | None]:
     config, sizes = shared_object(module.config), getattr(module, families.GROUP_SIZE)
-    function: Any = attention_function(module, config)
+    function: Any = attention_table().get(getattr(config, IMPLEMENTATION)) or attention_function(module, config)
     is_for_each_head = any(options.get(name) is not None for name in families.PER_HEAD_OPTIONS) or (
         isinstance(attention_mask, Tensor) and attention_mask.ndim == 4 and attention_mask.shape[1] > 1
     )
