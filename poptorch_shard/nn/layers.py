@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from itertools import accumulate
 from typing import Any, Callable, NamedTuple, Protocol, Sequence, TypeVar
 
@@ -16,7 +17,7 @@ from ..collectives.functions import apply, check_tensors
 from ..collectives.group import ActiveGroup
 from ..collectives.membership import Replicas, resolve
 from ..collectives.pairs import FAN_OUT, summing
-from ..compat.torch import assert_on_device, carry_hooks
+from ..compat.torch import assert_on_device, autocast_dtype, carry_hooks
 from ..layout.mesh import as_line
 from ..layout.parameter_spec import ParameterSpec
 from ..layout.placements import chunk_sizes, even_sizes
@@ -25,8 +26,10 @@ from ..parameters.notes import add_to_note
 from ..parameters.shards import own_shard, set_shard, shard_of
 from ..sharded.chunks import OUT, X
 from ..sharded.kernel import linear
+from ..sharded.overlap import Later, choose_chunks, overlaps
 from ..sharded.product import Schedule, autocast, product
-from ..sharded.siblings import sibling_linear
+from ..sharded.siblings import Overlap, sibling_linear, whole_shape
+from .activations import SplitActivation, cut_of_rows, from_rows, gathered, has_rows, own_rows
 from .dense import carry_members, check_embedding, dense_class, features
 
 L = TypeVar("L", bound="ParallelLayer")
@@ -56,12 +59,14 @@ class ParallelLayer(nn.Module):
     weight: nn.Parameter
     # Not a forward hook, which a direct call of `forward` would skip, and a subclass's would run before.
     on_output: Listener | None = None
-    num_chunks = 1
+    siblings: Any = None  # keeps what the linear layers of one block share during its call; see `plans/siblings.py`
+    num_chunks = 0  # 0 where the layer chooses
+    splits_rows = False  # whether an output that is a sum becomes a `SplitActivation`, while the model trains
     __repr__ = nn.Module.__repr__  # and not that of the dense class, of which each is an instance too
 
-    def __init__(self, replication_factor: Replicas, sequence_dim: int | None, num_chunks: int = 1) -> None:
+    def __init__(self, replication_factor: Replicas, sequence_dim: int | None, num_chunks: int | None = None) -> None:
         nn.Module.__init__(self)
-        self.num_chunks = check_count("num_chunks", num_chunks)
+        self.num_chunks = 0 if num_chunks is None else check_count("num_chunks", num_chunks)
         self.mesh, self.sequence_dim = as_line(replication_factor), sequence_dim
 
     @classmethod
@@ -100,7 +105,8 @@ class ParallelLayer(nn.Module):
     def _start(self, x: Tensor, width: int | None = None) -> tuple[ActiveGroup, Tensor]:
         """The group and the weight's shard. The input's last dim must have `width` (-1: this replica's share)."""
         group, weight = resolve(self.mesh), own_shard(self, "weight", gets_new_gradient=True)
-        check_tensors(group, type(self).__name__, input=x)
+        if type(x) is not SplitActivation:
+            check_tensors(group, type(self).__name__, input=x)
         if weight.is_meta and not x.is_meta:
             raise ShardValueError(
                 f"the weight of this {type(self).__name__}({self.extra_repr()}) is on the meta device and holds no "
@@ -130,9 +136,33 @@ class ParallelLayer(nn.Module):
             raise ShardValueError(f"sequence_dim={self.sequence_dim} is the feature dim of shape {tuple(shape)}")
         return Cut(dim, group.member_lengths(shape[dim], x) if held else chunk_sizes(shape[dim], group.size))
 
-    def _product(self, x: Tensor, weight: Tensor, group: ActiveGroup, transferred: int, cut: Cut | None) -> Tensor:
-        (x, weight), schedule = autocast(x, weight), Schedule(group, transferred, cut, self.num_chunks)
-        return product(x, weight.T, schedule) if x.ndim > 1 else product(x[None], weight.T, schedule)[0]
+    def _product(self, x: Tensor, weight: Tensor, schedule: Schedule, later: Later | None = None) -> Tensor:
+        x, weight = autocast(x, weight)
+        return product(x, weight.T, schedule, later) if x.ndim > 1 else product(x[None], weight.T, schedule, later)[0]
+
+    def _cut_of_rows(self, leading: Sequence[int], group: ActiveGroup) -> Cut | None:
+        """How an output with these dims before its last is split, if it is to be a `SplitActivation`."""
+        if not self.splits_rows or not (self.training or torch.is_grad_enabled()) or is_compiling():
+            return None
+        rows = math.prod(leading)
+        return cut_of_rows(rows, group.size) if rows >= group.size > 1 else None
+
+    def _sum(self, term: Tensor, group: ActiveGroup, bias: Tensor | None = None) -> Tensor:
+        """The output, from this replica's term of it."""
+        if (cut := self._cut_of_rows(term.shape[:-1], group)) is None:
+            cut = self._sequence_cut(term, group, held=False)
+            return _with_bias(apply(summing(cut), term, group), bias, group, cut)
+        own = apply(summing(cut), term.flatten(0, -2), group)
+        return from_rows(_with_bias(own, bias, group, cut), term.shape[:-1], self.mesh)
+
+    def _weight_put_off(self, weight: Tensor) -> tuple[Tensor, Later | None]:
+        """The shard to compute with, and the place of its gradient if the block's first layer has put that off."""
+        return (weight, None) if self.siblings is None else self.siblings.take_weight(self, weight)
+
+
+def _with_bias(y: Tensor, bias: Tensor | None, group: ActiveGroup, cut: Cut | None) -> Tensor:
+    """For a whole `bias`, and an output that is split as `cut` says."""
+    return y if bias is None else y + (bias if cut is None else apply(FAN_OUT, bias, group)).to(y.dtype)
 
 
 _forward_eagerly = eager(ParallelLayer.forward)
@@ -148,7 +178,8 @@ class ColumnParallelLinear(ParallelLayer):
         sections: the widths of a fused weight's parts, each of which is split by itself.
         gather_output: return all features, replicated.
         sequence_dim: the input is split along this dim, and is gathered for the product.
-        num_chunks: the most pieces in which the input or its gradient moves, as in the named matmuls.
+        num_chunks: the most pieces in which the input or its gradient moves, as in the named matmuls. By default
+            the layer chooses: a few for a large input on gloo and NCCL, to hide the transfer, and otherwise one.
 
     >>> def widths(group):
     ...     return ps.nn.ColumnParallelLinear(8, 12, replication_factor=group, unit=4)(torch.ones(8)).shape
@@ -157,7 +188,6 @@ class ColumnParallelLinear(ParallelLayer):
     """
 
     bias: nn.Parameter | None
-    siblings: Any = None  # can `recall` and `keep` what the layers that read one input share
     on_gather: Callable[[Tensor, Tensor], None] | None = None  # is told the whole output, and the local one
 
     def __init__(
@@ -173,7 +203,7 @@ class ColumnParallelLinear(ParallelLayer):
         sequence_dim: int | None = None,
         device: Any = None,
         dtype: torch.dtype | None = None,
-        num_chunks: int = 1,
+        num_chunks: int | None = None,
         _dense: Any = None,
         _sizes: tuple[int, ...] | None = None,
     ) -> None:
@@ -193,11 +223,13 @@ class ColumnParallelLinear(ParallelLayer):
         return not self.gather_output
 
     def _forward(self, x: Tensor) -> Tensor:
+        is_split = type(x) is SplitActivation and has_rows(x, self.mesh) and self.num_chunks <= 1
+        x = x if is_split else gathered(x)
         (group, weight), bias = self._start(x, self.in_features), own_shard(self, "bias")
-        if self.sequence_dim is None and not group.needs_gradient(x):
+        if self.sequence_dim is None and not is_split and not group.needs_gradient(x):
             y = linear(x, weight, bias)
         elif self.num_chunks > 1:
-            y = self._product(x, weight, group, X, self._sequence_cut(x, group, held=True))
+            y = self._product(x, weight, Schedule(group, X, self._sequence_cut(x, group, held=True), self.num_chunks))
             y = y if bias is None else y + bias.to(y.dtype)
         else:
             y = self._beside_siblings(x, weight, bias, group)
@@ -209,15 +241,39 @@ class ColumnParallelLinear(ParallelLayer):
         return whole
 
     def _beside_siblings(self, x: Tensor, weight: Tensor, bias: Tensor | None, group: ActiveGroup) -> Tensor:
-        (weight,) = autocast(weight)
-        kind = weight.dtype, self.sequence_dim, torch.is_grad_enabled()
+        kind = autocast_dtype(x.device.type), self.sequence_dim, torch.is_grad_enabled()
         entered = None if self.siblings is None else self.siblings.recall(x, kind)
-        own, cut, whole = entered or Entered(autocast(x)[0], self._sequence_cut(x, group, held=True), None)
+        if is_first := entered is None:
+            entered, weight, overlap = self._enter(x, weight, group)
+        else:
+            weight, later = self._weight_put_off(weight)
+            overlap = None if later is None else Overlap(weight=later)
+        (own, cut, whole), (weight,) = entered, autocast(weight)
         bias = None if bias is None else bias.to(weight.dtype)
-        y, whole = sibling_linear(own, weight, bias, whole, group, cut)
-        if entered is None and self.siblings is not None:
+        y, whole = sibling_linear(own, weight, bias, whole, group, cut, overlap)
+        if is_first and self.siblings is not None:
             self.siblings.keep(x, kind, Entered(own, cut, whole))
-        return y
+        return y if own.ndim == x.ndim else y.view(*x.shape[:-1], y.shape[-1])
+
+    def _enter(self, x: Tensor, weight: Tensor, group: ActiveGroup) -> tuple[Entered, Tensor, Overlap | None]:
+        """For the first layer to read `x`: how the siblings get it, this one's weight, and how transfers are hidden."""
+        cut: Cut | None
+        if type(x) is SplitActivation:
+            own, cut = own_rows(x, self.mesh), cut_of_rows(math.prod(x.shape[:-1]), group.size)
+        else:
+            own, cut = x, self._sequence_cut(x, group, held=True)
+        (own,) = autocast(own)
+        if not overlaps(group, own):
+            return Entered(own, cut, None), weight, None
+        overlap = Overlap(self.num_chunks or choose_chunks(whole_shape(own, cut), own))
+        if overlap.num_chunks > 1 and cut is None:
+            own = own.flatten(0, -2)
+        if group.needs_gradient(own):
+            awaited, later = Later(), Later()
+            own, weight, overlap = awaited.alias(own), later.alias(weight), Overlap(overlap.num_chunks, awaited, later)
+            if self.siblings is not None:
+                self.siblings.put_off_weights(self)
+        return Entered(own, cut, None), weight, overlap
 
     def extra_repr(self) -> str:
         return f"{self.in_features}, {self.out_features} as {self.shares.sizes}, gather_output={self.gather_output}"
@@ -231,7 +287,7 @@ class RowParallelLinear(ParallelLayer):
         sections: the widths of the input's parts, if that joins the outputs of several column layers.
         input_is_sharded: if false, the input is replicated and each replica takes its features.
         sequence_dim: leave the output split along this dim, as `Shard` would.
-        num_chunks: the most pieces in which the output moves, as in the named matmuls.
+        num_chunks: the most pieces in which the output moves. By default the layer chooses, as a column layer does.
     """
 
     bias: nn.Parameter | None
@@ -249,7 +305,7 @@ class RowParallelLinear(ParallelLayer):
         sequence_dim: int | None = None,
         device: Any = None,
         dtype: torch.dtype | None = None,
-        num_chunks: int = 1,
+        num_chunks: int | None = None,
         _dense: Any = None,
     ) -> None:
         super().__init__(replication_factor, sequence_dim, num_chunks)
@@ -262,17 +318,27 @@ class RowParallelLinear(ParallelLayer):
         carry_members(dense, self)
 
     def _forward(self, input: Tensor) -> Tensor:
-        sharded = self.input_is_sharded
+        sharded, input = self.input_is_sharded, gathered(input)
         group, weight = self._start(input, -1 if sharded else self.in_features)
         x = self.shares.mask(input, weight, group) if sharded else self.shares.slice(input, -1, group)
+        (x,), leading = autocast(x), x.shape[:-1]
+        count = self.num_chunks or (choose_chunks((*leading, self.out_features), x) if overlaps(group, x) else 1)
+        if not torch.is_grad_enabled() and count == 1 and x.dtype is not torch.float16:
+            return self.sum_terms(linear(x, weight), group)
+        if (cut := self._cut_of_rows(leading, group)) is not None:
+            own = self._product(x.flatten(0, -2), weight, Schedule(group, OUT, cut, count))
+            return from_rows(_with_bias(own, self.bias, group, cut), leading, self.mesh)
         cut = self._sequence_cut(x, group, held=False)
-        if torch.is_grad_enabled() or self.num_chunks > 1 or autocast(x)[0].dtype is torch.float16:
-            y = self._product(x, weight, group, OUT, cut)
+        weight, later = self._weight_put_off(weight) if cut is None else (weight, None)
+        if cut is None and count > 1 and not self.num_chunks:  # the rows of all samples make fuller chunks
+            y = self._product(x.flatten(0, -2), weight, Schedule(group, OUT, None, count), later).unflatten(0, leading)
         else:
-            y = apply(summing(cut), linear(x, weight), group)
-        if self.bias is None:
-            return y
-        return y + (self.bias if cut is None else apply(FAN_OUT, self.bias, group)).to(y.dtype)
+            y = self._product(x, weight, Schedule(group, OUT, cut, count), later)
+        return _with_bias(y, self.bias, group, cut)
+
+    def sum_terms(self, term: Tensor, group: ActiveGroup) -> Tensor:
+        """The layer's output, from this replica's term of the product. For layers that make that in another way."""
+        return self._sum(term, group, self.bias)
 
     def extra_repr(self) -> str:
         return f"{self.in_features} as {self.shares.sizes}, {self.out_features}"
@@ -325,7 +391,7 @@ class VocabParallelEmbedding(ParallelLayer):
         if self.padding_idx is not None:
             found = torch.where((input == self.padding_idx).unsqueeze(-1), found.detach(), found)
         found = found.masked_fill(~mine.unsqueeze(-1), 0)
-        return group.run(summing(self._sequence_cut(found, group, held=False)), found)
+        return self._sum(found, group)
 
     def extra_repr(self) -> str:
         return f"{self.num_embeddings} as {self.shares.sizes}, {self.embedding_dim}"

@@ -9,6 +9,7 @@ backward computes each chunk of logits again, unless there is only one:
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -24,7 +25,10 @@ from ..collectives.membership import Replicas, resolve
 from ..collectives.pairs import FAN_OUT
 from ..parameters.split import to_local
 from ..sharded.kernel import linear, matmul, weight_gradient
+from ..sharded.overlap import Later, overlaps
 from ..sharded.product import autocast, without_autocast
+from ..sharded.siblings import fan_out
+from .activations import gathered
 from .loss import Targets, cross_entropy
 
 CHUNK_ELEMENTS = 1 << 21  # of logits; a GPU takes 16 times as many, to stay busy
@@ -56,7 +60,7 @@ def linear_cross_entropy(
     >>> ps.run_replicas(loss, 2)
     [tensor(0.4402), tensor(0.4402)]
     """
-    weight, bias = to_local(weight), None if bias is None else to_local(bias)
+    hidden, weight, bias = gathered(hidden), to_local(weight), None if bias is None else to_local(bias)
     given = {"hidden": hidden, "weight": weight, "target": target, **({} if bias is None else {"bias": bias})}
     check_tensors(group := resolve(replication_factor), "linear_cross_entropy", **given)
     hidden, weight = autocast(hidden, weight)
@@ -70,21 +74,29 @@ def linear_cross_entropy(
         group.refuse("linear_cross_entropy", ShardValueError(problem))
     if hidden.dtype != weight.dtype:
         raise ShardTypeError(f"hidden is {hidden.dtype} but weight is {weight.dtype}; cast one of them")
-    hidden, bias = group.run(FAN_OUT, hidden), None if bias is None else bias.to(weight.dtype)
+    bias, later = None if bias is None else bias.to(weight.dtype), None
+    if overlaps(group, hidden) and group.needs_gradient(hidden) and weight.requires_grad:
+        awaited, later = Later(), Later()
+        hidden, weight = awaited.alias(hidden), later.alias(weight)
+        hidden = fan_out(hidden, group, awaited)
+    else:
+        hidden = group.run(FAN_OUT, hidden)
     options: Any = {"ignore_index": ignore_index, "reduction": reduction, "label_smoothing": label_smoothing}
     targets = Targets(target, len(weight), weight, group, vocab_size, **options)
     if group.is_traced:  # there a Function has no backward, and padding must be masked in the logits themselves
         return cross_entropy(F.linear(hidden, weight, bias), target, group, vocab_size=vocab_size, **options)
     flat = hidden.reshape(target.numel(), weight.shape[1])
-    summary = _summary(flat, weight, bias, targets.index.flatten(), bool(label_smoothing))
+    summary = _summary(flat, weight, bias, targets.index.flatten(), bool(label_smoothing), later)
     logsumexp, picked, summed = (each.view(target.shape) for each in summary)
     return targets.loss(logsumexp.unsqueeze(-1), picked, lambda top: summed - len(weight) * top, logsumexp.dtype)
 
 
-def _summary(hidden: Tensor, weight: Tensor, bias: Tensor | None, index: Tensor, summing: bool) -> tuple[Tensor, ...]:
+def _summary(
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, index: Tensor, summing: bool, later: Later | None = None
+) -> tuple[Tensor, ...]:
     if is_compiling():
         return in_graph(_summary, hidden, weight, bias, index, summing)
-    return _Summary.apply(hidden, weight, bias, index, summing)  # type: ignore[no-any-return, no-untyped-call]
+    return _Summary.apply(hidden, weight, bias, index, summing, later)  # type: ignore[no-any-return, no-untyped-call]
 
 
 def _chunks(hidden: Tensor, classes: int) -> list[slice]:
@@ -105,10 +117,12 @@ def _places(index: Tensor, chunk: slice) -> tuple[Tensor, Tensor]:
 
 class _Summary(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, index: Tensor, summing: bool) -> Any:
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, index: Tensor, summing: bool, later: Later | None
+    ) -> Any:
         picked = summed = hidden.new_zeros(len(hidden), dtype=WIDER.get(hidden.dtype))
         logsumexp = torch.full_like(picked, torch.finfo(picked.dtype).min)  # not -inf, from which logits are subtracted
-        chunks, ctx.summing = _chunks(hidden, len(weight)), summing
+        chunks, ctx.summing, ctx.later = _chunks(hidden, len(weight)), summing, later
         for chunk in chunks:
             logits, (column, inside) = _logits(hidden, weight, bias, chunk), _places(index, chunk)
             logsumexp = torch.logaddexp(logsumexp, logits.logsumexp(-1))
@@ -140,10 +154,20 @@ class _Summary(torch.autograd.Function):
                 d_logits = (d_logits.add_(d_summed.unsqueeze(-1)) if ctx.summing else d_logits).to(narrow)
                 if d_hidden is not None:
                     d_hidden += matmul(d_logits, weight[chunk])  # [tokens, chunk] @ [chunk, width]
-                if d_weight is not None:
-                    d_weight[chunk] = matmul(d_logits.T, hidden)  # [chunk, tokens] @ [tokens, width]
+                if wanted[1] and chunk is chunks[-1] and ctx.later is not None and not torch.is_grad_enabled():
+                    ctx.later.leave(partial(_fill, d_weight, chunk, d_logits, hidden.detach(), weight.detach()))
+                    d_weight = None
                 elif wanted[1]:
-                    d_weight = weight_gradient(d_logits, hidden, weight)
+                    d_weight = _fill(d_weight, chunk, d_logits, hidden, weight)
                 if d_bias is not None:
                     d_bias[chunk] = d_logits.sum(0)
-        return None if d_hidden is None else d_hidden.to(narrow), d_weight, d_bias, None, None
+        return None if d_hidden is None else d_hidden.to(narrow), d_weight, d_bias, None, None, None
+
+
+def _fill(d_weight: Tensor | None, chunk: slice, d_logits: Tensor, hidden: Tensor, weight: Tensor) -> Tensor:
+    """The weight's gradient with that of one more chunk. With none to fill, the chunk is all of it."""
+    with without_autocast(hidden):
+        if d_weight is None:
+            return weight_gradient(d_logits, hidden, weight)
+        d_weight[chunk] = matmul(d_logits.T, hidden)  # [chunk, tokens] @ [tokens, width]
+    return d_weight

@@ -44,7 +44,7 @@ class Column(BriefStyle):
     sections: Sequence[int] | None = None
     gather_output: bool = False
     sequence_dim: int | None = None
-    num_chunks: int = 1
+    num_chunks: int | None = None
 
     def __call__(self, module: nn.Module, mesh: Mesh) -> nn.Module:
         if is_peft(module, "layer"):
@@ -64,7 +64,7 @@ class Row(BriefStyle):
     unit: int | Sequence[int] = 1
     input_is_sharded: bool = True
     sequence_dim: int | None = None
-    num_chunks: int = 1
+    num_chunks: int | None = None
     sections: Sequence[int] | None = None
 
     def __call__(self, module: nn.Module, mesh: Mesh) -> nn.Module:
@@ -135,7 +135,7 @@ def lender_of(model: nn.Module, name: str, rows: Iterable[str]) -> str:
 
 
 def _check_for_convolution(style: Column | Row) -> None:
-    if style.sequence_dim is not None or style.num_chunks != 1:
+    if style.sequence_dim is not None or style.num_chunks not in (None, 1):
         raise ShardValueError(f"a convolution takes neither sequence_dim nor num_chunks, and got {style}")
 
 

@@ -44,6 +44,7 @@ from ..collectives.pairs import ALL_REDUCE, FAN_OUT, MOVE_IN_BACKWARD, Collectiv
 from ..compat.torch import autocast_dtype, is_any_autocast_enabled, is_in_graph, not_a_view
 from .chunks import AXES, OUT, Chunk, X, Y, plan_chunks, put, take
 from .kernel import add_product, linear, matmul, may_need_function
+from .overlap import Later
 
 _SLIGHT_ELEMENTS = 1 << 15
 Tensors = Sequence[Optional[Tensor]]  # X, Y and G; a result's place may be empty
@@ -73,8 +74,11 @@ class Schedule(NamedTuple):
         return plan_chunks(axis, extent, self.cut, self.group.size, rank, most), extent
 
 
-def product(x: Tensor, y: Tensor, schedule: Schedule) -> Tensor:
-    """`x @ y`, differentiable. The operands have one dtype; see `autocast`."""
+def product(x: Tensor, y: Tensor, schedule: Schedule, later: Later | None = None) -> Tensor:
+    """`x @ y`, differentiable. The operands have one dtype; see `autocast`.
+
+    If `y` is a transposed weight whose gradient needs no transfer, that weight's `later` may make it.
+    """
     if is_compiling():
         return in_graph(product, x, y, schedule)
     if schedule.group.is_traced:
@@ -87,7 +91,7 @@ def product(x: Tensor, y: Tensor, schedule: Schedule) -> Tensor:
             if not may_need_function(elements * width) and is_slight(elements, x, group):
                 out = matmul(group.run(FAN_OUT, x), y) if transferred == X else group.run(ALL_REDUCE, matmul(x, y))
                 return _finish(out, schedule)
-        return _differentiable(x, y, None, schedule, OUT)
+        return _differentiable(x, y, None, schedule, OUT, later)
     if has_tangent(x) or has_tangent(y):  # a back end would drop it
         schedule.group.refuse("a sharded product", ShardTypeError(NO_FORWARD_MODE))
     return _finish(_contract((x, y, None), schedule, (OUT,))[OUT], schedule)
@@ -169,9 +173,15 @@ class _Product(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor | None, y: Tensor | None, g: Tensor | None, schedule: Schedule, role: int
+        ctx: Any,
+        x: Tensor | None,
+        y: Tensor | None,
+        g: Tensor | None,
+        schedule: Schedule,
+        role: int,
+        later: Later | None,
     ) -> Tensor:
-        ctx.schedule, ctx.role = schedule, role
+        ctx.schedule, ctx.role, ctx.later = schedule, role, later
         ctx.thread = forward_thread(_given((x, y), X if role != X else Y), schedule.group)
         given = [each for each in (X, Y, OUT) if each != role]
         is_replicated = schedule.cut is None and schedule.transferred != role
@@ -192,10 +202,14 @@ class _Product(torch.autograd.Function):
         if torch.is_grad_enabled():  # create_graph
             check_graph_thread(ctx.thread, group)
             schedule = schedule._replace(output_move=None)
-            grads = {r: _differentiable(*tensors[:r], None, *tensors[r + 1 :], schedule, r) for r in wanted}
+            grads = {r: _differentiable(*tensors[:r], None, *tensors[r + 1 :], schedule, r, None) for r in wanted}
         else:
+            if ctx.later is not None and Y in wanted:
+                wanted.remove(Y)
+                detached = [t.detach() for t in tensors]
+                ctx.later.leave(lambda: _multiply(detached, Y).mT)
             grads = _contract(tensors, schedule, wanted)
-        return grads.get(X), grads.get(Y), grads.get(OUT), None, None
+        return grads.get(X), grads.get(Y), grads.get(OUT), None, None, None
 
 
 _differentiable: Callable[..., Tensor] = _Product.apply

@@ -12,11 +12,14 @@ from torch.utils.checkpoint import checkpoint
 
 import poptorch_shard as ps
 from poptorch_shard.collectives import record
+from poptorch_shard.collectives.group import ActiveGroup
 from poptorch_shard.sharded import product
 
 
-@pytest.fixture(autouse=True, params=["large", "slight"])
+@pytest.fixture(autouse=True, params=["large", "slight", "overlapping"])
 def _size(request, monkeypatch):
+    if request.param == "overlapping":
+        monkeypatch.setattr(ActiveGroup, "can_overlap", lambda *_: True)
     if request.param == "large":
         monkeypatch.setattr(product, "_SLIGHT_ELEMENTS", -1)
 
