@@ -1,5 +1,6 @@
 """Groups of replicas and the differentiable collectives between them."""
 
+from . import shm_backend
 from .functions import (
     all_gather_cross_replica,
     all_gather_cross_replica_identical_grads_in,
@@ -16,6 +17,8 @@ from .functions import (
 from .group import Group
 from .membership import new_group, world
 from .recording import record
+
+shm_backend.register()
 
 __all__ = [
     "Group",

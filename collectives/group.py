@@ -149,6 +149,11 @@ class ActiveGroup(Group):
         with timing(call := log(transfer.op, transfer.bytes)):
             return timing(call)(channel.start(transfer, x, out))
 
+    @property
+    def shares_memory(self) -> bool:
+        """Whether the members move CPU tensors through shared memory."""
+        return self._host.name == "shm"
+
     def can_overlap(self, x: Tensor) -> bool:
         """Whether a transfer of `x` goes on by itself once it is started."""
         return self._channel_of(x).overlaps
@@ -213,14 +218,7 @@ class ActiveGroup(Group):
 
         If the others went ahead, or found something else, all raise a `ReplicaMismatchError` instead.
         """
-        error.args = (f"{what}: {error}",)
-        try:
-            self._host.meet(str(error))
-        except ShardValueError as disagreement:
-            raise disagreement from error
-        except ShardError:
-            pass  # the others have left, which says less than `error` does
-        raise error
+        self._host.refuse(what, error)
 
     def refuse_call(self, name: str, error: ShardError) -> NoReturn:
         """As `refuse`, for a row of the table. One that moves no data has no turn to take."""

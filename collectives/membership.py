@@ -10,7 +10,7 @@ import copyreg
 import reprlib
 import zlib
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Iterable, Iterator, Sequence, cast
+from typing import TYPE_CHECKING, Any, Iterable, Iterator, Sequence, cast
 
 import torch.distributed as dist
 
@@ -37,8 +37,12 @@ class PlannedGroup(PlainGroup):
             return getattr(resolve(self), name)
 
 
-# A running group cannot leave its replica, so it is pickled and copied as a plain value.
-copyreg.pickle(ActiveGroup, lambda group: (PlannedGroup, (group._partition,)))
+def _reduce_running(group: ActiveGroup) -> Any:
+    """A running group cannot leave its replica, so it is pickled and copied as a plain value."""
+    return PlannedGroup, (group._partition,)
+
+
+copyreg.pickle(ActiveGroup, _reduce_running)
 
 
 def world() -> Group:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import sys
 import threading
+import weakref
 from collections import Counter
 from typing import Any, Callable, Optional, Tuple
 
@@ -37,6 +38,7 @@ class Runtime:
         self.channels: list[Channel] = []
         self.state: dict[str, Any] = {}  # what higher layers keep for each replica, simulated or not
         self.adopted: dict[tuple[Any, Ranks | None], Any] = {}  # by torch process group and order
+        self.process_groups: weakref.WeakSet[Any] = weakref.WeakSet()  # those of torch with the back end "shm"
         self._made: Counter[str] = Counter()
         self._pid = os.getpid()
 
@@ -65,6 +67,8 @@ class Runtime:
     def calls(self) -> dict[str, int]:
         """How many calls this replica has made on each channel; -1 where that is broken."""
         calls = {c.key: -1 if c.broken else c.calls for c in list(self.channels) if c.size > 1}
+        for process_group in list(self.process_groups):
+            calls.update(process_group.calls())
         return {**calls, "the making of a group": len(self.opened)}
 
 
@@ -113,9 +117,14 @@ def current() -> Runtime:
     return ALONE
 
 
+def process_runtime() -> Runtime | None:
+    """This process's runtime, if it has one already. Unlike `current()`, this never waits for other replicas."""
+    return _process if _process is not None and dist.group.WORLD is _default_group else None
+
+
 def is_connected() -> bool:
     """Whether the caller is a replica that has met the others. Unlike `current()`, this never waits for them."""
-    runtime = thread.runtime or (_process if _process is not None and dist.group.WORLD is _default_group else None)
+    runtime = thread.runtime or process_runtime()
     return runtime is not None and runtime.size in runtime.groups
 
 

@@ -13,7 +13,14 @@ import torch
 from torch import Tensor
 
 from ..cuts import Cut
-from ..errors import ReplicaLostError, ReplicaMismatchError, ReplicaTimeoutError, ShardError, name_replicas
+from ..errors import (
+    ReplicaLostError,
+    ReplicaMismatchError,
+    ReplicaTimeoutError,
+    ShardError,
+    ShardValueError,
+    name_replicas,
+)
 from ..pairs import ALL_REDUCE, Collective
 from .transfer import Transfer, plan_transfer
 
@@ -62,12 +69,14 @@ class Channel:
 
     def run(self, transfer: Transfer, x: Tensor, out: Tensor | None = None, action: Any = None) -> Any:
         """Run a collective and wait for its result. With `action`, run that in place of `_run`."""
-        if self.broken is not None:
-            self._refuse()
+        self.check_usable()
         try:
             self._turn.pop()
         except IndexError:
-            self._refuse()
+            raise ShardError(
+                f"another thread is in a collective on the group of {name_replicas(self.ranks)}; "
+                "call a group's collectives from one thread at a time"
+            ) from None
         try:
             self.calls += 1
             return (action or self._run)(transfer, x, out)
@@ -90,6 +99,25 @@ class Channel:
         self.meetings += 1
         self.run(turn(what, self.size, self.rank), NOTHING, None, self._compare)
 
+    def refuse(self, what: str, error: ShardError) -> NoReturn:
+        """Raise `error`, which perhaps only this member has found, in such a way that no member is left waiting.
+
+        If the others went ahead, or found something else, all raise a `ReplicaMismatchError` instead.
+        """
+        error.args = (f"{what}: {error}",)
+        try:
+            self.meet(str(error))
+        except ShardValueError as disagreement:
+            raise disagreement from error
+        except ShardError:
+            pass  # the others have left, which says less than `error` does
+        raise error
+
+    def check_usable(self) -> None:
+        """Raise if the channel has been abandoned."""
+        if self.broken is not None:
+            raise type(self.broken)(f"the group of {name_replicas(self.ranks)} is unusable: {self.broken}")
+
     def _compare(self, transfer: Transfer, x: Tensor, out: None) -> None:
         self._run(transfer, x, out)
 
@@ -111,14 +139,6 @@ class Channel:
         elif not isinstance(error, ReplicaMismatchError) and self.size > 1:  # all members see a mismatch
             who = self.ranks[self.rank]
             self.abandon(ReplicaLostError(f"replica {who} left a collective unfinished, with {error!r}"))
-
-    def _refuse(self) -> NoReturn:
-        if self.broken is not None:
-            raise type(self.broken)(f"the group of {name_replicas(self.ranks)} is unusable: {self.broken}")
-        raise ShardError(
-            f"another thread is in a collective on the group of {name_replicas(self.ranks)}; "
-            "call a group's collectives from one thread at a time"
-        ) from None
 
 
 @lru_cache(maxsize=4096)

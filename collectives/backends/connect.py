@@ -18,17 +18,13 @@ from ..compat import backend_for, default_store, timeout_of
 from ..errors import ShardValueError
 from .channel import Channel, exchange_values
 from .companion import CompanionChannel, try_gloo
+from .cores import can_spin, usable_cores
 from .departures import Departures
 from .distributed import DistributedChannel, let_gloo_finish
 from .gpus import take_gpu
 from .joining import DEFAULT_TIMEOUT, wished_backend
 from .meeting import Meeting, prefixed
 from .nccl import NcclChannel
-
-
-def usable_cores() -> list[int]:
-    """The cores that this process may run on."""
-    return sorted(os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1))
 
 
 class Connector:
@@ -40,8 +36,8 @@ class Connector:
         self.world: Any = dist.group.WORLD
         self._wish = wished_backend() if shm is None else ""
         self._shm = self._wish != "gloo" if shm is None else shm
-        self._timeout = timeout or timeout_of(self.world) or DEFAULT_TIMEOUT
-        self._departures = departures
+        self.timeout = timeout or timeout_of(self.world) or DEFAULT_TIMEOUT
+        self.departures = departures
         self._warned = False
         self._has_own_gpu = None if departures is None else True  # None until the replicas have compared theirs
         self._gloo_fails = False
@@ -56,13 +52,13 @@ class Connector:
         if len(ranks) == 1:
             return (Channel(ranks, 0),) * 2 if member else None
         # Our own waits end sooner; this one also covers connecting.
-        process_group = dist.new_group(sorted(ranks), timeout=timedelta(seconds=self._timeout + 30))
+        process_group = dist.new_group(sorted(ranks), timeout=timedelta(seconds=self.timeout + 30))
         return self.over(process_group, ranks) if member else None
 
     def over(self, process_group: Any, ranks: tuple[int, ...]) -> tuple[Channel, Channel]:
         """The channels over an existing process group. Its members call this."""
         name = str(dist.get_backend(process_group))
-        options = (process_group, ranks, self._timeout, self._departures)
+        options = (process_group, ranks, self.timeout, self.departures)
         lacks_gloo = name == "nccl" or backend_for(process_group, "cpu") is None  # the default on a GPU host
         has_nccl = lacks_gloo or (torch.cuda.is_available() and ("nccl" in name or name == "undefined"))
         if self._wish == "nccl" and not has_nccl and process_group is self.world:
@@ -86,7 +82,7 @@ class Connector:
         wishes, tcp, hosts, cores = zip(*exchange_values(gloo, [self._shm and is_linux, is_tcp, host, usable_cores()]))
         if all(tcp):
             gloo.make_room()
-        for_cpu = (self._shared_memory(gloo, hosts, set().union(*cores)) if all(wishes) else None) or gloo
+        for_cpu = (self._shared_memory(gloo, hosts, cores) if all(wishes) else None) or gloo
         device = NcclChannel(*options) if has_nccl and self._has_own_gpu is not False else gloo
         if device is not for_cpu:
             device.host = for_cpu
@@ -95,7 +91,7 @@ class Connector:
     def _meet(self, process_group: Any) -> Meeting:
         members = [dist.get_global_rank(process_group, i) for i in range(process_group.size())]
         store = prefixed(hashlib.blake2b(repr(members).encode(), digest_size=8).hexdigest(), default_store())
-        return Meeting(store, members.index(dist.get_rank()), len(members), self._timeout)
+        return Meeting(store, members.index(dist.get_rank()), len(members), self.timeout)
 
     def _companion(self, process_group: Any, ranks: tuple[int, ...]) -> DistributedChannel | None:
         """gloo for a process group that has none, if that can connect."""
@@ -103,7 +99,7 @@ class Connector:
         if any(meeting.gather(self._gloo_fails)):
             return None
         if (failure := try_gloo(meeting)) is None:
-            return CompanionChannel(process_group, ranks, self._timeout, self._departures, meeting)
+            return CompanionChannel(process_group, ranks, self.timeout, self.departures, meeting)
         self._gloo_fails = True
         if meeting.rank == 0:
             warnings.warn(
@@ -115,7 +111,7 @@ class Connector:
             )
         return None
 
-    def _shared_memory(self, gloo: DistributedChannel, hosts: Sequence[Any], cores: set[int]) -> Channel | None:
+    def _shared_memory(self, gloo: DistributedChannel, hosts: Sequence[Any], cores: Sequence[Any]) -> Channel | None:
         from .shm.arena import attach  # these load libc's semaphores, which only Linux has
         from .shm.barrier import BarrierOfThisCpu
         from .shm.channel import ShmChannel
@@ -131,5 +127,6 @@ class Connector:
                     stacklevel=1,
                 )
             return None
-        spin = int(os.environ.get("LOCAL_WORLD_SIZE", dist.get_world_size())) <= len(cores)
-        return ShmChannel(BarrierOfThisCpu(arena, gloo.ranks, gloo.rank, self._timeout, spin), self._departures)
+        return ShmChannel(
+            BarrierOfThisCpu(arena, gloo.ranks, gloo.rank, self.timeout, can_spin(cores)), self.departures
+        )

@@ -26,6 +26,17 @@ from ..errors import ShardTypeError, ShardValueError
 from ..pairs import PAIRS, Collective
 from ..windows import Piece, pieces
 
+_STEPS: dict[str, Callable[..., Tensor]] = {
+    "sum": torch.add,
+    "max": torch.maximum,
+    # Only torch's process groups ask for these.
+    "min": torch.minimum,
+    "product": torch.mul,
+    "and": torch.bitwise_and,
+    "or": torch.bitwise_or,
+    "xor": torch.bitwise_xor,
+}
+
 
 class Transfer:
     """One collective as member `rank` of `members` sees it. `header` is equal on members that agree."""
@@ -133,6 +144,25 @@ class BlockTransfer(Transfer):
         return out
 
 
+class UnevenTransfer(Transfer):
+    """An all-to-all of flat tensors, in which member `i` sends `sizes[i][j]` elements to member `j`."""
+
+    def __init__(self, sizes: tuple[Shape, ...], dtype: torch.dtype, rank: int) -> None:
+        self._sent, self._received = sizes, list(zip(*sizes))
+        super().__init__(Collective("all_to_all"), (sum(sizes[rank]),), dtype, len(sizes), rank)
+        self.split, self.join = Cut(), Cut(0, self._received[rank])  # parts differ by receiver
+        self.inputs = [(sum(row),) for row in self._sent]
+        self.outputs = [(sum(row),) for row in self._received]
+        self.shape = self.outputs[rank]
+        self.header = f"all_to_all of {cuts.dtype_name(dtype)} in sizes {sizes}"
+
+    def part(self, sender: int, receiver: int) -> Shape:
+        return (self._sent[sender][receiver],)
+
+    def outgoing(self, x: Tensor, sender: int) -> Sequence[Tensor]:
+        return x.split_with_sizes(self._sent[sender])
+
+
 class WindowTransfer(Transfer):
     """From blocks to the windows that read them, or back. A part is all the rows that one member has for another."""
 
@@ -219,7 +249,7 @@ def reduce_parts(how: str, parts: Sequence[Tensor], out: Tensor) -> Tensor:
     """Reduce in member order, narrow floats in float32. Back ends that use this give the same bits."""
     if len(parts) == 1:
         return out.copy_(parts[0])
-    step = torch.add if how == "sum" else torch.maximum
+    step = _STEPS[how]
     wide = cuts.WIDER.get(out.dtype) if len(parts) > 2 else None  # one addition rounds once anyway
     if wide is None and any(part.data_ptr() == out.data_ptr() for part in parts[2:]):
         wide = out.dtype  # in place, the first step would overwrite a part that is yet to be read
@@ -230,22 +260,22 @@ def reduce_parts(how: str, parts: Sequence[Tensor], out: Tensor) -> Tensor:
 
 
 @lru_cache(maxsize=None)
-def _can_reduce(how: str, dtype: torch.dtype) -> bool:
+def check_reducible(how: str, dtype: torch.dtype) -> None:
+    """Raise unless torch has that reduction for the dtype."""
     sample = torch.empty(1, dtype=dtype, device="cpu")
     try:
         reduce_parts(how, [sample, sample], torch.empty_like(sample))
     except RuntimeError:
-        return False
-    return True
+        other = "int64" if how in ("and", "or", "xor") else "float32"
+        raise ShardTypeError(f"torch cannot take the {how} of {dtype} tensors; cast them to {other} first") from None
 
 
 @lru_cache(maxsize=4096)
 def plan_transfer(collective: Collective, shape: Shape, dtype: torch.dtype, members: int, rank: int) -> Transfer:
     """Check a call and describe it."""
     name, split, join, _ = collective
-    how = PAIRS[name].reduce
-    if how is not None and not _can_reduce(how, dtype):
-        raise ShardTypeError(f"torch cannot take the {how} of {dtype} tensors; cast them to float32 first")
+    if (how := PAIRS[name].reduce) is not None:
+        check_reducible(how, dtype)
     if split is not None and join is not None:
         if split.starts:
             return WindowTransfer(collective, shape, dtype, rank)

@@ -20,7 +20,7 @@ from multiprocessing.reduction import sendfds
 from typing import Any
 
 from ..backends.channel import POLL_SECONDS
-from ..backends.connect import usable_cores
+from ..backends.cores import usable_cores
 from ..backends.departures import Departures
 from ..errors import ReplicaLostError, ReplicaMismatchError, name_replicas
 from .job import Failure, Job, compare_calls, raise_first_cause

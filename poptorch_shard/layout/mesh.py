@@ -10,7 +10,7 @@ from typing import Any, Callable, Mapping, NoReturn, Optional, Sequence, Tuple, 
 
 import torch
 
-from ..collectives import membership
+from ..collectives import membership, shm_backend
 from ..collectives.compat import is_compiling
 from ..collectives.errors import (
     MAX_REPLICAS,
@@ -114,35 +114,12 @@ class Mesh:
         return mesh
 
     def to_device_mesh(self) -> Any:
-        """A torch `DeviceMesh` like this one. Every replica must make the first call."""
-        if "device mesh" not in self._memo:
-            if self.device_type == "ipu":
-                raise ShardValueError(
-                    f"a DeviceMesh needs torch.distributed, which does not run on the IPU, and this is {self}; shard "
-                    "with ps.parallelize, and call the model through ps.training_model or ps.inference_model"
-                )
-            if not membership.uses_torch_distributed():
-                raise ShardValueError(
-                    "a DeviceMesh needs torch.distributed, which the simulator does not use; "
-                    'start the replicas with backend="shm", "gloo" or "nccl", or with torchrun'
-                )
-            if torch.__version__ < "2.5":
-                raise ShardValueError(f"DTensor interop needs torch 2.5 or later, and this is {torch.__version__}")
-            from torch.distributed.device_mesh import DeviceMesh
+        """A torch `DeviceMesh` like this one. Every replica must make the first call.
 
-            kind = self.device_type or ("cuda" if resolve(current().size).backend == "nccl" else "cpu")
-            whole = whole_mesh(self)
-            if whole is self:
-                known = current().state.setdefault("device meshes", {})  # whose process groups last as the world does
-                if (self, kind) not in known:
-                    resolve(current().size).exchange(None)  # torch's wait for the others would ignore our timeout
-                    grid = torch.tensor(self.ranks).view(self.shape)
-                    known[self, kind] = DeviceMesh(kind, grid, mesh_dim_names=self.names)
-                made = known[self, kind]
-            else:
-                process_group = whole.to_device_mesh().get_group(whole._groups.index(self._groups[0]))
-                made = DeviceMesh.from_group(process_group, kind, mesh_dim_names=self.names)
-            self._memo["device mesh"] = made
+        On CPUs, its axes that lie within one host have the back end "shm".
+        """
+        if "device mesh" not in self._memo:
+            self._memo["device mesh"] = _make_device_mesh(self)
         return self._memo["device mesh"]
 
     def size(self, axis: Axis | None = None) -> int:
@@ -228,6 +205,40 @@ class Mesh:
     def _line_through(self, rank: int, axis: int) -> tuple[int, ...]:
         every = lines(self, axis)
         return next((line for line in every if rank in line), every[0])
+
+
+def _make_device_mesh(mesh: Mesh) -> Any:
+    if mesh.device_type == "ipu":
+        raise ShardValueError(
+            f"a DeviceMesh needs torch.distributed, which does not run on the IPU, and this is {mesh}; shard "
+            "with ps.parallelize, and call the model through ps.training_model or ps.inference_model"
+        )
+    if not membership.uses_torch_distributed():
+        raise ShardValueError(
+            "a DeviceMesh needs torch.distributed, which the simulator does not use; "
+            'start the replicas with backend="shm", "gloo" or "nccl", or with torchrun'
+        )
+    if torch.__version__ < "2.5":
+        raise ShardValueError(f"DTensor interop needs torch 2.5 or later, and this is {torch.__version__}")
+    from torch.distributed.device_mesh import DeviceMesh
+
+    everyone, whole = resolve(current().size), whole_mesh(mesh)
+    kind = mesh.device_type or ("cuda" if everyone.backend == "nccl" else "cpu")
+    if whole is not mesh:
+        process_group = whole.to_device_mesh().get_group(whole._groups.index(mesh._groups[0]))
+        return DeviceMesh.from_group(process_group, kind, mesh_dim_names=mesh.names)
+    known = current().state.setdefault("device meshes", {})  # whose process groups last as the world does
+    if (mesh, kind) not in known:
+        # This also waits for the others within our timeout, which torch would ignore.
+        told = everyone.exchange([group.shares_memory for group in mesh._own_groups() or ()])
+        by_axis = zip(*filter(None, told))  # replicas outside the mesh have no say
+        options: dict[str, Any] = {}
+        if kind == "cpu" and shm_backend.SERVES_DEVICE_MESH:
+            ours, default = shm_backend.for_device_mesh(), (None, None)
+            options["backend_override"] = tuple(ours if all(members) else default for members in by_axis)
+        grid = torch.tensor(mesh.ranks).view(mesh.shape)
+        known[mesh, kind] = DeviceMesh(kind, grid, mesh_dim_names=mesh.names, **options)
+    return known[mesh, kind]
 
 
 def _resolve_shape(shape: Sequence[int], device_type: str | None) -> list[int]:

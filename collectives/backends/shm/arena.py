@@ -51,7 +51,7 @@ class Arena:
     def __init__(self, fd: int, size: int, rank: int) -> None:
         # Closing any descriptor of the file drops the lock, so none is closed while the arena is in use.
         weakref.finalize(self, os.close, fd).atexit = False
-        self._fd, self._size = fd, size
+        self.fd, self._size = fd, size
         self._wanted = REASON.stop + size * _COUNT_BYTES
         self._semaphores = self._wanted + size * _COUNT_BYTES
         self._headers = self._semaphores + size * size * _SEMAPHORE_BYTES
@@ -82,6 +82,10 @@ class Arena:
         offset = self._semaphores + (receiver * self._size + sender) * _SEMAPHORE_BYTES
         return ctypes.c_void_p(self._data.data_ptr() + offset)
 
+    def bell(self, member: int) -> ctypes.c_void_p:
+        """What others post to when a mailbox of `member` has changed. No barrier uses this semaphore."""
+        return self.semaphore(member, member)
+
     def header(self, phase: int, member: int) -> slice:
         """Where in `memory` a member's header lies."""
         start = self._headers + (phase * self._size + member) * HEADER_BYTES
@@ -103,10 +107,10 @@ class Arena:
     def is_alive(self, member: int) -> bool:
         """Whether a peer still holds its lock."""
         try:
-            fcntl.lockf(self._fd, fcntl.LOCK_SH | fcntl.LOCK_NB, 1, member)
+            fcntl.lockf(self.fd, fcntl.LOCK_SH | fcntl.LOCK_NB, 1, member)
         except (BlockingIOError, PermissionError):
             return True
-        fcntl.lockf(self._fd, fcntl.LOCK_UN, 1, member)
+        fcntl.lockf(self.fd, fcntl.LOCK_UN, 1, member)
         return False
 
 
@@ -166,7 +170,7 @@ class _Handshake:
             if self.arena.memory[_TOKEN].hex() != token:
                 raise OSError("the memory received is not the first member's arena")
             return
-        served, rights = 1, [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", [self.arena._fd]))]
+        served, rights = 1, [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", [self.arena.fd]))]
         while served < self.size:
             with self.link.accept()[0] as peer:
                 if _is_own_user(peer):  # abstract sockets have no file permissions

@@ -30,6 +30,11 @@ def _next_poll(now_ns: int) -> Any:
     return ctypes.byref(_Timespec(*divmod(now_ns + int(POLL_SECONDS * 1e9), 10**9)))
 
 
+def doze_on(semaphore: ctypes.c_void_p) -> bool:
+    """Take a post of `semaphore`, if one comes within `POLL_SECONDS`."""
+    return not libc.sem_timedwait(semaphore, _next_poll(time.time_ns()))
+
+
 class Barrier:
     """How a member waits. A subclass says how the counts travel.
 
@@ -117,7 +122,12 @@ class Barrier:
             if reason[0]:
                 kind = ReplicaTimeoutError if reason[0] == 2 else ReplicaLostError
                 raise kind(reason[1:].rstrip(b"\0").decode(errors="replace"))
-            self.check_peers([self.ranks[member] for member in missing], header)
+            try:
+                self.check_peers([self.ranks[member] for member in missing], header)
+            except ReplicaLostError:
+                if any(map(self._has_come, missing)):  # it came, and has let go of the group since
+                    continue
+                raise
             for member in missing:
                 if member in dead:
                     raise lost(self.ranks[member], "exited or was killed", header)
@@ -149,7 +159,7 @@ class SemaphoreBarrier(Barrier):
         return bool(self.counts[peer] == self.round)
 
     def _doze(self, peer: int) -> None:
-        if not libc.sem_timedwait(self._inbox[peer], _next_poll(time.time_ns())):
+        if doze_on(self._inbox[peer]):
             self.counts[peer] += 1
 
 
