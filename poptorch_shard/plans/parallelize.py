@@ -20,12 +20,19 @@ from .cut import cut_model
 from .find import find_styles
 from .meta import has_meta
 from .record import record_model
+from .sequence import split_sequence
 
 M = TypeVar("M", bound=nn.Module)
 
 
 def parallelize(
-    model: M, mesh: Mesh, plan: Mapping[str, Style] | None = None, *, axis: Axis = "tensor", example_inputs: Any = None
+    model: M,
+    mesh: Mesh,
+    plan: Mapping[str, Style] | None = None,
+    *,
+    axis: Axis = "tensor",
+    example_inputs: Any = None,
+    sequence_parallel: bool = False,
 ) -> M:
     """Shard `model` in place over one axis of `mesh`, starting from the first replica's weights.
 
@@ -42,6 +49,8 @@ def parallelize(
             `ps.find_plan` gives, with a warning if that misses most of the weights.
         example_inputs: a tuple of arguments or a dict of keyword arguments, on which the model's code is run to find
             a plan, or to check the given one at once. Most transformers models need none.
+        sequence_parallel: while the model trains, split the activations between its blocks by position too, so that
+            each of n replicas saves about 1/n of what the dense model does for the backward pass.
         axis: the mesh axis to shard over. A 1-D mesh uses its one axis.
 
     >>> def shard(group):
@@ -57,6 +66,8 @@ def parallelize(
     with undone_on_error(model) as old_values:
         cut = cut_model(model, found, old_values)
         later_checks = check_model(model, found, cut)
+        if sequence_parallel:
+            split_sequence(model, line)
         if torch_device(mesh) is not None and not has_meta(model):
             model.to(torch_device(mesh))
     record_model(model, found, cut, later_checks)
