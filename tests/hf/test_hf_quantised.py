@@ -282,7 +282,9 @@ def test_merging_and_saving_the_whole_model_need_dequantize(make, base, tmp_path
 
 
 @both
-def test_a_model_loads_its_own_values_and_refuses_others(make, base):
+def test_a_model_loads_its_own_values_and_refuses_others(make, base, tmp_path):
+    tiny("llama", **SIZES).save_pretrained(tmp_path / "other")
+
     def body(group):
         model, file = sharded(base, make()), io.BytesIO()
         logits = model(IDS).logits
@@ -290,7 +292,7 @@ def test_a_model_loads_its_own_values_and_refuses_others(make, base):
         for state in (model.state_dict(), ps.full_state_dict(model), torch.load(io.BytesIO(file.getvalue()))):
             model.load_state_dict(state)
         with pytest.raises(ps.ShardError, match="is quantised"):
-            ps.load(model, base)
+            ps.load(model, tmp_path / "other")
         with pytest.raises(ps.ShardError, match="is quantised"):
             torch.nn.init.zeros_(model.model.layers[0].mlp.up_proj.weight)
         assert len(quantised_names(model.share_memory())) == 7
@@ -375,6 +377,8 @@ def test_quantised_files_and_a_model_that_is_quantised_already_are_refused(make,
         for plan in (None, {"model.layers.*.mlp.up_proj": ps.nn.Column(gather_output=True)}):
             with pytest.raises(ps.ShardError, match="is quantised.*ps.hf.from_pretrained"):
                 ps.parallelize(model, line(), plan)
+        with pytest.raises(ps.ShardError, match="a checkpoint cannot hold"):
+            ps.save(model, tmp_path / f"state{group.rank}")
         assert_same(model(IDS).logits, expected)
         return sharded(base, make())(IDS).logits.detach()
 
