@@ -20,7 +20,7 @@ from torch import Tensor, nn
 from ..collectives.errors import ShardTypeError, ShardValueError
 from ..collectives.functions import apply
 from ..collectives.membership import resolve
-from ..collectives.pairs import ALL_REDUCE, FAN_OUT
+from ..collectives.pairs import FAN_OUT
 from ..compat.torch import own_parameters
 from ..layout.parameter_spec import ParameterSpec
 from ..parameters.adapters import class_name, is_peft, is_plain_lora
@@ -55,10 +55,10 @@ class AdaptedRow(RowParallelLinear):
             return super().forward(input)
         group, weight = self._start(input, -1)
         x = _without_padding(self, input)
-        y = apply(ALL_REDUCE, update(x, linear(x, weight)), group)
+        y = self.sum_terms(update(x, linear(x, weight)), group)
         if self.on_output is not None:
             self.on_output(self)
-        return y if self.bias is None else y + self.bias.to(y.dtype)
+        return y
 
 
 def _without_padding(layer: ColumnParallelLinear | RowParallelLinear, x: Tensor) -> Tensor:
