@@ -12,9 +12,7 @@ from torch.nn.parallel import DataParallel, DistributedDataParallel
 from ..collectives.compat import is_compiling
 from ..collectives.errors import ShardValueError, name_replicas
 from ..collectives.membership import as_planned
-from ..compat.torch import own_modules
 from ..layout.mesh import Mesh, lines, whole_mesh
-from .adapters import is_peft
 from .edits import around_calls
 from .notes import note_of
 from .record import full_name, known_models
@@ -52,11 +50,6 @@ def check_parent(wrapper: nn.Module, name: str, model: nn.Module | None) -> None
         _check_ddp(wrapper, model)
     elif isinstance(wrapper, DataParallel) and any(line.size() > 1 for line in _shards(model).values()):
         around_calls(wrapper, before=_check_devices)  # it has not chosen them yet
-    elif is_peft(wrapper, "layer") and name == "base_layer" and name not in own_modules(wrapper) and _shards(model):
-        raise ShardValueError(
-            f"peft cannot wrap this {type(model).__name__}, which is sharded already. Give it its first adapter before "
-            "ps.parallelize, or with ps.hf.from_pretrained(..., adapter=)"
-        )
 
 
 def _check_ddp(wrapper: DistributedDataParallel, model: nn.Module) -> None:

@@ -9,14 +9,18 @@ from typing import Any, Iterable, Iterator, Mapping, NoReturn
 from torch import nn
 
 from ..collectives.errors import ShardTypeError, ShardValueError
+from ..compat.torch import hooks_of
+from ..compat.torch_patches import before_adopting
 from ..layout.mesh import Mesh
 from ..layout.parameter_spec import holds_every_shard
 from ..nn import lora
 from ..nn.layers import ColumnParallelLinear, RowParallelLinear
 from ..nn.styles import Style, sum_gradients
 from ..parameters.adapters import adapter_configs, is_peft
-from ..parameters.edits import override
+from ..parameters.edits import override, undone_on_error
 from ..parameters.notes import note_of
+from ..parameters.record import record_of
+from ..parameters.shards import name_shards
 from .paths import ancestors, naming
 from .start import broadcast_weights
 
@@ -121,6 +125,50 @@ def finish(model: nn.Module, mesh: Mesh, line: Mesh) -> None:
             override(layer, "update_layer", partial(_add_adapter, layer, mesh, line))
         if holds_every_shard(mesh):
             override(layer, "merge", _refuse_merge_on_ipu)
+    for tuner in (module for module in model.modules() if is_peft(module, "tuner")):
+        override(tuner, "inject_adapter", partial(_inject_adapter, tuner))
+    before_adopting(_watch_new_tuner)
+
+
+def _watch_new_tuner(parent: nn.Module, name: str, child: nn.Module | None) -> None:
+    """Runs as any module takes a child. peft's tuner takes the model before it changes any layer."""
+    if name == "model" and child is not None and is_peft(parent, "tuner") and _is_sharded(child):
+        override(parent, "inject_adapter", partial(_inject_adapter, parent))
+
+
+def _inject_adapter(tuner: Any, /, model: nn.Module, adapter_name: str, *args: Any, **kwargs: Any) -> None:
+    """Stands in for the method by which peft wraps layers, which here are sharded already. Their adapters follow."""
+    record, config = record_of(model), tuner.peft_config[adapter_name]
+    modules, trains = set(model.modules()), {parameter: parameter.requires_grad for parameter in model.parameters()}
+    assert record.mesh is not None
+    check_method(adapter_name, config)
+    check_initialiser(config)
+    try:
+        with undone_on_error(model):
+            type(tuner).inject_adapter(tuner, model, adapter_name, *args, **kwargs)
+            layers = {path: each for path, each in layers_to_follow(model, {}, None).items() if each not in modules}
+            for path, layer in layers.items():
+                _check_late_layer(path, layer.base_layer, record.mesh)
+            added = (p for layer in layers.values() for p in layer.parameters() if p not in trains)
+            broadcast_weights(nn.ParameterList(added), record.mesh)
+            follow(layers, {path: layer.base_layer for path, layer in layers.items()}, record.axes[0])
+            finish(model, record.mesh, record.axes[0])
+    except BaseException:
+        for parameter, did_train in trains.items():
+            parameter.requires_grad_(did_train)
+        raise
+    name_shards(model)
+
+
+def _check_late_layer(path: str, base: nn.Module, mesh: Mesh) -> None:
+    """A style may change a whole layer's output with a hook, which would miss the adapter's update."""
+    homes = [getattr(hook, "func", hook).__module__ for hook in hooks_of(base, "forward").values()]
+    is_hooked = not _is_summed(base) and any(home.startswith(f"{__package__}.") for home in homes)
+    if holds_every_shard(mesh) if _is_sharded(base) else is_hooked:
+        raise ShardValueError(
+            f"peft cannot wrap {path} as it is sharded on {mesh}. Give it its first adapter before ps.parallelize, or "
+            "with ps.hf.from_pretrained(..., adapter=)"
+        )
 
 
 def _share_masks(layer: Any) -> None:

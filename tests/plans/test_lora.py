@@ -337,24 +337,72 @@ def test_what_cannot_be_sharded_is_refused_by_name(make, plan, message):
     run(body, 2)
 
 
-LATE = {
-    "all-linear": lambda model: peft.get_peft_model(model, config()),
-    "by name": lambda model: peft.get_peft_model(model, config(["q_proj"])),
-    "an embedding": lambda model: peft.get_peft_model(model, config(["embed_tokens"])),
-    "another method": lambda model: peft.get_peft_model(model, peft.IA3Config()),
-    "add_adapter": lambda model: model.add_adapter(config()),
-}
 SECOND = {
-    "other layers": config(),
     "target_parameters": config([], target_parameters=["up_proj.weight"]),
     "trainable tokens": config(["q_proj"], trainable_token_indices=[1, 20]),
 }
 
 
-@pytest.mark.parametrize("late", LATE)
-def test_peft_after_parallelize_gets_the_way_out(late):
-    with pytest.raises(ps.ShardError, match="sharded already. Give it its first adapter before ps.parallelize"):
-        run(lambda _: LATE[late](ps.parallelize(tiny("llama"), line())), 2)
+LATE = {name: case for name, case in CASES.items() if name != "PiSSA"}
+
+
+def logits_and_gradients(model):
+    output = model.double().eval()(**BATCH)
+    output.loss.backward()
+    grads = {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
+    return output.logits.detach(), {name: getattr(x, "full_tensor", x.clone)() for name, x in grads.items()}
+
+
+@pytest.mark.parametrize(
+    "case", [name if name == "all-linear" else pytest.param(name, marks=pytest.mark.slow) for name in LATE]
+)
+def test_peft_after_parallelize_gives_the_first_replicas_adapter(case):
+    family, targets, options = LATE[case]
+
+    def body(group):
+        torch.manual_seed(0)
+        model = tiny(family) if group is None else ps.parallelize(tiny(family), line())
+        torch.manual_seed(group.rank if group else 0)
+        return logits_and_gradients(
+            peft.get_peft_model(model, config(targets, fan_in_fan_out=family == "gpt2", **options))
+        )
+
+    assert_close(run(body, 3), [body(None)] * 3, rtol=1e-5, atol=1e-6)  # the loss is float32
+
+
+@pytest.mark.parametrize("is_first", [True, False])
+def test_add_adapter_wraps_layers_that_are_sharded_already(is_first):
+    def body(group):
+        torch.manual_seed(0)
+        model = tiny("llama") if is_first else adapted("llama", ["q_proj"])
+        model = model if group is None else ps.parallelize(model, line())
+        torch.manual_seed(1)
+        model.add_adapter(adapter_name="b", **{"adapter_config" if is_first else "peft_config": config()})
+        model.set_adapter("b")
+        return logits_and_gradients(model)
+
+    assert_close(run(body, 2), [body(None)] * 2, rtol=1e-5, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("family", "late", "message"),
+    [
+        ("llama", peft.IA3Config(), "only LoRA can be sharded"),
+        ("llama", config(["q_proj"], init_lora_weights="pissa"), "needs the dense weights"),
+        ("llama", config(["q_proj"], use_dora=True), "use plain LoRA"),
+        ("deepseek_v3", config(["kv_a_proj_with_mqa"]), "before ps.parallelize"),
+    ],
+)
+def test_an_adapter_that_cannot_come_late_leaves_the_model_as_it_was(family, late, message):
+    def body(_):
+        options = {} if family == "llama" else {"num_key_value_heads": 4, **LATENT}
+        model = ps.parallelize(tiny(family, **options), line())
+        before = logits(model), {name: p.requires_grad for name, p in model.named_parameters()}
+        with pytest.raises(ps.ShardError, match=message):
+            peft.get_peft_model(model, copy.deepcopy(late))
+        assert_close((logits(model), {name: p.requires_grad for name, p in model.named_parameters()}), before)
+
+    run(body, 2)
 
 
 @pytest.mark.parametrize("second", SECOND)
@@ -362,7 +410,7 @@ def test_a_second_adapter_that_cannot_follow_is_refused(second):
     def body(_):
         ps.parallelize(adapted("llama", ["q_proj"]), line()).add_adapter("b", copy.deepcopy(SECOND[second]))
 
-    with pytest.raises(ps.ShardError, match="sharded already"):
+    with pytest.raises(ps.ShardError, match="cannot be sharded"):
         run(body, 2)
 
 
