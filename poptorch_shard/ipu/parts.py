@@ -75,10 +75,10 @@ class EqualParts:
         """
         with _refusing(_WAY_OUT):
             result = self._explained(result, part)
-            self.kinds = result.kinds
-            self.formulas = {path: each for path, each in result.formulas.items() if not _is_constant(path, each)}
+            formulas = {path: each for path, each in result.formulas.items() if not _is_constant(path, each)}
+        self.kinds, self.formulas = result.kinds, formulas
         # In training PopTorch would take each learned value for another loss.
-        inputs = (each.inputs(with_learned=not self._trains) for each in self.formulas.values())
+        inputs = (each.inputs(with_learned=not self._trains) for each in formulas.values())
         rows = [[first if final is None else final, *filter(torch.is_tensor, rest)] for first, *rest in inputs]
         return [torch.cat([x.detach().float().reshape(-1) for x in row]).unsqueeze(0) for row in rows]
 
