@@ -101,6 +101,13 @@ def dtype_on(device: str) -> torch.dtype:
     return torch.bfloat16 if device == "cuda" and torch.cuda.get_device_capability()[0] >= 8 else torch.float32
 
 
+def torchs_mesh(device: str = "cpu") -> Any:
+    """All replicas on torch's own back end, gloo or NCCL, as DTensor runs without this library."""
+    from torch.distributed.device_mesh import init_device_mesh
+
+    return init_device_mesh(device, (dist.get_world_size(),))
+
+
 def parse(description: str | None, devices: bool = False) -> argparse.Namespace:
     """The options of one benchmark."""
     parser = argparse.ArgumentParser(description=description)
@@ -112,6 +119,7 @@ def parse(description: str | None, devices: bool = False) -> argparse.Namespace:
     options = parser.parse_args()
     check_device(parser, getattr(options, "device", "cpu"))
     os.environ["OMP_NUM_THREADS"] = "1"
+    os.environ["POPTORCH_SHARD_OWN_CORES"] = "0"  # a contender with 2 threads runs in one replica, and needs both cores
     torch.set_num_threads(1)
     return options
 

@@ -15,7 +15,7 @@ from typing import Any, Callable, Sequence
 
 import torch
 import torch.distributed as dist
-from common import ASLEEP, Contender, Results, dtype_on, launch, parse, race
+from common import ASLEEP, Contender, Results, dtype_on, launch, parse, race, torchs_mesh
 from torch import Tensor
 from tqdm import tqdm
 
@@ -94,7 +94,7 @@ def dtensor(problem: Problem, compiled: bool = False) -> Contender | None:
         return None
     from torch.distributed.tensor import DTensor, Replicate, Shard
 
-    mesh = ps.Mesh.from_shape((-1,), device_type=problem.device).to_device_mesh()
+    mesh = torchs_mesh(problem.device)
     placements = [[Replicate() if dim is None else Shard(dim)] for dim in problem.dims]
     tensors = [DTensor.from_local(t, mesh, own) for t, own in zip(problem.shards(problem.whole), placements)]
 

@@ -1,7 +1,9 @@
 """Whole models on 2 replicas: a training step of a random Llama, and a generated token of it and of distilgpt2.
 
 "same kernel" is the dense model with our local kernel in its linear layers, so that sharding is credited only with the
-rest. The second replica sleeps while a dense model runs. Every training step ends with torch's fused AdamW.
+rest. DTensor runs on gloo, and "on shm" over our back end for torch.distributed.
+
+The second replica sleeps while a dense model runs. Every training step ends with torch's fused AdamW.
 
 On GPUs there is a replica for each, and only the training step, of a larger Llama in bfloat16.
 """
@@ -15,7 +17,7 @@ from typing import Any, Callable
 
 import torch
 import torch.nn.functional as F
-from common import ASLEEP, Contender, Results, dtype_on, launch, parse, race
+from common import ASLEEP, Contender, Results, dtype_on, launch, parse, race, torchs_mesh
 from torch import Tensor, nn
 from tqdm import tqdm
 
@@ -64,9 +66,9 @@ def with_same_kernel(model: Any) -> Any:
     return model
 
 
-def generator(model: Any, ids: Tensor, compiled: bool = False) -> Callable[[], Tensor]:
+def generator(model: Any, ids: Tensor, compiled: bool = False, count: int = NEW_TOKENS) -> Callable[[], Tensor]:
     """Compiled code is faster with a cache of fixed size, and eager code with one that grows."""
-    options = {"do_sample": False, "pad_token_id": 0, "eos_token_id": None, "max_new_tokens": NEW_TOKENS}
+    options = {"do_sample": False, "pad_token_id": 0, "eos_token_id": None, "max_new_tokens": count}
     if compiled:
         eager, step = model.forward, torch.compile(model.forward, fullgraph=True, dynamic=False)
         model.forward = wraps(eager)(lambda **batch: (step if batch["input_ids"].shape[1] == 1 else eager)(**batch))
@@ -104,12 +106,12 @@ def our_trainer(model: Any, ids: Tensor, compiled: bool = False) -> Callable[[],
     return partial(ps.training_model(run, optimizer, ps.Mesh.from_shape((-1,))), ids, labels=ids, use_cache=False)
 
 
-def with_dtensor(model: Any, gathers_logits: bool = False) -> Any:
+def with_dtensor(model: Any, mesh: Any = None, gathers_logits: bool = False) -> Any:
     """torch's tensor parallelism with the same splits. Attention stays whole unless the key heads divide evenly."""
     from torch.distributed.tensor import Replicate
     from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
-    mesh = ps.Mesh.from_shape((-1,), device_type=model.device.type).to_device_mesh()
+    mesh = mesh or torchs_mesh(model.device.type)
     plan: dict[str, Any] = {
         "model.embed_tokens": RowwiseParallel(input_layouts=Replicate()),
         "lm_head": ColwiseParallel(
@@ -126,11 +128,11 @@ def with_dtensor(model: Any, gathers_logits: bool = False) -> Any:
     return model
 
 
-def dtensor_trainer(model: Any, ids: Tensor, compiled: bool = False) -> Callable[[], Tensor]:
+def dtensor_trainer(model: Any, ids: Tensor, compiled: bool = False, mesh: Any = None) -> Callable[[], Tensor]:
     """With torch's loss on split logits."""
     from torch.distributed.tensor.parallel import loss_parallel
 
-    with_dtensor(model)
+    with_dtensor(model, mesh)
     body, target = torch.compile(model.model) if compiled else model.model, F.pad(ids[:, 1:], (0, 1), value=-100)
 
     def backward() -> Tensor:
@@ -159,6 +161,9 @@ def contenders(group: ps.collectives.Group, name: str, work: str) -> dict[str, C
         found[label] = Contender(ours(ps.parallelize(load(name), ps.Mesh.from_shape((-1,))), ids, compiled), check)
     for label, compiled in (("DTensor", False), ("DTensor, compiled", True)) if work != "token" else ():
         found[label] = Contender(dtensor_trainer(load(name), ids, compiled), check)
+    if work != "token":
+        on_shm = ps.Mesh.from_shape((-1,)).to_device_mesh()
+        found["DTensor on shm"] = Contender(dtensor_trainer(load(name), ids, mesh=on_shm), check)
     for label, change, compiled, threads in (
         ("dense, 1 thread", None, False, 1),
         ("dense, 2 threads", None, False, 2),

@@ -16,7 +16,6 @@ from typing import Any, Callable
 import torch
 from common import ASLEEP, Contender, Results, launch, parse, race
 from models import (
-    NEW_TOKENS,
     dense_trainer,
     dtensor_trainer,
     generator,
@@ -30,7 +29,7 @@ from tqdm import tqdm
 
 import poptorch_shard as ps
 
-NAME, BATCH, LENGTH = "HuggingFaceTB/SmolLM2-135M-Instruct", 2, 256
+NAME, NEW_TOKENS, BATCH, LENGTH = "HuggingFaceTB/SmolLM2-135M-Instruct", 16, 2, 256
 
 
 def load() -> Any:
@@ -54,10 +53,11 @@ def text() -> Tensor:
 
 def contenders(group: ps.collectives.Group, work: str) -> dict[str, Contender | None]:
     ids, is_token = text(), work == "token"
-    ours, dense = (generator, generator) if is_token else (our_trainer, dense_trainer)
+    generate = partial(generator, count=NEW_TOKENS)
+    ours, dense = (generate, generate) if is_token else (our_trainer, dense_trainer)
     expected = dense(load(), ids)()
     check = partial(torch.testing.assert_close, expected=expected, rtol=0 if is_token else 0.02, atol=0)
-    dtensor = generator(with_dtensor(load(), gathers_logits=True), ids) if is_token else dtensor_trainer(load(), ids)
+    dtensor = generate(with_dtensor(load(), gathers_logits=True), ids) if is_token else dtensor_trainer(load(), ids)
     found: dict[str, Contender | None] = {
         "ours": Contender(ours(ps.parallelize(load(), ps.Mesh.from_shape((-1,))), ids), check),
         "DTensor": Contender(dtensor, check),
@@ -88,7 +88,7 @@ def measure(group: ps.collectives.Group, options: argparse.Namespace) -> Results
     results = {}
     work = [what for what in ("token", "training step") if options.only in f"SmolLM2 {what}"]
     for what in tqdm(work, "SmolLM2", disable=group.rank > 0, leave=False):
-        times = race(contenders(group, what), max(3, options.rounds // 3))
+        times = race(contenders(group, what), max(3, options.rounds // 4))
         if what == "token":
             times = {who: seconds and seconds / NEW_TOKENS for who, seconds in times.items()}
         else:
