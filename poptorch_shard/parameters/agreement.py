@@ -241,13 +241,13 @@ def _norm(x: Tensor) -> Tensor:
     return norm.float()
 
 
-def buckets(items: Iterable[tuple[T, Tensor, int]]) -> Iterator[list[T]]:
+def buckets(items: Iterable[tuple[T, Tensor, int]], most_bytes: int | None = None) -> Iterator[list[T]]:
     """Groups keys, each given with its tensor and a count of elements, so that a group can move as one tensor."""
     filling: dict[object, tuple[list[T], int]] = {}
     for key, x, count in items:
         kind, size = (x.dtype, x.device), count * x.element_size()
         bucket, filled = filling.get(kind, ([], 0))
-        if bucket and filled + size > BUCKET_BYTES:
+        if bucket and filled + size > min(most_bytes or BUCKET_BYTES, BUCKET_BYTES):
             yield bucket
             bucket, filled = [], 0
         bucket.append(key)
