@@ -128,8 +128,8 @@ def allocator(like: Tensor) -> Callable[[], Tensor]:
 def recogniser(x: Tensor) -> Callable[[Tensor], bool]:
     """A test that only tensors of the class, kind, dtype, shape and strides of `x` pass, though not all of them do.
 
-    It is Dynamo's guard, which costs as much as reading two attributes. It fails under a tracer that was not there
-    for `x`, unless that is a dispatch mode.
+    It is Dynamo's guard, without which a gather of 4 KiB on shared memory takes 4.4 µs in place of 2.6. It fails under
+    a tracer that was not there for `x`, unless that is a dispatch mode.
     """
     if not CAN_COMPILE:
         return lambda _: False

@@ -1,7 +1,8 @@
-"""The private names of torch.distributed that a back end written in Python needs. Checked on torch 2.0 and 2.13."""
+"""The private names of torch.distributed for its process groups. Checked on torch 2.0 and 2.13."""
 
 from __future__ import annotations
 
+import contextlib
 from datetime import timedelta
 from types import SimpleNamespace
 from typing import Any, cast
@@ -30,6 +31,18 @@ def reduction_of(op: Any) -> tuple[str, Any]:
     """The name of a `ReduceOp`, such as "SUM", and the factor of a PREMUL_SUM."""
     kind, factor = op.__getstate__() if type(op) is _DIST.ReduceOp else (op, None)
     return str(kind.name), factor
+
+
+def torch_calls() -> dict[str, int]:
+    """How many process groups torch has made here, and how many calls gloo and NCCL have begun on each."""
+    world = _DIST.distributed_c10d._world
+    calls = {"the making of a process group": world.group_count}
+    for process_group, name in list(world.pg_names.items()):
+        for kind in () if isinstance(process_group, PythonProcessGroup) else ("cpu", "cuda"):
+            with contextlib.suppress(RuntimeError):  # it lacks that back end, or that keeps no count
+                backend = process_group._get_backend(torch.device(kind))
+                calls[f"{kind} of process group {name}"] = backend._get_sequence_number_for_group()
+    return calls
 
 
 def show_to_dispatch_modes() -> None:

@@ -54,7 +54,7 @@ class Channel:
         self.meetings = 0  # those of the calls that only wait
         self.broken: ShardError | None = None
         self.latest: dict[Collective, Shortcut] = {}  # what `run_again` last took
-        self._failed_steps = 0
+        self.failed_steps = 0
         self._turn = [True]  # a lock that never waits: a call pops this and puts it back, in a third of a Lock's time
         if self.size > 1:
             _shared_channels.add(self)
@@ -123,14 +123,14 @@ class Channel:
 
     def step_failed(self) -> None:
         """Note that this replica dropped out of a training step, so its next call may meet the wrong one."""
-        self._failed_steps += 1
+        self.failed_steps += 1
 
     def abandon(self, error: ShardError) -> None:
         """Fail all later calls with `error`."""
         self.broken = self.broken or error
 
     def _header(self, transfer: Transfer) -> str:
-        failed = self._failed_steps
+        failed = self.failed_steps
         return f"{transfer.header}, after {failed} failed training step(s)" if failed else transfer.header
 
     def _interrupted(self, error: BaseException) -> None:

@@ -13,6 +13,9 @@ from ..backends.gpus import finish_gpu_work
 from ..backends.simulator.scheduler import Globals
 from ..errors import ReplicaLostError, ReplicaTimeoutError
 from ..group import Group, kept_on
+from ..runtime import Runtime
+
+CANNOT_GO_ON = {"the replica": -1}  # counts as a broken channel does
 
 # Where the last job left the generators of a replica that keeps something, and the seed that it was given.
 _left_off: WeakKeyDictionary[Group, tuple[int, Globals]] = WeakKeyDictionary()
@@ -27,8 +30,11 @@ class Job(NamedTuple):
     dtype: torch.dtype
 
     def run(self, group: Group) -> Any:
-        """Call `fn`. A replica that keeps a model goes on with its random numbers, or each step would repeat them."""
-        seed, generators = _left_off.pop(group, (None, None))
+        """Call `fn`. A replica that keeps a model goes on with its random numbers, or each step would repeat them.
+
+        What a job that raises has drawn does not count, since the replicas may have come to different points.
+        """
+        seed, generators = _left_off.get(group, (None, None))
         if generators is not None and seed == self.seed:
             generators.restore()
         else:
@@ -38,6 +44,8 @@ class Job(NamedTuple):
         finish_gpu_work()  # or a late error would be lost, or blamed on the next job
         if kept_on(group):
             _left_off[group] = self.seed, Globals()
+        else:
+            _left_off.pop(group, None)
         return result
 
     def _seed(self) -> None:
@@ -64,6 +72,17 @@ class ReplicaTraceback(Exception):
 def how_it_ended(error: BaseException | None) -> str:
     """Completes 'replica 1 ...' for the errors of the replicas that wait for it."""
     return "returned" if error is None else f"raised {error!r:.200}"
+
+
+def standing_after(error: BaseException, runtime: Runtime) -> dict[str, int]:
+    """More counts like `Runtime.calls()`. Replicas that have all raised can run another job if these agree too."""
+    if not isinstance(error, Exception) or isinstance(error, ReplicaLostError):
+        return CANNOT_GO_ON
+    try:
+        finish_gpu_work()
+    except RuntimeError:  # after a device-side assert, a process cannot use its GPU again
+        return CANNOT_GO_ON
+    return {f"failed steps on {channel.key}": channel.failed_steps for channel in runtime.channels if channel.size > 1}
 
 
 def compare_calls(replicas: Iterable[dict[str, int]]) -> tuple[list[str], bool]:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import os
 import threading
-from typing import TYPE_CHECKING, Any, Callable, TypeVar
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any, Callable, Iterator, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 MAX_REPLICAS = {"simulator": 1024, "shm": 128, "gloo": 128, "nccl": 128}
+_OWN_JOB = "this call is inside a run of the same pool, and would wait for that for ever; start another pool"
 _LONGEST_TIMEOUT = 1e7  # torch's clocks overflow on far longer ones
 
 
@@ -41,11 +43,35 @@ def why_unusable(backend: str, replicas: int) -> str | None:
     return None
 
 
+class _Queue:
+    """A lock that threads get in the order in which they ask for it."""
+
+    def __init__(self) -> None:
+        self._changed = threading.Condition()
+        self._threads: list[int] = []
+
+    @contextmanager
+    def turn(self) -> Iterator[None]:
+        me = threading.get_ident()
+        if me in self._threads:  # as in a signal handler
+            raise ShardError(_OWN_JOB)
+        try:
+            with self._changed:
+                self._threads.append(me)
+                self._changed.wait_for(lambda: self._threads[0] == me)
+            yield
+        finally:
+            with self._changed:
+                self._threads[:] = [thread for thread in self._threads if thread != me]
+                self._changed.notify_all()
+
+
 class ReplicaPool:
     """Replicas that are started once and run many functions. See `run_replicas` for the arguments.
 
-    To keep something for later runs, make it an attribute of the group, as in `group.model = model`. After a run
-    that failed, the next one gets fresh replicas without it.
+    To keep something for later runs, make it an attribute of the group, as in `group.model = model`. It also
+    outlasts a run that raises on all replicas and leaves no collective half done. After any other failure, the next run
+    gets fresh replicas without it.
 
     >>> with ps.ReplicaPool(2, backend="simulator") as pool:
     ...     pool.run(lambda group, x: x + group.rank, 10)
@@ -65,7 +91,7 @@ class ReplicaPool:
         if problem is not None:
             raise ShardValueError(f"backend {backend!r} cannot start {self.replicas} replicas: {problem}")
         self._timeout = min(timeout, _LONGEST_TIMEOUT)
-        self._idle, self._closed = threading.Lock(), False
+        self._queue, self._closed = _Queue(), False
         self._threads = Threads(self.replicas, self._timeout)
         self._processes: Processes | None = None
         if backend != "simulator":
@@ -74,18 +100,19 @@ class ReplicaPool:
             self._processes = processes.Processes(self.replicas, backend, self._timeout)
 
     def run(self, fn: Callable[..., T], *args: Any) -> list[T]:
-        """Call `fn(group, *args)` on every replica. Returns the results in replica order."""
+        """Call `fn(group, *args)` on every replica. Returns the results in replica order.
+
+        Calls from several threads run one after the other, in the order in which they were made.
+        """
         if not callable(fn):
             raise ShardTypeError(f"fn must be a function of (group, *args), got {fn!r}")
-        if self._closed or (self._processes is not None and not self._processes.close.alive):
-            raise ShardError("this pool is closed; start a new ReplicaPool")
-        if not self._idle.acquire(blocking=False):
-            raise ShardError("this pool is already running a function; wait for it, or start another pool")
-        try:
+        if self._threads.is_calling():
+            raise ShardError(_OWN_JOB)
+        with self._queue.turn():
+            if self._closed or (self._processes is not None and not self._processes.close.alive):
+                raise ShardError("this pool is closed; start a new ReplicaPool")
             job = Job(fn, args, torch.initial_seed(), torch.get_default_dtype())
             return (self._processes or self._threads).run(job)
-        finally:
-            self._idle.release()
 
     def close(self) -> None:
         """End the replicas, which get 30 seconds for threads and exit handlers. Leaving a `with` block does this."""

@@ -20,15 +20,16 @@ from multiprocessing.reduction import sendfds
 from typing import Any
 
 from ..backends.channel import POLL_SECONDS
-from ..backends.cores import usable_cores
 from ..backends.departures import Departures
 from ..errors import ReplicaLostError, ReplicaMismatchError, name_replicas
+from .affinity import Affinity
 from .job import Failure, Job, compare_calls, raise_first_cause
 from .pickling import dump_job, loads
 from .supervisor import Stop
 from .worker import Reply, Setup
 
 _GRACE_SECONDS = 1.0  # after one replica fails, how long the others get to report
+_KEEPING_SECONDS = 10.0  # the same, while there is hope of keeping what they hold
 _END_SECONDS = 30.0  # for a replica's threads and exit handlers
 _INTERRUPTED_SECONDS = 2.0  # the same for one that is still in its job, and perhaps deaf to signals
 _WATCHDOG = ". That is how torch ends a replica whose NCCL call has failed or timed out; see its output above"
@@ -43,22 +44,22 @@ main(last, *arguments)
 
 
 class Processes:
-    """Replica processes. A failure may put them out of step, so the next job gets new ones."""
+    """Replica processes. After a failure that may have put them out of step, the next job gets new ones."""
 
     def __init__(self, size: int, backend: str, timeout: float) -> None:
         self._size, self._backend, self._timeout = size, backend, timeout
+        self._affinity = Affinity(size, uses_gpus=backend == "nccl")
         self._folder = tempfile.mkdtemp(prefix="poptorch_shard-")
         self._links: list[Connection] = []
         self._busy: set[int] = set()  # the replicas that have not left their job
         self._run = 0
         self._control, theirs = Pipe()
         self._running = threading.Lock()
-        threads = str(max(1, len(usable_cores()) // size))
         arguments = [[str(entry) for entry in sys.path], [theirs.fileno(), os.getpid(), self._folder]]
         with theirs:
             self._supervisor = subprocess.Popen(
                 [sys.executable, "-u", "-c", _BOOT, json.dumps(arguments)],
-                env={"OMP_NUM_THREADS": threads, **os.environ},
+                env={"OMP_NUM_THREADS": str(self._affinity.threads), **os.environ},
                 stdin=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,  # Ctrl-C reaches the caller alone, which ends the replicas
@@ -76,16 +77,16 @@ class Processes:
     def run(self, job: Job) -> list[Any]:
         """Every replica's result."""
         data, _ = dump_job(job)
-        with self._running:
+        with self._running, self._affinity.for_job() as cpus:
             try:
                 if any(link.poll() for link in self._links):  # one has died since the last job
                     self._stop()
                 if not self._links:
                     self._start()
                 self._run += 1
-                for link in self._links:
+                for link, own in zip(self._links, cpus):
                     with contextlib.suppress(ConnectionError):  # `_collect` will say how it died
-                        link.send((self._run, sys.path, os.getcwd()))
+                        link.send((self._run, own, sys.path, os.getcwd()))
                         link.send_bytes(data)
             except BaseException:
                 self._abort()
@@ -133,7 +134,8 @@ class Processes:
             raise
         calls = {rank: replies[rank].calls for rank in sorted(replies)}
         uneven, broken = compare_calls(calls.values())
-        if failures or uneven or broken:
+        all_raised = len(replies) == self._size and all(reply.trace for reply in replies.values())
+        if (failures and not all_raised) or uneven or broken:
             self._stop()
         if failures:
             raise_first_cause(failures)
@@ -148,8 +150,8 @@ class Processes:
         return loads(reply.payload, to_own_gpu=self._backend == "nccl")  # or we would open a context on every GPU
 
     def _gather(self, replies: dict[int, Reply], failures: list[Failure]) -> None:
-        pending, silent, deadline = dict(enumerate(self._links)), set(), float("inf")
-        while pending and time.monotonic() < deadline:
+        pending, silent, failed_at = dict(enumerate(self._links)), set(), float("inf")
+        while pending and time.monotonic() < failed_at + _grace(replies, failures):
             ready = wait([link for rank, link in pending.items() if rank not in silent], POLL_SECONDS)
             for rank, link in list(pending.items()):
                 if link in ready:
@@ -173,7 +175,14 @@ class Processes:
                     failures.insert(0, Failure(rank, ReplicaLostError(f"replica {rank} {how}")))
                     del pending[rank]
             if failures:
-                deadline = min(deadline, time.monotonic() + _GRACE_SECONDS)
+                failed_at = min(failed_at, time.monotonic())
+
+
+def _grace(replies: dict[int, Reply], failures: list[Failure]) -> float:
+    """How long the other replicas may go on after the first failure."""
+    all_raised = len(failures) == len(replies) and all(reply.trace for reply in replies.values())
+    may_stay = all_raised and not any(compare_calls(reply.calls for reply in replies.values()))
+    return _KEEPING_SECONDS if may_stay and any(reply.keeps for reply in replies.values()) else _GRACE_SECONDS
 
 
 def _close_all(links: list[Connection]) -> None:

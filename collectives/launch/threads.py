@@ -13,7 +13,7 @@ from ..compat import start_no_daemons
 from ..group import kept_on
 from ..membership import resolve
 from ..runtime import Channels, Ranks, Runtime, simulations, thread
-from .job import Failure, Job, compare_calls, how_it_ended, raise_first_cause
+from .job import Failure, Job, compare_calls, how_it_ended, raise_first_cause, standing_after
 
 _numbers = itertools.count()
 
@@ -25,6 +25,7 @@ class Threads:
         self._size, self._timeout = size, timeout
         self._kept: tuple[Simulation, list[Runtime]] | None = None
         self._copies: list[Any] = []
+        self._running: list[Runtime] = []
 
     def run(self, job: Job) -> list[Any]:
         """Every replica's result."""
@@ -40,6 +41,7 @@ class Threads:
         simulation.scheduler = Scheduler(self._size, self._timeout, lambda rank: copies[rank].take_turn(self._size))
         results: list[Any] = [None] * self._size
         failures: list[Failure] = []
+        standings: list[dict[str, int]] = [{}] * self._size
 
         def main(rank: int) -> str:
             thread.runtime, how = runtimes[rank], how_it_ended(None)
@@ -50,24 +52,31 @@ class Threads:
                 raise
             except BaseException as error:
                 failures.append(Failure(rank, copies[rank].error_for_caller(error)))
-                how = how_it_ended(error)
+                how, standings[rank] = how_it_ended(error), standing_after(error, runtimes[rank])
             simulation.leave(rank, how)
             return how
 
         simulations.append(simulation)
+        self._running = runtimes
         try:
             simulation.scheduler.run(main)
         finally:
             simulations.remove(simulation)
+            self._running = []
             give_names(pickler.named)
             for each in copies:
                 each.end_job()
+        wanted = any(kept_on(runtime.groups[self._size]) for runtime in runtimes if self._size in runtime.groups)
+        calls = [{**runtime.calls(), **standing} for runtime, standing in zip(runtimes, standings)]
+        if wanted and len(failures) in (0, self._size) and not any(compare_calls(calls)):
+            self._kept = simulation, runtimes
         if failures:
             raise_first_cause(failures)
-        wanted = any(kept_on(runtime.groups[self._size]) for runtime in runtimes)
-        if wanted and not any(compare_calls(runtime.calls() for runtime in runtimes)):
-            self._kept = simulation, runtimes
         return [own.result_for_caller(result) for own, result in zip(copies, results)]
+
+    def is_calling(self) -> bool:
+        """Whether the calling thread is one of these replicas."""
+        return thread.runtime in self._running
 
     def close(self) -> None:
         """Drop what the replicas keep."""

@@ -16,13 +16,16 @@ import torch.distributed as dist
 
 from ..backends.channel import POLL_SECONDS
 from ..backends.connect import Connector
+from ..backends.cores import usable_cores
 from ..backends.departures import Departures
 from ..backends.joining import init_process_group
+from ..compat_distributed import torch_calls
 from ..errors import ReplicaLostError, ShardError, ShardTypeError
-from ..group import kept_on
+from ..group import Group, kept_on
 from ..membership import resolve
 from ..runtime import Runtime, install
-from .job import how_it_ended
+from .affinity import move_threads
+from .job import CANNOT_GO_ON, how_it_ended, standing_after
 from .pickling import clear_globals, dumps, give_names, load_job, loads, serve_child_processes
 
 _STUCK_SECONDS = 1.5
@@ -44,6 +47,7 @@ class Reply(NamedTuple):
     trace: str
     calls: dict[str, int]  # by channel; negative where it is broken
     stuck: bool  # whether the job is in fact still waiting
+    keeps: bool = False  # whether the replica keeps something on its group
 
 
 class Worker:
@@ -53,6 +57,7 @@ class Worker:
         self.rank, self.setup, self.link = rank, setup, link
         self.departures = Departures(setup.folder)
         self.runtime: Runtime | None = None
+        self._group: Group | None = None
         self._unanswered = threading.Semaphore(0)
 
     def serve(self) -> None:
@@ -60,14 +65,16 @@ class Worker:
         threading.Thread(target=self._watch, args=(os.getppid(),), daemon=True).start()
         serve_child_processes()
         self._answer(0, self._join)
-        for run, path, folder in iter(self.link.recv, None):
+        current = usable_cores()
+        for run, cpus, path, folder in iter(self.link.recv, None):
+            move_threads(current, cpus)
+            current = cpus
             self._answer(run, lambda: self._work(self.link.recv_bytes(), path, folder))  # noqa: B023
 
     def let_go(self) -> None:
         """Drop what jobs have left on the group and in their globals, which closes the files among that."""
-        if self.runtime is not None and (group := self.runtime.groups.get(self.setup.size)) is not None:
-            for name in kept_on(group):
-                delattr(group, name)
+        for name in self._kept():
+            delattr(self._group, name)
         clear_globals(f"replica{self.rank}")
 
     def _join(self) -> None:
@@ -83,7 +90,7 @@ class Worker:
         # A short timeout is meant for the jobs, not for peers that are still starting.
         dist.all_reduce(torch.zeros(1))
         self.runtime = install(Connector(backend != "gloo", timeout, self.departures))
-        resolve(size)
+        self._group = resolve(size)
 
     def _work(self, data: bytes, path: list[str], folder: str) -> Any:
         sys.path[:] = path
@@ -124,7 +131,17 @@ class Worker:
         for stream in (sys.stdout, sys.stderr):
             stream.flush()
         lines = traceback.format_exception(type(error), error, error.__traceback__) if error else []
-        self.link.send(Reply(payload, "".join(lines), calls, stuck))
+        if error is not None:
+            calls = {**calls, **self._standing_after(error)}
+        self.link.send(Reply(payload, "".join(lines), calls, stuck, bool(self._kept())))
+
+    def _standing_after(self, error: BaseException) -> dict[str, int]:
+        if self.runtime is None or self._group is None or not dist.is_initialized():
+            return CANNOT_GO_ON
+        return {**torch_calls(), **standing_after(error, self.runtime)}
+
+    def _kept(self) -> list[str]:
+        return [] if self._group is None else kept_on(self._group)
 
     def _calls(self) -> dict[str, int]:
         return {} if self.runtime is None else self.runtime.calls()

@@ -2,6 +2,8 @@
 
     | token, reason for breaking | n counts | n wanted counts | n x n semaphores | 4 x n headers | 2 x n slots |
 
+The file of one of torch's process groups also has the messages of `mailboxes.py`, behind all that.
+
 Rounds take the slots in a cycle of four phases. Two members write to these:
 
     phase      0   1   2   3

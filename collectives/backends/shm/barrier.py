@@ -164,9 +164,10 @@ class SemaphoreBarrier(Barrier):
 
 
 class StoreBarrier(Barrier):
-    """The counts lie in the arena, and an arrival is one plain store. That saves a small call a fifth of its time.
+    """The counts lie in the arena, an arrival is one plain store, and a sleeper waits on the count with a futex.
 
-    Only for x86-64, where a core that sees a store also sees those that came before it.
+    With semaphores, a gather of 4 KiB takes 3.8 µs in place of 2.6. This is only for x86-64, where a core that sees a
+    store also sees those that came before it.
     """
 
     _FUTEX, _WAIT, _WAKE, _ALL = 202, 0, 1, 2**31 - 1  # Linux's number of that system call here, and its arguments

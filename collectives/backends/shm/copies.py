@@ -24,7 +24,8 @@ from ...errors import ShardTypeError
 from ..transfer import Transfer
 from .arena import SLOT_BYTES
 
-# All of this process's memory, by address. Assigning a slice of it is the cheapest copy that Python has.
+# All of this process's memory, by address. Assigning a slice of it copies 4 KiB in 0.16 µs, where `ctypes.memmove`
+# takes 0.36 and torch 0.84, and a gather of 2.6 µs makes three such copies.
 MEMORY = memoryview((ctypes.c_char * sys.maxsize).from_address(0)).cast("B")
 
 Copies = List[Tuple[int, int, int, int]]  # an offset in a tensor, a member, an offset in its slot, and a length

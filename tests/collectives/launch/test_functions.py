@@ -58,7 +58,7 @@ print(batches, type(torch.load(io.BytesIO(saved), weights_only=False)) is Net)
 
 @pytest.mark.slow
 @pytest.mark.parametrize("backend", CPU_BACKENDS)
-def test_a_pool_keeps_a_model_on_its_groups_until_a_run_fails(backend):
+def test_a_pool_keeps_a_model_on_its_groups_until_one_replica_fails(backend):
     dense, x = torch.nn.Sequential(torch.nn.Linear(4, 7), torch.nn.Linear(7, 2)).double(), torch.randn(3, 4).double()
 
     def build(group, model):
@@ -77,6 +77,9 @@ def test_a_pool_keeps_a_model_on_its_groups_until_a_run_fails(backend):
         assert_close(run(lambda g: step(g.model, g.optimizer), 3, backend=backend), [step(dense, optimizer)] * 3)
     with pytest.raises(ps.ShardError, match="its own 'run'"):
         run(lambda group: setattr(group, "run", 1), 3, backend=backend)
+    assert_close(run(lambda g: step(g.model, g.optimizer), 3, backend=backend), [step(dense, optimizer)] * 3)
+    with pytest.raises(ZeroDivisionError):
+        run(lambda group: 1 / group.rank, 3, backend=backend)
     assert run(lambda group: hasattr(group, "model"), 3, backend=backend) == [False] * 3
 
 
