@@ -26,7 +26,7 @@ from ..collectives.gradient_routes import watch_crossings
 from ..collectives.group import ActiveGroup, Group
 from ..collectives.membership import PlannedGroup, Replicas, as_planned, resolve
 from ..collectives.running_groups import adopt, find, group_of_mesh
-from ..collectives.runtime import HOW_TO_START, current, is_tracing
+from ..collectives.runtime import HOW_TO_START, current, is_tracing, thread
 
 Axis = Union[int, str]
 Coordinate = Tuple[int, ...]
@@ -298,6 +298,15 @@ def _flatten(nest: Any) -> tuple[list[int], list[int]]:
 def is_running(mesh: Mesh) -> bool:
     """Whether replicas that `mesh` can name are running here, as those of an IPU never are."""
     return mesh.device_type != "ipu" and membership.are_running((mesh._parent or mesh).ranks)
+
+
+def group_of(line: Mesh) -> ActiveGroup:
+    """`resolve` of a 1-D mesh, for a layer's every call: it takes a few Python calls once the group is known."""
+    if not (is_compiling() or is_tracing()) and thread.alone is None:
+        runtime, groups = line._memo.get("groups", (None, []))
+        if groups and runtime is current():
+            return cast(ActiveGroup, groups[0])
+    return membership.resolve(line)
 
 
 def is_outside(mesh: Mesh) -> bool:
