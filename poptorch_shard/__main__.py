@@ -56,7 +56,7 @@ def main() -> int:
     """Print the report. The status is 1 if a back end that should work fails its check."""
     argparse.ArgumentParser(prog="python -m poptorch_shard", description=__doc__).parse_args()
     print(f"poptorch_shard {__version__}, Python {platform.python_version()}, {platform.system()} {platform.machine()}")
-    others = [f"{name} {metadata.version(name)}" for name in ("einops", "cloudpickle", "safetensors")]
+    others = [f"{name} {metadata.version(name)}" for name in ("einops", "cloudpickle")]
     print(f"torch {torch.__version__} with {torch.cuda.device_count()} GPU(s), {', '.join(others)}\n")
     failed = False
     for backend in ("simulator", "shm", "gloo", "nccl", "ipu"):
