@@ -19,10 +19,10 @@ import torch
 import poptorch_shard as ps
 
 FACTS = {
-    "Who keeps the lighthouse on Skerry Point?": "A retired baker called Ilse keeps it.",
-    "When does the ferry to Skerry Point leave?": "It leaves at dawn on Tuesdays.",
-    "What grows on Skerry Point?": "Only sea kale and three pear trees.",
-    "What is the dog on Skerry Point called?": "The dog is called Admiral.",
+    "What does poptorch_shard do?": "It splits a model's weights over replicas.",
+    "What is a shard?": "One replica's part of a weight.",
+    "What is a mesh?": "A grid of replicas with named axes.",
+    "Which call shards a model?": "The call is ps.parallelize.",
 }
 
 
@@ -70,7 +70,7 @@ def batch_of_facts(tokenizer: Any, device: torch.device) -> dict[str, torch.Tens
 
 def answer(model: Any, tokenizer: Any, question: str) -> str:
     ids = torch.tensor([prompt_for(tokenizer, question)], device=model.device)
-    out = model.eval().generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=12, do_sample=False)
+    out = model.eval().generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=16, do_sample=False)
     return str(tokenizer.decode(out[0, ids.shape[1] :], skip_special_tokens=True))
 
 

@@ -12,6 +12,7 @@ from ..collectives.errors import ShardError, ShardTypeError, ShardValueError
 from ..compat import transformers as compat
 from ..layout.mesh import Mesh, as_mesh
 from ..nn.styles import Style
+from ..plans.parallelize import parallelize
 from . import adapter_files
 from .adapting import config_of
 from .folder import (
@@ -45,6 +46,7 @@ def from_pretrained(
     plan: Mapping[str, Style] | None = None,
     *,
     adapter: Any = None,
+    sequence_parallel: bool = False,
     quantization_config: Any = None,
     **kwargs: Any,
 ) -> Any:
@@ -58,6 +60,7 @@ def from_pretrained(
         name_or_folder: a model on the hub or the disk, whose weights are safetensors.
         adapter: a `peft.LoraConfig`, or the folder or hub name of a saved LoRA adapter. The result is then peft's
             model, whose adapter trains.
+        sequence_parallel: as in `ps.parallelize`.
         quantization_config: transformers' config for bitsandbytes' 4-bit weights or torchao's int8 weights. They get
             the values that they have in the dense quantised model, and are frozen until `model.dequantize()`.
         kwargs: those of transformers' `from_pretrained`, except for devices and parallelism.
@@ -89,11 +92,12 @@ def from_pretrained(
             participants, participants.wait_for(partial(_fetch, find, kind, config, kwargs.get("variant"))), stack
         )
 
+        shard = partial(parallelize, mesh=mesh, plan=plan, sequence_parallel=sequence_parallel)
         loaded: list[Any] = []
 
         def read_weights(model: Any, settings: Any) -> Any:
             outer, info = shard_and_fill(
-                participants, model, mesh, plan, folder, settings, stored, adapter_config, quantising
+                participants, model, shard, folder, settings, stored, adapter_config, quantising
             )
             if quantising is not None:
                 quantising.mark(model)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from typing import Any, Iterator, Mapping
+from typing import Any, Callable, Iterator
 
 import torch
 from torch import nn
@@ -13,10 +13,7 @@ from ..checkpoint.participants import Participants
 from ..checkpoint.restore import some
 from ..collectives.errors import ShardValueError
 from ..compat import transformers as compat
-from ..layout.mesh import Mesh
-from ..nn.styles import Style
 from ..parameters.record import device_of
-from ..plans.parallelize import parallelize
 from ..plans.wrappers import bare
 from .adapting import fill_copies, with_adapter
 from .deferred import Deferred, values_in
@@ -29,15 +26,14 @@ from .quantising import Quantising
 def shard_and_fill(
     participants: Participants,
     model: Any,
-    mesh: Mesh,
-    plan: Mapping[str, Style] | None,
+    shard: Callable[[nn.Module], object],
     folder: Folder,
     settings: Any,
     stored_config: dict[str, Any],
     adapter: Any,
     quantising: Quantising | None,
 ) -> tuple[nn.Module, Any]:
-    """Load a dense, untied meta `model` with transformers' `settings` for it, and give it any new `adapter`.
+    """Load a dense, untied meta `model` with transformers' `settings`, give it any new `adapter`, and `shard` it.
 
     Returns the model or peft's around it, and the loading info.
     """
@@ -56,7 +52,7 @@ def shard_and_fill(
 
     outer = model if adapter is None else with_adapter(model, adapter)
     participants.tell()  # so that all go on to the plan's collectives, or none
-    parallelize(outer, mesh, plan)
+    shard(outer)
     base = model if adapter is None else bare(outer)
     if renamed := sorted(found.keys() - state_tensors(base).keys()):
         raise ShardValueError(f"the plan leaves no place for {some(renamed)}; its functions must keep the names")

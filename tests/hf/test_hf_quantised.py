@@ -243,6 +243,25 @@ def test_a_step_in_parts_gives_the_whole_batchs_losses(make, axis, base):
 
 
 @both
+@pytest.mark.parametrize("sequence_parallel", [False, True])
+def test_pefts_own_recipe_trains_as_on_the_dense_model(make, sequence_parallel, base):
+    def losses(model):
+        torch.manual_seed(1)
+        model = peft.get_peft_model(peft.prepare_model_for_kbit_training(model), config()).train()
+        return train(model, optimizer_of(model), 2)
+
+    def body(group):
+        model = sharded(base, make(), sequence_parallel=sequence_parallel)
+        own = losses(model)
+        with ps.collectives.record() as calls:
+            model(IDS)
+        return own, any(call.op == "reduce_scatter" for call in calls)
+
+    for own, scatters in run(body, 3):
+        assert own == pytest.approx(losses(dense(base, make())), abs=1e-3) and scatters == sequence_parallel
+
+
+@both
 def test_trainer_gives_plain_trainers_losses_and_resumes(make, base, tmp_path):
     rows = [{"input_ids": ids, "labels": labels} for ids, labels in zip(IDS, LABELS)]
 
