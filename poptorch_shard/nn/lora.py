@@ -55,7 +55,7 @@ class AdaptedRow(RowParallelLinear):
             return super().forward(input)
         group, weight = self._start(input, -1)
         x = _without_padding(self, input)
-        y = self.sum_terms(update(x, linear(x, weight)), group)
+        y = self._sum(update(x, linear(x, weight)), group, self.bias)
         if self.on_output is not None:
             self.on_output(self)
         return y
