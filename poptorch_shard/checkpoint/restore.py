@@ -21,6 +21,7 @@ from ..compat import torch as compat
 from ..parameters.edits import undone_on_error
 from ..parameters.fsdp import holding_of, local_part
 from ..parameters.holding import Holding
+from ..parameters.quantised import is_quantised
 from ..parameters.split import SplitTensor
 from .format.container import pieces
 from .format.metadata import OPTIMIZER, VALUES, Contents, is_ours, reading_metadata
@@ -79,6 +80,7 @@ class ModelLoader:
         self._refuse(*([n for n in names if _outermost(n, forgiving) is None] for names in self._mismatches()))
         self._is_in_doubt = doubts or (strict and any(self._mismatches()))
         participants.work(self._compare_tied())
+        participants.work(self._compare_quantised())
 
     def load(self) -> None:
         """Fill the model, and run its hooks."""
@@ -166,6 +168,13 @@ class ModelLoader:
                 if not torch.equal(*(file.read(k, piece).to(share.dtype).view(-1).view(torch.uint8) for k in keys)):
                     raise ShardValueError(f"{first} and {name} are tied in this model but differ in the checkpoint")
                 yield 0
+
+    def _compare_quantised(self) -> Iterator[int]:
+        """Such a weight takes only the values that it has, so filling it changes nothing, or raises."""
+        for target in self._state.targets.values():
+            if id(target) in self._in_place and is_quantised(local_part(target)):
+                share, key = self._in_place.pop(id(target))
+                yield from (0 for _ in share.fill(self._file, key))
 
     def _visit(self, module: nn.Module, prefix: str, given: dict[str, Any] | None) -> None:
         """Torch's own walk. `given` is the state dict for `module` if it is under a hooked one."""

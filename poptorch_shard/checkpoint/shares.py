@@ -12,7 +12,7 @@ from ..collectives.errors import ShardTypeError, ShardValueError
 from ..layout.parameter_spec import ParameterSpec, held_positions
 from ..layout.spec import boxes_at
 from ..parameters import fsdp
-from ..parameters.quantised import dequantised
+from ..parameters.quantised import QUANTISE_ON_LOAD, QuantisedTensor, dequantised, is_quantised
 from .format.container import overlap, within
 from .format.reader import Reader
 
@@ -39,6 +39,8 @@ def share_of(name: str, local: Tensor, spec: ParameterSpec | None = None) -> Sha
         raise ShardValueError(f"{name} is lazy and holds no values yet; call the model once first")
     if local.is_meta:
         raise ShardValueError(f"{name} is on the meta device and holds no values; call ps.load or ps.materialize first")
+    if is_quantised(local) and not isinstance(local, QuantisedTensor):
+        raise ShardTypeError(f"{name} is a {type(local).__name__}, which a checkpoint cannot hold; {QUANTISE_ON_LOAD}")
     if (holding := fsdp.holding_of(local)) is not None:
         spec, local = holding.spec, fsdp.shard_in(local)
     shape, window, local = tuple(local.shape), fsdp.local_box(local), fsdp.local_part(local).detach()
