@@ -47,7 +47,7 @@ class Runner:
         model, data, line = setting.model, setting.data, setting.context
         self._setting, self._model, self._name, self._result_of = setting, model, name, result_of
         self.context = None if line is None else Context(model, line, data)
-        _start_alike(setting)
+        start_alike(setting)
         self._guard, self._check_values = Guard(model, data, setting.is_local, optimizer, line), UntilFilled()
         shares_statistics = setting.accumulation_steps == 1 and setting.loss_weight is None
         self._norms = SharedStatistics(model, data if shares_statistics else None)
@@ -157,7 +157,7 @@ class Runner:
         return self._result_of(self._model(*part.args, **part.kwargs), loss_fn)
 
 
-def _start_alike(setting: Setting) -> None:
+def start_alike(setting: Setting) -> None:
     """Give the model's copies equal weights and their random streams, where `parallelize` has not."""
     model, mesh = setting.model, setting.mesh
     is_new = note_of(model).mesh != mesh
