@@ -43,11 +43,10 @@ def train(group: ps.collectives.Group | None, options: argparse.Namespace, outpu
     datasets.disable_progress_bars()
     kind = transformers.AutoModelForCausalLM
     lora = peft.LoraConfig(r=8, target_modules="all-linear", task_type="CAUSAL_LM")
-    torch.manual_seed(0)  # for the adapter's first values
     if group is None:
-        model = peft.get_peft_model(kind.from_pretrained(options.model, dtype=torch.float32), lora)
+        model = kind.from_pretrained(options.model, dtype=torch.float32)
     else:
-        model = ps.hf.from_pretrained(kind, options.model, ps.Mesh.from_shape((-1,)), adapter=lora, dtype=torch.float32)
+        model = ps.hf.from_pretrained(kind, options.model, ps.Mesh.from_shape((-1,)), dtype=torch.float32)
     arguments = trl.SFTConfig(
         output,
         max_steps=options.steps,
@@ -63,6 +62,7 @@ def train(group: ps.collectives.Group | None, options: argparse.Namespace, outpu
     trainer = (trl.SFTTrainer if group is None else ShardedTrainer)(
         model=model,
         args=arguments,
+        peft_config=lora,
         train_dataset=datasets.Dataset.from_list(conversations(2 * options.steps)),
         processing_class=transformers.AutoTokenizer.from_pretrained(options.model),
     )

@@ -41,9 +41,6 @@ def as_pretrained(model: nn.Module) -> Any:
     return inner if isinstance(inner, kind) else None
 
 
-unwrapped = as_pretrained
-
-
 def is_auto_class(kind: object) -> bool:
     """Whether `kind` is one such as `AutoModel`."""
     return isinstance(kind, type) and getattr(kind, "_model_mapping", None) is not None

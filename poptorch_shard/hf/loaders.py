@@ -33,19 +33,34 @@ class Place(NamedTuple):
     size: int
 
 
-def dealt(loader: DataLoader[Any], place: Place, seed: int) -> DataLoader[Any]:
-    """A loader of this replica's batches, each as `(rows, batch)`."""
-    if loader.batch_size is None and loader.batch_sampler is None:
-        raise ShardValueError(
-            "a DataLoader with batch_size=None cannot be dealt out; give it a size or a batch_sampler"
-        )
+def dealt(loader: DataLoader[Any], place: Place, seed: int, splits_batches: bool = False) -> DataLoader[Any]:
+    """A loader of this replica's batches, each as `(rows, batch)`.
+
+    If it `splits_batches`, a stream's `batch_size` is that of a whole round.
+    """
     options = {name: getattr(loader, name) for name in _KEPT}
     if isinstance(start := loader.worker_init_fn, partial) and "rank" in start.keywords:  # Trainer's seeds its workers
         options["worker_init_fn"] = partial(start, rank=place.rank)
     options["collate_fn"] = partial(_collate, loader.collate_fn, loader.dataset)
-    if isinstance(loader.dataset, IterableDataset):
-        return DataLoader(_OwnItems(loader, place), loader.batch_size, **options)
-    return DataLoader(loader.dataset, batch_sampler=_OwnIndices(loader.batch_sampler, place, seed), **options)
+    if not isinstance(loader.dataset, IterableDataset):
+        if loader.batch_sampler is None:
+            raise ShardValueError(
+                "a DataLoader with batch_size=None cannot be dealt out; give it a size or a batch_sampler"
+            )
+        return DataLoader(loader.dataset, batch_sampler=_OwnIndices(loader.batch_sampler, place, seed), **options)
+    rows, rest = divmod(loader.batch_size or 1, place.size if splits_batches else 1)
+    if rest:
+        raise ShardValueError(
+            f"split_batches needs a batch_size that {place.size} data replicas divide, got {loader.batch_size}"
+        )
+    if loader.batch_size is None:  # the stream's items are batches
+        options["collate_fn"] = partial(_collate, partial(_convert_only_item, loader.collate_fn), loader.dataset)
+    return DataLoader(_OwnItems(loader.dataset, rows, loader.drop_last, place), rows, **options)
+
+
+def is_dealt(loader: Any) -> bool:
+    """Whether `loader` comes from `dealt`."""
+    return getattr(getattr(loader, "collate_fn", None), "func", None) is _collate
 
 
 class _StandIn(NamedTuple):
@@ -56,6 +71,10 @@ def _collate(collate: Callable[[Any], Any], dataset: Any, items: Any) -> tuple[i
     if len(items) and not isinstance(items[0], _StandIn):
         return len(items), collate(items)
     return 0, collate([items[0].item if len(items) else dataset[0]])
+
+
+def _convert_only_item(convert: Callable[[Any], Any], items: list[Any]) -> Any:
+    return convert(items[0])
 
 
 class _OwnIndices(BatchSampler):
@@ -88,9 +107,8 @@ class _OwnIndices(BatchSampler):
 class _OwnItems(IterableDataset):  # type: ignore[type-arg]
     """The same for a dataset without indices. Each replica reads all items, and keeps its own."""
 
-    def __init__(self, loader: Any, place: Place) -> None:
-        self.dataset, self._rows, self._drop_last = loader.dataset, loader.batch_size, loader.drop_last
-        self._place = place
+    def __init__(self, dataset: Any, rows: int, drop_last: bool, place: Place) -> None:
+        self.dataset, self._rows, self._drop_last, self._place = dataset, rows, drop_last, place
 
     def set_epoch(self, epoch: int) -> None:
         if hasattr(self.dataset, "set_epoch"):

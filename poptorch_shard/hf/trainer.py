@@ -9,7 +9,7 @@ from __future__ import annotations
 import os
 import random
 from collections import deque
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from itertools import islice
 from tempfile import TemporaryDirectory
@@ -20,13 +20,15 @@ import torch
 from torch import Tensor, nn
 
 from ..checkpoint import files
+from ..checkpoint.torch_file import fit_optimizer_state, read_mapped, save_dense
 from ..collectives.errors import ShardValueError
 from ..collectives.group import ActiveGroup
 from ..collectives.membership import resolve
 from ..collectives.runtime import current
 from ..compat import transformers as compat
 from ..compat.accelerate import plain_optimizer
-from ..layout.mesh import exchange_over
+from ..context.axis import Context
+from ..layout.mesh import Axis, exchange_over
 from ..nn.streams import private_random
 from ..parameters.adapters import is_peft
 from ..parameters.edits import disguised
@@ -35,17 +37,15 @@ from ..parameters.shards import check_optimizer
 from ..plans.splittable import forward_name
 from ..plans.wrappers import core_of
 from ..training.batches import Batch
-from ..training.gradients import reduce_gradients
 from ..training.guards import Guard
-from .accelerator import MeshAccelerator
+from ..training.other_loops import average_copies, line_of
 from .adapter_files import has_adapters
 from .folder import WEIGHTS
 from .loaders import Batches, without_first
 from .loading import load
-from .optimizer_file import save_optimizer
-from .parts import Part, Rule, shares_of
+from .parts import TrainersAccelerator, WeighedBatch, Weighing, shares_of
+from .refusals import check_arguments, mesh_to_train_on
 from .saving import save_pretrained
-from .trainer_checks import check_arguments, data_line, mesh_of
 
 _EARLIER_OPTIMIZER = "optimizer.safetensors"  # in the checkpoints of release 0.2.0
 
@@ -59,19 +59,27 @@ class Trainer(compat.base_class("transformers", "Trainer")):  # type: ignore[mis
     Args:
         loss_weight: given the items of one data replica's batch, returns its weight. By default that is what its loss
             is a mean over.
+        context_axis: the mesh axis over which each sequence is split. By default, the one named "context", if any.
     """
 
     def __init__(
-        self, model: Any = None, args: Any = None, *more: Any, loss_weight: Any = None, **options: Any
+        self,
+        model: Any = None,
+        args: Any = None,
+        *more: Any,
+        loss_weight: Any = None,
+        context_axis: Axis | None = None,
+        **options: Any,
     ) -> None:
         compat.require_trainer()
         from transformers import TrainingArguments
 
-        self._mesh = mesh_of(model)
-        self._data = data_line(model, self._mesh)
+        self._mesh, self._context_axis = mesh_to_train_on(model, context_axis)
+        self._data, self._context_line = line_of(self._mesh, "data"), line_of(self._mesh, self._context_axis)
+        self._context = None if self._context_line is None else Context(model, self._context_line, self._data)
         args = TrainingArguments("tmp_trainer") if args is None else args
         check_arguments(args, exchange_over(self._mesh, [args.seed, args.data_seed]))
-        self._parts: deque[Part] = deque()
+        self._parts: deque[WeighedBatch] = deque()
         self._rows: int | None = None  # of the last micro-batch
         self._loss_weight = loss_weight
         position = self._mesh.ranks.index(current().rank)
@@ -86,7 +94,7 @@ class Trainer(compat.base_class("transformers", "Trainer")):  # type: ignore[mis
     def create_accelerator_and_postprocess(self) -> None:
         """Make an accelerator that communicates over the mesh."""
         super().create_accelerator_and_postprocess()
-        MeshAccelerator.adopt(self.accelerator, self.model, self._mesh, self._data, self.args.data_seed)
+        TrainersAccelerator.adopt(self.accelerator, self.model, self._mesh, self._context_axis, self.args.data_seed)
 
     # Training
 
@@ -98,7 +106,7 @@ class Trainer(compat.base_class("transformers", "Trainer")):  # type: ignore[mis
 
     def get_total_train_batch_size(self, args: Any) -> int:
         """The samples of one optimizer step."""
-        return int(args.train_batch_size * args.gradient_accumulation_steps * self.accelerator.place.size)
+        return int(args.train_batch_size * args.gradient_accumulation_steps * self.accelerator.num_processes)
 
     def get_batch_samples(self, epoch_iterator: Iterator[Any], num_batches: int, device: Any) -> tuple[list[Any], Any]:
         """One step's micro-batches, and the count of their labels over all data replicas."""
@@ -107,7 +115,7 @@ class Trainer(compat.base_class("transformers", "Trainer")):  # type: ignore[mis
         if any(rows is None for _, rows in fetched):
             self._refuse_own_loader("get_train_dataloader")
         parts, total = self._parts_of(fetched)
-        self._parts, self.accelerator.is_averaged = deque(parts), False
+        self._parts, self.accelerator.weigh = deque(parts), None
         return [batch for batch, _ in fetched], None if total is None else torch.tensor(float(total), device=device)
 
     def _refuse_own_loader(self, method: str) -> None:
@@ -122,37 +130,55 @@ class Trainer(compat.base_class("transformers", "Trainer")):  # type: ignore[mis
         part = self._parts.popleft() if self._parts else self._parts_of([(inputs, None)])[0][0]
         self._rows = self.accelerator.rows = part.rows
         self.accelerator.weigh = part.weigh
-        self._check(inputs)
+        model.train()
         # A model may divide by this count, or take its own mean. Times the share, either is this part's due.
         count = num_items_in_batch * part.share if num_items_in_batch and part.share else num_items_in_batch
-        with private_random(self._data.rank, self.args.device) if self._data else nullcontext(), part.watching:
+        with self._running(inputs, is_training=True), self.accelerator.no_sync(self.model), part.watching:
             loss = super().training_step(model, inputs, count)  # a stand-in too, since `compute_loss` may gather
-        share = part.weigh(loss)
         if self.accelerator.sync_gradients:
-            reduce_gradients(self.model, self._mesh)
-            self.accelerator.is_averaged = True
-        total: Tensor = self.accelerator.total(loss.float() * share if share else loss.new_zeros(()).float())
+            average_copies(self.model, self._data)
+            average_copies(self.model, self._context_line)
+        return self._whole_loss(part, loss.float())
+
+    @contextmanager
+    def _running(self, inputs: Any, is_training: bool) -> Iterator[None]:
+        """Around the model's work on one batch. First it compares the replicas' batches and weights, now and then."""
+        if "_guard" not in vars(self):
+            self._guard = Guard(self.model, self._data, True, self.optimizer, self._context_line)
+        self._guard(batch := Batch((), dict(inputs)))
+        with ExitStack() as stack:
+            if self._data is not None and is_training:
+                stack.enter_context(private_random(self._data.rank, self.args.device))
+            if (context := self._context) is not None:
+                context.prepare(batch)
+                only_loss = is_training and self._has_built_in_loss() and self.label_smoother is None
+                stack.enter_context(context.splitting())
+                stack.enter_context(context.calling(only_loss and context.can_hide_logits()))
+            yield
+
+    def _whole_loss(self, part: WeighedBatch, loss: Tensor) -> Tensor:
+        """The loss of all data replicas' batches. One that counts for nothing may be NaN."""
+        share = part.weigh(loss)
+        total: Tensor = self.accelerator.reduce(loss * share if share else torch.zeros_like(loss))
         return total
 
-    def _parts_of(self, fetched: list[tuple[Any, int | None]]) -> tuple[list[Part], int | None]:
+    def _has_mixed_mesh_grads(self, model: nn.Module) -> bool:
+        """For such gradients, Trainer would clip without the accelerator."""
+        return False
+
+    def _parts_of(self, fetched: list[tuple[Any, int | None]]) -> tuple[list[WeighedBatch], int | None]:
         """A part for each batch and its rows, and the count of all labels if the loss takes that."""
         counts = [compat.count_labels(self, batch) for batch, _ in fetched]
         own = [None if count is None else int(count) * (rows != 0) for count, (_, rows) in zip(counts, fetched)]
         shares, total = shares_of(own, self.accelerator.exchange)
         follows_labels = self._data is None or (self._loss_weight is None and self._has_built_in_loss())
-        rule = Rule(self.accelerator.exchange, self._loss_weight, follows_labels)
-        return [Part(batch, rows, share, rule) for (batch, rows), share in zip(fetched, shares)], total
+        weighing = Weighing(self.accelerator.exchange, self._loss_weight, follows_labels)
+        return [WeighedBatch(batch, rows, share, weighing) for (batch, rows), share in zip(fetched, shares)], total
 
     def _has_built_in_loss(self) -> bool:
         is_overridden = getattr(self.compute_loss, "__func__", None) is not Trainer.compute_loss
         is_theirs = forward_name(core_of(self.model)).startswith("transformers.")
         return is_theirs and not is_overridden and self.compute_loss_func is None
-
-    def _check(self, inputs: Any) -> None:
-        """Compare the replicas' batches and weights, on the first calls and then now and then."""
-        if "_guard" not in vars(self):
-            self._guard = Guard(self.model, self._data, True, self.optimizer)
-        self._guard(Batch((), dict(inputs)))
 
     def floating_point_ops(self, inputs: Any) -> int:
         """Trainer's estimate, without a stand-in batch."""
@@ -175,14 +201,10 @@ class Trainer(compat.base_class("transformers", "Trainer")):  # type: ignore[mis
         """Evaluate this replica's part. The loss is the whole batch's."""
         self.accelerator.full_rows = self.args.eval_batch_size
         self.gather_function = self.accelerator.gather_for_metrics  # Seq2SeqTrainer's would miscount a short batch
-        self._check(inputs)
         (part,), _ = self._parts_of([(inputs, self.accelerator.rows)])
-        with part.watching:
+        with self._running(inputs, is_training=False), part.watching:
             loss, *outputs = super().prediction_step(model, inputs, *args, **kwargs)
-        if loss is not None:
-            share = part.weigh(loss)
-            loss = self.accelerator.total(loss * share if share else torch.zeros_like(loss))
-        return (loss, *outputs)
+        return (None if loss is None else self._whole_loss(part, loss), *outputs)
 
     # Checkpoints
 
@@ -215,7 +237,7 @@ class Trainer(compat.base_class("transformers", "Trainer")):  # type: ignore[mis
         with ExitStack() as stack:
             for module in (each for each in self.model.modules() if "save_pretrained" in vars(each)):
                 method = partial(type(module).save_pretrained, module)
-                if compat.unwrapped(module) is module or is_peft(module, "model"):
+                if compat.as_pretrained(module) is module or is_peft(module, "model"):
                     method = partial(method, state_dict=files.full_state_dict(module))
                 stack.enter_context(disguised(module, type(module), {"save_pretrained": method}))
             compat.save_in_own_format(
@@ -223,7 +245,7 @@ class Trainer(compat.base_class("transformers", "Trainer")):  # type: ignore[mis
             )
 
     def _has_folder_format(self) -> bool:
-        return has_adapters(self.model) or compat.unwrapped(self.model) is not None
+        return has_adapters(self.model) or compat.as_pretrained(self.model) is not None
 
     def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
         super()._save_checkpoint(*args, **kwargs)
@@ -232,7 +254,7 @@ class Trainer(compat.base_class("transformers", "Trainer")):  # type: ignore[mis
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME
 
-        save_optimizer(self.model, os.path.join(output_dir, OPTIMIZER_NAME), plain_optimizer(self.optimizer))
+        save_dense(self._mesh, self.optimizer.state_dict(), os.path.join(output_dir, OPTIMIZER_NAME))
         if self.args.should_save:
             torch.save(self.lr_scheduler.state_dict(), os.path.join(output_dir, SCHEDULER_NAME))
 
@@ -249,8 +271,8 @@ class Trainer(compat.base_class("transformers", "Trainer")):  # type: ignore[mis
         if checkpoint is None:
             return
         optimizer = plain_optimizer(self.optimizer)
-        if os.path.exists(path := os.path.join(checkpoint, OPTIMIZER_NAME)):  # only the shards are read from the map
-            optimizer.load_state_dict(torch.load(path, map_location="cpu", weights_only=True, mmap=True))
+        if os.path.exists(path := os.path.join(checkpoint, OPTIMIZER_NAME)):
+            optimizer.load_state_dict(fit_optimizer_state(optimizer, read_mapped(path)))
         elif os.path.exists(path := os.path.join(checkpoint, _EARLIER_OPTIMIZER)):
             files.load_optimizer(self.model, path, optimizer)
         else:

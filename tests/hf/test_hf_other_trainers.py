@@ -1,5 +1,6 @@
-"""Trainers that build on transformers' own, and read weights themselves, give the dense results on a tensor axis."""
+"""Trainers that build on transformers' own, and read weights themselves, give the dense results."""
 
+import math
 import re
 
 import pytest
@@ -40,31 +41,67 @@ def losses_of(trainer):
     return [(log["loss"], log["grad_norm"]) for log in trainer.state.log_history if "loss" in log]
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("lora", [True, False], ids=["LoRA", "all weights"])
-@pytest.mark.parametrize("method", ["SFT", "DPO"])
-def test_trl(method, lora, tmp_path):
-    pytest.importorskip("trl")
+def trl_run(shape, method, how, folder):
+    """The losses and the weights. The whole batch is 4 rows."""
+    import trl
 
-    def make(group):
+    kind, options = getattr(trl, f"{method}Trainer"), {}
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder / "in")
+    if how == "adapted":
         torch.manual_seed(0)
-        model = adapted("llama").float() if lora else tiny("llama")
-        return model if group is None else ps.parallelize(model, line())
+        model = adapted("llama").float()
+    elif how == "peft_config":
+        options["peft_config"] = peft.LoraConfig(r=3, target_modules="all-linear", init_lora_weights=False)
+    elif how == "ref_model":
+        options["ref_model"] = transformers.AutoModelForCausalLM.from_pretrained(folder / "in")
+    if shape:
+        mesh = ps.Mesh.from_shape(tuple(shape.values()), tuple(shape))
+        for each in filter(None, (model, options.get("ref_model"))):
+            ps.parallelize(each, mesh)
+        kind = type("Sharded", (kind, ps.hf.Trainer), {})
+    settings = {**SETTINGS, "per_device_train_batch_size": 4 // (shape or {}).get("data", 1), "save_strategy": "no"}
+    settings.update({"precompute_ref_log_probs": True} if how == "precomputed" else {})
+    arguments = getattr(trl, f"{method}Config")(str(folder), **settings)
+    data = texts("prompt", "chosen", "rejected") if method == "DPO" else texts("text")
+    if how == "precomputed":  # which keeps its results beside the dataset's own files
+        data = data.load_from_disk(folder / "data")
+    trainer = kind(model=model, args=arguments, train_dataset=data, processing_class=tokenizer(), **options)
+    reference = getattr(trainer, "ref_model", None)
+    assert reference is None or isinstance(reference.lm_head.weight, ps.SplitTensor) == bool(shape)
+    return losses_of(trainer), ps.full_state_dict(trainer.model)
 
-    def trained(group):
-        import trl
 
-        kind, model = getattr(trl, f"{method}Trainer"), make(group)
-        kind = kind if group is None else type("Sharded", (kind, ps.hf.Trainer), {})
-        arguments = getattr(trl, f"{method}Config")(str(tmp_path), save_strategy="no", **SETTINGS)
-        data = texts("prompt", "chosen", "rejected") if method == "DPO" else texts("text")
-        reference = {"ref_model": make(group)} if method == "DPO" and not lora else {}
-        trainer = kind(model=model, args=arguments, train_dataset=data, processing_class=tokenizer(), **reference)
-        return losses_of(trainer), ps.full_state_dict(model)
+TENSOR, BOTH, CONTEXT = {"tensor": 3}, {"data": 2, "tensor": 2}, {"context": 2, "tensor": 2}
 
-    expected = trained(None)
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("method", "how", "shape"),
+    [
+        ("SFT", "all weights", TENSOR),
+        ("SFT", "adapted", TENSOR),
+        ("SFT", "peft_config", BOTH),
+        ("SFT", "peft_config", CONTEXT),
+        ("DPO", "adapted", TENSOR),
+        ("DPO", "peft_config", BOTH),
+        ("DPO", "ref_model", TENSOR),
+        ("DPO", "its own reference", BOTH),
+        ("DPO", "its own reference", CONTEXT),
+        ("DPO", "precomputed", BOTH),
+    ],
+    ids=lambda value: " and ".join(value) if isinstance(value, dict) else value,
+)
+def test_trl(method, how, shape, tmp_path):
+    """Of the 6 rows, the last batch leaves one data replica none."""
+    pytest.importorskip("trl")
+    tiny("llama").save_pretrained(tmp_path / "in")
+    texts("prompt", "chosen", "rejected").save_to_disk(tmp_path / "data")
+    results = run(lambda _: trl_run(shape, method, how, tmp_path), math.prod(shape.values()), backend="shm")
+    for cached in (tmp_path / "data").glob("cache-*"):
+        cached.unlink()
+    expected = trl_run(None, method, how, tmp_path)
     assert len({loss for loss, _ in expected[0]}) == 3
-    assert_close(run(trained, 3, backend="shm"), [expected] * 3, rtol=1e-4, atol=1e-5)
+    assert_close(results, [expected] * len(results), rtol=1e-4, atol=1e-5)
 
 
 @pytest.mark.slow

@@ -1,6 +1,7 @@
 """`ps.hf.Trainer` on a mesh, against plain `Trainer` in one process with the whole batch."""
 
 import json
+import math
 import os
 import random
 
@@ -52,11 +53,13 @@ def metrics(prediction):
     return {"rows": len(real), "sum": float(prediction.predictions[real].sum())}
 
 
-def build(make, shape, folder, kind=None, train=None, evaluate=None, collator=collate, **settings):
+def build(
+    make, shape, folder, kind=None, train=None, evaluate=None, collator=collate, shard=ps.parallelize, **settings
+):
     """Plain Trainer if `shape` is None. The whole batch is always 6 rows."""
     model, rows = make(), 6 // (shape[0] if shape else 1)
     if shape:
-        ps.parallelize(model, ps.Mesh.from_shape(shape, NAMES))
+        shard(model, ps.Mesh.from_shape(shape, NAMES if len(shape) == 2 else ("data", "context", "tensor")))
     defaults = {"use_cpu": True, "report_to": [], "logging_steps": 1, "save_strategy": "no", "disable_tqdm": True}
     defaults.update(optim="sgd", learning_rate=0.1, max_grad_norm=0.7, num_train_epochs=1)  # Adam would hide a scale
     defaults.update(per_device_train_batch_size=rows, per_device_eval_batch_size=rows)
@@ -87,7 +90,7 @@ def assert_agree(results, expected):
 
 
 def assert_trains_as_plain(make, shape, folder, **settings):
-    results = run(lambda _: outcome(build(make, shape, folder, **settings)), shape[0] * shape[1])
+    results = run(lambda _: outcome(build(make, shape, folder, **settings)), math.prod(shape))
     assert_agree(results, expected := outcome(build(make, None, folder, **settings)))
     assert sum("loss" in log for log in expected[0]) > 1
 
@@ -107,6 +110,53 @@ def test_a_second_run_shuffles_as_plain_trainers_does(tmp_path):
         return outcome(trainer)
 
     assert_agree(run(lambda _: twice((2, 2)), 4), twice(None))
+
+
+@pytest.mark.parametrize("shape", [(2, 2, 1), slow((1, 2, 2)), slow((1, 3, 1))])
+def test_a_context_axis(shape, tmp_path):
+    settings = {"gradient_accumulation_steps": 2, CHECKPOINTING: shape[0] == 1}
+    assert_trains_as_plain(lambda: seeded("llama"), shape, tmp_path, **settings)
+
+
+@pytest.mark.slow
+def test_a_context_axis_of_another_name_splits_the_layers_and_the_logits(tmp_path):
+    def body(group):
+        torch.manual_seed(group.rank)  # `parallelize` leaves the weights along such an axis as they are
+        model = ps.parallelize(tiny("llama").double(), ps.Mesh.from_shape((2, 1), ("sequence", "tensor")))
+        args = transformers.TrainingArguments(str(tmp_path), use_cpu=True, max_steps=1, save_strategy="no")
+        trainer, shapes = ps.hf.Trainer(model, args, collate, samples(5), context_axis="sequence"), set()
+        with torch.autograd.graph.saved_tensors_hooks(lambda x: shapes.add(x.shape) or x, lambda x: x):
+            trainer.train()
+        assert {(5, 3, 19), (15, 37)} <= shapes and not shapes & {(5, 6, 19), (30, 37)}
+        return ps.full_state_dict(model)
+
+    assert_close(*run(body, 2), rtol=0, atol=0)
+
+
+def fully_sharded(model, mesh):
+    if mesh.size("tensor") > 1:
+        ps.parallelize(model, mesh)
+    ps.fully_shard(model.model.layers[0], mesh)
+    ps.fully_shard(model, mesh)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("shape", [(2, 2), (2, 1)])
+def test_fully_shard_trains_and_resumes(shape, tmp_path):
+    """A data replica that has no rows in the last batch must still take part in backward."""
+
+    def trained(_, shape, folder, resume=None):
+        trainer = build(
+            lambda: seeded("llama"), shape, tmp_path / folder, shard=fully_sharded, **SAVING, adam_epsilon=1e-4
+        )
+        trainer.evaluate()  # which prepares the model
+        return outcome(trainer, resume_from_checkpoint=resume and str(tmp_path / resume / "checkpoint-2"))
+
+    expected, count = trained(0, None, "plain"), math.prod(shape)
+    results = run(trained, count, shape, "ours", backend="shm") + run(
+        trained, count, shape, "out", "plain", backend="shm"
+    )
+    assert_agree([*results, trained(0, None, "out", "ours")], expected)
 
 
 def classes(count):
