@@ -1,0 +1,49 @@
+"""The private names of Lightning that the package uses. Checked on Lightning 2.6.
+
+`ShardStrategy` also overrides the private method `_configure_launcher`.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ..collectives.errors import ShardError
+
+try:
+    from lightning.fabric.strategies.parallel import ParallelStrategy
+    from lightning.fabric.strategies.strategy import _BackwardSyncControl
+    from lightning.pytorch.strategies import DDPStrategy
+except ImportError as error:
+    raise ShardError(f"this needs Lightning 2.6 or later ({error}); pip install lightning") from error
+
+BackwardSyncControl: Any = _BackwardSyncControl  # the base of what `fabric.no_backward_sync` calls
+TrainerStrategy: Any = DDPStrategy
+FabricStrategy: Any = ParallelStrategy
+
+
+def set_backward_sync_control(strategy: Any, control: Any) -> None:
+    """Give a strategy of Fabric's its `BackwardSyncControl`."""
+    strategy._backward_sync_control = control
+
+
+def is_under_fabric(strategy: Any) -> bool:
+    """Whether Fabric has taken the strategy. Trainer keeps its precision under another name."""
+    return strategy._precision is not None
+
+
+def state_dicts_in(strategy: Any, state: Any, filters: Any) -> Any:
+    """What Fabric would save of `state`, which holds modules and optimizers."""
+    return strategy._convert_stateful_objects_in_state(state, filter=filters or {})
+
+
+def syncs_batch_norm(strategy: Any) -> bool:
+    """Whether Trainer was given `sync_batchnorm=True`."""
+    return strategy._layer_sync is not None
+
+
+def has_forward(module: Any) -> bool:
+    """Whether a module can be called. A `LightningModule` need not be."""
+    from lightning.pytorch import LightningModule
+    from torch.nn import Module
+
+    return type(module).forward not in (LightningModule.forward, Module.forward)
