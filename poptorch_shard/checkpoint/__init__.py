@@ -7,5 +7,6 @@ frozen.py                                  what is stored in the place of frozen
 collect.py                                 saving: the shares come to the first replica, a piece at a time
 verify.py, restore.py, pages.py            loading: the file is checked, and each replica reads its share
 meta.py, initialise.py, dense_view.py      `materialize`: memory and first values for a model on the meta device
+torch_file.py                              the files that other libraries' trainers write
 format/                                    the safetensors file itself, which knows nothing of replicas
 """

@@ -21,7 +21,7 @@ from ..layout.mesh import Mesh
 from ..parameters import fsdp
 from ..trees import leaves, map_leaves
 from .collect import collect
-from .format.atomic import replacing, wait_for
+from .format.atomic import on_thread, replacing
 from .format.container import pieces, whole
 from .format.writer import Entry
 from .participants import Participants
@@ -56,7 +56,7 @@ def write_dense(mesh: Mesh, state: Any, name: str, write: Callable[[Any], object
                 for piece in pieces(whole(entry.shape), entry.dtype):
                     dense[entry.name][slices(piece)].copy_(entry.source(piece))
             filled = map_leaves(lambda x, path: dense[paths[id(x)]] if path in split else x, state, "state", _is_leaf)
-            wait_for(partial(write, filled), participants.tell)
+            on_thread(partial(write, filled), participants.tell)
 
         collect(participants, {path: share_of(path, split[path]) for path in paths.values()}, fetch_and_write)
 

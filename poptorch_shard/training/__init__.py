@@ -8,4 +8,5 @@ batch_norm.py           batch norms across the data axis
 inputs.py               the gradients of a step's arguments
 averaging.py            the sum of the gradients over an axis
 gradients.py            reducing and clipping, also for one's own loop
+other_loops.py          the same services for the loops of accelerate and Lightning
 """

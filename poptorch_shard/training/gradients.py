@@ -21,8 +21,8 @@ from ..parameters.agreement import Shared, local_gradient
 from ..parameters.notes import add_to_note, note_of
 from ..parameters.operations import local_norm
 from ..parameters.record import device_of, record_of
-from .averaging import average as average
-from .settings import data_mesh as data_mesh
+from .averaging import average
+from .settings import data_mesh
 from .weighting import check_weight
 
 

@@ -137,6 +137,3 @@ def on_thread(action: Callable[[], T], while_waiting: Callable[[], object]) -> T
     if errors:
         raise errors[0]
     return results[0]
-
-
-wait_for = on_thread
