@@ -24,14 +24,12 @@ _ADDRESS = ("MASTER_ADDR", "MASTER_PORT")
 
 
 def init_process_group(nccl: bool, timeout: float, **options: Any) -> None:
-    """Start torch.distributed with gloo for CPU tensors and, if asked, NCCL for CUDA ones. Ends it at exit."""
+    """Start torch.distributed with gloo and, if asked, NCCL for CUDA tensors. Without NCCL, it is ended at exit."""
     if nccl and torch.__version__ < "2.2":  # or NCCL may ignore the timeout. torchrun sets this too.
         os.environ.setdefault("NCCL_ASYNC_ERROR_HANDLING", "1")
     both = None if torch.__version__.startswith("2.0.") else "cpu:gloo,cuda:nccl"
     dist.init_process_group(both if nccl else "gloo", timeout=timedelta(seconds=timeout), **options)
-    if nccl:
-        atexit.register(drain_at_exit, timeout)
-    else:
+    if not nccl:
         atexit.register(_destroy, id(dist.group.WORLD))
 
 
@@ -82,6 +80,8 @@ def join(rank: int, size: int) -> None:
     finally:
         notice.cancel()
     init_process_group(nccl, DEFAULT_TIMEOUT, store=meeting.store, rank=rank, world_size=size)
+    if nccl:
+        atexit.register(drain_at_exit, DEFAULT_TIMEOUT)
 
 
 def _warn_of_waiting(rank: int, size: int) -> None:

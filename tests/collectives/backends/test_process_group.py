@@ -13,7 +13,7 @@ from harness import run, torchrun
 from torch.testing import assert_close
 
 import poptorch_shard as ps
-from poptorch_shard.collectives.backends.shm import mailboxes
+from poptorch_shard.collectives.backends.shm import arena, mailboxes
 
 gather_single = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
 scatter_single = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
@@ -227,6 +227,33 @@ def test_calls_that_disagree_raise_on_all_and_leave_the_group_usable():
         return x.item()
 
     assert on_shm(body) == [3] * 3
+
+
+def test_members_that_cannot_share_memory_all_raise():
+    def elsewhere(*_):
+        raise ConnectionRefusedError("on another host")
+
+    def body(world):
+        with pytest.MonkeyPatch.context() as patch, pytest.raises(
+            ps.ShardError, match='replica 2 .*another host.*"gloo"'
+        ):
+            if world.rank == 2:
+                patch.setattr(arena._Handshake, "connect", elsewhere)
+            dist.new_group(backend="shm")
+
+    run(body, 3, backend="shm")
+
+
+@pytest.mark.gpu
+def test_cuda_tensors_go_through_the_host():
+    def body(group, rank):
+        with pytest.warns(UserWarning, match="through the host"):
+            dist.all_reduce(x := torch.ones(2, device="cuda"), group=group)
+            dist.isend(x * rank, (rank + 1) % 3, group)
+        dist.recv(x, (rank - 1) % 3, group)
+        return x.is_cuda and x.tolist()
+
+    assert on_shm(body) == [[6, 6], [0, 0], [3, 3]]
 
 
 WAITS = {
