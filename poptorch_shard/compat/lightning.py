@@ -7,14 +7,12 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..collectives.errors import ShardError
-
 try:
     from lightning.fabric.strategies.parallel import ParallelStrategy
     from lightning.fabric.strategies.strategy import _BackwardSyncControl
     from lightning.pytorch.strategies import DDPStrategy
 except ImportError as error:
-    raise ShardError(f"this needs Lightning 2.6 or later ({error}); pip install lightning") from error
+    raise ImportError(f"ShardStrategy needs Lightning 2.6 or later ({error}); pip install lightning") from error
 
 BackwardSyncControl: Any = _BackwardSyncControl  # the base of what `fabric.no_backward_sync` calls
 TrainerStrategy: Any = DDPStrategy

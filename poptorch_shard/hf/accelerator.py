@@ -280,7 +280,7 @@ class _Scheduler(base_class("accelerate.scheduler", "AcceleratedScheduler")):  #
         if not (self.step_with_optimizer and self.gradient_state.sync_gradients):
             return super().step(*args, **kwargs)  # type: ignore[no-any-return]
         for _ in range(self.repeats):  # the last round of batches may have been filled up
-            if self.scheduler.last_epoch < getattr(self.scheduler, "total_steps", math.inf):
+            if getattr(self.scheduler, "last_epoch", 0) < getattr(self.scheduler, "total_steps", math.inf):
                 super().step(*args, **kwargs)
 
 

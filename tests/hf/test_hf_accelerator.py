@@ -368,6 +368,19 @@ def test_replicas_with_different_seeds_shuffle_alike(seedable):
     assert sorted(a[0] + c[0]) == sorted(a[1] + c[1]) == list(range(12))
 
 
+def test_a_scheduler_steps_once_for_each_data_replica_until_it_ends():
+    def body(_):
+        accelerator, schedulers = ps.hf.Accelerator(mesh_of((3, 1))), torch.optim.lr_scheduler
+        first, second = (torch.optim.SGD(nn.Linear(1, 1).parameters(), 1) for _ in range(2))
+        cycle = schedulers.OneCycleLR(first, 1, total_steps=5)
+        chain = schedulers.ChainedScheduler([schedulers.ExponentialLR(second, 0.5)])
+        for each in accelerator.prepare(first, second, cycle, chain) * 2:
+            each.step()
+        return cycle.last_epoch, chain.get_last_lr()
+
+    assert run(body, 3) == [(5, [0.5**6])] * 3
+
+
 def test_a_stream_of_whole_batches():
     def body(_):
         accelerator = ps.hf.Accelerator(ps.Mesh.from_shape((2,), "data"))
