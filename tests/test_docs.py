@@ -86,6 +86,7 @@ def test_the_table_of_layouts_is_the_planners():
 def test_docstring_examples():
     names = [module.name for module in pkgutil.walk_packages(ps.__path__, "poptorch_shard.")]
     names = [name for name in names if CAN_COMPILE or not name.endswith((".compile.ops", ".compile.compat", ".twice"))]
+    names = [name for name in names if not name.endswith(".lightning")]  # which import it, and have no examples
     results = [doctest.testmod(importlib.import_module(name), extraglobs={"ps": ps, "torch": torch}) for name in names]
     assert sum(result.attempted for result in results) > 30 and not any(result.failed for result in results)
 

@@ -26,8 +26,9 @@ def check_copies(tool: str, ranks: Iterable[int], line: Mesh, what: str, argumen
     if len({members.index(rank) for members in parallel for rank in set(ranks).intersection(members)}) > 1:
         raise ShardValueError(
             f"{tool} spans {name_replicas(ranks)}, which hold different shards of {what}, and would mix them up. "
-            "Trainer, accelerate and Lightning do this by themselves under torchrun. Train with ps.hf.Trainer or "
-            f"ps.training_model, or give it only the data axis of your mesh, as in {argument}"
+            "Trainer, accelerate and Lightning do this by themselves under torchrun. Use ps.hf.Trainer, "
+            "ps.hf.Accelerator, poptorch_shard.lightning.ShardStrategy or ps.training_model, or give it only the data "
+            f"axis of your mesh, as in {argument}"
         )
 
 
