@@ -22,6 +22,9 @@ from ..parameters import fsdp
 from ..parameters.agreement import buckets, local_gradient
 from ..parameters.split import with_shard
 
+# The first bucket waits for its gradients, and the last for the end of backward. With many, both are a small part.
+BUCKETS_IN_BACKWARD, LEAST_BUCKET_BYTES = 16, 256 << 10
+
 
 @torch.no_grad()
 def rescale(parameters: Iterable[Tensor], factor: float) -> None:
@@ -68,7 +71,8 @@ class Average:
         tables = (module for module in self._model.modules() if isinstance(module, (nn.Embedding, nn.EmbeddingBag)))
         sparse = {table.weight for table in tables if table.sparse}
         parameters = [p for p in reversed(self._named.values()) if p not in sparse]
-        waiting, ready = deque(_buckets(parameters)), set()
+        overlaps = any(self._group.can_overlap(parameter) for parameter in parameters[:1])
+        waiting, ready = deque(_buckets(parameters, BUCKETS_IN_BACKWARD if overlaps else 1)), set()
 
         def arrived(parameter: Tensor) -> None:
             ready.add(parameter)
@@ -135,7 +139,6 @@ class Average:
                 place.zero_()
             else:
                 torch.mul(grad.to(flat.dtype), share * divisor, out=place)
-        self._wait(leaving=1)  # the last one was on its way while this one was packed
         pending = self._group.start(ALL_REDUCE, flat, is_spare=True)
 
         def finish() -> None:
@@ -147,8 +150,8 @@ class Average:
                 self._sums[parameter] = with_shard(parameter, own)
 
         self._in_flight.append(finish)
-        if not self._group.can_overlap(flat):
-            self._wait()  # now, while it is in the cache
+        # The link has the next bucket while one is finished. With no overlap, finish this while it is in the cache.
+        self._wait(leaving=2 if self._group.can_overlap(flat) else 0)
 
     @torch.no_grad()
     def _wait(self, leaving: int = 0) -> None:
@@ -176,8 +179,12 @@ def _sum_sparse(parameter: Tensor, grad: Tensor | None, group: ActiveGroup) -> T
     return torch.sparse_coo_tensor(indices.T, values, parameter.shape, check_invariants=False).coalesce()
 
 
-def _buckets(parameters: Sequence[Tensor]) -> Iterator[list[Tensor]]:
-    """By the size of an even share, so that they end at the same parameters all along a tensor axis."""
+def _buckets(parameters: Sequence[Tensor], wanted: int = 1) -> Iterator[list[Tensor]]:
+    """About as many as `wanted`, or more for a large model.
+
+    They go by the size of an even share, so that they end at the same parameters all along a tensor axis.
+    """
     specs = [holding.spec if holding else None for holding in map(fsdp.holding_of, parameters)]
     counts = [math.prod(spec.shape) // spec.mesh.size() if spec else p.numel() for p, spec in zip(parameters, specs)]
-    return buckets(zip(parameters, parameters, counts))
+    total = sum(count * parameter.element_size() for parameter, count in zip(parameters, counts))
+    return buckets(zip(parameters, parameters, counts), max(total // wanted, LEAST_BUCKET_BYTES))

@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 import poptorch_shard as ps
 from poptorch_shard.parameters import agreement
+from poptorch_shard.training.averaging import Average
 
 
 class Model(nn.Module):
@@ -77,3 +78,20 @@ def test_the_last_layers_are_summed_before_the_first_has_its_gradient(monkeypatc
         return seen, len(calls)
 
     assert run(body, 3) == [([2], 3)] * 3  # a bucket for each layer
+
+
+@pytest.mark.skipif(torch.__version__ < "2.1", reason="it has no hook after a gradient is accumulated")
+@pytest.mark.parametrize(("overlapping", "count"), [(False, 1), (True, 4)])
+def test_a_small_model_has_several_buckets_where_transfers_overlap(overlapping, count, monkeypatch):
+    monkeypatch.setattr("poptorch_shard.collectives.group.ActiveGroup.can_overlap", lambda *_: overlapping)
+
+    def body(group):
+        model = nn.Sequential(*(nn.Linear(256, 256, bias=False) for _ in range(4)))
+        average = Average(model, ps.Mesh([0, 1, 2]))
+        with ps.collectives.record() as calls:
+            with average.during_backward(1 / 3):
+                model(torch.ones(1, 256)).sum().backward()
+            average.finish(1 / 3)
+        return len(calls)
+
+    assert run(body, 3) == [count] * 3
