@@ -43,6 +43,11 @@ class SplitActivation(SplitTensor):
 
     _is_a_view = True
 
+    @property
+    def __tensor_flatten__(self) -> Any:  # type: ignore[override]
+        """Missing, so that the compiler leaves what reads such a tensor out of its graphs."""
+        raise AttributeError("__tensor_flatten__")
+
     @classmethod
     @eager
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

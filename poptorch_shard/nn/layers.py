@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import warnings
 from itertools import accumulate
 from typing import Any, Callable, NamedTuple, Protocol, Sequence, TypeVar
 
@@ -15,10 +16,10 @@ from ..collectives.cuts import Cut, Shape, check_dim
 from ..collectives.errors import ShardIndexError, ShardValueError, check_count
 from ..collectives.functions import apply, check_tensors
 from ..collectives.group import ActiveGroup
-from ..collectives.membership import Replicas, resolve
+from ..collectives.membership import Replicas
 from ..collectives.pairs import FAN_OUT, summing
 from ..compat.torch import assert_on_device, autocast_dtype, carry_hooks
-from ..layout.mesh import as_line
+from ..layout.mesh import as_line, group_of
 from ..layout.parameter_spec import ParameterSpec
 from ..layout.placements import chunk_sizes, even_sizes
 from ..parameters.classes import extend, takes_own_shards
@@ -59,9 +60,9 @@ class ParallelLayer(nn.Module):
     weight: nn.Parameter
     # Not a forward hook, which a direct call of `forward` would skip, and a subclass's would run before.
     on_output: Listener | None = None
-    siblings: Any = None  # keeps what the linear layers of one block share during its call; see `plans/siblings.py`
+    _siblings: Any = None  # keeps what the linear layers of one block share during its call; see `plans/siblings.py`
     num_chunks = 0  # 0 where the layer chooses
-    splits_rows = False  # whether an output that is a sum becomes a `SplitActivation`, while the model trains
+    _splits_rows = False  # whether an output that is a sum becomes a `SplitActivation`, while the model trains
     __repr__ = nn.Module.__repr__  # and not that of the dense class, of which each is an instance too
 
     def __init__(self, replication_factor: Replicas, sequence_dim: int | None, num_chunks: int | None = None) -> None:
@@ -104,7 +105,7 @@ class ParallelLayer(nn.Module):
 
     def _start(self, x: Tensor, width: int | None = None) -> tuple[ActiveGroup, Tensor]:
         """The group and the weight's shard. The input's last dim must have `width` (-1: this replica's share)."""
-        group, weight = resolve(self.mesh), own_shard(self, "weight", gets_new_gradient=True)
+        group, weight = group_of(self.mesh), own_shard(self, "weight", gets_new_gradient=True)
         if type(x) is not SplitActivation:
             check_tensors(group, type(self).__name__, input=x)
         if weight.is_meta and not x.is_meta:
@@ -142,7 +143,10 @@ class ParallelLayer(nn.Module):
 
     def _cut_of_rows(self, leading: Sequence[int], group: ActiveGroup) -> Cut | None:
         """How an output with these dims before its last is split, if it is to be a `SplitActivation`."""
-        if not self.splits_rows or not (self.training or torch.is_grad_enabled()) or is_compiling():
+        if not self._splits_rows or not (self.training or torch.is_grad_enabled()):
+            return None
+        if is_compiling():
+            group.on_host(_warn_of_graph, torch.empty(0, device="cpu"))
             return None
         rows = math.prod(leading)
         return cut_of_rows(rows, group.size) if rows >= group.size > 1 else None
@@ -157,7 +161,12 @@ class ParallelLayer(nn.Module):
 
     def _weight_put_off(self, weight: Tensor) -> tuple[Tensor, Later | None]:
         """The shard to compute with, and the place of its gradient if the block's first layer has put that off."""
-        return (weight, None) if self.siblings is None else self.siblings.take_weight(self, weight)
+        return (weight, None) if self._siblings is None else self._siblings.take_weight(self, weight)
+
+
+def _warn_of_graph(*_: object) -> None:
+    message = "sequence_parallel=True saves no memory inside torch.compile, whose graphs keep their activations whole"
+    warnings.warn(f"{message}; leave out one of the two", stacklevel=1)
 
 
 def _with_bias(y: Tensor, bias: Tensor | None, group: ActiveGroup, cut: Cut | None) -> Tensor:
@@ -242,7 +251,7 @@ class ColumnParallelLinear(ParallelLayer):
 
     def _beside_siblings(self, x: Tensor, weight: Tensor, bias: Tensor | None, group: ActiveGroup) -> Tensor:
         kind = autocast_dtype(x.device.type), self.sequence_dim, torch.is_grad_enabled()
-        entered = None if self.siblings is None else self.siblings.recall(x, kind)
+        entered = None if self._siblings is None else self._siblings.recall(x, kind)
         if is_first := entered is None:
             entered, weight, overlap = self._enter(x, weight, group)
         else:
@@ -251,8 +260,8 @@ class ColumnParallelLinear(ParallelLayer):
         (own, cut, whole), (weight,) = entered, autocast(weight)
         bias = None if bias is None else bias.to(weight.dtype)
         y, whole = sibling_linear(own, weight, bias, whole, group, cut, overlap)
-        if is_first and self.siblings is not None:
-            self.siblings.keep(x, kind, Entered(own, cut, whole))
+        if is_first and self._siblings is not None:
+            self._siblings.keep(x, kind, Entered(own, cut, whole))
         return y if own.ndim == x.ndim else y.view(*x.shape[:-1], y.shape[-1])
 
     def _enter(self, x: Tensor, weight: Tensor, group: ActiveGroup) -> tuple[Entered, Tensor, Overlap | None]:
@@ -271,8 +280,8 @@ class ColumnParallelLinear(ParallelLayer):
         if group.needs_gradient(own):
             awaited, later = Later(), Later()
             own, weight, overlap = awaited.alias(own), later.alias(weight), Overlap(overlap.num_chunks, awaited, later)
-            if self.siblings is not None:
-                self.siblings.put_off_weights(self)
+            if self._siblings is not None:
+                self._siblings.put_off_weights(self)
         return Entered(own, cut, None), weight, overlap
 
     def extra_repr(self) -> str:
@@ -324,7 +333,7 @@ class RowParallelLinear(ParallelLayer):
         (x,), leading = autocast(x), x.shape[:-1]
         count = self.num_chunks or (choose_chunks((*leading, self.out_features), x) if overlaps(group, x) else 1)
         if not torch.is_grad_enabled() and count == 1 and x.dtype is not torch.float16:
-            return self.sum_terms(linear(x, weight), group)
+            return self._sum(linear(x, weight), group, self.bias)
         if (cut := self._cut_of_rows(leading, group)) is not None:
             own = self._product(x.flatten(0, -2), weight, Schedule(group, OUT, cut, count))
             return from_rows(_with_bias(own, self.bias, group, cut), leading, self.mesh)
@@ -335,10 +344,6 @@ class RowParallelLinear(ParallelLayer):
         else:
             y = self._product(x, weight, Schedule(group, OUT, cut, count), later)
         return _with_bias(y, self.bias, group, cut)
-
-    def sum_terms(self, term: Tensor, group: ActiveGroup) -> Tensor:
-        """The layer's output, from this replica's term of the product. For layers that make that in another way."""
-        return self._sum(term, group, self.bias)
 
     def extra_repr(self) -> str:
         return f"{self.in_features} as {self.shares.sizes}, {self.out_features}"

@@ -30,7 +30,7 @@ def split_sequence(model: nn.Module, line: Mesh) -> None:
     _check(model, line)
     for module in model.modules():
         if isinstance(module, _SUMMING) and module.mesh == line:
-            module.splits_rows = True
+            module._splits_rows = True
         if _communicates_by_itself(module):
             module.register_forward_pre_hook(starts_no_graph(_gather_inputs), prepend=True, with_kwargs=True)
         if module is model or is_pretrained(module):  # a wrapper may call one's `forward`, and a user one inside it

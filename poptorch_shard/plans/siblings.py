@@ -25,7 +25,7 @@ def link_siblings(parent: nn.Module) -> None:
         siblings = Siblings(count)
         around_calls(parent, before=siblings.begin, after=siblings.forget, after_errors=True)
         for layer in layers:
-            layer.siblings = siblings
+            layer._siblings = siblings
 
 
 def _layers_in(parent: nn.Module) -> list[ParallelLayer]:

@@ -38,7 +38,7 @@ def test_sibling_column_layers_share_one_gradient_sum():
             loss = model(*batch(0))[1]
         with record() as backward:
             loss.backward()
-        assert model.attention.q.siblings._last is None
+        assert model.attention.q._siblings._last is None
         return [call.op for call in forward], [call.op for call in backward]
 
     assert run(body, 3)[0] == (["all_reduce"] * 3 + ["all_gather"], ["all_reduce"] * 3)

@@ -1,0 +1,138 @@
+"""`sequence_parallel=True` on tiny random transformers models."""
+
+import copy
+
+import pytest
+import torch
+from harness import run
+from torch.testing import assert_close
+
+import poptorch_shard as ps
+
+transformers = pytest.importorskip("transformers")
+
+SIZES = {"vocab_size": 37, "num_hidden_layers": 2, "num_attention_heads": 6, "hidden_size": 24}
+SIZES.update(intermediate_size=19, pad_token_id=2, bos_token_id=1, eos_token_id=None, initializer_range=0.2)
+GROUPED = {**SIZES, "num_key_value_heads": 3, "head_dim": 4}
+FAMILIES = {
+    "llama": {**GROUPED, "tie_word_embeddings": True, "attention_bias": True},
+    "gpt2": {**SIZES, "n_inner": 19},
+    "gemma2": GROUPED,
+    "qwen3": GROUPED,
+    "phi3": {**SIZES, "num_key_value_heads": 3},
+    "olmo2": GROUPED,
+    "gpt_neox": SIZES,
+    "opt": {**SIZES, "ffn_dim": 19, "word_embed_proj_dim": 24},
+    "bloom": {"vocab_size": 37, "n_layer": 2, "n_head": 6, "hidden_size": 24},
+    "falcon": SIZES,
+    "mixtral": {**GROUPED, "num_local_experts": 4, "experts_implementation": "eager"},
+    "bert": {**SIZES, "is_decoder": True},
+    "t5": {"vocab_size": 37, "d_model": 24, "d_kv": 4, "d_ff": 19, "num_layers": 2, "num_heads": 6},
+}
+IDS = torch.randint(3, 37, (4, 7), generator=torch.Generator().manual_seed(0))
+MASK = (torch.arange(7) < torch.tensor([[7], [4], [6], [2]])).long()
+BATCH = {"input_ids": IDS, "attention_mask": MASK, "labels": IDS.masked_fill(MASK == 0, -100)}
+
+
+def tiny(family, **options):
+    config = transformers.AutoConfig.for_model(family, **{**FAMILIES[family], **options}, decoder_start_token_id=1)
+    kind = transformers.AutoModelForSeq2SeqLM if family == "t5" else transformers.AutoModelForCausalLM
+    return kind.from_config(config)
+
+
+def sharded(dense, mesh=None):
+    return ps.parallelize(copy.deepcopy(dense), mesh or ps.Mesh.from_shape((-1,)), sequence_parallel=True)
+
+
+def results(model, **options):
+    output = model(**BATCH, **options)
+    output.loss.backward()
+    return output.loss, output.logits, {name: p.grad for name, p in model.named_parameters()}
+
+
+def with_lora(model):
+    peft = pytest.importorskip("peft")
+    return peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules="all-linear", init_lora_weights=False))
+
+
+@pytest.mark.parametrize(
+    "family", [name if name == "llama" else pytest.param(name, marks=pytest.mark.slow) for name in FAMILIES]
+)
+def test_values_and_gradients_match_dense(family):
+    dense = tiny(family).eval()
+    expected = results(copy.deepcopy(dense))
+
+    def body(group):
+        model = sharded(dense)
+        with ps.collectives.record() as calls:
+            found = results(model)
+        assert_close(found, expected, atol=2e-5, rtol=1e-4)
+        assert "reduce_scatter" in [call.op for call in calls]
+
+    run(body, 3)
+
+
+@pytest.mark.parametrize("reentrant", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_lora_with_checkpoints(reentrant):
+    dense = tiny("llama")
+    dense.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    dense = with_lora(dense).train()
+    expected = results(copy.deepcopy(dense), use_cache=False)
+    run(lambda _: assert_close(results(sharded(dense), use_cache=False), expected, atol=2e-5, rtol=1e-4), 3)
+
+
+def test_generation_and_hidden_states_are_plain():
+    dense = tiny("llama").eval()
+    options = {"max_new_tokens": 3, "do_sample": False}
+    tokens, states = dense.generate(IDS, **options), dense.model(IDS, output_hidden_states=True).hidden_states
+
+    def body(group):
+        model = sharded(dense)
+        found = model.model(IDS, output_hidden_states=True).hidden_states
+        assert {type(x) for x in found} == {torch.Tensor}
+        assert_close(found, states)
+        assert_close(model.generate(IDS, **options), tokens)
+        assert_close(model.train().generate(IDS, **options), tokens)
+
+    run(body, 3)
+
+
+def test_a_training_step_with_a_data_axis():
+    dense = tiny("llama")
+    loss, _, grads = results(copy.deepcopy(dense))
+    expected = {name: p.detach() - grads[name] for name, p in dense.named_parameters()}
+
+    def body(group):
+        mesh = ps.Mesh.from_shape((2, 2), ("data", "tensor"))
+        model = sharded(dense, mesh)
+        step = ps.training_model(model, torch.optim.SGD(model.parameters(), lr=1.0), mesh)
+        assert_close(step(**BATCH), loss.detach())
+        assert_close({name: p.detach() for name, p in model.named_parameters()}, expected, atol=2e-5, rtol=1e-4)
+
+    run(body, 4)
+
+
+def saved_bytes(model, ids):
+    """Without the weights. A tensor that is split counts with its shard."""
+    sizes = {}
+
+    def note(x):
+        storage = getattr(x, "_local", x).untyped_storage()
+        sizes[storage.data_ptr()] = storage.nbytes()
+        return x
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda x: x):
+        loss = model.train()(input_ids=ids, labels=ids, use_cache=False).loss
+    loss.backward()
+    weights = {ps.to_local(p).untyped_storage().data_ptr() for p in model.parameters()}
+    return sum(size for address, size in sizes.items() if address not in weights)
+
+
+@pytest.mark.parametrize("kind", ["llama", *(pytest.param(k, marks=pytest.mark.slow) for k in ("lora", "gpt2"))])
+def test_a_replica_saves_at_most_a_third_more_than_its_share(kind):
+    sizes = {"hidden_size": 128, "num_attention_heads": 8, "num_hidden_layers": 3, "vocab_size": 200}
+    own = {"n_inner": 512} if kind == "gpt2" else {"num_key_value_heads": 8, "head_dim": 16, "intermediate_size": 344}
+    dense, ids = tiny("gpt2" if kind == "gpt2" else "llama", **sizes, **own), torch.randint(200, (2, 33))
+    dense = with_lora(dense) if kind == "lora" else dense
+    most = max(run(lambda _: saved_bytes(sharded(dense), ids), 4))
+    assert most <= 1.3 / 4 * saved_bytes(dense, ids)
