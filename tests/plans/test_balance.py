@@ -337,6 +337,19 @@ def test_a_context_axis_with_checkpointing(kind):
     assert_close(found, [(loss, dense.state_dict())] * 4)
 
 
+@pytest.mark.parametrize("kind", ["olmo2", slow("llama"), slow("phi3")])
+def test_sequence_parallel(kind):
+    def results(model):
+        (loss := model(**INPUTS).loss).backward()
+        return loss.detach(), [p.grad.tolist() for p in model.parameters()]
+
+    def body(_):
+        return results(ps.parallelize(copy.deepcopy(dense), ps.Mesh.from_shape((-1,)), sequence_parallel=True))
+
+    dense = make(kind).train()
+    assert_close(run(body, 2), [results(dense)] * 2, rtol=1e-4, atol=1e-5)
+
+
 @pytest.mark.slow
 def test_one_compiled_graph():
     def results(model):
