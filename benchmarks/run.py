@@ -15,7 +15,7 @@ import torch
 from common import Results, check_device, gpu_replicas
 
 HERE = Path(__file__).parent
-USUAL = ["collectives", "matmuls", "models", "pretrained", "fsdp", "scaling"]
+USUAL = ["collectives", "matmuls", "models", "pretrained", "fsdp", "links", "scaling"]
 NAMES = [*USUAL, "inputs", "memory", "quantised"]  # these three add about 6 minutes
 ON_GPUS = ["matmuls", "models"]
 COLOURS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#555555", "#8c510a", "#7f3fbf"]
