@@ -257,6 +257,23 @@ def test_mixed_precision(precision):
     assert_close(run(lambda _: trained(ShardStrategy(2, PLAN)), 4, backend="shm"), [expected] * 4, rtol=0, atol=0.01)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("tensor", [1, 2])
+def test_on_gpus(tensor):
+    class Summing(Regression):
+        def log(self, name, value, **options):
+            super().log(name, value, **{**options, "reduce_fx": "sum"})  # a mean needs NCCL's average of ints
+
+    def trained(group):
+        options = {"accelerator": "cuda", "strategy": ShardStrategy(tensor, PLAN)} if group else {}
+        trainer, module = L.Trainer(max_epochs=2, **{**QUIET, **options}), Summing()
+        trainer.fit(module, loader(12, 12), loader(6, 6))
+        assert group is None or trainer.strategy.root_device == torch.device("cuda", group.rank)
+        return float(trainer.callback_metrics["rows"]), ps.full_state_dict(module)
+
+    assert_close(run(trained, 2, backend="nccl"), [trained(None)] * 2)
+
+
 class Noise(Dataset):
     def __len__(self):
         return 4

@@ -184,6 +184,24 @@ def test_mixed_precision():
     assert_close(results, [losses(accelerate.Accelerator(mixed_precision="bf16"), 4)] * 4, rtol=0.02, atol=0)  # 8 bits
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("shape", [(2, 1), (1, 2)])
+def test_fp16_on_gpus(shape, tmp_path):
+    def body(_):
+        reset()
+        accelerator = ps.hf.Accelerator(ps.Mesh.from_shape(shape, NAMES, "cuda"), mixed_precision="fp16")
+        accelerator.scaler = torch.amp.GradScaler("cuda", 64)  # which skips no step
+        parts = prepared(accelerator, llama(torch.float32), ROWS[:12], 4 // shape[0])
+        accelerator.save_state(tmp_path)
+        accelerator.load_state(tmp_path)
+        assert parts[0].device == accelerator.device == torch.device("cuda", torch.cuda.current_device())
+        return epoch(accelerator, *parts)
+
+    plain = accelerate.Accelerator(cpu=True)
+    expected = epoch(plain, *prepared(plain, llama(torch.float32), ROWS[:12], 4))
+    assert_close(run(body, 2, backend="nccl"), [expected] * 2, rtol=0.01, atol=0)  # 11 bits
+
+
 def test_an_overflow_in_one_shard_makes_all_replicas_skip_the_step():
     def body(group):
         accelerator = ps.hf.Accelerator(mesh_of((2, 2)))

@@ -406,7 +406,7 @@ def test_resuming_from_an_optimizer_in_the_earlier_format(tmp_path):
 def test_each_replica_stays_on_its_own_gpu(tmp_path):
     def body(_):
         own, mesh = torch.cuda.current_device(), ps.Mesh.from_shape((2, 1), NAMES, "cuda")
-        model = ps.parallelize(adapted(), mesh)
+        model = ps.parallelize(tiny("llama"), mesh)
         args = transformers.TrainingArguments(str(tmp_path), max_steps=1, report_to=[], dataloader_pin_memory=False)
         torch.cuda.set_device(0)  # as that does where no launcher has set LOCAL_RANK
         ps.hf.Trainer(model, args, collate, samples(16)).train()
