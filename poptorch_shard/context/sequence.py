@@ -11,6 +11,7 @@ from ..collectives.cuts import Cut
 from ..collectives.functions import apply
 from ..collectives.group import ActiveGroup
 from ..collectives.pairs import Collective
+from ..nn.activations import gathered
 
 
 class SplitSequence:
@@ -43,12 +44,13 @@ class SplitSequence:
 
         Backward gives `x` the members' mean gradient at once, so whole work sees the dense one, as a wrapper may need.
         """
-        own: Tensor = _OwnPositions.apply(x, Cut(dim, self.sizes), self.group)  # type: ignore[no-untyped-call]
+        cut = Cut(dim, self.sizes)
+        own: Tensor = _OwnPositions.apply(gathered(x), cut, self.group)  # type: ignore[no-untyped-call]
         return own
 
     def gather(self, x: Tensor, sizes: tuple[int, ...] | None = None) -> Tensor:
         """All members' positions, which lie on dim 1. Those of an earlier call need its `sizes`."""
-        return apply(Collective("all_gather", join=Cut(1, sizes or self.sizes)), x, self.group)
+        return apply(Collective("all_gather", join=Cut(1, sizes or self.sizes)), gathered(x), self.group)
 
 
 class _OwnPositions(torch.autograd.Function):
