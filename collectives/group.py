@@ -158,6 +158,11 @@ class ActiveGroup(Group):
         """Whether a transfer of `x` goes on by itself once it is started."""
         return self._channel_of(x).overlaps
 
+    def pieces_to_sum(self, flat: Tensor) -> Sequence[Tensor]:
+        """Views of a vector, whose all-reduces `start` without waiting for earlier ones where that costs no traffic."""
+        room = self._channel_of(flat).room if self.size == 2 else 0  # more members need a ring for a large tensor
+        return flat.split(room // flat.element_size()) if room else [flat]
+
     def count_calls(self) -> int:
         """A number that grows with each call, on any group, that joins this member to another, now or in backward."""
         made = sum(c.calls - c.meetings for c in self._runtime.channels if share_members(c.ranks, self.ranks))

@@ -46,6 +46,7 @@ class Channel:
 
     name = "local"
     overlaps = False  # whether a transfer can go on beside work
+    room = 0  # the most bytes for each peer that a transfer sends without first waiting for them
 
     def __init__(self, ranks: tuple[int, ...], rank: int) -> None:
         self.ranks, self.rank, self.size = ranks, rank, len(ranks)

@@ -84,8 +84,8 @@ def own_shard(module: nn.Module, name: str, gets_new_gradient: bool = False) -> 
     x = getattr(module, name)
     if type(x) is SplitTensor and not x._is_a_view:
         return shard_for_autograd(x, gets_new_gradient)
-    spec = note_of(module).specs.get(name)
-    if x is None or spec is None or holds_every_shard(spec.mesh) or LENT + name in vars(module):
+    spec = None if x is None else note_of(module).specs.get(name)
+    if spec is None or holds_every_shard(spec.mesh) or LENT + name in vars(module):
         return x
     # `functional_call` or a parametrization has put a dense tensor there.
     return cut_for_autograd(x, Holding.here(spec)) if x.shape == spec.shape else x
