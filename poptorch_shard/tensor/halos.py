@@ -18,7 +18,7 @@ from .blockwise import cat
 from .dims import Dim, Span
 
 
-def group_of(mesh: Mesh, dim: Dim) -> tuple[ActiveGroup, list[int]]:
+def holders_along(mesh: Mesh, dim: Dim) -> tuple[ActiveGroup, list[int]]:
     """The members that hold a `grouped` dim between them, and the block of each."""
     if len(dim.axes) == 1:
         return resolve(mesh.get_group(dim.axes[0])), list(range(len(dim.sizes)))
@@ -31,7 +31,7 @@ def fetch_rows(local: Tensor, mesh: Mesh, index: int, dim: Dim, windows: Sequenc
     spans, extent = dim.spans, dim.extent
     inside = windows if wrap else [(max(low, 0), min(high, extent)) for low, high in windows]
     if any(low < high and not start <= low < high <= stop for (low, high), (start, stop) in zip(inside, spans)):
-        group, blocks = group_of(mesh, dim)
+        group, blocks = holders_along(mesh, dim)
         wanted, held = (
             Cut(index, tuple(each[b][1] - each[b][0] for b in blocks), (), tuple(each[b][0] for b in blocks))
             for each in (windows, spans)

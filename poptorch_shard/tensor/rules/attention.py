@@ -15,7 +15,7 @@ from ...sharded.attention import ring_attention
 from ..blockwise import dims_by_label, map_blocks
 from ..dims import Dim, axes_of, chunked, dims_of, dims_without, from_block, local_of, relaid, whole_dim
 from ..dispatch import RULES, Func, Rule, rule
-from ..halos import group_of
+from ..halos import holders_along
 from ..operands import check_replicated
 from ..shard_tensor import ShardTensor, as_replicated
 from .random import drawing
@@ -40,7 +40,7 @@ def attention(
     leader = next((t for t in tensors if dims_of(t)[-2].axes), None)
     if leader is not None and same_batch and attn_mask is None and not dropout_p:
         dims = dims_without(leader, [query.ndim - 1], [query.ndim - 2])
-        group, blocks = group_of(query.mesh, dims[-2])
+        group, blocks = holders_along(query.mesh, dims[-2])
         if not is_causal or blocks == sorted(blocks):
             ring = partial(ring_attention, replication_factor=group, is_causal=is_causal, scale=options.get("scale"))
             return _by_ring(ring, query, key, value, dims)

@@ -17,7 +17,7 @@ from ...layout.spec import block_index
 from ..blockwise import aligned, cat, labels_without, map_blocks
 from ..dims import Dim, axes_of, dims_of, from_block, local_of, relaid, settled, split_by, working_block
 from ..dispatch import Func, rule, unsupported, untyped_torch
-from ..halos import group_of
+from ..halos import holders_along
 from ..shard_tensor import ShardTensor
 
 
@@ -55,7 +55,7 @@ def rows_at(x: ShardTensor, dim: int, index: ShardTensor, negative: bool = True)
 
 def _ask_owners(block: Tensor, mesh: Mesh, index: int, dim: Dim, numbers: Tensor) -> Tensor:
     """Rows `numbers` of the whole. In turn k, each member asks the one k after it, so only those rows travel."""
-    group, blocks = group_of(mesh, dim)
+    group, blocks = holders_along(mesh, dim)
     stops = torch.tensor([stop for _, stop in dim.spans], device=numbers.device)
     owners, order = torch.bucketize(numbers.contiguous(), stops, right=True).sort(stable=True)
     counts = owners.bincount(minlength=len(blocks)).tolist()
