@@ -78,7 +78,7 @@ def _write_file(participants: Participants, path: str, metadata: dict[str, str],
         write(file, entries, metadata)
 
 
-def load(
+def load_file(
     model: nn.Module, path: str | os.PathLike[str], optimizer: Optimizer | None = None, *, strict: bool = True
 ) -> Any:
     """Load a checkpoint into `model`, sharded in any way or dense, and return its `extra`.

@@ -22,7 +22,7 @@ from ..parameters import fsdp
 from ..trees import leaves, map_leaves
 from .collect import collect
 from .format.atomic import on_thread, replacing
-from .format.container import pieces, whole
+from .format.container import box_of, pieces
 from .format.writer import Entry
 from .participants import Participants
 from .shares import share_of
@@ -53,7 +53,7 @@ def write_dense(mesh: Mesh, state: Any, name: str, write: Callable[[Any], object
         def fetch_and_write(entries: list[Entry]) -> None:
             dense = dict(zip((entry.name for entry in entries), _mapped(entries, scratch)))
             for entry in entries:
-                for piece in pieces(whole(entry.shape), entry.dtype):
+                for piece in pieces(box_of(entry.shape), entry.dtype):
                     dense[entry.name][slices(piece)].copy_(entry.source(piece))
             filled = map_leaves(lambda x, path: dense[paths[id(x)]] if path in split else x, state, "state", _is_leaf)
             on_thread(partial(write, filled), participants.tell)

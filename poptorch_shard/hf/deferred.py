@@ -14,7 +14,7 @@ import numpy
 import torch
 from torch import Tensor
 
-from ..checkpoint.format.container import overlap, volume, whole, within
+from ..checkpoint.format.container import box_of, overlap, volume, within
 from ..collectives.compat import version_of
 from ..collectives.cuts import Box, extents, slices
 from ..collectives.errors import ShardValueError
@@ -90,7 +90,7 @@ def _join(func: Any, joined: Tensor, args: Any, kwargs: Any) -> Fetch | None:
         stop = 0
         for x in parts:
             start, stop = stop, stop + x.meta.shape[dim]
-            place = tuple((start, stop) if d == dim else span for d, span in enumerate(whole(joined.shape)))
+            place = tuple((start, stop) if d == dim else span for d, span in enumerate(box_of(joined.shape)))
             if volume(common := overlap(box, place)):
                 yield from x.fetch(out[within(common, box)], tuple((s.start, s.stop) for s in within(common, place)))
 
@@ -128,7 +128,7 @@ def _computed(token: object, func: Any, call: Any, index: int, out: Tensor, box:
         memo.clear()
         values = {id(x): torch.empty_like(x.meta, device="cpu") for x in operands}
         for x in operands:
-            yield from x.fetch(values[id(x)], whole(x.meta.shape))
+            yield from x.fetch(values[id(x)], box_of(x.meta.shape))
         memo.clear()
         memo[token] = _all_in(_apply(func, call, values), Tensor)
     out.copy_(memo[token][index][slices(box)])

@@ -50,7 +50,7 @@ def load(
         elif isinstance(source, dict):
             notes = load_adapters(participants, model, source, strict)
     if isinstance(source, str):
-        return files.load(model, source, optimizer, strict=strict)
+        return files.load_file(model, source, optimizer, strict=strict)
     for note in notes:
         warnings.warn(f"{path} {note}", stacklevel=2)
     return None

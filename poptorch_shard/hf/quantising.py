@@ -11,7 +11,7 @@ from typing import Any, Callable, Iterator, Mapping
 import torch
 from torch import Tensor, nn
 
-from ..checkpoint.format.container import whole
+from ..checkpoint.format.container import box_of
 from ..collectives.errors import ShardError, ShardTypeError, ShardValueError
 from ..compat import transformers as compat
 from ..compat.bitsandbytes import FourBit
@@ -70,7 +70,7 @@ class Quantising:
 
     def _share(self, name: str, stored: Deferred, target: Tensor, is_conv1d: bool) -> Tensor:
         """The whole weight is quantised and then cut, since its scales may depend on all of it."""
-        weight = values_in(stored, whole(stored.meta.shape)).to(self._device)
+        weight = values_in(stored, box_of(stored.meta.shape)).to(self._device)
         weight = weight.T.contiguous() if is_conv1d else weight
         matrix = Matrix(name, self._scheme, self._quantise(weight), tuple(weight.shape), weight.dtype)
         is_transposed = is_conv1d

@@ -8,7 +8,7 @@ from typing import Any, Callable, Iterator
 import torch
 from torch import nn
 
-from ..checkpoint.format.container import pieces, whole
+from ..checkpoint.format.container import box_of, pieces
 from ..checkpoint.participants import Participants
 from ..checkpoint.restore import some
 from ..collectives.errors import ShardValueError
@@ -106,7 +106,7 @@ def _differ(participants: Participants, x: Deferred, y: Deferred) -> bool:
 
     def steps() -> Iterator[int]:
         nonlocal differs
-        all_pieces = list(pieces(whole(x.meta.shape), x.meta.dtype))
+        all_pieces = list(pieces(box_of(x.meta.shape), x.meta.dtype))
         for piece in all_pieces[participants.position :: len(participants.grid[1])]:
             differs = differs or not torch.equal(values_in(x, piece), values_in(y, piece).to(x.meta.dtype))
             yield 0

@@ -47,7 +47,7 @@ def sealed(header: bytes) -> bytes:
     return b"%s%08x%s" % (_START, zlib.crc32(rest), rest)
 
 
-def whole(shape: Sequence[int]) -> Box:
+def box_of(shape: Sequence[int]) -> Box:
     """The box of a whole tensor."""
     return tuple((0, extent) for extent in shape)
 

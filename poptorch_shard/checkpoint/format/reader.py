@@ -20,7 +20,7 @@ from torch import Tensor
 from ...collectives.cuts import Box, Shape, itemsize
 from ...collectives.errors import MAX_DIMS, ShardError, ShardValueError
 from . import container
-from .container import DTYPES, HEADER_SUM, METADATA, TENSOR_SUMS, as_tensor, overlap, pieces, volume, whole, within
+from .container import DTYPES, HEADER_SUM, METADATA, TENSOR_SUMS, as_tensor, box_of, overlap, pieces, volume, within
 
 _SHORT_ROW_BYTES = 8192  # reading such rows whole is faster than a system call for a part of each
 _USE_TORCH = "nothing is unpickled here, so read it with torch.load and pass that to model.load_state_dict"
@@ -121,7 +121,7 @@ class Reader:
     def read(self, name: str, box: Box | None = None) -> Tensor:
         """A tensor, or `box` of it, in new memory on the CPU."""
         shape, dtype, _, _ = self.tensors[name]
-        box = whole(shape) if box is None else box
+        box = box_of(shape) if box is None else box
         out = torch.empty([stop - start for start, stop in box], dtype=dtype, device="cpu")
         sum(self.read_into(out, name, box))
         return out

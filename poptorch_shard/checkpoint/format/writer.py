@@ -13,7 +13,7 @@ from torch import Tensor
 from ...collectives.cuts import Box, Shape, dtype_name, itemsize
 from ...collectives.errors import ShardTypeError, ShardValueError
 from . import container
-from .container import DTYPES, HEADER_SUM, METADATA, TENSOR_SUMS, as_tensor, pieces, volume, whole
+from .container import DTYPES, HEADER_SUM, METADATA, TENSOR_SUMS, as_tensor, box_of, pieces, volume
 
 _CODES = {dtype: code for code, dtype in DTYPES.items()}
 
@@ -39,7 +39,7 @@ def write(file: BinaryIO, entries: Sequence[Entry], metadata: dict[str, str]) ->
     file.seek(len(_header(entries, metadata, sums)))  # its length does not depend on the checksums
     memory = memoryview(bytearray(min(container.PIECE_BYTES, sum(entry.nbytes for entry in entries))))
     for name, shape, dtype, source in entries:
-        for piece in pieces(whole(shape), dtype):
+        for piece in pieces(box_of(shape), dtype):
             as_tensor(memory, piece, dtype).copy_(source(piece))
             data = memory[: volume(piece) * itemsize(dtype)]
             sums[name] = zlib.crc32(data, sums[name])
