@@ -24,6 +24,7 @@ from ..parameters.split import with_shard
 
 # The first bucket waits for its gradients, and the last for the end of backward. With many, both are a small part.
 BUCKETS_IN_BACKWARD, LEAST_BUCKET_BYTES = 16, 256 << 10
+BUCKETS_IN_FLIGHT = 6
 
 
 @torch.no_grad()
@@ -139,19 +140,20 @@ class Average:
                 place.zero_()
             else:
                 torch.mul(grad.to(flat.dtype), share * divisor, out=place)
-        pending = self._group.start(ALL_REDUCE, flat, is_spare=True)
+        sums = [self._group.start(ALL_REDUCE, piece, is_spare=True) for piece in self._group.pieces_to_sum(flat)]
 
         def finish() -> None:
-            total = pending()
+            while sums:
+                sums.pop(0)()
             if divisor > 1:
-                total.div_(divisor)
+                flat.div_(divisor)
             for parameter, shard, place in zip(bucket, shards, places):
                 own = place if shard.is_contiguous() and flat.dtype == dtype else torch.empty_like(shard).copy_(place)
                 self._sums[parameter] = with_shard(parameter, own)
 
         self._in_flight.append(finish)
-        # The link has the next bucket while one is finished. With no overlap, finish this while it is in the cache.
-        self._wait(leaving=2 if self._group.can_overlap(flat) else 0)
+        # Backward may run ahead of the link. With no overlap, finish this bucket while it is in the cache.
+        self._wait(leaving=BUCKETS_IN_FLIGHT if self._group.can_overlap(flat) else 0)
 
     @torch.no_grad()
     def _wait(self, leaving: int = 0) -> None:

@@ -95,3 +95,17 @@ def test_a_small_model_has_several_buckets_where_transfers_overlap(overlapping, 
         return len(calls)
 
     assert run(body, 3) == [count] * 3
+
+
+@pytest.mark.slow
+def test_two_replicas_on_gloo_sum_a_large_gradient_in_pieces():
+    def body(group):
+        model = nn.Linear(1500, 1000, bias=False)
+        values = torch.randn(2, 1000, 1500, generator=torch.Generator().manual_seed(0))
+        model.weight.grad = values[group.rank].clone()
+        with ps.collectives.record() as calls:
+            Average(model, ps.Mesh([0, 1])).finish(0.5)
+        torch.testing.assert_close(model.weight.grad, values.mean(0))
+        return len(calls)
+
+    assert run(body, 2, backend="gloo") == [2, 2]
