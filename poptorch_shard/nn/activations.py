@@ -44,6 +44,11 @@ class SplitActivation(SplitTensor):
     _is_a_view = True
 
     @property
+    def stored_rows(self) -> Tensor:
+        """This replica's rows of the matrix, outside autograd's graph."""
+        return self._local
+
+    @property
     def __tensor_flatten__(self) -> Any:  # type: ignore[override]
         """Missing, so that the compiler leaves what reads such a tensor out of its graphs."""
         raise AttributeError("__tensor_flatten__")
@@ -83,7 +88,10 @@ def has_rows(x: object, mesh: Mesh) -> bool:
     with without_torch_function():
         rows, width = x.spec.shape
         return (
-            x.shape[-1:] == (width,) and x.numel() == rows * width and x.is_contiguous() and x.dtype == x._local.dtype
+            x.shape[-1:] == (width,)
+            and x.numel() == rows * width
+            and x.is_contiguous()
+            and x.dtype == x.stored_rows.dtype
         )
 
 
@@ -139,7 +147,7 @@ class _OwnRows(torch.autograd.Function):
         ctx.leading, ctx.mesh = x.shape[:-1], x.spec.mesh
         ctx.replicated_inputs = (0,)  # see `parameters/summing.py`
         ctx.set_materialize_grads(False)
-        return x._local.detach()
+        return x.stored_rows.detach()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> Any:
@@ -267,7 +275,7 @@ def _on_stored_rows(op: Any, args: Any, kwargs: Any) -> Tensor | None:
         return None
     if not all((has_rows(x, mesh) and x.shape == args[0].shape) or not x.ndim for x in tensors_in((args, kwargs))):
         return None
-    own_args, own_kwargs = map_nested(lambda x: x._local if has_rows(x, mesh) else x, (args, kwargs))
+    own_args, own_kwargs = map_nested(lambda x: x.stored_rows if has_rows(x, mesh) else x, (args, kwargs))
     out = op(*own_args, **own_kwargs)
     if out is not own_args[0]:
         return _wrap(out, args[0].shape[:-1], mesh)

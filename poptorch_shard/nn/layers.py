@@ -17,7 +17,7 @@ from ..collectives.errors import ShardIndexError, ShardValueError, check_count
 from ..collectives.functions import apply, check_tensors
 from ..collectives.group import ActiveGroup
 from ..collectives.membership import Replicas
-from ..collectives.pairs import FAN_OUT, summing
+from ..collectives.pairs import ALL_REDUCE, FAN_OUT, summing
 from ..compat.torch import assert_on_device, autocast_dtype, carry_hooks
 from ..layout.mesh import as_line, group_of
 from ..layout.parameter_spec import ParameterSpec
@@ -153,6 +153,8 @@ class ParallelLayer(nn.Module):
 
     def _sum(self, term: Tensor, group: ActiveGroup, bias: Tensor | None = None) -> Tensor:
         """The output, from this replica's term of it."""
+        if not self._splits_rows and self.sequence_dim is None and bias is None:  # as for a token of most models
+            return apply(ALL_REDUCE, term, group)
         if (cut := self._cut_of_rows(term.shape[:-1], group)) is None:
             cut = self._sequence_cut(term, group, held=False)
             return _with_bias(apply(summing(cut), term, group), bias, group, cut)
@@ -162,6 +164,16 @@ class ParallelLayer(nn.Module):
     def _weight_put_off(self, weight: Tensor) -> tuple[Tensor, Later | None]:
         """The shard to compute with, and the place of its gradient if the block's first layer has put that off."""
         return (weight, None) if self._siblings is None else self._siblings.take_weight(self, weight)
+
+
+def give_siblings(layer: ParallelLayer, siblings: object) -> None:
+    """Give `layer` what it shares with the other linear layers of its block."""
+    layer._siblings = siblings
+
+
+def leave_rows_split(layer: ParallelLayer) -> None:
+    """Have a row layer or an embedding return a `SplitActivation` while the model trains."""
+    layer._splits_rows = True
 
 
 def _warn_of_graph(*_: object) -> None:
@@ -232,8 +244,9 @@ class ColumnParallelLinear(ParallelLayer):
         return not self.gather_output
 
     def _forward(self, x: Tensor) -> Tensor:
-        is_split = type(x) is SplitActivation and has_rows(x, self.mesh) and self.num_chunks <= 1
-        x = x if is_split else gathered(x)
+        is_split = type(x) is SplitActivation
+        if is_split and (self.num_chunks > 1 or not has_rows(x, self.mesh)):
+            x, is_split = gathered(x), False
         (group, weight), bias = self._start(x, self.in_features), own_shard(self, "bias")
         if self.sequence_dim is None and not is_split and not group.needs_gradient(x):
             y = linear(x, weight, bias)

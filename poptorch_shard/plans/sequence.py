@@ -14,7 +14,7 @@ from ..collectives.errors import ShardValueError
 from ..layout.mesh import Mesh
 from ..layout.parameter_spec import holds_every_shard
 from ..nn.activations import SplitActivation, gathered
-from ..nn.layers import ColumnParallelLinear, ParallelLayer, RowParallelLinear, VocabParallelEmbedding
+from ..nn.layers import ColumnParallelLinear, ParallelLayer, RowParallelLinear, VocabParallelEmbedding, leave_rows_split
 from ..parameters.edits import around_calls
 from ..parameters.notes import note_of
 from ..trees import leaves, map_tensors
@@ -30,7 +30,7 @@ def split_sequence(model: nn.Module, line: Mesh) -> None:
     _check(model, line)
     for module in model.modules():
         if isinstance(module, _SUMMING) and module.mesh == line:
-            module._splits_rows = True
+            leave_rows_split(module)
         if _communicates_by_itself(module):
             module.register_forward_pre_hook(starts_no_graph(_gather_inputs), prepend=True, with_kwargs=True)
         if module is model or is_pretrained(module):  # a wrapper may call one's `forward`, and a user one inside it

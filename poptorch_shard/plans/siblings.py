@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from ..collectives.compat import is_compiling
 from ..collectives.compile.graphs import stamp_of
 from ..compat.torch import own_parameters
-from ..nn.layers import ColumnParallelLinear, Entered, ParallelLayer, RowParallelLinear
+from ..nn.layers import ColumnParallelLinear, Entered, ParallelLayer, RowParallelLinear, give_siblings
 from ..parameters.edits import around_calls
 from ..parameters.fsdp import fully_sharded_modules
 from ..parameters.shards import own_shard
@@ -25,7 +25,7 @@ def link_siblings(parent: nn.Module) -> None:
         siblings = Siblings(count)
         around_calls(parent, before=siblings.begin, after=siblings.forget, after_errors=True)
         for layer in layers:
-            layer._siblings = siblings
+            give_siblings(layer, siblings)
 
 
 def _layers_in(parent: nn.Module) -> list[ParallelLayer]:

@@ -81,6 +81,25 @@ def test_lora_with_checkpoints(reentrant):
     run(lambda _: assert_close(results(sharded(dense), use_cache=False), expected, atol=2e-5, rtol=1e-4), 3)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("autocast", [False, True])
+def test_bfloat16_rounds_as_it_does_with_the_whole_sequence(autocast):
+    dense = tiny("llama").to(torch.float32 if autocast else torch.bfloat16)
+
+    def body(group):
+        models = sharded(dense), ps.parallelize(copy.deepcopy(dense), ps.Mesh([0, 1, 2]))
+        with torch.autocast("cpu", enabled=autocast):
+            outputs = [model(**BATCH) for model in models]
+        for output in outputs:
+            output.loss.backward()
+        assert_close(outputs[0].logits, outputs[1].logits)
+        for ours, theirs in zip(*(model.parameters() for model in models)):
+            assert ours.grad.dtype == theirs.grad.dtype
+            assert (ours.grad - theirs.grad).norm() <= 0.03 * theirs.grad.norm() + 1e-3
+
+    run(body, 3)
+
+
 def test_generation_and_hidden_states_are_plain():
     dense = tiny("llama").eval()
     options = {"max_new_tokens": 3, "do_sample": False}
@@ -97,15 +116,18 @@ def test_generation_and_hidden_states_are_plain():
     run(body, 3)
 
 
-def test_a_training_step_with_a_data_axis():
+@pytest.mark.parametrize("axis", ["data", pytest.param("context", marks=pytest.mark.slow)])
+def test_a_training_step_with_another_axis(axis):
     dense = tiny("llama")
     loss, _, grads = results(copy.deepcopy(dense))
     expected = {name: p.detach() - grads[name] for name, p in dense.named_parameters()}
 
     def body(group):
-        mesh = ps.Mesh.from_shape((2, 2), ("data", "tensor"))
+        mesh = ps.Mesh.from_shape((2, 2), (axis, "tensor"))
         model = sharded(dense, mesh)
-        step = ps.training_model(model, torch.optim.SGD(model.parameters(), lr=1.0), mesh)
+        step = ps.training_model(
+            model, torch.optim.SGD(model.parameters(), lr=1.0), mesh, context_axis=axis if axis == "context" else None
+        )
         assert_close(step(**BATCH), loss.detach())
         assert_close({name: p.detach() for name, p in model.named_parameters()}, expected, atol=2e-5, rtol=1e-4)
 
