@@ -122,8 +122,11 @@ def test_a_step_over_a_tensor_axis(replicas):
 def test_a_step_with_a_data_axis(data, tensor, is_told):
     traffic = second_step(data, tensor, loss_weight=(lambda ids, labels: labels[:, 1:].numel()) if is_told else None)
     own = (2 * VOCAB + LAYERS * (4 * WIDTH + 3 * INNER)) * WIDTH // tensor + (2 * LAYERS + 1) * WIDTH
-    gradients_and_loss = Counter([("allreduce", data, 4 * own), *[("allreduce", data, 4)] * is_told])
-    assert traffic.calls == tensor_axis_calls(tensor, ROWS // data * LENGTH) + gradients_and_loss
+    layers = tensor_axis_calls(tensor, ROWS // data * LENGTH)
+    buckets_and_loss = list((traffic.calls - layers).elements())
+    assert not layers - traffic.calls
+    assert {call[:2] for call in buckets_and_loss} == {("allreduce", data)}
+    assert sum(size for *_, size in buckets_and_loss) == 4 * own + 4 * is_told
     # Unless it is told, the step must learn how many labels the loss has counted, to weigh the data replicas.
     assert traffic.readers == ["formula.py"] * (not is_told) + ["agreement.py"]
 
