@@ -49,7 +49,7 @@ class SplitActivation(SplitTensor):
         return self._local
 
     @property
-    def __tensor_flatten__(self) -> Any:  # type: ignore[override]
+    def __tensor_flatten__(self) -> Any:
         """Missing, so that the compiler leaves what reads such a tensor out of its graphs."""
         raise AttributeError("__tensor_flatten__")
 
