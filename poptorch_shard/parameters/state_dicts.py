@@ -32,7 +32,7 @@ _takes_shards = ContextVar("takes_shards", default=False)  # inside `load_local_
 def load_local_state_dict(model_or_optimizer: Any, state: State) -> Any:
     """As its `load_state_dict`, but a plain value of the shard's shape is taken for this replica's shard.
 
-    Nothing can check that it is, so each replica must pass the dict that it made itself.
+    Nothing can check that it is, so each replica must pass the dict that it made itself, under the same plan.
     """
     if not isinstance(model_or_optimizer, (nn.Module, torch.optim.Optimizer)):
         raise ShardTypeError(f"load_local_state_dict takes a module or an optimizer, got {model_or_optimizer!r:.60}")
@@ -93,8 +93,9 @@ def _check(entry: _Entry) -> None:
     if label is None and value.shape == own.local_shape != own.shape:
         raise ShardValueError(
             f"{entry.name} in this state dict has the shape {own.local_shape} of one replica's shard, and nothing says "
-            f"whose. If each replica has the dict that it made itself, use ps.load_local_state_dict. Otherwise the "
-            f"other shards are missing from it, since the dense shape is {own.shape}; {USE_SAVE}"
+            "whose. If each replica has the dict that it made itself, under this plan, use ps.load_local_state_dict; "
+            "for one from an earlier release, see CHANGELOG.md. Otherwise the other shards are missing from it, since "
+            f"the dense shape is {own.shape}; {USE_SAVE}"
         )
     if label and label.part and fsdp.is_fully_sharded(entry.parameter) and label.part != fsdp.part_of(entry.parameter):
         raise ShardValueError(

@@ -1,9 +1,11 @@
 """Each replica's own `state_dict()`, which users save with `torch.save`, opens in every later release."""
 
+import re
+
 import mixed_model
 import pytest
 import torch
-from harness import FIXTURES, run
+from harness import FIXTURES, ROOT, run
 from torch.testing import assert_close
 from toy_model import batch, build, plan
 
@@ -108,3 +110,32 @@ def test_the_factors_that_0_2_0_kept_of_each_shard_become_the_dense_ones():
         assert_close(optimizer.state_dict()["state"], stored("0.2.0", "dense")["adafactor"]["state"])
 
     run(body, 3)
+
+
+@pytest.mark.parametrize("kind", ["llama", "phi3", "olmo2"])
+def test_the_changelog_joins_the_first_releases_shards_of_a_decoder(kind):
+    """Two replicas of 28df005 wrote them after one step, from seed 0. Today's plans cut these models elsewhere."""
+    transformers, scope = pytest.importorskip("transformers"), {}
+    exec(re.search(r"```python\n(.*?)```", (ROOT / "CHANGELOG.md").read_text(), re.DOTALL)[1], scope)
+    models, optimizers = zip(*torch.load(FIXTURES / "state-dicts-0.1.0" / "decoders.pt", weights_only=True)[kind])
+    sizes = {"vocab_size": 7, "hidden_size": 12, "intermediate_size": 4, "num_hidden_layers": 1}
+    heads = {"num_attention_heads": 6, "num_key_value_heads": 3}
+    config = transformers.AutoConfig.for_model(kind, **sizes, **heads, pad_token_id=0, bos_token_id=1, eos_token_id=2)
+
+    def train(model, optimizer, steps):
+        for _ in range(steps):
+            optimizer.zero_grad()
+            model(ids := torch.tensor([[1, 3, 4, 6, 5, 2]]), labels=ids).loss.backward()
+            optimizer.step()
+        return ps.full_state_dict(model)
+
+    def resume(group):
+        model = ps.parallelize(transformers.AutoModelForCausalLM.from_config(config), ps.Mesh([0, 1, 2]))
+        optimizer = torch.optim.AdamW(model.parameters())
+        model.load_state_dict(scope["dense_model_state"](model, models))
+        optimizer.load_state_dict(scope["dense_optimizer_state"](optimizer, optimizers))
+        return train(model, optimizer, 1)
+
+    torch.manual_seed(0)
+    dense = transformers.AutoModelForCausalLM.from_config(config)
+    assert_close(run(resume, 3)[0], train(dense, torch.optim.AdamW(dense.parameters(), lr=0.01), 2))
