@@ -13,8 +13,8 @@ from .collectives.errors import ShardTypeError, ShardValueError, check_count
 from .ipu.step import IpuInference, IpuTraining
 from .layout.mesh import Axis, Mesh, as_mesh
 from .parameters.fsdp import reshard
+from .parameters.optimizers import check_optimizer
 from .parameters.record import record_of
-from .parameters.shards import check_optimizer
 from .plans.transformers.pretrained import has_pretrained
 from .training.gradients import check_max_norm
 from .training.inference import EagerInference

@@ -21,7 +21,7 @@ from .collectives.membership import world
 from .layout.mesh import Mesh, exchange_over
 from .nn.styles import Style
 from .parameters import fsdp
-from .parameters.agreement import without_comparison
+from .parameters.optimizers import without_comparison
 from .parameters.record import record_of
 from .plans.parallelize import parallelize
 from .plans.start import attach_streams

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..compat.torch import DispatchMode, map_nested, name_of, without_modes
+from ..compat.torch import DispatchMode, map_nested, operator_name, without_dispatch_modes
 from .values import made_up_weight
 
 # The place of the weight among each product's arguments. The input comes just before it, and a bias before that.
@@ -23,7 +23,7 @@ class LargeWeights(DispatchMode):
         self._device = device
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = name_of(op)[1]
+        name = operator_name(op)[1]
         if (place := _PRODUCTS.get(name)) and args[place].is_meta and not args[place - 1].is_meta:
             *bias, x, weight = args[: place + 1]
             return sum(bias, x @ self._values(x, _RANK, x.shape[-1]).T @ self._values(x, weight.shape[-1], _RANK).T)
@@ -34,6 +34,6 @@ class LargeWeights(DispatchMode):
         return op(*args, **(kwargs or {}))
 
     def _values(self, like: Tensor, *shape: int) -> Tensor:
-        with without_modes():
+        with without_dispatch_modes():
             values = made_up_weight("", like.new_empty(shape, device="meta"), self._device)
             return nn.Parameter(values, requires_grad=False)

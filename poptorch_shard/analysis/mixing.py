@@ -13,11 +13,11 @@ import torch
 from torch import Tensor, nn
 
 from ..compat import torch as compat
-from ..compat.torch import map_nested, name_of, written_arguments
-from ..parameters.operations import tensors_in
+from ..compat.torch import map_nested, operator_name, written_arguments
+from ..trees import tensors_in
 from . import indexing
 from .labels import Ids, Label, Labels, compact
-from .rehearsal import Rehearsal, Step, call_by_name, without_randomness
+from .rehearsal import Operation, Rehearsal, call_by_name, without_randomness
 from .rules import Named, rule_for, without_rule
 from .values import made_up
 
@@ -36,7 +36,7 @@ class Mixing(Labels):
 
     def __init__(self, count: int) -> None:
         super().__init__(0)
-        self.count, self._causes = count, [Step("", "")]  # the last is the operator that is running
+        self.count, self._causes = count, [Operation("", "")]  # the last is the operator that is running
         self._learned: set[object] = set()
         self._picked: set[object] = set()
         self.numbers: list[Any] = []
@@ -46,7 +46,7 @@ class Mixing(Labels):
         """Label all that it computes. It must run with `LargeWeights`."""
         self._rehearsal, rehearsal.on_step = rehearsal, self._on_step
 
-    def cause(self, x: object) -> Step | None:
+    def cause(self, x: object) -> Operation | None:
         """The first operator that mixed ids on the way to `x`, if one did."""
         ids = self[x]
         return None if ids is None or ids.max() <= self.count else self._causes[_FIRST_MIXED - int(ids.max())]
@@ -78,7 +78,7 @@ class Mixing(Labels):
 
     def _on_step(self, op: Any, named: Named, out: Any) -> None:
         self.numbers += [out] if type(out) in (int, float) else []
-        name, written = name_of(op)[1], [named.get(name) for _, name in written_arguments(op)]
+        name, written = operator_name(op)[1], [named.get(name) for _, name in written_arguments(op)]
         inputs, outs = _strided(list(named.values())), _strided(written if out is None else out)
         self.is_random |= torch.Tag.nondeterministic_seeded in op.tags and not any(map(torch.is_floating_point, outs))
         if not outs or op.is_view or name in _FRESH or name.startswith("new_"):
@@ -93,7 +93,7 @@ class Mixing(Labels):
         given = [ids for x in inputs if (ids := self[x]) is not None]
         if not given or not any(x.numel() for x in outs):
             return
-        self._causes.append(Step(name.strip("_"), self._rehearsal.path))
+        self._causes.append(Operation(name.strip("_"), self._rehearsal.path))
         rule = indexing.RULES.get(name.rstrip("_")) or rule_for(op)
         if name == "copy_":
             self[outs[0]] = indexing.ids_of(self, named["src"])

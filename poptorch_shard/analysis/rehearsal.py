@@ -23,13 +23,13 @@ from ..compat.torch import (
     TENSOR_TABLES,
     is_composite,
     map_nested,
-    name_of,
     named_arguments,
+    operator_name,
     own_modules,
     written_arguments,
 )
-from ..parameters.edits import drop_disguises, is_ours
-from ..parameters.operations import tensors_in
+from ..parameters.edits import drop_disguises, is_our_attribute
+from ..trees import tensors_in
 from .values import Copier, made_up
 
 T = TypeVar("T")
@@ -48,7 +48,7 @@ class _NoTransfers(list):  # type: ignore[type-arg]
         raise Communicates("it communicates")
 
 
-class Step(NamedTuple):
+class Operation(NamedTuple):
     """An operator, and the innermost module that called it."""
 
     name: str
@@ -72,7 +72,7 @@ class Rehearsal(compat.DispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self._met: list[nn.Module] = []  # those that the copies refer to, which may lie outside the model
         self.model, self.device, self.copy = model, device, Copier(device, self._met.append)
-        self.factors: list[tuple[Step, list[float]]] = []
+        self.factors: list[tuple[Operation, list[float]]] = []
         self.guesses: list[Any] = []
         self.on_step: Callable[[Any, dict[str, Any], Any], None] | None = None
         self.keeps_hook: Callable[[Any], bool] = lambda _: False
@@ -90,7 +90,7 @@ class Rehearsal(compat.DispatchMode):
         It gives a copy of the `inputs`. Call the model on that, `with self`.
         """
         with ExitStack() as stack:
-            stack.enter_context(compat.without_modes())
+            stack.enter_context(compat.without_dispatch_modes())
             stack.enter_context(warnings.catch_warnings())
             warnings.simplefilter("ignore")  # the real call gives its own
             stack.enter_context(torch.inference_mode(False))
@@ -114,7 +114,9 @@ class Rehearsal(compat.DispatchMode):
             yield inputs
 
     def _attributes_for(self, module: nn.Module) -> dict[str, Any]:
-        own = {name: x for name, x in vars(module).items() if not is_ours(name) and name != compat.COMPILED_CALL}
+        own = {
+            name: x for name, x in vars(module).items() if not is_our_attribute(name) and name != compat.COMPILED_CALL
+        }
         new = {name: self._kept(x) if name in compat.HOOK_TABLES else self.copy(x) for name, x in own.items()}
         for x in (x for table in (new, new[TENSOR_TABLES[1]]) for x in table.values() if isinstance(x, Tensor)):
             x.requires_grad_(False)
@@ -133,7 +135,7 @@ class Rehearsal(compat.DispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = dict(kwargs or {})
-        if name_of(op)[0] in ("c10d", "_c10d_functional"):
+        if operator_name(op)[0] in ("c10d", "_c10d_functional"):
             raise Communicates("it communicates")
         if _is_composite(op):  # which comes here where autograd is off altogether
             with self:
@@ -150,7 +152,7 @@ class Rehearsal(compat.DispatchMode):
         else:
             out = op(*args, **kwargs)
         if floats := [x for x in named.values() if type(x) is float]:
-            self.factors.append((Step(name_of(op)[1], self.path), floats))
+            self.factors.append((Operation(operator_name(op)[1], self.path), floats))
         if self.on_step is not None:
             self.on_step(op, named, out)
         return out
@@ -166,7 +168,7 @@ class Rehearsal(compat.DispatchMode):
         self.guesses.append([x.shape for x in tensors_in(out)])
         if written_arguments(op):
             return named_arguments(op, args, kwargs)[written_arguments(op)[0][1]]
-        if name_of(op)[1] == "_to_copy" and out.numel() > (1 << 24):  # a cast of the weight itself
+        if operator_name(op)[1] == "_to_copy" and out.numel() > (1 << 24):  # a cast of the weight itself
             return out
         return map_nested(with_values, out)
 
@@ -185,7 +187,7 @@ def without_randomness(op: Any, named: dict[str, Any]) -> Any:
     if "dropout_p" in named or "train" in named:
         return op(**{**named, **({"train": False} if "train" in named else {"dropout_p": 0.0})})
     out = call_by_name(op, named)
-    if name_of(op)[1] == "randperm":
+    if operator_name(op)[1] == "randperm":
         return out.copy_(torch.arange(len(out)).roll(1))
     is_draw = isinstance(out, Tensor) and out.is_floating_point()
     return out.fill_(0.5) if is_draw else out

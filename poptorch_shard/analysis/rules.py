@@ -9,8 +9,9 @@ import numpy
 import torch
 from torch import Tensor
 
-from ..compat.torch import map_nested, name_of
-from ..parameters.operations import is_elementwise, tensors_in
+from ..compat.torch import map_nested, operator_name
+from ..parameters.operations import is_elementwise
+from ..trees import tensors_in
 from .labels import Ids, Label, Labels, compact
 
 Named = Dict[str, Any]
@@ -76,7 +77,7 @@ def _last_dims(labels: Labels, op: Any, named: Named, outs: Sequence[Tensor]) ->
     count = (
         len(named["normalized_shape"])
         if "normalized_shape" in named
-        else int(name_of(op)[1].partition("d_")[0].rstrip("d")[-1])
+        else int(operator_name(op)[1].partition("d_")[0].rstrip("d")[-1])
     )
     others = (labels.mix(labels[each], range(each.ndim)) for each in tensors_in(list(named.values())[1:]))
     labels[outs[0]] = labels.join(labels.mix(labels[x], range(-count, 0)), *others)
@@ -167,7 +168,7 @@ _RULES = {name: rule for rule, names in _NAMES.items() for name in names.split()
 @functools.lru_cache(maxsize=None)
 def rule_for(op: Any) -> Rule:
     """The rule of `op`, which may be `without_rule`."""
-    namespace, name = name_of(op)
+    namespace, name = operator_name(op)
     if namespace != "aten" or name.startswith("_foreach_") or "out" in op.__name__.partition(".")[2].split("_"):
         return without_rule
     if name.startswith("_scaled_dot_product"):

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from ..compat import torch as compat
-from ..compat.torch import has_gradient_hooks, name_of, written_arguments
-from ..parameters.operations import tensors_in
+from ..compat.torch import has_gradient_hooks, operator_name, written_arguments
+from ..trees import tensors_in
 from .labels import Ids, Labels
-from .rehearsal import Rehearsal, Step
+from .rehearsal import Operation, Rehearsal
 from .rules import rule_for, without_rule
 
 
@@ -27,7 +27,7 @@ class Event(NamedTuple):
     """A layer's call or a random draw, with one id of its result, or 0."""
 
     id: int
-    step: Step
+    step: Operation
     is_draw: bool
 
 
@@ -43,7 +43,7 @@ class Trace:
     """
 
     def __init__(self, count: int) -> None:
-        self.labels, self.step = Labels(count), Step("", "")
+        self.labels, self.step = Labels(count), Operation("", "")
         self.uses: list[Use] = []
         self.obstacles: list[tuple[Ids, str]] = []
         self.readers: dict[str, set[str]] = {}
@@ -67,9 +67,9 @@ class Trace:
 
     def note_layer(self, path: str, first_output: int) -> None:
         """Note the call of a layer, whose operators are not followed."""
-        self.step = Step("the input", path)
+        self.step = Operation("the input", path)
         self.events.append(Event(first_output, self.step, False))
-        self._layer_is_in_function = compat.is_inside_function()  # as in a reentrant checkpoint
+        self._layer_is_in_function = compat.is_inside_autograd_function()  # as in a reentrant checkpoint
 
     def sources(self, tensors: Iterable[Tensor]) -> frozenset[str]:
         """The named tensors from which these were computed, without meeting ids."""
@@ -80,14 +80,14 @@ class Trace:
         self.obstacles += [(ids, reason) for x in tensors_in(value) if (ids := self.labels[x]) is not None]
 
     def _on_step(self, op: Any, named: dict[str, Any], out: Any) -> None:
-        self.step, rule = Step(name_of(op)[1].strip("_"), self._rehearsal.path), rule_for(op)
+        self.step, rule = Operation(operator_name(op)[1].strip("_"), self._rehearsal.path), rule_for(op)
         inputs = tensors_in(list(named.values()))
         outs = tensors_in([out, *(named.get(name) for _, name in written_arguments(op) if out is None)])
         keys = list(map(compat.memory_of, inputs))
         self.block(
             [x for x in inputs if has_gradient_hooks(x)], f"they have a hook on their gradient before {self.step}"
         )
-        if compat.is_inside_function() and not self._layer_is_in_function:
+        if compat.is_inside_autograd_function() and not self._layer_is_in_function:
             self.block(inputs, f"{self.step} is part of a custom autograd Function, whose backward may mix them")
         if op.is_view or (outs and not written_arguments(op) and compat.memory_of(outs[0]) in keys):
             return

@@ -12,8 +12,9 @@ from ..collectives.errors import ShardTypeError, ShardValueError
 from ..compat.torch import has_gradient_hooks
 from ..layout.mesh import torch_device
 from ..parameters import fsdp
-from ..parameters.edits import mark_replaced, replace_tensors
+from ..parameters.edits import replace_tensors
 from ..parameters.empty import LEAVE_IT_OUT, left_empty, mark_unset, note_empty, was_emptied_early
+from ..parameters.optimizers import mark_replaced
 from ..parameters.record import record_of
 from ..parameters.split import users_attributes
 from ..plans.meta import has_meta, named_tensors, refuse_sizing_only

@@ -11,8 +11,8 @@ from ..collectives.cuts import itemsize
 from ..collectives.errors import ShardValueError
 from ..parameters.device_copies import device_copies_of
 from ..parameters.fsdp import is_fully_sharded, local_part
+from ..parameters.optimizers import check_optimizer
 from ..parameters.record import record_of
-from ..parameters.shards import check_optimizer
 from .format.metadata import OPTIMIZER, reading_metadata
 from .format.reader import Reader
 from .format.values import decode, encode

@@ -19,8 +19,8 @@ from ..collectives.cuts import Shape, itemsize
 from ..collectives.errors import ShardValueError
 from ..compat import torch as compat
 from ..parameters.edits import undone_on_error
-from ..parameters.fsdp import holding_of, local_part
-from ..parameters.holding import Holding
+from ..parameters.fsdp import local_part
+from ..parameters.holding import Holding, holding_of
 from ..parameters.quantised import is_quantised
 from ..parameters.split import SplitTensor
 from .format.container import pieces

@@ -12,6 +12,7 @@ from ..collectives.errors import ShardTypeError, ShardValueError
 from ..layout.parameter_spec import ParameterSpec, held_positions
 from ..layout.spec import boxes_at
 from ..parameters import fsdp
+from ..parameters.holding import holding_of
 from ..parameters.quantised import QUANTISE_ON_LOAD, QuantisedTensor, dequantised, is_quantised
 from .format.container import overlap, within
 from .format.reader import Reader
@@ -41,7 +42,7 @@ def share_of(name: str, local: Tensor, spec: ParameterSpec | None = None) -> Sha
         raise ShardValueError(f"{name} is on the meta device and holds no values; call ps.load or ps.materialize first")
     if is_quantised(local) and not isinstance(local, QuantisedTensor):
         raise ShardTypeError(f"{name} is a {type(local).__name__}, which a checkpoint cannot hold; {QUANTISE_ON_LOAD}")
-    if (holding := fsdp.holding_of(local)) is not None:
+    if (holding := holding_of(local)) is not None:
         spec, local = holding.spec, fsdp.shard_in(local)
     shape, window, local = tuple(local.shape), fsdp.local_box(local), fsdp.local_part(local).detach()
     if local.layout is not torch.strided or local.is_quantized or hasattr(local, "to_local"):
@@ -78,7 +79,7 @@ def _moved(box: Box, dim: int, shift: int) -> Box:
 
 def dense_value(local: Any, spec: ParameterSpec | None = None) -> Tensor:
     """A dense copy, on the CPU, of a parameter or buffer. Collective."""
-    if fsdp.holding_of(local) is not None:
+    if holding_of(local) is not None:
         return local.detach().full_tensor().cpu()  # type: ignore[no-any-return]
     value: Tensor = local.detach().full_tensor() if fsdp.is_fully_sharded(local) else dequantised(local.detach())
     if spec is not None:

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from ..collectives.errors import ShardValueError
-from ..compat.torch import CHECKPOINTED_PREFIX, COMPILED_PREFIX, metadata_of
+from ..compat.torch import CHECKPOINTED_PREFIX, COMPILED_PREFIX, state_dict_metadata
 from ..parameters import fsdp
 from ..parameters.record import record_of
 from ..plans.meta import refuse_meta
@@ -53,7 +53,7 @@ class ModelState:
         self.first_names = {n: firsts.setdefault(id(v), n) for n, v in self.entries.items() if isinstance(v, Tensor)}
         self.metadata = {
             plain_name(f"{path}." if path else ""): {k: v for k, v in notes.items() if "poptorch_shard" not in str(k)}
-            for path, notes in metadata_of(state).items()
+            for path, notes in state_dict_metadata(state).items()
         }
 
     def share(self, name: str, tensor: Tensor) -> Share:

@@ -19,6 +19,7 @@ from torch import Tensor
 from ..collectives.cuts import slices
 from ..layout.mesh import Mesh
 from ..parameters import fsdp
+from ..parameters.holding import holding_of
 from ..trees import leaves, map_leaves
 from .collect import collect
 from .format.atomic import on_thread, replacing
@@ -64,7 +65,7 @@ def write_dense(mesh: Mesh, state: Any, name: str, write: Callable[[Any], object
 def split_tensors_in(state: Any) -> dict[str, Tensor]:
     """The tensors of which this replica holds only a part, by their paths."""
     tensors = {path: x for path, x in leaves(state, "state", _is_leaf).items() if isinstance(x, Tensor)}
-    return {path: x for path, x in tensors.items() if fsdp.holding_of(x) is not None or fsdp.is_fully_sharded(x)}
+    return {path: x for path, x in tensors.items() if holding_of(x) is not None or fsdp.is_fully_sharded(x)}
 
 
 def _is_leaf(value: Any, _: str) -> bool:

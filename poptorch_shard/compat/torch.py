@@ -498,15 +498,3 @@ def send_gradients_of(unit: Any, wanted: Iterable[bool]) -> None:
             member.sharded_param.grad = torch.zeros_like(member.sharded_param)
         elif is_wanted and not has_one:
             member.unsharded_param.grad = torch.zeros_like(member.unsharded_param)
-
-
-# Former names, until their users are renamed.
-count_writes: Any = count_changes
-view_of_new, without_modes, name_of = unsafe_view, without_dispatch_modes, operator_name
-is_inside_function, is_plain, PRE_HOOKS = is_inside_autograd_function, is_ordinary_tensor, FORWARD_PRE_HOOKS
-takes_kwargs, metadata_of = hooks_take_kwargs, state_dict_metadata
-Dropout = AnyDropout
-BatchNorm = AnyBatchNorm
-cpu_forward, cpu_backward = cpu_attention, cpu_attention_backward
-cuda_forward, cuda_backward = cuda_attention, cuda_attention_backward
-CUDA_WIDTH_MULTIPLE, CUDA_QUERY_MULTIPLE = CUDA_ATTENTION_WIDTH_MULTIPLE, CUDA_ATTENTION_QUERY_MULTIPLE

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from ..analysis.rehearsal import Rehearsal
 from ..analysis.values import made_up
-from ..compat.torch import without_modes
+from ..compat.torch import without_dispatch_modes
 from ..compat.transformers import as_loss_function, has_own_loss
 from ..parameters.edits import disguised
 from ..plans.transformers.families import CAUSAL_LOSS_TYPES
@@ -88,7 +88,7 @@ class StageFinder:
     def _holder(self, module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """What a model collects from its layers will be gathered, so that any code may read it."""
         output = forward(*args, **kwargs)
-        with without_modes():
+        with without_dispatch_modes():
             output = with_collected(output, lambda x, _: x.clone())
             self.outputs[module] = map_tensors(lambda x, _: x.clone(), output)
         return output
@@ -118,7 +118,7 @@ class StageFinder:
             if not positions.is_hidden_state(x):
                 positions.object_to("does not return a hidden state of shape (batch, positions, ...) first")
                 return x
-            with without_modes():
+            with without_dispatch_modes():
                 self.outputs[module] = x.clone()
             return positions.returned(x, may_change=module is self._head)
 
@@ -156,7 +156,7 @@ class StageFinder:
 
 def hidden_state_for(path: str, given: Tensor, length: int) -> Tensor:
     """In the place of the `given` one. Each stage starts from values of its own, which differ between the positions."""
-    with without_modes():
+    with without_dispatch_modes():
         return made_up(path, (1, length, *given.shape[2:]), given.dtype, given.device)
 
 

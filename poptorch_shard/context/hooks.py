@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from ..compat.peft import ADAPTER_BY_ROW
 from ..compat.torch import global_hooks, hooks_around
-from ..plans.dense_trial import is_users_hook, unwrapped
+from ..plans.dense_rehearsal import is_users_hook, unwrapped
 from .stages import Layout, refusal
 
 

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from ..analysis.mixing import Mixing
-from ..analysis.rehearsal import Rehearsal, Step
-from ..compat.torch import memory_of, name_of, without_modes
+from ..analysis.rehearsal import Operation, Rehearsal
+from ..compat.torch import memory_of, operator_name, without_dispatch_modes
 from ..parameters.operations import is_elementwise
 from ..trees import tensors_in
 
@@ -42,11 +42,11 @@ class Positions:
         self._made: dict[Any, str] = {}
         self._returned: dict[Any, tuple[str, bool]] = {}
         self._numbers: set[str] = set()  # the stages that have made a Python float, which may live anywhere
-        self._counted: dict[Any, Step] = {}  # what comes from an `arange` over the positions
+        self._counted: dict[Any, Operation] = {}  # what comes from an `arange` over the positions
 
     def given(self, x: Tensor, dim: int) -> Tensor:
         """A copy of the stage's argument, with ids along `dim`."""
-        with without_modes():
+        with without_dispatch_modes():
             x = x.clone()
         self._mixing[x], self._given[memory_of(x)] = self._ids(x, dim), str(self.stage)
         return x
@@ -58,7 +58,7 @@ class Positions:
             self.object_to(_MIXES if cause is None else f"{_MIXES}, with {cause}")
         if memory_of(x) in self._counted:  # perhaps with no effect on so few
             self.object_to(f"counts positions from the length of its input, with {self._counted[memory_of(x)]}")
-        with without_modes():
+        with without_dispatch_modes():
             x = x.clone()
         self._returned[memory_of(x)] = str(self.stage), may_change
         return x
@@ -106,19 +106,21 @@ class Positions:
             self._numbers.add(self.stage)
         if not op.is_view:
             self._made.update({memory_of(x): self.stage for x in outs if self._mixing[x] is not None})
-            self._follow_places(Step(name_of(op)[1].strip("_"), self._rehearsal.path), named, inputs, outs)
+            self._follow_places(Operation(operator_name(op)[1].strip("_"), self._rehearsal.path), named, inputs, outs)
 
     def _follow_outputs(self, op: Any, inputs: list[Tensor], outs: list[Tensor]) -> None:
         for x in (x for x in inputs if memory_of(x) in self._returned):
             path, may_change = self._returned[memory_of(x)]
             is_alone = not any(self.length in each.shape and self.source_of(each) != path for each in inputs)
-            is_harmless = name_of(op)[1] in ("_to_copy", "detach") or (may_change and is_alone and is_elementwise(op))
+            is_harmless = operator_name(op)[1] in ("_to_copy", "detach") or (
+                may_change and is_alone and is_elementwise(op)
+            )
             if is_harmless and self.stage is None:
                 self._returned.update(dict.fromkeys(map(memory_of, outs), (path, may_change)))
             else:
                 self.read.add(path)
 
-    def _follow_places(self, step: Step, named: dict[str, Any], inputs: list[Tensor], outs: list[Tensor]) -> None:
+    def _follow_places(self, step: Operation, named: dict[str, Any], inputs: list[Tensor], outs: list[Tensor]) -> None:
         """What may matter only for long inputs, such as a rotary table that reads the largest position.
 
         Counted indices do no harm: they route tokens to experts.

@@ -21,7 +21,7 @@ from ..analysis.rehearsal import Rehearsal
 from ..collectives.errors import ShardError
 from ..compat.transformers import implementation_of
 from ..parameters.record import device_of
-from ..plans.dense_trial import dense_trial
+from ..plans.dense_rehearsal import dense_rehearsal
 from ..plans.transformers.pretrained import is_pretrained
 from .attention import check_implementation, problem_with_call, redirected
 from .finder import StageFinder, hidden_state_for
@@ -120,7 +120,7 @@ def _rehearsing(owner: Any) -> Iterator[tuple[Rehearsal, Callable[..., Any]]]:
         except Exception as error:
             raise failure(f"{error!r:.200}") from error
 
-    with dense_trial(owner, inputs, device) as (rehearsal, own):
+    with dense_rehearsal(owner, inputs, device) as (rehearsal, own):
         for x in (*owner.parameters(), *owner.buffers()):  # copies, whose rounding would hide much
             x.data = x.data.float() if x.dtype in (torch.float16, torch.bfloat16) else x.data
         yield rehearsal, call

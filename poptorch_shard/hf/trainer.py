@@ -32,8 +32,8 @@ from ..layout.mesh import Axis, exchange_over
 from ..nn.streams import private_random
 from ..parameters.adapters import is_peft
 from ..parameters.edits import disguised
+from ..parameters.optimizers import check_optimizer
 from ..parameters.record import device_of
-from ..parameters.shards import check_optimizer
 from ..plans.splittable import forward_name
 from ..plans.wrappers import core_of
 from ..training.batches import Batch

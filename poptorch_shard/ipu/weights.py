@@ -19,7 +19,7 @@ from torch.overrides import TorchFunctionMode
 
 from ..collectives.compat_poptorch import upload_state_again, uses_ipu_model
 from ..collectives.errors import ShardValueError
-from ..compat.torch import count_writes, map_nested, own_tensors, without_torch_function
+from ..compat.torch import count_changes, map_nested, own_tensors, without_torch_function
 from ..parameters.device_copies import device_copies_of, live, weights_of
 from ..parameters.record import full_name
 
@@ -96,7 +96,7 @@ class Resident:
         weights = weights_of(self.model)
         with without_torch_function():
             self._check_forms({name: f"{x.dtype} {tuple(x.shape)}" for name, x in weights.items()})
-            writes = [(id(x), count_writes(x)) for x in weights.values()]
+            writes = [(id(x), count_changes(x)) for x in weights.values()]
         for other in device_copies_of(self.model):
             if other is not self:
                 other.step_aside()

@@ -27,7 +27,7 @@ from ..collectives.compat import eager, note_change, version_of
 from ..collectives.cuts import Cut
 from ..collectives.functions import apply
 from ..collectives.pairs import FAN_OUT, Collective
-from ..compat.torch import is_plain, map_nested, operator_name, without_torch_function, written_arguments
+from ..compat.torch import is_ordinary_tensor, map_nested, operator_name, without_torch_function, written_arguments
 from ..layout.mesh import Mesh
 from ..layout.parameter_spec import ParameterSpec
 from ..layout.placements import even_sizes
@@ -174,11 +174,11 @@ def _elementwise(func: Any, args: Any, kwargs: Any) -> Tensor | None:
     leading = first.shape[:-1]
     for x in tensors:
         fits = x.ndim <= first.ndim and all(n in (1, m) for n, m in zip(reversed(x.shape[:-1]), reversed(leading)))
-        if not fits or not (is_plain(x) or (type(x) is SplitActivation and x.ndim)):
+        if not fits or not (is_ordinary_tensor(x) or (type(x) is SplitActivation and x.ndim)):
             return None
 
     def own(x: Any) -> Any:
-        if not isinstance(x, Tensor) or (x.ndim < 2 and is_plain(x)):
+        if not isinstance(x, Tensor) or (x.ndim < 2 and is_ordinary_tensor(x)):
             return _for_all_rows(x, mesh)
         return own_rows(x if x.shape[:-1] == leading else x.expand(*leading, *x.shape[-1:] or [1]), mesh)
 
@@ -196,7 +196,11 @@ def _cast(func: Any, args: Any, kwargs: Any) -> Tensor | None:
 
 def _on_own_rows(func: Any, args: Any, kwargs: Any, finish: Callable[..., Tensor] = from_rows) -> Tensor | None:
     """For a function that treats each row of its first argument by itself. Its other tensors are weights."""
-    if not args or (mesh := _mesh_of_rows(args[0])) is None or not all(map(is_plain, tensors_in((args[1:], kwargs)))):
+    if (
+        not args
+        or (mesh := _mesh_of_rows(args[0])) is None
+        or not all(map(is_ordinary_tensor, tensors_in((args[1:], kwargs))))
+    ):
         return None
     own = own_rows(args[0], mesh)[(None,) * (args[0].ndim - 2)]  # so that dims keep their numbers
     rest, kwargs = map_nested(partial(_for_all_rows, mesh=mesh), (args[1:], kwargs))

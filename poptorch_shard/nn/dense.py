@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from ..collectives.errors import ShardTypeError
 from ..compat.torch import CONVOLVE, MODULE_METHODS, hooks_of, members_of, other_hooks, own_parameters
 from ..parameters.adapters import class_name
-from ..parameters.edits import is_ours
+from ..parameters.edits import is_our_attribute
 from ..parameters.fsdp import fully_sharded_modules, is_fully_sharded
 from ..parameters.split import SplitTensor
 
@@ -132,7 +132,7 @@ def carry_members(dense: nn.Module, layer: nn.Module) -> None:
     """Give `layer` the mode of `dense`, and its further parameters, buffers, children and attributes, all whole."""
     layer.training = dense.training
     for name, value, give in members_of(dense):
-        if is_ours(name) or (name in _REBUILT and hasattr(layer, name)):
+        if is_our_attribute(name) or (name in _REBUILT and hasattr(layer, name)):
             continue
         if hasattr(layer, name):
             raise ShardTypeError(

@@ -253,12 +253,3 @@ def buckets(items: Iterable[tuple[T, Tensor, int]], most_bytes: int | None = Non
         bucket.append(key)
         filling[kind] = bucket, filled + size
     yield from (bucket for bucket, _ in filling.values())
-
-
-# Former names, until their users are renamed.
-def __getattr__(name: str) -> Any:
-    if name not in ("compare_at_steps", "without_comparison"):
-        raise AttributeError(name)
-    import importlib
-
-    return getattr(importlib.import_module(".optimizers", __package__), name.replace("compare_at_steps", "watch_steps"))

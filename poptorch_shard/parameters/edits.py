@@ -119,15 +119,3 @@ def undone_on_error(model: nn.Module) -> Iterator[list[tuple[Tensor, Tensor]]]:
         for parameter in parameters:
             parameter.__dict__.pop(REPLACED, None)
         raise
-
-
-# Former names, until their users are renamed.
-is_ours = is_our_attribute
-
-
-def __getattr__(name: str) -> Any:
-    if name not in ("mark_replaced",):
-        raise AttributeError(name)
-    import importlib
-
-    return getattr(importlib.import_module(".optimizers", __package__), name)

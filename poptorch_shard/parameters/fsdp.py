@@ -18,7 +18,7 @@ from ..collectives.errors import ShardValueError
 from ..collectives.runtime import current
 from ..layout.mesh import Mesh
 from ..layout.placements import chunk_sizes
-from .holding import holding_of as holding_of
+from .holding import holding_of
 from .split import SplitTensor
 
 IN_UNIT = "_poptorch_shard_in_unit"  # an attribute of such a parameter

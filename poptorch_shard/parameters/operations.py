@@ -33,7 +33,7 @@ from ..compat.torch import (
     wait_for_work,
     written_arguments,
 )
-from ..trees import tensors_in as tensors_in
+from ..trees import tensors_in
 from .holding import Holding
 from .wrapper import ShardWrapper, View, is_split_as, view_of, wrapped_like
 

@@ -186,12 +186,3 @@ def shard_parameter(module: nn.Module, name: str, mesh: Mesh, placement: Placeme
             raise conflict(first, known, name, spec)
         set_shard(module, name, shard, spec)
         mark_replaced(dense, name)
-
-
-# Former names, until their users are renamed.
-def __getattr__(name: str) -> Any:
-    if name not in ("check_optimizer",):
-        raise AttributeError(name)
-    import importlib
-
-    return getattr(importlib.import_module(".optimizers", __package__), name)

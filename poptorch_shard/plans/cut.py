@@ -15,7 +15,7 @@ from ..nn.layers import ParallelLayer
 from ..nn.styles import Split, Style, sum_gradients
 from ..parameters.classes import own_class
 from ..parameters.data_parallel import refuse_early_wrappers
-from ..parameters.edits import is_ours
+from ..parameters.edits import is_our_attribute
 from ..parameters.notes import add_to_note, note_of
 from ..parameters.record import conflict, full_name, holders, record_of
 from ..parameters.shards import set_shard
@@ -137,7 +137,7 @@ def _note_changes(
     """Note what the plan has done to modules beside sharding them, so that rehearsals can undo it."""
     for module in (each for each in model.modules() if not isinstance(each, ParallelLayer)):
         code, attributes = before.get(module, (None, {}))
-        old = {name: x for name, x in attributes.items() if not is_ours(name) and not isinstance(x, Tensor)}
+        old = {name: x for name, x in attributes.items() if not is_our_attribute(name) and not isinstance(x, Tensor)}
         if changed := {name: x for name, x in old.items() if vars(module).get(name) is not x}:
             add_to_note(module, dense_attributes={**changed, **note_of(module).dense_attributes})
         if has_functions and code != _code_of(module):

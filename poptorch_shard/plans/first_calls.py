@@ -20,8 +20,9 @@ from ..collectives.runtime import current
 from ..layout.mesh import Mesh, is_running
 from ..nn.layers import ParallelLayer
 from ..parameters import agreement
-from ..parameters.fsdp import holding_of
+from ..parameters.holding import holding_of
 from ..parameters.notes import note_of
+from ..parameters.optimizers import watch_steps
 from ..parameters.record import known_models
 
 SAME_SAMPLES = (
@@ -34,7 +35,7 @@ _COMPILED_CALLS = "compared inputs"
 def watch_replicas(model: nn.Module, mesh: Mesh, line: Mesh) -> None:
     """Have the replicas of `model` compared at its first calls, and at its optimizer's steps."""
     if mesh.size() > 1 and is_running(mesh):
-        agreement.compare_at_steps()
+        watch_steps()
         known_models.add(model)
         current().state.pop(_COMPILED_CALLS, None)
         hook = _FirstCalls(line, line.size() > 1 and takes_replicated_input(model))

@@ -10,12 +10,12 @@ from torch import Tensor, nn
 from ..collectives.compat import eager, version_of
 from ..collectives.errors import ShardValueError
 from ..collectives.membership import resolve
-from ..compat.torch import HOOK_TABLES, PRE_HOOKS, hooks_of, takes_kwargs
+from ..compat.torch import FORWARD_PRE_HOOKS, HOOK_TABLES, hooks_of, hooks_take_kwargs
 from ..nn.heads import blank_head, narrows, whole_input
 from ..nn.key_heads import output_shares
 from ..nn.layers import ParallelLayer
 from ..parameters.holding import meet
-from .dense_trial import is_users_hook
+from .dense_rehearsal import is_users_hook
 from .traced.comparison import Hooked
 from .wrappers import places_of
 
@@ -50,7 +50,7 @@ def settle_hooks(model: nn.Module, in_graph: bool, plans_own: Container[int]) ->
             table.update({key: _OnWholeInput(table[key]) for key in bare})
         keys = {table: own for table in HOOK_TABLES if (own := users(vars(module)[table]))}
         if keys and name:
-            found.append((name, list(keys) != [PRE_HOOKS], takes_kwargs(module, chain(*keys.values()))))
+            found.append((name, list(keys) != [FORWARD_PRE_HOOKS], hooks_take_kwargs(module, chain(*keys.values()))))
     return tuple(found)
 
 

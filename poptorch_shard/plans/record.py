@@ -7,8 +7,8 @@ from torch import nn
 from ..layout.mesh import Mesh, is_running
 from ..nn.streams import DataStreams
 from ..parameters.adapters import is_peft
-from ..parameters.edits import mark_replaced
 from ..parameters.notes import add_to_note
+from ..parameters.optimizers import mark_replaced
 from ..parameters.record import full_name, record_of
 from ..parameters.shards import name_shards
 from ..parameters.state_dicts import check_before_loading

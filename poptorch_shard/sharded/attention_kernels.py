@@ -48,7 +48,7 @@ class FusedOnCpu(Kernel):
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, is_causal: bool, scale: float) -> tuple[Tensor, Tensor]:
         width = max(k.shape[-1], v.shape[-1])
-        out, lse = compat.cpu_forward(*(_padded(x, width) for x in (q, k, v)), 0.0, is_causal, scale=scale)
+        out, lse = compat.cpu_attention(*(_padded(x, width) for x in (q, k, v)), 0.0, is_causal, scale=scale)
         return out[..., : v.shape[-1]], lse
 
     def backward(
@@ -56,7 +56,7 @@ class FusedOnCpu(Kernel):
     ) -> Sequence[Tensor]:
         width = max(k.shape[-1], v.shape[-1])
         padded = (_padded(x, width) for x in (grad, q, k, v, out))
-        return _cropped(compat.cpu_backward(*padded, lse, 0.0, is_causal, scale=scale), q, k, v)
+        return _cropped(compat.cpu_attention_backward(*padded, lse, 0.0, is_causal, scale=scale), q, k, v)
 
 
 class FusedOnCuda(Kernel):
@@ -65,25 +65,27 @@ class FusedOnCuda(Kernel):
     longest = sys.maxsize
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, is_causal: bool, scale: float) -> tuple[Tensor, Tensor]:
-        out, lse, *_ = compat.cuda_forward(*map(_aligned, (q, k, v)), None, True, 0.0, is_causal, scale=scale)
+        out, lse, *_ = compat.cuda_attention(*map(_aligned, (q, k, v)), None, True, 0.0, is_causal, scale=scale)
         return out[..., : v.shape[-1]], lse[..., : q.shape[2]]
 
     def backward(
         self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, is_causal: bool, scale: float
     ) -> Sequence[Tensor]:
-        lse = F.pad(lse, (0, -lse.shape[-1] % compat.CUDA_QUERY_MULTIPLE), value=math.inf).contiguous()
+        lse = F.pad(lse, (0, -lse.shape[-1] % compat.CUDA_ATTENTION_QUERY_MULTIPLE), value=math.inf).contiguous()
         seed = torch.zeros((), dtype=torch.long, device="cpu")  # only dropout reads it
         inputs = (*map(_aligned, (grad, q, k, v)), None, _aligned(out), lse, seed, seed)
-        return _cropped(compat.cuda_backward(*inputs, 0.0, [True, True, True, False], is_causal, scale=scale), q, k, v)
+        return _cropped(
+            compat.cuda_attention_backward(*inputs, 0.0, [True, True, True, False], is_causal, scale=scale), q, k, v
+        )
 
 
 def kernel_for(x: Tensor, scale: float) -> Kernel:
     """The fastest one for this device and dtype."""
     if scale <= 0:  # the fused ones scale the -inf of a causal mask too
         return Kernel()
-    if x.is_cpu and compat.cpu_forward is not None:
+    if x.is_cpu and compat.cpu_attention is not None:
         return FusedOnCpu()
-    if x.is_cuda and compat.cuda_forward is not None and x.dtype != torch.float64:
+    if x.is_cuda and compat.cuda_attention is not None and x.dtype != torch.float64:
         has_dtype = x.dtype != torch.bfloat16 or torch.cuda.get_device_capability(x.device) >= (8, 0)
         if has_dtype and torch.backends.cuda.mem_efficient_sdp_enabled():
             return FusedOnCuda()
@@ -108,7 +110,7 @@ def _padded(x: Tensor, width: int) -> Tensor:
 
 def _aligned(x: Tensor) -> Tensor:
     """With the heads of a position side by side, which CUDA's backward assumes of the output."""
-    return _padded(x.transpose(1, 2), x.shape[-1] + -x.shape[-1] % compat.CUDA_WIDTH_MULTIPLE).transpose(1, 2)
+    return _padded(x.transpose(1, 2), x.shape[-1] + -x.shape[-1] % compat.CUDA_ATTENTION_WIDTH_MULTIPLE).transpose(1, 2)
 
 
 def _cropped(gradients: Sequence[Tensor], *inputs: Tensor) -> list[Tensor]:

@@ -24,10 +24,10 @@ from ..compat.torch import (
     is_any_autocast_enabled,
     is_in_graph,
     is_onednn_enabled,
-    is_plain,
+    is_ordinary_tensor,
     is_transformed,
     set_onednn_enabled,
-    view_of_new,
+    unsafe_view,
 )
 
 LEAST_WORK = 1 << 21  # multiplications. A call of oneDNN costs 15 to 50 µs more, and a new shape 1 ms once.
@@ -99,10 +99,10 @@ def _suits_onednn(x: Tensor, matrix: Tensor, outer_dim: int, bias: Tensor | None
         return False
     if inner < 2 or width < 2:  # the strides of such a matrix can be anything
         return False
-    if not is_plain(x) or not x.ndim or x.shape[-1] != inner or (bias is not None and bias.shape != (width,)):
+    if not is_ordinary_tensor(x) or not x.ndim or x.shape[-1] != inner or (bias is not None and bias.shape != (width,)):
         return False  # torch's errors are clearer
     for operand in (matrix,) if bias is None else (matrix, bias):
-        if operand.dtype is not torch.float32 or not operand.is_cpu or not is_plain(operand):
+        if operand.dtype is not torch.float32 or not operand.is_cpu or not is_ordinary_tensor(operand):
             return False
     if width < _USES_OF_A_COPY and not x.is_contiguous():
         return False
@@ -152,7 +152,7 @@ def _onednn(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     flat = _contiguous(x if x.ndim == 2 else x.reshape(-1, x.shape[-1]))
     run = onednn_op if is_in_graph(x) else compat.onednn_linear
     out = run(flat, weight, None if bias is None else bias.contiguous())
-    return out if x.ndim == 2 else view_of_new(out, (*x.shape[:-1], weight.shape[0]))
+    return out if x.ndim == 2 else unsafe_view(out, (*x.shape[:-1], weight.shape[0]))
 
 
 class _Linear(torch.autograd.Function):

@@ -20,6 +20,7 @@ from ..collectives.pairs import ALL_REDUCE, Collective
 from ..layout.mesh import Mesh
 from ..parameters import fsdp
 from ..parameters.agreement import buckets, local_gradient
+from ..parameters.holding import holding_of
 from ..parameters.split import with_shard
 
 # The first bucket waits for its gradients, and the last for the end of backward. With many, both are a small part.
@@ -186,7 +187,7 @@ def _buckets(parameters: Sequence[Tensor], wanted: int = 1) -> Iterator[list[Ten
 
     They go by the size of an even share, so that they end at the same parameters all along a tensor axis.
     """
-    specs = [holding.spec if holding else None for holding in map(fsdp.holding_of, parameters)]
+    specs = [holding.spec if holding else None for holding in map(holding_of, parameters)]
     counts = [math.prod(spec.shape) // spec.mesh.size() if spec else p.numel() for p, spec in zip(parameters, specs)]
     total = sum(count * parameter.element_size() for parameter, count in zip(parameters, counts))
     return buckets(zip(parameters, parameters, counts), max(total // wanted, LEAST_BUCKET_BYTES))

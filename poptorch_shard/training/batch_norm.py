@@ -16,7 +16,7 @@ from ..collectives.cuts import WIDER, Cut
 from ..collectives.errors import ShardValueError
 from ..collectives.functions import apply
 from ..collectives.pairs import Collective
-from ..compat.torch import BatchNorm
+from ..compat.torch import AnyBatchNorm
 from ..layout.mesh import Mesh
 from ..parameters.edits import disguised
 
@@ -29,7 +29,7 @@ class SharedStatistics:
     """
 
     def __init__(self, model: nn.Module, data: Mesh | None) -> None:
-        self._norms = {path: each for path, each in model.named_modules() if isinstance(each, BatchNorm)}
+        self._norms = {path: each for path, each in model.named_modules() if isinstance(each, AnyBatchNorm)}
         self._data, self.has_rows = data, True
 
     def modes(self) -> tuple[bool, ...]:
@@ -57,7 +57,7 @@ class SharedStatistics:
     def _replacing(self, function: Callable[..., Tensor]) -> Iterator[None]:
         with ExitStack() as stack:
             for norm in (norm for norm, mode in zip(self._norms.values(), self.modes()) if mode and self._data):
-                forward = partial(BatchNorm.forward, norm) if isinstance(norm, nn.SyncBatchNorm) else norm.forward
+                forward = partial(AnyBatchNorm.forward, norm) if isinstance(norm, nn.SyncBatchNorm) else norm.forward
                 stack.enter_context(disguised(norm, type(norm), {"forward": partial(_call, function, forward)}))
             yield
 

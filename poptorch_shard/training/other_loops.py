@@ -18,8 +18,9 @@ from ..compat.torch import unsaved_buffers
 from ..layout.mesh import Axis, Mesh
 from ..nn.streams import DataStreams
 from ..nn.styles import Style
-from ..parameters import agreement, fsdp
+from ..parameters import fsdp
 from ..parameters.notes import note_of
+from ..parameters.optimizers import watch_steps
 from ..parameters.record import known_models, record_of
 from ..plans.meta import refuse_meta
 from ..plans.parallelize import parallelize
@@ -72,7 +73,7 @@ def start_together(model: nn.Module, mesh: Mesh, context_axis: Axis | None = Non
         if data is not None:
             DataStreams(data).attach(model)
         known_models.add(model)
-        agreement.compare_at_steps()
+        watch_steps()
 
 
 @torch.no_grad()

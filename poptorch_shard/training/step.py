@@ -17,7 +17,8 @@ from ..collectives.group import ActiveGroup
 from ..collectives.membership import resolve
 from ..collectives.pairs import ALL_REDUCE
 from ..nn.streams import private_random
-from ..parameters.agreement import Shared, without_comparison
+from ..parameters.agreement import Shared
+from ..parameters.optimizers import without_comparison
 from ..parameters.record import device_of
 from ..plans.transformers.pretrained import has_pretrained
 from ..plans.transformers.unmade_logits import skipping_logits

@@ -9,7 +9,7 @@ from torch import nn
 from poptorch_shard.analysis.labels import Labels
 from poptorch_shard.analysis.large_weights import LargeWeights
 from poptorch_shard.analysis.mixing import Mixing
-from poptorch_shard.plans.dense_trial import dense_trial
+from poptorch_shard.plans.dense_rehearsal import dense_rehearsal
 
 
 class Applies(nn.Module):
@@ -85,7 +85,7 @@ MIXED = {
 def trace(function):
     torch.manual_seed(0)
     model, mixing = Applies(function), Mixing(3)
-    with dense_trial(model, torch.randn(3, 5, 6), torch.device("cpu")) as (rehearsal, x):
+    with dense_rehearsal(model, torch.randn(3, 5, 6), torch.device("cpu")) as (rehearsal, x):
         mixing.follow(rehearsal)
         mixing[x] = numpy.arange(1, 4, dtype=numpy.int32).reshape(3, 1, 1)
         with rehearsal, LargeWeights(x.device):

@@ -8,7 +8,7 @@ from harness import HOSTS, SLOW_GLOO, device_for, differentiate, differentiate_o
 
 import poptorch_shard as ps
 from poptorch_shard.compat import torch as compat
-from poptorch_shard.compat.torch import cpu_forward, cuda_forward
+from poptorch_shard.compat.torch import cpu_attention, cuda_attention
 from poptorch_shard.sharded import attention, attention_kernels
 
 
@@ -51,9 +51,9 @@ def check(queries, keys, backend="simulator", sizes=None, heads=(6, 2), widths=(
 @pytest.fixture(params=["fused", "tiles"])
 def kernel(request, monkeypatch):
     if request.param == "tiles":
-        monkeypatch.setattr(compat, "cpu_forward", None)
+        monkeypatch.setattr(compat, "cpu_attention", None)
         monkeypatch.setattr(attention_kernels.Kernel, "longest", 3)
-    elif cpu_forward is None:
+    elif cpu_attention is None:
         pytest.skip("this torch has no fused attention on the CPU")
 
 
@@ -126,7 +126,7 @@ def test_no_tensor_grows_with_the_square_of_the_length(monkeypatch):
     assert run(replica, 2)[1] == 256 * 16  # a block of keys and values, and also a tile of scores
 
 
-@pytest.mark.skipif(cuda_forward is None, reason="needs torch 2.1")
+@pytest.mark.skipif(cuda_attention is None, reason="needs torch 2.1")
 def test_cudas_ops_accept_our_arguments(monkeypatch):
     monkeypatch.setattr(attention, "kernel_for", lambda *_: attention_kernels.FusedOnCuda())
     inputs = [x.float().to("meta").requires_grad_() for x in problem(37, 45)[0]]

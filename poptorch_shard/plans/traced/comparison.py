@@ -17,7 +17,7 @@ from ...analysis.rehearsal import Communicates, Rehearsal
 from ...analysis.values import made_up_weight
 from ...collectives.cuts import Range, Shape
 from ...collectives.errors import ShardError
-from ...compat.torch import is_reentrant_checkpoint, own_tensors, without_modes
+from ...compat.torch import is_reentrant_checkpoint, own_tensors, without_dispatch_modes
 from ...nn.heads import whole_input
 from ..paths import named_values
 from .calls import ModelCall, activations_in
@@ -190,7 +190,7 @@ class Comparison:
         (args, kwargs), output = whole_input(None, *call[:2]), call[2]
         named = [("input", x) for x in activations_in((args, kwargs if sees[1] else ()))]
         named += [("output", x) for x in activations_in(output) if sees[0]]
-        with without_modes():
+        with without_dispatch_modes():
             seen = [_Seen.of(f"its {side}", x) for side, x in named]
             try:
                 for each in seen:
@@ -269,7 +269,7 @@ def _lend(rehearsal: Rehearsal, full_name: str, value: SplitValue) -> None:
     dense = table[name]
 
     def lend(*_: object) -> None:
-        with without_modes():
+        with without_dispatch_modes():
             table[name] = value.take(made_up_weight(name, dense, rehearsal.device))
 
     lender.register_forward_pre_hook(lend)

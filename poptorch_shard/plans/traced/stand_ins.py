@@ -13,11 +13,11 @@ from torch import Tensor, nn
 from ...analysis.rehearsal import Rehearsal
 from ...analysis.values import made_up
 from ...collectives.cuts import Shape
-from ...compat.torch import autocast_dtype, without_modes
+from ...compat.torch import autocast_dtype, without_dispatch_modes
 from ...nn.dense import CONVOLUTIONS
 from ...nn.layers import ParallelLayer
-from ...parameters.operations import tensors_in
 from ...parameters.record import record_of
+from ...trees import tensors_in
 from ..plain_torch import leave_fused_path
 from ..transformers.code import without_kernels
 from .calls import ModelCall
@@ -56,12 +56,12 @@ def staged(
 
 
 def _unseen(function: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> Tensor:
-    with without_modes():
+    with without_dispatch_modes():
         return function(tensors_in((args, kwargs))[0])
 
 
 def _sealed(path: str, is_attention: bool, on_call: Any, *args: Any, **kwargs: Any) -> Any:
-    with without_modes():
+    with without_dispatch_modes():
         inputs = tensors_in((args, kwargs))
         out = _mixed(path, inputs[0].shape[-1], inputs[0])
         if on_call is not None:

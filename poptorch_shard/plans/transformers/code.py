@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from ...collectives.errors import ShardTypeError
-from ...compat.torch import Dropout, has_forward_hooks, own_modules
+from ...compat.torch import AnyDropout, has_forward_hooks, own_modules
 from ...compat.transformers import KERNEL_SOURCE, USES_KERNELS
 from ..splittable import forward_name
 from . import families
@@ -63,5 +63,5 @@ def check_activation(activation: object) -> None:
 def check_activations(module: nn.Module) -> None:
     """The same for the members of one of transformers' MLPs that are named as activations."""
     for name, member in (*vars(module).items(), *own_modules(module).items()):
-        if re.fullmatch(families.ACTIVATION, name) and callable(member) and not isinstance(member, Dropout):
+        if re.fullmatch(families.ACTIVATION, name) and callable(member) and not isinstance(member, AnyDropout):
             check_activation(member)

@@ -7,7 +7,7 @@ from typing import Any, Mapping
 from torch import Tensor, nn
 
 from ...collectives.errors import ShardValueError
-from ...parameters.fsdp import holding_of
+from ...parameters.holding import holding_of
 from ...parameters.quantised import QUANTISE_ON_LOAD
 from ...parameters.record import record_of
 

@@ -18,7 +18,7 @@ from ...collectives.membership import alone
 from ...compat.torch import is_any_autocast_enabled
 from ...layout.placements import even_sizes
 from ...parameters.record import device_of, record_of
-from ...plans.dense_trial import dense_trial
+from ...plans.dense_rehearsal import dense_rehearsal
 from ...trees import map_tensors, tensors_in
 from ..batch_norm import SharedStatistics
 from ..batches import Batch
@@ -89,7 +89,7 @@ class Rehearsals(NamedTuple):
         """One rehearsal's result, and whether it has drawn from `random` or NumPy. `mixing` gives the rows ids."""
         model, tape, has_grad = self.setting.model, Tape(keeps_all=True), torch.is_grad_enabled()
         is_sharded, state = bool(record_of(model).specs), _random_state()  # it may have been sharded by hand
-        staged = dense_trial(model, (batch, self.loss_fn), device_of(model), self.keeps_hook)
+        staged = dense_rehearsal(model, (batch, self.loss_fn), device_of(model), self.keeps_hook)
         with staged as (rehearsal, (own, loss_fn)), alone() as groups_named, self.norms.row_by_row():
             if mixing is not None:
                 mixing.follow(rehearsal)

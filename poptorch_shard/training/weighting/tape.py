@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from ...collectives.compat import compilable, is_compiling, starts_no_graph
-from ...compat.torch import is_inside_function, map_nested
+from ...compat.torch import is_inside_autograd_function, map_nested
 from ...trees import tensors_in
 
 SUM, MEAN, NORM = "sum", "mean", "norm"
@@ -165,7 +165,7 @@ class Tape(TorchFunctionMode):
             return _Large(x.numel(), x.ndim) if isinstance(x, Tensor) and x.ndim > 1 and not self._keeps_all else x
 
         arguments = kept(args), {name: kept(x) for name, x in kwargs.items() if name not in ("dtype", "device")}
-        value, is_hidden = out.clone() if func in _FILLED else out, not is_compiling() and is_inside_function()
+        value, is_hidden = out.clone() if func in _FILLED else out, not is_compiling() and is_inside_autograd_function()
         self._calls.append(_Call(func, arguments, out, value, before, kind, count, is_hidden, self._divisor))
 
     @property

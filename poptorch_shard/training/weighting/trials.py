@@ -14,7 +14,7 @@ from typing import Any, Callable, Iterator, NamedTuple
 from torch import Tensor, nn
 
 from ...compat.torch import hooks_of
-from ...plans.dense_trial import is_users_hook, unwrapped
+from ...plans.dense_rehearsal import is_users_hook, unwrapped
 from ...trees import map_tensors, tensors_in
 from ..batch_norm import SharedStatistics
 from ..batches import Batch

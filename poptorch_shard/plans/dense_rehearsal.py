@@ -23,7 +23,7 @@ from .transformers.code import without_kernels
 
 T = TypeVar("T")
 _PACKAGE = __name__.partition(".")[0]
-_IN_TRIAL = f"_{_PACKAGE}_in_trial"
+_IN_REHEARSAL = f"_{_PACKAGE}_in_rehearsal"
 _SHARDING = (f"{_PACKAGE}.", "torch.distributed.")
 _PART_OF_THE_MODEL = ("torch.nn.", "transformers.", "peft.")  # such as weight norm, or what collects hidden states
 
@@ -43,7 +43,7 @@ def unwrapped(hook: Any) -> Any:
 
 
 @contextmanager
-def dense_trial(
+def dense_rehearsal(
     model: nn.Module, inputs: T, device: torch.device, keeps_hook: Callable[[Any], bool] = lambda _: False
 ) -> Iterator[tuple[Rehearsal, T]]:
     """Stage the rehearsal, and give it with a copy of the `inputs`. ModelCall the model on that, `with rehearsal`.
@@ -62,15 +62,15 @@ def dense_trial(
             if name in note.specs or isinstance(module, nn.RNNBase):
                 shape = note.specs[name].shape if name in note.specs else x.shape
                 rehearsal.copy.give(x, _weight(name, x, shape, device, needs_values=name not in note.specs))
-    around_global_hooks(_outside_trials)
+    around_global_hooks(_outside_rehearsals)
     with rehearsal.staged(inputs) as own, alone(), torch.no_grad():
         for module, note in notes.items():
             _make_dense(module, note)
         yield rehearsal, own
 
 
-def _outside_trials(hook: Callable[..., Any], module: nn.Module, *args: Any) -> Any:
-    return None if _IN_TRIAL in vars(module) else hook(module, *args)
+def _outside_rehearsals(hook: Callable[..., Any], module: nn.Module, *args: Any) -> Any:
+    return None if _IN_REHEARSAL in vars(module) else hook(module, *args)
 
 
 def _is_models_own(hook: Any) -> bool:
@@ -89,7 +89,7 @@ def _make_dense(module: Any, note: Note) -> None:
     for table in (hooks_of(module, kind) for kind in ("forward_pre", "forward")):
         table.update({key: unwrapped(hook) for key, hook in table.items()})
     own = vars(module)
-    own.update(note.dense_attributes, **{_IN_TRIAL: True})
+    own.update(note.dense_attributes, **{_IN_REHEARSAL: True})
     leave_fused_path(module, always=True)
     without_kernels(module)
     if _home_of(own.get("forward")).startswith(_SHARDING):
