@@ -46,7 +46,7 @@ def unwrapped(hook: Any) -> Any:
 def dense_rehearsal(
     model: nn.Module, inputs: T, device: torch.device, keeps_hook: Callable[[Any], bool] = lambda _: False
 ) -> Iterator[tuple[Rehearsal, T]]:
-    """Stage the rehearsal, and give it with a copy of the `inputs`. ModelCall the model on that, `with rehearsal`.
+    """Stage the rehearsal, and give it with a copy of the `inputs`. Call the model on that, `with rehearsal`.
 
     Users' hooks run only if `keeps_hook` says so. Every group has one member meanwhile.
     """

@@ -39,7 +39,7 @@ def settle_hooks(model: nn.Module, in_graph: bool, plans_own: Container[int]) ->
                 table = hooks_of(module, kind)
                 if in_graph and users(table) and _sees_share(layer, kind == "forward_pre"):
                     raise ShardValueError(
-                        f"the hook on {name} has been compiled, and would see only this replica's share. ModelCall the "
+                        f"the hook on {name} has been compiled, and would see only this replica's share. Call the "
                         "model once after you add it and before you compile, so that it gets all features"
                     )
                 table.update({key: _OnAllFeatures(table[key], name, kind) for key in users(table)})
