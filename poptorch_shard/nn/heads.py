@@ -13,11 +13,12 @@ from torch import Tensor, nn
 
 from ..collectives.compat import count_dispatch_modes, starts_no_graph
 from ..collectives.errors import ShardTypeError, ShardValueError, check_count
-from ..compat.torch import on_wrapper_itself
+from ..compat.torch import map_nested, on_wrapper_itself
 from ..layout.mesh import Mesh, is_running
 from ..layout.placements import even_sizes
 from ..parameters.edits import around_calls, override
 from ..parameters.notes import add_to_note, note_of
+from .activations import SplitActivation
 from .layers import ColumnParallelLinear, RowParallelLinear
 from .multihead import ParallelMultiheadAttention
 
@@ -226,6 +227,15 @@ class _NarrowedTensor(_Narrowed, Tensor):  # type: ignore[override]
     __torch_function__ = nn.Parameter.__torch_function__
 
 
+class _NarrowedActivation(_Narrowed, SplitActivation):  # type: ignore[override]
+    """It stays split, so that the column layers still gather it themselves and save only their rows."""
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        args, kwargs = map_nested(_whole, (args, kwargs or {}))
+        return func(*args, **kwargs)
+
+
 class _NarrowedForDynamo(_Narrowed):
     """No tensor, since Dynamo would believe its shape."""
 
@@ -258,11 +268,18 @@ def _narrow_input(dense: int, own: int, module: nn.Module, args: tuple[Any, ...]
 
 
 def _as_narrowed(x: Tensor) -> Any:
+    if type(x) is SplitActivation:
+        alias = x.view(x.shape)
+        alias.__class__ = _NarrowedActivation
+        return alias
     with on_wrapper_itself() if count_dispatch_modes() else nullcontext():  # which torch 2.0 needs under a mode
         return x.as_subclass(_NarrowedTensor)
 
 
 def whole_input(module: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """The arguments as they were before `narrow_input`."""
-    named = {name: x.whole if isinstance(x, _Narrowed) else x for name, x in kwargs.items()}
-    return tuple(x.whole if isinstance(x, _Narrowed) else x for x in args), named
+    return tuple(_whole(x) for x in args), {name: _whole(x) for name, x in kwargs.items()}
+
+
+def _whole(x: Any) -> Any:
+    return x.whole if isinstance(x, _Narrowed) else x

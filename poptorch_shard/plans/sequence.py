@@ -14,6 +14,7 @@ from ..collectives.errors import ShardValueError
 from ..layout.mesh import Mesh
 from ..layout.parameter_spec import holds_every_shard
 from ..nn.activations import SplitActivation, gathered
+from ..nn.heads import whole_input
 from ..nn.layers import ColumnParallelLinear, ParallelLayer, RowParallelLinear, VocabParallelEmbedding, leave_rows_split
 from ..parameters.edits import around_calls
 from ..parameters.notes import note_of
@@ -54,8 +55,8 @@ def _communicates_by_itself(module: nn.Module) -> bool:
     return bool(note.specs) and not (note.follows_layers or has_columns or isinstance(module, _SUMMING))
 
 
-def _gather_inputs(_: nn.Module, args: Any, kwargs: Any) -> Any:
-    return _plain((args, kwargs))
+def _gather_inputs(module: nn.Module, args: Any, kwargs: Any) -> Any:
+    return _plain(whole_input(module, args, kwargs))
 
 
 def _gather_output(_: nn.Module, __: object, output: Any) -> Any:

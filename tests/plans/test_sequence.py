@@ -176,6 +176,50 @@ def test_a_block_has_two_gathers_and_two_scatters_and_inference_only_its_sums():
     assert run(body, 3, Model(BETWEEN["a norm by hand"]), torch.randn(2, 7, 12))[0] == expected
 
 
+class ReadsItsWidth(nn.Module):
+    """Attention as nanoGPT has it, which also uses its input in another way."""
+
+    def __init__(self, also):
+        super().__init__()
+        self.heads, self.width, self.also = 3, 12, also
+        self.qkv, self.out, self.scale = nn.Linear(12, 36), nn.Linear(12, 12), nn.Parameter(torch.randn(12))
+
+    def forward(self, x):
+        rows, length, width = x.size()
+        q, k, v = self.qkv(x).view(rows, length, 3, self.heads, width // self.heads).permute(2, 0, 3, 1, 4)
+        mixed = ((q @ k.mT).softmax(-1) @ v).transpose(1, 2).reshape(rows, length, self.width)
+        return self.out(mixed) + self.also(self, x)
+
+
+ALSO = {
+    "a residual": lambda m, x: x - m.scale * x,
+    "a list": lambda _, x: torch.stack([x, -x.flip(1)]).mean(0),
+    "a Function": lambda _, x: Reversed.apply(x),
+}
+
+
+@pytest.mark.parametrize("also", ALSO)
+def test_attention_that_reads_the_width_of_its_input(also):
+    dense = nn.Sequential(*(ReadsItsWidth(ALSO[also]) for _ in range(2))).double()
+    x, upstream = torch.randn(2, 2, 7, 12, dtype=torch.float64)
+    expected = gradients(copy.deepcopy(dense), x, upstream)
+    plan = {
+        "?": ps.nn.Heads("heads", "width"),
+        "?.qkv": ps.nn.Column(unit=4, sections=[12] * 3),
+        "?.out": ps.nn.Row(unit=4),
+    }
+
+    def body(group):
+        model, saved = ps.parallelize(copy.deepcopy(dense), ps.Mesh([0, 1, 2]), plan, sequence_parallel=True), []
+        assert_close(gradients(model, x, upstream), expected)
+        hidden = model[0](x)
+        with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x.shape) or x, lambda x: x):
+            model[1](hidden)
+        assert type(hidden) is SplitActivation and x.shape not in saved and (14, 12) not in saved
+
+    run(body, 3)
+
+
 def test_a_found_plan_with_a_convolution_and_torchs_attention():
     class Mixed(nn.Module):
         def __init__(self):
