@@ -75,11 +75,16 @@ def _check_sequence_dims(model: nn.Module) -> None:
                 )
 
 
+def checks_of(module: nn.Module) -> list[PlanCheck]:
+    """The hooks on this very module whose plans need checking."""
+    hooks = hooks_of(module, "forward_pre").values()
+    return [hook for hook in hooks if isinstance(hook, PlanCheck) and not hook._is_proven]
+
+
 def check_before_tracing(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     """For the IPU, where a model's hooks run only inside PopTorch's trace: check its plan with one call's inputs."""
-    for hook in list(hooks_of(core_of(model), "forward_pre").values()):
-        if isinstance(hook, PlanCheck) and not hook._is_proven:
-            hook.check(model, ModelCall(args, kwargs))
+    for hook in checks_of(core_of(model)):
+        hook.check(model, ModelCall(args, kwargs))
 
 
 class PlanCheck:

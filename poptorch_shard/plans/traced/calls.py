@@ -20,6 +20,7 @@ class ModelCall(NamedTuple):
     kwargs: dict[str, Any]
     training: bool | None = None  # None leaves the mode as it is
     decodes: bool = False
+    path: str = ""  # of the module that is called, if that is not the model itself
 
     @classmethod
     def of(cls, inputs: Any) -> ModelCall:
@@ -41,7 +42,7 @@ class ModelCall(NamedTuple):
         """The output, or both."""
         if self.training is not None:
             model.train(self.training)
-        out = model(*self.args, **self.kwargs)
+        out = model.get_submodule(self.path)(*self.args, **self.kwargs)
         if not self.decodes:
             return out
         name = "decoder_input_ids" if "decoder_input_ids" in self.kwargs else "input_ids"
