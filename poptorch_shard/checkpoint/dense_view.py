@@ -27,9 +27,8 @@ from ..parameters import fsdp
 from ..parameters.edits import disguised
 from ..parameters.empty import is_unset, mark_unset
 from ..parameters.notes import note_of
-from ..parameters.record import full_name, record_of
+from ..parameters.record import full_name, named_tensors, record_of
 from ..parameters.split import users_attributes
-from ..plans.meta import named_tensors
 from .shares import dense_value, share_of
 
 
@@ -42,7 +41,7 @@ class DenseView:
 
     def __init__(self, model: nn.Module, wanted: Collection[Tensor], empty: Collection[Tensor]) -> None:
         self._model, self._specs, self._wanted, self._empty = model, record_of(model).specs, set(wanted), empty
-        self._names = {tensor: name for name, tensor in named_tensors(model)}
+        self._names = {tensor: name for name, tensor in named_tensors(model).items()}
         self.unset = set(wanted)
         self._written: set[Tensor] = set()
         # Of the present call

@@ -15,7 +15,7 @@ from ..collectives.errors import ShardValueError
 from ..compat import torch as compat
 from ..compat.transformers import initialiser_of
 from ..parameters.adapters import adapter_configs, is_peft
-from ..plans.meta import named_tensors
+from ..parameters.record import named_tensors
 from ..plans.transformers.pretrained import is_pretrained
 from .dense_view import DenseView
 from .participants import Participants
@@ -47,7 +47,7 @@ def initialise(
         has_parameters = any(isinstance(x, nn.Parameter) for x in tensors)
         with _first_replicas_numbers(participants, keep=has_parameters), view.shown():
             walk.visit(model, None)
-        for name, tensor in named_tensors(model):
+        for name, tensor in named_tensors(model).items():
             if tensor in view.unset:
                 raise ShardValueError(f"nothing has given all of {name} a value; {way_out}")
 

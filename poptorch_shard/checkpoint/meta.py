@@ -15,9 +15,9 @@ from ..parameters import fsdp
 from ..parameters.edits import replace_tensors
 from ..parameters.empty import LEAVE_IT_OUT, left_empty, mark_unset, note_empty, was_emptied_early
 from ..parameters.optimizers import mark_replaced
-from ..parameters.record import record_of
+from ..parameters.record import named_tensors, record_of
 from ..parameters.split import users_attributes
-from ..plans.meta import has_meta, named_tensors, refuse_sizing_only
+from ..plans.meta import has_meta, refuse_sizing_only
 from ..trees import tensors_in
 from .initialise import RESET, initialise
 from .participants import Participants
@@ -85,7 +85,7 @@ class Fresh(dict):  # type: ignore[type-arg]
 def allocated(participants: Participants, model: nn.Module, optimizer: Any = None) -> Iterator[Fresh]:
     """Give each meta tensor uninitialised memory, which the block must fill. If it raises, they are meta again."""
     fsdp.reshard(model)
-    names, fresh = {x: name for name, x in named_tensors(model) if x.is_meta}, Fresh(model, optimizer)
+    names, fresh = {x: name for name, x in named_tensors(model).items() if x.is_meta}, Fresh(model, optimizer)
     emptied = _emptied(participants, model)
     if not names and not emptied:
         yield fresh
@@ -115,14 +115,14 @@ def allocated(participants: Participants, model: nn.Module, optimizer: Any = Non
 
 def _emptied(participants: Participants, model: nn.Module) -> list[Tensor]:
     """What `to_empty` has left without values on any replica. One whose shard has no elements cannot tell."""
-    own, tensors = left_empty(model), dict(named_tensors(model))
+    own, tensors = left_empty(model), named_tensors(model)
     told = {name for names in participants.tell([name for name, x in tensors.items() if x in own]) for name in names}
     return [x for name, x in tensors.items() if name in told]
 
 
 def _device(model: nn.Module) -> torch.device:
     """The mesh's, else that of `fully_shard` or of the tensors that have values, else torch's default."""
-    mesh, tensors = record_of(model).mesh, [tensor for _, tensor in named_tensors(model)]
+    mesh, tensors = record_of(model).mesh, named_tensors(model).values()
     choices = [
         mesh and torch_device(mesh),
         *(x.device_mesh.device_type for x in tensors if fsdp.is_fully_sharded(x)),  # type: ignore[attr-defined]
@@ -141,7 +141,7 @@ def _with_memory(old: Tensor, device: torch.device) -> Tensor:
 
 
 def _refuse_plain_attributes(model: nn.Module) -> None:
-    registered = {x for _, x in named_tensors(model)}
+    registered = set(named_tensors(model).values())
     for path, module in model.named_modules():
         for name, value in vars(module).items():
             lone = [value] if isinstance(value, Tensor) else []

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from ..collectives.errors import ShardValueError
 from ..compat.torch import CHECKPOINTED_PREFIX, COMPILED_PREFIX, state_dict_metadata
 from ..parameters import fsdp
-from ..parameters.record import record_of
+from ..parameters.record import named_tensors, record_of
 from ..plans.meta import refuse_meta
 from .format.metadata import VALUES, Contents
 from .format.values import encode
@@ -47,7 +47,7 @@ class ModelState:
                 )
         self.entries: dict[str, Any] = {plain_name(name): value for name, value in state.items()}
         self.own_names = {plain_name(name): name for name in state}
-        own = (*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False))
+        own = named_tensors(model, remove_duplicate=False).items()
         self.targets = {**self.entries, **{plain_name(name): x for name, x in own if plain_name(name) in self.entries}}
         firsts: dict[int, str] = {}
         self.first_names = {n: firsts.setdefault(id(v), n) for n, v in self.entries.items() if isinstance(v, Tensor)}

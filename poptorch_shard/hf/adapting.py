@@ -13,8 +13,8 @@ from ..checkpoint.participants import Participants
 from ..collectives.errors import ShardError, ShardTypeError, ShardValueError
 from ..parameters.adapters import is_peft
 from ..parameters.edits import replace_tensors
+from ..parameters.record import named_tensors
 from ..plans.adapted import check_initialiser, check_method
-from ..plans.meta import named_tensors
 from ..plans.wrappers import bare
 from .adapter_files import CONFIG, DEFAULT
 from .folder import Listing
@@ -73,6 +73,6 @@ def fill_copies(wrapper: nn.Module) -> None:
     """Give the copies of `modules_to_save` their originals' values, now that those have some."""
     with allocated(Participants(wrapper, "cannot fill the adapter"), wrapper):
         for holder in (module for module in wrapper.modules() if is_peft(module, "copies")):
-            originals = dict(named_tensors(bare(holder)))
-            for name, tensor in named_tensors(bare(holder.get_submodule(f"modules_to_save.{DEFAULT}"))):
+            originals = named_tensors(bare(holder))
+            for name, tensor in named_tensors(bare(holder.get_submodule(f"modules_to_save.{DEFAULT}"))).items():
                 tensor.copy_(originals[name])

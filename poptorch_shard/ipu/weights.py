@@ -20,8 +20,8 @@ from torch.overrides import TorchFunctionMode
 from ..collectives.compat_poptorch import upload_state_again, uses_ipu_model
 from ..collectives.errors import ShardValueError
 from ..compat.torch import count_changes, map_nested, own_tensors, without_torch_function
-from ..parameters.device_copies import device_copies_of, live, weights_of
-from ..parameters.record import full_name
+from ..parameters.device_copies import device_copies_of, live
+from ..parameters.record import full_name, named_tensors
 
 _NEED_NO_VALUES = [getattr(Tensor, name) for name in ("shape", "ndim", "dtype", "device", "requires_grad", "grad")]
 
@@ -47,7 +47,7 @@ def classes_kept(model: nn.Module) -> Iterator[None]:
 
     Its classes outlast the training, cannot be copied or wrapped again, and get into saved state dicts.
     """
-    classes = [(weight, type(weight)) for weight in weights_of(model).values()]
+    classes = [(weight, type(weight)) for weight in named_tensors(model).values()]
     try:
         yield
     finally:
@@ -93,7 +93,7 @@ class Resident:
 
     def run(self, tensors: list[Tensor]) -> Any:
         """Call the executor, with the newest weights."""
-        weights = weights_of(self.model)
+        weights = named_tensors(self.model, remove_duplicate=False)
         with without_torch_function():
             self._check_forms({name: f"{x.dtype} {tuple(x.shape)}" for name, x in weights.items()})
             writes = [(id(x), count_changes(x)) for x in weights.values()]
@@ -134,7 +134,8 @@ class Resident:
             self._is_ahead = False
             for weight, base in self._marked:
                 weight.__class__ = base
-            replaced = {n: self._held[n] for n, x in weights_of(self.model).items() if self._held.get(n, x) is not x}
+            now = named_tensors(self.model, remove_duplicate=False)
+            replaced = {n: self._held[n] for n, x in now.items() if self._held.get(n, x) is not x}
             with substituted(self.model, replaced):  # what has taken their places since is newer than the device's
                 self.executor.copyWeightsToHost()
             for other in device_copies_of(self.model):

@@ -5,7 +5,9 @@ from __future__ import annotations
 import weakref
 from typing import Protocol
 
-from torch import Tensor, nn
+from torch import nn
+
+from .record import named_tensors
 
 
 class DeviceCopy(Protocol):
@@ -24,15 +26,10 @@ class DeviceCopy(Protocol):
 live: weakref.WeakSet[DeviceCopy] = weakref.WeakSet()
 
 
-def weights_of(model: nn.Module) -> dict[str, Tensor]:
-    """The parameters and buffers, under all their names."""
-    return dict([*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)])
-
-
 def device_copies_of(model: nn.Module) -> list[DeviceCopy]:
     """Those that hold any of the model's parameters or buffers."""
-    own = set(map(id, weights_of(model).values())) if live else set()
-    return [c for c in live if c.model is model or not own.isdisjoint(map(id, weights_of(c.model).values()))]
+    own = set(map(id, named_tensors(model).values())) if live else set()
+    return [c for c in live if c.model is model or not own.isdisjoint(map(id, named_tensors(c.model).values()))]
 
 
 def fetch_weights(model: nn.Module) -> None:

@@ -78,6 +78,12 @@ def holders(model: nn.Module) -> Iterator[tuple[str, nn.Module, str, nn.Paramete
             yield path, module, name, parameter
 
 
+def named_tensors(model: nn.Module, remove_duplicate: bool = True) -> dict[str, Tensor]:
+    """The parameters and then the buffers. Without `remove_duplicate`, a tied one is there under each of its names."""
+    kinds = model.named_parameters, model.named_buffers
+    return {name: x for named in kinds for name, x in named(remove_duplicate=remove_duplicate)}
+
+
 def full_name(path: str, name: str) -> str:
     """A parameter's name in the state dict."""
     return f"{path}.{name}" if path else name

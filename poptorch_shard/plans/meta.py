@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from functools import partial
-from typing import Any, Iterator
+from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
 from ..collectives.errors import ShardValueError
 from ..compat.torch import plain_attributes, shallow_copy
@@ -14,18 +14,13 @@ from ..layout.parameter_spec import holds_every_shard
 from ..parameters.edits import around_calls, override
 from ..parameters.empty import left_empty, note_empty
 from ..parameters.notes import add_to_note, note_of
+from ..parameters.record import named_tensors
 from .transformers.pretrained import is_pretrained
-
-
-def named_tensors(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
-    """The parameters and the buffers."""
-    yield from model.named_parameters()
-    yield from model.named_buffers()
 
 
 def has_meta(model: nn.Module) -> bool:
     """Whether any tensor has no values yet."""
-    return any(tensor.is_meta for _, tensor in named_tensors(model))
+    return any(tensor.is_meta for tensor in named_tensors(model).values())
 
 
 def dense_form(module: nn.Module) -> nn.Module | None:
@@ -44,7 +39,7 @@ def note_dense_form(module: nn.Module, dense: nn.Module) -> None:
 def refuse_meta(model: nn.Module) -> None:
     """Raise if a tensor has no values yet."""
     empty = left_empty(model)
-    for name, tensor in named_tensors(model):
+    for name, tensor in named_tensors(model).items():
         if tensor.is_meta:
             raise ShardValueError(
                 f"{name} is on the meta device and holds no values; call ps.load or ps.materialize first"

@@ -15,8 +15,8 @@ from ..layout.parameter_spec import holds_every_shard
 from ..nn.streams import Streams
 from ..parameters.fsdp import is_fully_sharded, local_part
 from ..parameters.quantised import dequantised
-from ..parameters.record import record_of
-from .meta import is_for_sizing, named_tensors
+from ..parameters.record import named_tensors, record_of
+from .meta import is_for_sizing
 from .transformers.pretrained import is_pretrained
 
 
@@ -48,7 +48,7 @@ def broadcast_weights(model: nn.Module, mesh: Mesh, old_values: list[tuple[Tenso
     `parallelize` passes `old_values`, to undo this on an error.
     """
     specs = record_of(model).specs
-    tensors = {name: tensor for name, tensor in named_tensors(model) if not is_fully_sharded(tensor)}
+    tensors = {name: tensor for name, tensor in named_tensors(model).items() if not is_fully_sharded(tensor)}
     if holds_every_shard(mesh) or is_for_sizing(model, mesh):
         return
     for name, tensor in tensors.items():
