@@ -21,6 +21,7 @@ from .layout.mesh import Mesh, exchange_over
 from .nn.streams import leave, private_random
 from .nn.styles import Style
 from .parameters.record import record_of
+from .plans.direct_calls import DirectCalls, watch_direct_calls
 from .plans.matching import match_globs
 from .training.batches import Batch
 from .training.guards import Guard
@@ -32,6 +33,8 @@ from lightning.fabric.plugins.environments.lightning import LightningEnvironment
 from lightning.fabric.utilities.seed import pl_worker_init_function
 from torchmetrics import Metric
 from torchmetrics.utilities.distributed import gather_all_tensors
+
+from .compat.torchmetrics import set_default_group
 
 __all__ = ["ShardStrategy"]
 
@@ -55,6 +58,8 @@ class ShardStrategy(compat.TrainerStrategy, compat.FabricStrategy):  # type: ign
         self._mesh: Mesh | None = None
         self._models: list[nn.Module] = []
         self._unsynced: list[nn.Module] = []  # those whose gradients are being accumulated
+        self._direct_calls: list[DirectCalls] = []
+        self._steps_run: set[str] = set()  # the names of Trainer's, since `setup`
         compat.set_backward_sync_control(self, _FabricsNoSync(self._no_sync))
 
     @property
@@ -109,7 +114,13 @@ class ShardStrategy(compat.TrainerStrategy, compat.FabricStrategy):  # type: ign
             self._refuse_count(self.world_size)
         if self._mesh is None:
             self._mesh = Mesh.from_shape((-1, self._tensor), ("data", "tensor"), self.root_device.type)
-            self._mesh.to_device_mesh()  # now, while all take part
+        set_default_group(_data_group(self._mesh))
+
+    def teardown(self) -> None:
+        """Trainer calls this after each run. Fabric does not, since its run is the rest of the program."""
+        set_default_group(None)
+        self._stop_watching()
+        self._base.teardown(self)
 
     # Batches
 
@@ -137,6 +148,7 @@ class ShardStrategy(compat.TrainerStrategy, compat.FabricStrategy):  # type: ign
             )
         self.accelerator.setup(trainer)
         self._models.clear()
+        self._steps_run.clear()
         self._shard(self.precision_plugin.convert_module(self.lightning_module), [])
         if trainer.state.fn == "fit":
             self.setup_optimizers(trainer)
@@ -148,12 +160,12 @@ class ShardStrategy(compat.TrainerStrategy, compat.FabricStrategy):  # type: ign
 
     def setup_module(self, module: nn.Module) -> nn.Module:
         """For Fabric: shard the module."""
-        self._shard(module, [])
-        return module
+        return self.setup_module_and_optimizers(module, [])[0]  # type: ignore[no-any-return]
 
     def setup_module_and_optimizers(self, module: nn.Module, optimizers: list[Any], scheduler: Any = None) -> Any:
         """For Fabric: the same, and the optimizers get its new parameters."""
         self._shard(module, optimizers)
+        self._direct_calls += watch_direct_calls(module)
         return module, list(map(self.setup_optimizer, optimizers)), scheduler
 
     def setup_optimizer(self, optimizer: Any) -> Any:
@@ -174,44 +186,47 @@ class ShardStrategy(compat.TrainerStrategy, compat.FabricStrategy):  # type: ign
         called, plan = _called_part(module, None if record_of(module).axes else self._plan)
         shard_if_dense(called, self.mesh, optimizers, plan, inputs)
         start_together(module.to(self.root_device), self.mesh)
-        for metric in module.modules():
+        for metric in module.modules():  # which may be computed after the run too
             if isinstance(metric, Metric) and metric.process_group is None and metric.dist_sync_fn is None:
                 metric.dist_sync_fn = partial(_gather_metric, self.mesh)
         self._models.append(module)
 
     # Trainer's steps, which need not go through the module's own call
 
-    @contextmanager
-    def _running(self, args: Any, kwargs: Any) -> Iterator[None]:
+    def _run_step(self, step: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        if step.__name__ not in self._steps_run:  # each may call other parts of the module
+            self._steps_run.add(step.__name__)
+            self._stop_watching()
+            self._direct_calls = watch_direct_calls(self.lightning_module)
         self._guard(Batch(args, kwargs))
         for streams in self._streams:
             streams.synchronise(self.lightning_module)
         data = line_of(self.mesh, "data")
         with nullcontext() if data is None else private_random(data.rank, self.root_device):
             try:
-                yield
+                return step(*args, **kwargs)
             finally:
                 leave()
 
+    def _stop_watching(self) -> None:
+        while self._direct_calls:
+            self._direct_calls.pop().remove()
+
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
         """Run it with random numbers that a tensor group shares, and that differ between the groups."""
-        with self._running(args, kwargs):
-            return super().training_step(*args, **kwargs)
+        return self._run_step(super().training_step, args, kwargs)
 
     def validation_step(self, *args: Any, **kwargs: Any) -> Any:
         """The same."""
-        with self._running(args, kwargs):
-            return super().validation_step(*args, **kwargs)
+        return self._run_step(super().validation_step, args, kwargs)
 
     def test_step(self, *args: Any, **kwargs: Any) -> Any:
         """The same."""
-        with self._running(args, kwargs):
-            return super().test_step(*args, **kwargs)
+        return self._run_step(super().test_step, args, kwargs)
 
     def predict_step(self, *args: Any, **kwargs: Any) -> Any:
         """The same."""
-        with self._running(args, kwargs):
-            return super().predict_step(*args, **kwargs)
+        return self._run_step(super().predict_step, args, kwargs)
 
     # Gradients
 

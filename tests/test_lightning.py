@@ -1,5 +1,6 @@
 """`ShardStrategy` under Trainer and Fabric, against "ddp" with the dense model and as many data replicas."""
 
+import copy
 import json
 import os
 
@@ -226,7 +227,9 @@ def fabric_loop(strategy, path, resumes=False):
 
 def test_fabric_gives_the_results_of_ddp_and_shares_its_checkpoints(tmp_path):
     def ours(_, tensor, *args):
-        return fabric_loop(ShardStrategy(tensor, example_inputs=X[:2]), *args)
+        result = fabric_loop(strategy := ShardStrategy(tensor, example_inputs=X[:2]), *args)
+        strategy.teardown()
+        return result
 
     def dense(_, *args):
         return fabric_loop(ddp(L.fabric.strategies.DDPStrategy), *args)
@@ -322,6 +325,106 @@ def test_what_cannot_work_is_refused():
         L.Trainer(strategy=ShardStrategy(2), devices=3, **QUIET)
     with pytest.raises(ps.ShardError, match="have not started"):
         ShardStrategy(2).mesh  # noqa: B018
+
+
+class Parts(L.LightningModule):
+    """No child holds all its weights, and its training step does not call its `forward`."""
+
+    def __init__(self, middle, step=lambda self, x: self.head(self.net(x))):
+        super().__init__()
+        self.net, self.head, self.step = mlp(), nn.Linear(3, 3).double(), step
+        self.net[1] = middle
+
+    def forward(self, x):
+        return self.head(self.net(x))
+
+    def training_step(self, batch):
+        return (self.step(self, batch[0]) - batch[1]).square().mean()
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.1)
+
+
+class NoForward(Parts):
+    forward = L.LightningModule.forward
+
+
+class Compiled(Parts):
+    def on_fit_start(self):
+        self.net = torch.compile(self.net, backend="eager")
+
+
+class CompiledInPlace(Parts):
+    def on_fit_start(self):
+        self.net.compile(backend="eager")
+
+
+def test_a_plan_is_checked_where_the_steps_call_parts_of_the_module():
+    def trained(module, strategy):
+        L.Trainer(strategy=strategy, max_epochs=1, use_distributed_sampler=False, **QUIET).fit(module, loader(6, 2))
+        assert not any("DirectCalls" in repr(each._forward_pre_hooks) for each in module.modules())
+        return ps.full_state_dict(module)
+
+    def layer_by_layer(self, x):
+        return self.net[2](self.net[1](self.net[0](x)))
+
+    def late(self, x):
+        return self.net(x) if self.global_step == 2 else self.head(x[:, :3])
+
+    def checkpointed(self, x):
+        return torch.utils.checkpoint.checkpoint(self.net, x, use_reentrant=False)
+
+    right = [(Parts, nn.Tanh()), (NoForward, nn.Tanh(), checkpointed), (Compiled, nn.Tanh())]
+
+    def body(_):
+        for kind, *step in [(Parts,), (NoForward,), (Compiled,), (CompiledInPlace,), (Parts, late)]:
+            with pytest.raises(ps.ShardError, match=r"net is called outside \w+.forward.* input of net.2 has other"):
+                trained(kind(nn.Softmax(-1), *step), ShardStrategy(2, PLAN))
+        with pytest.raises(ps.ShardError, match=r"net.0 is called outside Parts.forward.* the output has the shape"):
+            trained(Parts(nn.Softmax(-1), layer_by_layer), ShardStrategy(2, PLAN))
+        return [trained(kind(*args), ShardStrategy(2, PLAN)) for kind, *args in right]
+
+    assert_close(run(body, 2, backend="shm"), [[trained(kind(*args), "auto") for kind, *args in right]] * 2)
+
+
+def test_a_plan_is_checked_where_a_fabric_loop_calls_parts_of_the_module():
+    def body(_):
+        fabric = L.Fabric(accelerator="cpu", strategy=ShardStrategy(2, PLAN))
+        fabric.launch()
+        wrong, right = (fabric.setup(Parts(middle)) for middle in (nn.Softmax(-1), nn.Tanh()))
+        for module in (copy.deepcopy(wrong.module), wrong, wrong):
+            with pytest.raises(ps.ShardError, match="net is called outside Parts.forward"):
+                module.training_step((X, Y))
+        whole = fabric.setup(torch.compile(Parts(nn.Tanh()), backend="eager", fullgraph=True))
+        fabric.strategy.teardown()
+        return [
+            loss.detach() for loss in (right.training_step((X, Y)), *((whole(X) - Y).square().mean() for _ in range(2)))
+        ]
+
+    assert_close(run(body, 2, backend="shm"), [[Parts(nn.Tanh()).training_step((X, Y))] * 3] * 2)
+
+
+def test_a_metric_outside_the_module_counts_each_tensor_group_once():
+    def total(**options):
+        metric = torchmetrics.SumMetric(**options)
+        metric.update(1)
+        return int(metric.compute())
+
+    class Counting(L.Callback):
+        def on_validation_end(self, *_):
+            self.totals = total(), total(process_group=torch.distributed.group.WORLD)
+
+    def body(_):
+        trainer = L.Trainer(strategy=ShardStrategy(2, PLAN), callbacks=[counting := Counting()], **QUIET)
+        trainer.validate(module := Regression(), loader(8, 2), verbose=False)
+        module.rows.update(1)
+        afterwards = int(module.rows.compute()), total()
+        (fabric := L.Fabric(accelerator="cpu", strategy=ShardStrategy(2))).launch()
+        under_fabric = total()
+        fabric.strategy.teardown()
+        return counting.totals, afterwards, under_fabric, total()
+
+    assert run(body, 4, backend="shm") == [((2, 4), (2, 4), 2, 4)] * 4
 
 
 SCRIPT = """
