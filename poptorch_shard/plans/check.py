@@ -1,6 +1,6 @@
 """The third stage of `parallelize`: compares rehearsals of the sharded model and of the dense one.
 
-That needs inputs, so most of it waits for the model's first call in each mode.
+That needs inputs, so most of it waits for the model's first call in each mode, and with each set of arguments.
 """
 
 from __future__ import annotations
@@ -116,8 +116,7 @@ class PlanCheck:
             return
         args, kwargs = heads.whole_input(model, args, kwargs)
         if not is_compiling():
-            values = (*enumerate(args), *kwargs.items())
-            given = [(name, getattr(x, "requires_grad", x)) for name, x in values if isinstance(x, (Tensor, bool))]
+            given = [(name, _kind_of(x)) for name, x in (*enumerate(args), *kwargs.items()) if x is not None]
             self._check_once(model, ModelCall(args, kwargs), (model.training, torch.is_grad_enabled(), *given))
             return
         # A graph can hand over only tensors, and one at a time.
@@ -188,6 +187,13 @@ class PlanCheck:
             problem += first_crossing(model, layers, call) if form.compares_output else ""
             problem += better_styles(model, layers, call, found.layer)
         return problem
+
+
+def _kind_of(argument: object) -> object:
+    """What about it may take the model down another branch. Not a number's value, which changes with each token."""
+    if isinstance(argument, Tensor):
+        return argument.requires_grad
+    return argument if isinstance(argument, bool) else type(argument).__name__
 
 
 def _note_argument(_: ActiveGroup, x: Tensor, number: int, place: int, is_last: int) -> None:

@@ -121,6 +121,24 @@ def test_each_mode_is_checked_once():
     run(body, 2)
 
 
+def test_an_argument_that_is_no_tensor_is_checked_once_whatever_its_value():
+    class Decoder(Between):
+        def forward(self, x, position=None, cache=None):
+            h = self.up(x)
+            return self.down(h if cache is None else h.softmax(-1)) + (position or 0)
+
+    def body(_):
+        model = ps.parallelize(Decoder(None), line(), PAIR)
+        model(X), model(X, position=0)
+        with ps.collectives.record() as sent:
+            model(X, position=1, cache=None)
+        assert len(sent) == 1
+        with pytest.raises(ps.ShardError, match="softmax"):
+            model(X, position=2, cache={})
+
+    run(body, 2)
+
+
 def test_an_input_whose_gradient_nothing_would_sum():
     def body(_):
         model, gate = ps.parallelize(Between(lambda _, h: h), line(), PAIR), noise(2, 5, 1)
