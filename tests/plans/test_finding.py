@@ -188,7 +188,7 @@ def test_what_lies_between_two_layers_decides_their_units(name):
         (lambda _, h: h * torch.arange(h.shape[-1]), "no int attribute of 0 makes it run on a share"),
         (lambda m, h: h * m.up.weight.sum(), "0.up.weight is read by sum"),
         (lambda m, h: h * F.dropout(m.scale, 0.5, m.training), "draws random numbers for a replicated tensor"),
-        (kept, "they are kept as 0.last"),
+        (kept, "they are kept as 0.last .*make it a buffer beforehand"),
     ],
 )
 def test_what_cannot_be_proved_stays_whole_and_describe_says_why(between, reason):
@@ -463,3 +463,12 @@ def test_a_head_count_in_a_config_that_blocks_share(compiles):
     with pytest.raises(ps.ShardError, match="the plan changes what"):
         plan = {"0": Heads("config.heads", "config.gain", count=2), "0.up": Column(6), "0.down": Row(6)}
         run(lambda _: ps.parallelize(make(), line(), plan, example_inputs=noise(2, 5)), 2)
+
+
+def test_describe_says_that_a_vocabulary_is_too_small():
+    def body(_):
+        layers = nn.Embedding(5, 4), nn.Linear(4, 90), nn.Tanh(), nn.Linear(90, 4), nn.LayerNorm(4), nn.Linear(4, 5)
+        model = ps.parallelize(nn.Sequential(*layers), line(), example_inputs=torch.arange(5))
+        return ps.describe(model, quiet=True)
+
+    assert re.findall(r"(\d) stays whole: its weight is too small", run(body, 2)[0]) == ["0", "5"]

@@ -26,6 +26,7 @@ from .layers import Layer
 from .stand_ins import output_of, staged
 
 INPUT = "a replicated activation"  # the name of each that needs a gradient and has no ids, such as an input
+_CACHES = "to have a cache split, make it a buffer beforehand, or pass an empty one as an argument"
 
 
 class Section(NamedTuple):
@@ -99,10 +100,11 @@ class Survey:
             for path, module in model.named_modules():
                 for name, value in plain_attributes(module).items():
                     if not isinstance(value, Tensor):
-                        trace.block(activations_in(value, in_objects=True), f"they are kept in {full_name(path, name)}")
+                        reason = f"they are kept in {full_name(path, name)} ({_CACHES})"
+                        trace.block(activations_in(value, in_objects=True), reason)
             for name, x in named_values(model).items():
                 if x is not before.get(name):
-                    trace.block(x, f"they are kept as {name}")
+                    trace.block(x, f"they are kept as {name} ({_CACHES})")
                 elif (ids := trace.labels[x]) is not None:
                     self._written.append((name, ids))
 

@@ -23,6 +23,7 @@ from .layers import Layer, layers_of
 from .regions import Region, Section, Survey
 
 Chosen = Dict[Region, Tuple[Fitter, Fit]]
+_SMALL = "its weight is too small to be worth splitting by itself"
 
 
 class Traced(NamedTuple):
@@ -47,7 +48,7 @@ def traced_plan(model: nn.Module, call: ModelCall, limits: Limits) -> Traced:
     learned = {name for name, x in named_values(model).items() if isinstance(x, nn.Parameter)}
     regions = survey.regions(learned)
     for region in regions:
-        region.reason = region.reason or next(_objections(model, survey, region, limits), None)
+        region.reason = region.reason or next(_objections(survey, region, limits), None)
     chooser = _Chooser(
         model, layers, calls, [region for region in regions if not region.reason], limits, layers.keys() - survey.tokens
     )
@@ -63,7 +64,8 @@ def traced_plan(model: nn.Module, call: ModelCall, limits: Limits) -> Traced:
                 **fit.styles(fitter.block, fitter.has_heads),
             }
         )
-    styles.update(_large_layers(model, layers, survey, chosen, {*styles, *limits.taken}))
+    large, small = _lone_layers(model, layers, survey, chosen, {*styles, *limits.taken})
+    styles.update(large)
     reasons = dict.fromkeys(layers, "it did not run")
     for region in sorted(
         regions, key=lambda each: (bool(each.columns and each.rows), -len(each.layers))
@@ -71,6 +73,7 @@ def traced_plan(model: nn.Module, call: ModelCall, limits: Limits) -> Traced:
         reason = region.reason or "a layer of theirs is split for other features"
         reasons.update(dict.fromkeys(region.rows, f"its input features cannot be split, since {reason}"))
         reasons.update(dict.fromkeys(region.columns, f"its output features cannot be split, since {reason}"))
+    reasons.update({path: f"{_SMALL}, and {reasons[path]}" if path in reasons else _SMALL for path in small})
     return Traced(
         styles, {path: why for path, why in reasons.items() if path not in styles and path not in limits.taken}
     )
@@ -98,7 +101,7 @@ def _survey(model: nn.Module, layers: Mapping[str, Layer], call: ModelCall) -> t
     return survey, calls
 
 
-def _objections(model: nn.Module, survey: Survey, region: Region, limits: Limits) -> Iterator[str]:
+def _objections(survey: Survey, region: Region, limits: Limits) -> Iterator[str]:
     if region.counts[0] < limits.replicas:
         yield f"they make only {region.counts[0]} unit(s), for {limits.replicas} replicas"
     for path in region.layers:
@@ -217,10 +220,10 @@ def _layer_style(kind: Any, sections: Sequence[Section]) -> Any:
     return kind(unit=units if len(set(units)) > 1 else units[0], sections=tuple(map(math.prod, sections)))
 
 
-def _large_layers(
+def _lone_layers(
     model: nn.Module, layers: Mapping[str, Layer], survey: Survey, chosen: Chosen, taken: Container[str]
-) -> dict[str, Style]:
-    """Styles for the weights that are left, if they are over half as large as any in a region.
+) -> tuple[dict[str, Style], list[str]]:
+    """Styles for the weights left that are over half as large as any in a region, and the smaller vocabularies.
 
     Their outputs are gathered, which costs a collective each way. So this is done only for vocabularies, and for layers
     that get fewer rows than those in regions, such as one for each sample.
@@ -240,13 +243,17 @@ def _large_layers(
         return is_plain and not is_used and not any(_other_uses(survey, path, ["embedding"]))
 
     found: dict[str, Style] = {}
-    for weight, modules in tied.items():
-        if weight.ndim == 2 and weight.numel() > least and all(is_free(*each) for each in modules.items()):
-            if list(modules) == last or any(isinstance(module, nn.Embedding) for module in modules.values()):
+    small: list[str] = []
+    for weight, modules in tied.items() if paired else ():
+        if weight.ndim == 2 and all(is_free(*each) for each in modules.items()):
+            is_vocabulary = list(modules) == last or any(isinstance(each, nn.Embedding) for each in modules.values())
+            if weight.numel() <= least:
+                small += modules if is_vocabulary else ()
+            elif is_vocabulary:
                 found.update(dict.fromkeys(modules, Vocab()))
             elif len(modules) == 1 and 0 < survey.tokens.get(path := next(iter(modules)), 0) < rows:
                 found[path] = Column(gather_output=True)
-    return found
+    return found, small
 
 
 def _is_table(module: nn.Module) -> bool:
