@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from .collectives.errors import ShardTypeError, ShardValueError, check_count
 from .ipu.step import IpuInference, IpuTraining
-from .layout.mesh import Axis, Mesh, as_mesh
+from .layout.mesh import Axis, Mesh, as_mesh, is_running
 from .parameters.fsdp import reshard
 from .parameters.optimizers import check_optimizer
 from .parameters.record import record_of
@@ -124,6 +124,11 @@ def _checked_setting(
     if loss_weight is not None and not callable(loss_weight):
         raise ShardTypeError(f"loss_weight must be a function of one part's arguments, got {loss_weight!r:.60}")
     mesh = as_mesh(mesh)
+    if options is not None and mesh.device_type != "ipu" and mesh.size() > 1 and not is_running(mesh):
+        raise ShardValueError(
+            f"options are for PopTorch, but {mesh} is no mesh of IPUs, and its replicas are not running; "
+            "make it with device_type='ipu'"
+        )
     data = data_mesh(model, mesh, data_axis, context_axis)
     context = mesh[context_axis] if context_axis is not None and mesh[context_axis].size() > 1 else None
     if context_axis is None and data_axis is not None:

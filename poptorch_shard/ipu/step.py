@@ -38,7 +38,7 @@ def _poptorch() -> Any:
     except ImportError as error:
         raise ShardError(
             "a mesh with device_type='ipu' needs poptorch, from an enabled Poplar SDK; "
-            "without one, leave device_type out and use ps.run_replicas"
+            "without one, leave device_type out and use ps.run_replicas, or use the test double in docs/ipu.md"
         ) from error
 
 

@@ -20,6 +20,7 @@ from .wrappers import bare, inside, places_of
 
 T = TypeVar("T")
 _LAYER_STYLES = (Column, Row, Vocab)
+_INPUTS = "Pass the arguments of a call as example_inputs="
 
 
 def in_places(model: nn.Module, by_bare_name: Mapping[str, T]) -> dict[str, T]:
@@ -41,12 +42,14 @@ def in_places(model: nn.Module, by_bare_name: Mapping[str, T]) -> dict[str, T]:
 def match_globs(model: nn.Module, plan: Mapping[str, Style]) -> dict[str, Style]:
     """The style of each module or tensor that the plan's globs match, by its real path."""
     if not isinstance(plan, Mapping):
-        raise ShardTypeError(f"a plan is a dict of module-name globs to styles, got {plan!r}")
+        raise ShardTypeError(f"a plan is a dict of module-name globs to styles, got {plan!r:.60}. {_INPUTS}")
     modules = dict(model.named_modules(remove_duplicate=False))
     places = places_of(model)
     index, bare_index = Paths(modules), Paths(places)
     styles: dict[str, Style] = {}
     for pattern, style in plan.items():
+        if isinstance(style, Tensor):
+            raise ShardTypeError(f"the plan's {pattern!r} is a tensor, and no style. {_INPUTS}")
         if not callable(style) or isinstance(style, type):
             raise ShardTypeError(
                 f"the plan's {pattern!r} is {style!r}; use ps.nn.Column(), Row(), Vocab() or f(module, mesh)"

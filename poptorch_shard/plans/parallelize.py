@@ -12,6 +12,7 @@ from typing import Any, Mapping, TypeVar
 
 from torch import nn
 
+from ..collectives.errors import ShardIndexError
 from ..layout.mesh import Axis, Mesh, as_mesh, torch_device
 from ..nn.styles import Style
 from ..parameters.edits import undone_on_error
@@ -61,7 +62,7 @@ def parallelize(
     (torch.Size([6, 4]), torch.Size([3, 4]))
     """
     mesh = as_mesh(mesh)
-    line = mesh if mesh.ndim == 1 else mesh[axis]
+    line = _line_of(mesh, axis)
     found = find_styles(model, mesh, line, plan, example_inputs)
     with undone_on_error(model) as old_values:
         cut = cut_model(model, found, old_values)
@@ -72,3 +73,11 @@ def parallelize(
             model.to(torch_device(mesh))
     record_model(model, found, cut, later_checks)
     return model
+
+
+def _line_of(mesh: Mesh, axis: Axis) -> Mesh:
+    """The replicas that are to share one copy of the model with this one."""
+    try:
+        return mesh if mesh.ndim == 1 else mesh[axis]
+    except ShardIndexError as error:
+        raise ShardIndexError(f"{error}, and pass it as axis=") from None

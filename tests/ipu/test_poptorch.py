@@ -84,6 +84,7 @@ def test_what_poptorch_cannot_do_is_refused_by_name(poptorch, tmp_path):
         (lambda: ps.inference_model(model, mesh)(*batch(0, 3)), "a batch of 3"),
         (lambda: ps.inference_model(model, mesh, options=poptorch.Options().replicationFactor(2)), "mesh has 4"),
         (lambda: ps.inference_model(build(), ps.Mesh([1, 0], device_type="ipu")), "ascending ranks"),
+        (lambda: ps.inference_model(build(), ps.Mesh([0, 1]), options=poptorch.Options()), "with device_type='ipu'"),
         (lambda: ps.save(model, tmp_path / "file", optimizer), "leave out optimizer"),
     ]:
         with pytest.raises(ps.ShardError, match=words):

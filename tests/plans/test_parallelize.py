@@ -136,3 +136,15 @@ def test_errors_leave_the_model_as_it_was(styles, prepare, words):
         torch.optim.SGD(parameters, lr=0.1).step()
 
     run(body, 3)
+
+
+def test_a_misplaced_argument_is_told_its_keyword():
+    def body(_):
+        model, x = nn.Sequential(nn.Linear(4, 6), nn.Linear(6, 4)), torch.ones(2, 4)
+        for inputs in (x, (x,), {"input": x}):
+            with pytest.raises(ps.ShardError, match="as example_inputs="):
+                ps.parallelize(model, ps.Mesh([0, 1]), inputs)
+        with pytest.raises(ps.ShardError, match=r"has no axis 'tensor'.*'tp'.*as axis="):
+            ps.parallelize(model, ps.Mesh.from_shape((1, 2), ("dp", "tp")), example_inputs=x)
+
+    run(body, 2)
