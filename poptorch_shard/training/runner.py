@@ -5,6 +5,8 @@ from __future__ import annotations
 from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any, Callable, Iterator
 
+import torch
+
 from ..collectives.errors import ReplicaMismatchError, ShardError, ShardValueError
 from ..collectives.membership import resolve
 from ..collectives.runtime import note_failed_step
@@ -130,11 +132,7 @@ class Runner:
                 value = call(part)
         except (RuntimeError, ValueError, IndexError) as error:
             if not isinstance(error, ShardError) and self._is_cut_wrongly(part, batch):
-                raise ShardValueError(
-                    f"the model runs on the whole batch, but not on a part of {part.rows()} row(s), "
-                    f"cut from dim 0 of {batch.lengths()}. Look for a squeeze() without a dim. If an argument has its "
-                    'rows elsewhere, cut the batch yourself, and pass batch="local"'
-                ) from error
+                raise ShardValueError(self._why_part_fails(part, batch, error)) from error
             raise
         self.has_communicated = calls != (group and group.count_calls())
         return Result(self._name, value, tape, self.has_communicated)
@@ -142,6 +140,22 @@ class Runner:
     def _is_cut_wrongly(self, part: Batch, batch: Batch) -> bool:
         accepts = self.trials.rehearsals.accepts
         return self._setting.cuts_batch and not accepts(part) and accepts(batch.to(device_of(self._model)))
+
+    def _why_part_fails(self, part: Batch, batch: Batch, error: Exception) -> str:
+        rehearsals = self.trials.rehearsals
+        problem = (
+            f"runs on the whole batch, but not on a part of {part.rows()} row(s), cut from dim 0 of {batch.lengths()}: "
+            f"{error!r:.300}"
+        )
+        if rehearsals.loss_fn is not None and rehearsals._replace(loss_fn=lambda _: torch.zeros(())).accepts(part):
+            return (
+                f"loss_fn {problem}. It gets the output of one part, so pass the targets to the model, and have that "
+                "return them or the loss. Or else look for a squeeze() without a dim"
+            )
+        return (
+            f"the model {problem}. Look for a squeeze() without a dim. If an argument has its rows elsewhere, cut the "
+            'batch yourself, and pass batch="local"'
+        )
 
     def _largest_position(self, batch: Batch) -> int:
         """In the whole batch's `position_ids`, by which some rotary tables are scaled."""

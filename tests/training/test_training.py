@@ -236,3 +236,15 @@ def test_optimizers_that_cannot_run_are_refused_by_name():
             ps.training_model(model, torch.optim.LBFGS(model.parameters()), mesh)
 
     run(body, 3)
+
+
+def test_a_loss_fn_that_holds_the_whole_batchs_targets_is_named():
+    model, x, targets = nn.Linear(3, 4), torch.ones(6, 3), torch.zeros(6, dtype=torch.long)
+
+    def loss_fn(output):
+        return nn.functional.cross_entropy(output, targets)
+
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    step = ps.training_model(model, optimizer, ps.Mesh([0]), loss_fn=loss_fn, accumulation_steps=2)
+    with pytest.raises(ps.ShardError, match=r"^loss_fn runs on the whole batch.*batch_size \(3\).*output of one part"):
+        step(x)
