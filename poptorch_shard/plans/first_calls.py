@@ -6,7 +6,7 @@ Its layers would mix different ones with no error, and the replicas' gradients m
 from __future__ import annotations
 
 import zlib
-from typing import Any, Iterable
+from typing import Any, Iterable, Mapping
 
 import torch
 from torch import Tensor, nn
@@ -50,8 +50,17 @@ def takes_replicated_input(model: nn.Module) -> bool:
     return first.sequence_dim is None or isinstance(first, nn.Embedding) or hasattr(first, "input_is_sharded")
 
 
-def describe_input(x: Tensor) -> str:
-    """Its shape and a checksum."""
+def is_due(call: int) -> bool:
+    """Whether the replicas are compared at this call, counted from 1."""
+    return call <= agreement.FIRST_CALLS or not call % agreement.THEN_EVERY
+
+
+def describe_inputs(inputs: Mapping[str, object]) -> dict[str, str]:
+    """The shape and a checksum of each that is a tensor, for `compare_batches`."""
+    return {name: _describe(x) for name, x in inputs.items() if isinstance(x, Tensor)}
+
+
+def _describe(x: Tensor) -> str:
     dense = x.detach() if x.layout is torch.strided else x.detach().to_dense()
     return f"{tuple(x.shape)} with checksum {0 if x.is_meta else zlib.crc32(host_bytes(dense)):08x}"
 
@@ -67,7 +76,7 @@ class _FirstCalls:
         if is_compiling():  # a graph that read the count would be compiled again for each call
             for index, x in enumerate(_inputs(args, kwargs).values() if self._compares else ()):
                 resolve(self._line).on_host(_compare_in_graph, x, index, *map(int, mode))
-        elif _is_due(self._calls, mode) and is_running(self._line):
+        elif is_due(_count(self._calls, mode)) and is_running(self._line):
             if model not in known_models:  # it is a copy
                 known_models.add(model)
             for holding in filter(None, map(holding_of, model.parameters())):
@@ -88,14 +97,14 @@ def _inputs(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Tensor]:
     return {name: x for index, (name, x) in enumerate(tensors) if not index or not x.is_floating_point()}
 
 
-def _is_due(calls: dict[object, int], kind: object) -> bool:
+def _count(calls: dict[object, int], kind: object) -> int:
     """Count one more call of this kind."""
-    count = calls[kind] = calls.get(kind, 0) + 1
-    return count <= agreement.FIRST_CALLS or not count % agreement.THEN_EVERY
+    calls[kind] = calls.get(kind, 0) + 1
+    return calls[kind]
 
 
 def _compare_in_graph(group: ActiveGroup, x: Tensor, index: int, *mode: int) -> None:
-    if _is_due(current().state.setdefault(_COMPILED_CALLS, {}), (group.ranks, index, *mode)):
+    if is_due(_count(current().state.setdefault(_COMPILED_CALLS, {}), (group.ranks, index, *mode))):
         _compare(group, {f"tensor argument {index}": x})
 
 
@@ -109,7 +118,7 @@ def can_read(tensors: Iterable[Tensor]) -> bool:
 def _compare(group: ActiveGroup, inputs: dict[str, Tensor]) -> None:
     if not can_read(inputs.values()):
         return
-    if problem := compare_batches(group, {name: describe_input(x) for name, x in inputs.items()}, SAME_SAMPLES):
+    if problem := compare_batches(group, describe_inputs(inputs), SAME_SAMPLES):
         raise ReplicaMismatchError(problem)
 
 

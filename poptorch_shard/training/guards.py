@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
 from ..collectives.membership import resolve
 from ..layout.mesh import Mesh
 from ..parameters import agreement, fsdp
 from ..parameters.record import record_of
-from ..plans.first_calls import SAME_SAMPLES, compare_batches, describe_input, takes_replicated_input
+from ..plans.first_calls import SAME_SAMPLES, compare_batches, describe_inputs, is_due, takes_replicated_input
 from .batches import Batch
 
 _ONE_BATCH = (
@@ -37,8 +37,8 @@ class Guard:
 
     def __call__(self, batch: Batch) -> None:
         """Raise on all replicas alike."""
-        if self._lines and (self._calls < agreement.FIRST_CALLS or not (self._calls + 1) % agreement.THEN_EVERY):
-            mine = {name: describe_input(x) for name, x in batch.named().items() if isinstance(x, Tensor)}
+        if self._lines and is_due(self._calls + 1):
+            mine = describe_inputs(batch.named())
             problems = [compare_batches(resolve(line), mine, words) for line, words in self._lines if words]
             agreement.raise_on_all(next(filter(None, problems), None), [line for line, _ in self._lines])
             fsdp.reshard(self._model)
