@@ -27,7 +27,7 @@ from ..nn.layers import ParallelLayer, VocabParallelEmbedding
 from ..nn.styles import Vocab
 from .advice import better_styles, first_crossing
 from .coverage import warn_if_mostly_whole
-from .cut import Cut
+from .cut import Changes
 from .find import Found
 from .first_calls import can_read
 from .hooks import settle_hooks
@@ -45,11 +45,11 @@ _COMPILED = "compiled"
 _CHECKS, _ARGUMENTS = "plans to check", "arguments of a compiled call"
 
 
-def check_model(model: nn.Module, found: Found, cut: Cut) -> PlanCheck | None:
+def check_model(model: nn.Module, found: Found, changes: Changes) -> PlanCheck | None:
     """Check what can be checked now. Returns the hook that checks the model's calls, if it has a dense form."""
     if found.line.size() == 1:
         return None
-    hook = None if cut.dense_ints is None else PlanCheck(model, found, cut.dense_ints, cut.plans_hooks)
+    hook = None if changes.dense_ints is None else PlanCheck(model, found, changes.dense_ints, changes.plans_hooks)
     if found.source != "user":
         warn_if_mostly_whole(bare(model))
         return hook
@@ -97,11 +97,13 @@ class PlanCheck:
         styles, self._line, self._dense, self._plans_hooks = found.styles, found.line, dense_ints, plans_hooks
         self._was_found, self._is_on_ipu = found.source != "user", holds_every_shard(found.line)
         places = places_of(model).items()
+        # These give split logits since the plan asks for that, which is no difference from the dense model.
         self._by_request = {name for name, paths in places if isinstance(styles.get(paths[0]), Vocab)}
+        # A compiled graph passes only ints and tensors, so it calls arguments by place, and this hook by a number.
         self._names = tuple(inspect.signature(type(core_of(model)).forward).parameters)[1:]
         self._number = zlib.crc32(repr([type(model), list(styles), self._dense]).encode())  # equal on all replicas
         self._is_proven, self._has_functions = found.source == "tables", found.has_functions
-        self._passed: set[object] = set()
+        self._passed: set[object] = set()  # kinds of calls, and sets of hooks
         self._hooked: tuple[int, Hooked] = (-1, ())  # with the count of all hooks at that time
 
     def attach(self, model: nn.Module) -> None:
@@ -197,10 +199,14 @@ def _kind_of(argument: object) -> object:
 
 
 def _note_argument(_: ActiveGroup, x: Tensor, number: int, place: int, is_last: int) -> None:
+    """Collect the arguments of a compiled call as its graph runs, and check the call at the last one."""
     state = current().state
     given = state.setdefault(_ARGUMENTS, {})
     given[place] = x
-    for model, check in list(state.get(_CHECKS, {}).items()) if is_last and state.pop(_ARGUMENTS) else ():
+    if not is_last:
+        return
+    del state[_ARGUMENTS]
+    for model, check in list(state.get(_CHECKS, {}).items()):
         if check._number == number:
             count = next(place for place in range(len(given) + 1) if place not in given)
             named = {name: given[place] for place, name in enumerate(check._names) if place in given and place > count}

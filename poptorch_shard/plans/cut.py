@@ -23,10 +23,7 @@ from ..parameters.summing import sum_own_gradients
 from . import adapted
 from .find import Found
 from .matching import is_known_style
-from .meta import (
-    dense_form,
-    note_dense_form,
-)
+from .meta import dense_form, note_dense_form
 from .paths import ancestors, naming
 from .plain_torch import refuse_attention_parent
 from .start import broadcast_weights, other_axes
@@ -35,17 +32,17 @@ from .transformers.styles import LatentKey
 from .wrappers import is_compiled
 
 
-class Cut(NamedTuple):
-    """What the later stages need to know of the model as it was."""
+class Changes(NamedTuple):
+    """What the cut has replaced and added, as far as the later stages need to know."""
 
-    dense_ints: Ints | None  # None if layers were sharded by hand, so that it has no dense form
-    old_parameters: list[tuple[str, nn.Module, str, nn.Parameter]]
+    dense_ints: Ints | None  # the int attributes from before. None if some layers were sharded by hand already.
+    old_parameters: list[tuple[str, nn.Module, str, nn.Parameter]]  # as `holders` gives them
     adapted_layers: Mapping[str, Any]  # peft's layers that follow their base layers, by path
     plans_hooks: range  # the keys of the hooks that styles have added
 
 
-def cut_model(model: nn.Module, found: Found, old_values: list[tuple[Tensor, Tensor]]) -> Cut:
-    """Give all replicas the first one's weights, and leave each its shards. Lists what it overwrites."""
+def cut_model(model: nn.Module, found: Found, old_values: list[tuple[Tensor, Tensor]]) -> Changes:
+    """Give each replica its shards of the first one's weights. Adds what it overwrites to `old_values`."""
     mesh, line = found.mesh, found.line
     layers = _adapters_to_follow(model, found.styles, is_users=found.source == "user")
     dense_ints = None if record_of(model).specs else int_attributes(model)
@@ -58,9 +55,9 @@ def cut_model(model: nn.Module, found: Found, old_values: list[tuple[Tensor, Ten
     adapted.follow(layers, bases, line)
     adapted.finish(model, mesh, line)
     _retie(model, old_parameters)
-    _note_changes(model, old_modules, found.has_functions)
+    _note_dense_attributes(model, old_modules, found.has_functions)
     refuse_early_wrappers(model)
-    return Cut(dense_ints, old_parameters, layers, range(first_hook, count_hooks()))
+    return Changes(dense_ints, old_parameters, layers, range(first_hook, count_hooks()))
 
 
 def _apply_styles(model: nn.Module, styles: Mapping[str, Style], mesh: Mesh) -> None:
@@ -131,7 +128,7 @@ def _retie(model: nn.Module, before: list[tuple[str, nn.Module, str, nn.Paramete
             set_shard(now[place][0], place[1], now[first][1], spec)
 
 
-def _note_changes(
+def _note_dense_attributes(
     model: nn.Module, before: Mapping[nn.Module, tuple[Any, dict[str, Any]]], has_functions: bool
 ) -> None:
     """Note what the plan has done to modules beside sharding them, so that rehearsals can undo it."""

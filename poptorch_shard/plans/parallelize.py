@@ -4,6 +4,8 @@
 - `cut.py` applies the styles, which replace layers with sharded ones.
 - `check.py` compares the result with the dense model.
 - `record.py` notes on the model how it is sharded, and adds the hooks that its calls need.
+
+With `sequence_parallel`, `sequence.py` comes after the check. The code calls the 1-D mesh of the chosen axis `line`.
 """
 
 from __future__ import annotations
@@ -65,13 +67,13 @@ def parallelize(
     line = _line_of(mesh, axis)
     found = find_styles(model, mesh, line, plan, example_inputs)
     with undone_on_error(model) as old_values:
-        cut = cut_model(model, found, old_values)
-        later_checks = check_model(model, found, cut)
+        changes = cut_model(model, found, old_values)
+        plan_check = check_model(model, found, changes)
         if sequence_parallel:
             split_sequence(model, line)
         if torch_device(mesh) is not None and not has_meta(model):
             model.to(torch_device(mesh))
-    record_model(model, found, cut, later_checks)
+    record_model(model, found, changes, plan_check)
     return model
 
 

@@ -14,7 +14,7 @@ from ..parameters.shards import name_shards
 from ..parameters.state_dicts import check_before_loading
 from . import adapted
 from .check import PlanCheck
-from .cut import Cut
+from .cut import Changes
 from .find import Found
 from .first_calls import watch_replicas
 from .meta import has_meta, is_for_sizing, refuse_use_while_meta
@@ -26,14 +26,14 @@ from .transformers.pretrained import is_pretrained
 from .wrappers import core_of
 
 
-def record_model(model: nn.Module, found: Found, cut: Cut, later_checks: PlanCheck | None) -> None:
+def record_model(model: nn.Module, found: Found, changes: Changes, plan_check: PlanCheck | None) -> None:
     """Make the cut known to optimizers, state dicts, random streams and the calls of the model."""
     mesh, line = found.mesh, found.line
     kept = set(model.parameters())
-    for path, _, name, parameter in cut.old_parameters:
+    for path, _, name, parameter in changes.old_parameters:
         if parameter not in kept:
             mark_replaced(parameter, full_name(path, name))
-    with adapted.set_aside(model, cut.adapted_layers):
+    with adapted.set_aside(model, changes.adapted_layers):
         _adapt_modules(model, line)
     # Under peft, `merge_and_unload` leaves the inner model, which needs a record too.
     roots = [model, core_of(model)] if is_peft(model, "model") else [model]
@@ -43,7 +43,7 @@ def record_model(model: nn.Module, found: Found, cut: Cut, later_checks: PlanChe
     for path, reason in found.reasons.items():
         add_to_note(model.get_submodule(path), why_whole=reason)
     name_shards(model)
-    _add_hooks(roots, mesh, line, later_checks)
+    _add_hooks(roots, mesh, line, plan_check)
 
 
 def _adapt_modules(model: nn.Module, line: Mesh) -> None:
@@ -54,7 +54,7 @@ def _adapt_modules(model: nn.Module, line: Mesh) -> None:
             adapt_methods(module, line)
 
 
-def _add_hooks(roots: list[nn.Module], mesh: Mesh, line: Mesh, later_checks: PlanCheck | None) -> None:
+def _add_hooks(roots: list[nn.Module], mesh: Mesh, line: Mesh, plan_check: PlanCheck | None) -> None:
     """They run in this order."""
     model, core = roots[0], roots[-1]
     if has_meta(model):
@@ -64,5 +64,5 @@ def _add_hooks(roots: list[nn.Module], mesh: Mesh, line: Mesh, later_checks: Pla
         DataStreams(mesh["data"]).attach(core)
     for root in roots:
         watch_replicas(root, mesh, line)
-    if later_checks is not None:
-        later_checks.attach(core)
+    if plan_check is not None:
+        plan_check.attach(core)

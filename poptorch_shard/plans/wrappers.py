@@ -23,7 +23,7 @@ def is_compiled(module: nn.Module) -> bool:
     return _COMPILED in own_modules(module)
 
 
-def _stand_ins(module: nn.Module) -> list[str]:
+def _wrapped_paths(module: nn.Module) -> list[str]:
     """If `module` is a wrapper, the paths of the modules in it that run in its place. The original comes first."""
     if is_compiled(module):
         return [_COMPILED]
@@ -37,7 +37,9 @@ def _stand_ins(module: nn.Module) -> list[str]:
 
 def inside(module: nn.Module, path: str) -> list[str]:
     """The paths that `module` at `path` comes down to, once its wrappers are taken off."""
-    found = [each for name in _stand_ins(module) for each in inside(module.get_submodule(name), full_name(path, name))]
+    found = [
+        each for name in _wrapped_paths(module) for each in inside(module.get_submodule(name), full_name(path, name))
+    ]
     return found or [path]
 
 
