@@ -58,7 +58,7 @@ def find_styles(
     if plan is not None:
         return Found(mesh, line, match_globs(model, plan), {}, "user", example_inputs)
     limits = Limits(replicas=line.size(), is_on_ipu=holds_every_shard(mesh))
-    known, traced = _search(model, example_inputs, limits)
+    known, traced = _search(model, example_inputs, limits, stacklevel=4)
     styles = {**known, **traced.styles}
     if example_inputs is not None and is_running(mesh):
         digest = zlib.crc32(repr(PrintedPlan(styles)).encode())
@@ -80,7 +80,7 @@ def find_plan(model: nn.Module, example_inputs: Any = None) -> dict[str, Style]:
     }
     """
     _check_dense(model, "find_plan")
-    known, traced = _search(model, example_inputs, Limits())
+    known, traced = _search(model, example_inputs, Limits(), stacklevel=3)
     return as_globs(bare(model), {**known, **traced.styles})
 
 
@@ -96,7 +96,7 @@ def _check_dense(model: nn.Module, caller: str) -> None:
             raise ShardTypeError(f"{name} is quantised, and shards are cut from plain weights; {QUANTISE_ON_LOAD}")
 
 
-def _search(model: nn.Module, example_inputs: Any, limits: Limits) -> tuple[dict[str, Style], Traced]:
+def _search(model: nn.Module, example_inputs: Any, limits: Limits, stacklevel: int) -> tuple[dict[str, Style], Traced]:
     """By bare names: the styles of the blocks that the tables know, and what a rehearsal finds for the rest.
 
     Raises if nothing can be split, and warns of known blocks that stay whole.
@@ -121,9 +121,10 @@ def _search(model: nn.Module, example_inputs: Any, limits: Limits) -> tuple[dict
     if not styles and not traced.styles:
         raise refusal or ShardValueError(_no_plan(core, example_inputs is not None, words, traced.reasons))
     if words:
-        warnings.warn(words, stacklevel=4)
+        warnings.warn(words, stacklevel=stacklevel)
     if words := _sentences(core, "gathers its features on every replica, which is slower", tables.gathered):
-        warnings.warn(f"{words}. If that code treats each head or feature by itself, pass your own plan", stacklevel=4)
+        way_out = "If that code treats each head or feature by itself, pass your own plan"
+        warnings.warn(f"{words}. {way_out}", stacklevel=stacklevel)
     return styles, traced
 
 
