@@ -29,7 +29,8 @@ class Sublayer(NamedTuple):
     columns: dict[str, Any]
     rows: dict[str, Row]
     units: int | None  # for attention, how many are shared out: groups of heads with one key, or else query heads
-    is_declared: bool = False
+    is_declared: bool = False  # in the model's own plan
+    is_trusted: bool = False  # if the model is not transformers', its author wrote that plan for this very code
     key_heads: int | None = None  # if the units are query heads, so that replicas need copies of these
 
 
@@ -83,12 +84,13 @@ def declared_sublayers(model: nn.Module, names: Mapping[str, str], modules: Modu
     layers = {path: style for path, style in layers.items() if style[0] in ("column", "row")}
     columns, rows = ({a for path in layers if layers[path][0] == k for a in ancestors(path)} for k in ("column", "row"))
     sublayers: dict[str, Sublayer] = {}
+    is_trusted = family_of(model) is None
     for path, (kind, fused) in layers.items():
         owners = [each for each in ancestors(path) if _is_attention(modules[each])]
         around = [each for each in owners or ancestors(path) if each in columns and each in rows]
         root = around[-1] if around else owners[0] if owners else ""
         groups = _declared_groups(path, modules[owners[-1]], model) if owners and around else None
-        sublayer = sublayers.setdefault(root, Sublayer(root, {}, {}, groups, is_declared=True))
+        sublayer = sublayers.setdefault(root, Sublayer(root, {}, {}, groups, is_declared=True, is_trusted=is_trusted))
         with naming(path):
             inputs, outputs, _ = features(modules[path])
             if kind == "column":

@@ -56,8 +56,7 @@ def table_plan(model: nn.Module, ipus: int | None = None) -> TablePlan:
         ends = vocabulary_styles(part, modules)
         names = {path: name for path, name in names.items() if path not in ends}
         plan.styles.update({path: style for path in names if (style := lone_style(names[path], path, modules))})
-        # The author of another model has written its plan for this very code.
-        sublayers += [(sublayer, family_of(part) is None) for sublayer in declared_sublayers(part, names, modules)]
+        sublayers += declared_sublayers(part, names, modules)
     for path, module in modules.items():
         try:
             if experts := experts_style(module):
@@ -66,10 +65,10 @@ def table_plan(model: nn.Module, ipus: int | None = None) -> TablePlan:
             elif (known := known_names(module)) and named.isdisjoint(
                 full_name(path, n) for n in (*known.columns, known.row)
             ):
-                sublayers.append((known_sublayer(path, module, known), False))
+                sublayers.append(known_sublayer(path, module, known))
         except ShardError as error:
             plan.whole[path] = str(error)
-    _add_sublayers(plan, [(deal_query_heads(each, modules, ipus), trust) for each, trust in sublayers], modules)
+    _add_sublayers(plan, [deal_query_heads(each, modules, ipus) for each in sublayers], modules)
     for prefix, part in {**dict(_listed_models(model, "")), **parts}.items() if plan.styles or parts else ():
         plan.styles.update({path: style for path, style in vocabulary_styles(part, modules).items() if style})
         if plan.styles and hasattr(part, "get_output_embeddings"):
@@ -111,16 +110,16 @@ def _check_experts(path: str, module: nn.Module, style: Experts) -> None:
         raise ShardTypeError(f"it holds {sorted(found)}, where experts of its form hold {sorted(expected)}")
 
 
-def _add_sublayers(plan: TablePlan, sublayers: list[tuple[Sublayer, bool]], modules: Modules) -> None:
-    """Each sublayer comes with whether its code is trusted."""
-    settled = {*plan.styles, *(path for sublayer, _ in sublayers for path in (*sublayer.columns, *sublayer.rows))}
+def _add_sublayers(plan: TablePlan, sublayers: list[Sublayer], modules: Modules) -> None:
+    """Give each its styles, or note why it stays whole."""
+    settled = {*plan.styles, *(path for sublayer in sublayers for path in (*sublayer.columns, *sublayer.rows))}
     latents = {path.rpartition(".")[0] for path, style in plan.styles.items() if isinstance(style, LatentKey)}
     settled.update(full_name(path, name) for path in latents for name in families.LATENT_MODULES)
     split: dict[str, dict[str, Style]] = {}
-    for sublayer, is_trusted in sublayers:
+    for sublayer in sublayers:
         try:
             styles = _sublayer_styles(sublayer, modules, settled)
-            if problem := None if is_trusted else _foreign_code(sublayer, modules):
+            if problem := None if sublayer.is_trusted else _foreign_code(sublayer, modules):
                 if not sublayer.is_declared:
                     raise ShardTypeError(problem)
                 # The weights are split as in any other sublayer, so the memory and the state dict stay the same.
