@@ -96,9 +96,10 @@ class ShmProcessGroup(PythonProcessGroup):
 
     @_collective
     def reduce(self, tensors: Tensors | Tensor, opts: Any) -> Any:
+        root = self._root("reduce", opts)
         for x in _listed(tensors):
-            out = x if opts.rootRank == self.rank() else torch.empty(x.shape, dtype=x.dtype, device="cpu")
-            self._reduce(f"reduce to position {opts.rootRank}", Collective("all_reduce"), x, out, opts)
+            out = x if root == self.rank() else torch.empty(x.shape, dtype=x.dtype, device="cpu")
+            self._reduce(f"reduce to position {root}", Collective("all_reduce"), x, out, opts)
         return _listed(tensors)
 
     @_collective
@@ -122,7 +123,7 @@ class ShmProcessGroup(PythonProcessGroup):
 
     @_collective
     def broadcast(self, tensors: Tensors | Tensor, opts: Any) -> Any:
-        src = getattr(opts, "rootRank", opts)
+        src = self._root("broadcast", opts)
         for x in _listed(tensors):
             self._run("broadcast", Collective("broadcast", src=src), x, x)
         return _listed(tensors)
@@ -163,17 +164,16 @@ class ShmProcessGroup(PythonProcessGroup):
 
     @_collective
     def gather(self, outputs: Sequence[Tensors], inputs: Tensors, opts: Any) -> Any:
-        sent = self._only_at(opts.rootRank, inputs[0])
-        is_root = self.rank() == opts.rootRank
-        self._trade(
-            f"gather to position {opts.rootRank}", sent, outputs[0] if is_root else self._only_at(-1, inputs[0])
-        )
-        return outputs[0] if is_root else []
+        root = self._root("gather", opts)
+        received = outputs[0] if root == self.rank() else self._only_at(None, inputs[0])
+        self._trade(f"gather to position {root}", self._only_at(root, inputs[0]), received)
+        return received if root == self.rank() else []
 
     @_collective
     def scatter(self, outputs: Tensors, inputs: Sequence[Tensors], opts: Any) -> Any:
-        sent = inputs[0] if self.rank() == opts.rootRank else self._only_at(-1, outputs[0])
-        self._trade(f"scatter from position {opts.rootRank}", sent, self._only_at(opts.rootRank, outputs[0]))
+        root = self._root("scatter", opts)
+        sent = inputs[0] if root == self.rank() else self._only_at(None, outputs[0])
+        self._trade(f"scatter from position {root}", sent, self._only_at(root, outputs[0]))
         return outputs
 
     @_collective
@@ -273,7 +273,7 @@ class ShmProcessGroup(PythonProcessGroup):
         self._all_to_all(what, _joined(inputs), sent, whole, received)
         _spread(whole, outputs)
 
-    def _only_at(self, position: int, x: Tensor) -> Tensors:
+    def _only_at(self, position: int | None, x: Tensor) -> Tensors:
         """A part for each member: `x` at `position`, and nothing elsewhere."""
         return [
             x if member == position else torch.empty(0, dtype=x.dtype, device="cpu") for member in range(self.size())
@@ -288,6 +288,14 @@ class ShmProcessGroup(PythonProcessGroup):
             problem = f"cannot split {length} rows {wish} over {size} members; give each a size, and all rows a member"
             self._channel.refuse("all_to_all", ShardValueError(problem))
         return [count * (x.numel() // max(1, length)) for count in listed]
+
+    def _root(self, what: str, opts: Any) -> int:
+        """The position of the member that a call sends from or to. torch leaves checking it to the back end."""
+        root: int = getattr(opts, "rootRank", opts)
+        if not 0 <= root < self.size():
+            problem = f"there is no member at position {root}; name one from 0 to {self.size() - 1}"
+            self._channel.refuse(what, ShardValueError(problem))
+        return root
 
     def _check_parts(self, what: str, parts: Tensors, dtype: torch.dtype | None) -> None:
         if len(parts) != self.size() or any(part.dtype != dtype for part in parts):

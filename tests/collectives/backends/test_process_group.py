@@ -229,6 +229,29 @@ def test_calls_that_disagree_raise_on_all_and_leave_the_group_usable():
     assert on_shm(body) == [3] * 3
 
 
+def test_a_root_that_is_no_member_is_refused():
+    def body(group, rank):
+        x = torch.ones(2)
+        calls = [
+            (group.broadcast, dist.BroadcastOptions(), [[x]]),
+            (group.reduce, dist.ReduceOptions(), [[x]]),
+            (group.gather, dist.GatherOptions(), [[], [x]]),
+            (group.scatter, dist.ScatterOptions(), [[x], []]),
+        ]
+        for call, options, args in calls:
+            for root in (-1, 3):
+                options.rootRank = root
+                with pytest.raises(ps.ShardError, match=f"no member at position {root}; name one from 0 to 2"):
+                    call(*args, options)
+        with pytest.raises(ps.ReplicaMismatchError, match="no member at position 3"):
+            calls[0][1].rootRank = 3 * (rank == 1)
+            group.broadcast([x], calls[0][1])
+        dist.all_reduce(x, group=group)
+        return x.tolist()
+
+    assert on_shm(body) == [[3, 3]] * 3
+
+
 def test_members_that_cannot_share_memory_all_raise():
     def elsewhere(*_):
         raise ConnectionRefusedError("on another host")
