@@ -147,8 +147,12 @@ class Mailboxes:
                 self._channel.abandon(type(error)(*error.args))
                 raise error
             if not doze_on(self._arena.bell(self._me)):
-                errors = [self._why_gone(peer, header) for peer in peers]
-                gone = errors[0] if all(errors) else None
+                gone = self.all_gone(peers, header)
+
+    def all_gone(self, peers: Sequence[int], header: str) -> ReplicaLostError | None:
+        """The error for waiting in `header`, if none of `peers` is left."""
+        errors = [self._why_gone(peer, header) for peer in peers]
+        return errors[0] if errors and all(errors) else None
 
     def _why_gone(self, peer: int, header: str) -> ReplicaLostError | None:
         rank = self._channel.ranks[peer]

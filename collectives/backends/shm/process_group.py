@@ -323,14 +323,15 @@ class _Message(PythonWork):
         receive: Receive | None = None,
     ) -> None:
         super().__init__()
-        self._wait = functools.partial(mailboxes.wait, is_done, peers, header)
-        self._mailboxes, self._is_done, self._seconds = mailboxes, is_done, seconds
+        self._mailboxes, self._is_done = mailboxes, is_done
+        self._peers, self._header, self._seconds = peers, header, seconds
         self._tensors, self._receive = list(tensors), receive
         self._needs_copy = receive is not None and not _is_plain(tensors[0])
 
     @eager
     def wait(self, timeout: timedelta | None = None) -> bool:
-        self._wait(timeout.total_seconds() if timeout else self._seconds)
+        seconds = timeout.total_seconds() if timeout else self._seconds
+        self._mailboxes.wait(self._is_done, self._peers, self._header, seconds)
         if self._receive is not None and self._receive.error is not None:
             raise self._receive.error
         if self._receive is not None and self._needs_copy:
@@ -340,8 +341,10 @@ class _Message(PythonWork):
         return True
 
     def is_completed(self) -> bool:
+        """Raises where `wait` would for a lost peer, or a loop that polls would never end."""
         self._mailboxes.deliver()
-        return self._is_done() and self.wait()
+        is_over = self._is_done() or self._mailboxes.all_gone(self._peers, self._header) is not None
+        return is_over and self.wait()
 
     def get_future(self) -> Any:
         self.wait()  # nothing else would complete it

@@ -279,6 +279,25 @@ def test_cuda_tensors_go_through_the_host():
     assert on_shm(body) == [[6, 6], [0, 0], [3, 3]]
 
 
+def poll(work):
+    deadline = time.monotonic() + 30
+    while not work.is_completed() and time.monotonic() < deadline:
+        time.sleep(0.01)
+
+
+def test_polling_gets_a_peers_last_message_and_then_names_the_peer():
+    def body(world):
+        group, x = dist.new_group(backend="shm"), torch.tensor(5 * world.rank)
+        if world.rank == 1:
+            return dist.send(x, 0, group)
+        poll(dist.irecv(x, 1, group))
+        with pytest.raises(ps.ReplicaLostError, match="replica 1 .* in recv"):
+            poll(dist.irecv(x, 1, group))
+        return x.item()
+
+    assert run(body, 2, backend="shm")[0] == 5
+
+
 WAITS = {
     "all_reduce": lambda group: dist.all_reduce(torch.ones(1), group=group),
     "recv": lambda group: dist.recv(torch.ones(1), 1, group),
