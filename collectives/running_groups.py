@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, NoReturn, Protocol, Union, cast
+from typing import Any, Protocol, Union, cast
 
 import torch.distributed as dist
 
@@ -40,7 +40,8 @@ def running_group(replication_factor: Replicas) -> ActiveGroup:
         return adopt(replication_factor)
     count = count_of(replication_factor)
     if count != runtime.size:
-        _refuse_count(runtime, count, f"replication_factor={count}")
+        way_out = f"pass {runtime.size}, or a Group of some of them"
+        raise misfit(runtime, f"replication_factor={count}", count, way_out)
     runtime.groups[count] = everyone = running_group(PlainGroup(()))
     return everyone
 
@@ -50,7 +51,7 @@ def bind(runtime: Runtime, partition: Partition) -> ActiveGroup | None:
     if partition not in runtime.groups:
         needed = max(map(max, partition)) + 1
         if needed > runtime.size:
-            _refuse_count(runtime, needed, f"a group with rank {needed - 1}")
+            raise misfit(runtime, f"a mesh or group with rank {needed - 1}", needed, "start that many, or use fewer")
         mine = [channels for channels in map(runtime.open, partition) if channels is not None]
         runtime.groups[partition] = ActiveGroup(runtime, partition, mine[0]) if mine else None
     return cast("ActiveGroup | None", runtime.groups[partition])
@@ -62,9 +63,8 @@ def find(group: Group) -> ActiveGroup | None:
     if runtime is ALONE and isinstance(group, PlainGroup) and group.is_for_ipu and group.partition != ((0,),):
         raise ShardValueError(
             f"{group} belongs to a mesh with device_type='ipu', and no replicas are running on the host. Call the "
-            "model through ps.inference_model or ps.training_model, which also reduces the gradients; or, with "
-            "PopTorch's own API, through poptorch.trainingModel. For anything else, such as generate, load "
-            "ps.full_state_dict(model) into a dense model"
+            "model through ps.inference_model or ps.training_model, which also reduces the gradients. For anything "
+            "else, such as generate, load ps.full_state_dict(model) into a dense model"
         )
     # A torch ProcessGroup was made by its members' own code, and cannot be opened again by them alone.
     adopted: ActiveGroup | None = runtime.groups.get(("adopted", group._partition))
@@ -124,13 +124,14 @@ def _is_destroyed(process_group: dist.ProcessGroup) -> bool:
     return False
 
 
-def _refuse_count(runtime: Runtime, count: int, what: str) -> NoReturn:
+def misfit(runtime: Runtime, what: str, count: int, way_out: str) -> ShardValueError:
+    """The error for `what`, which needs `count` replicas. The `way_out` is for when another number of them run."""
     if runtime is ALONE:
-        raise ShardValueError(
-            f"{what} needs {count} replicas, but no replicas are running; {HOW_TO_START.format(n=count)}. "
-            "A PopTorch model must be called through poptorch.trainingModel or poptorch.inferenceModel."
+        return ShardValueError(
+            f"{what} needs {count} replicas, but no replicas are running; {HOW_TO_START.format(n=count)}. For IPUs, "
+            "give the mesh device_type='ipu' and call the model through ps.training_model or ps.inference_model; a "
+            "model that holds its own shards can also go through poptorch.trainingModel or poptorch.inferenceModel."
         )
-    raise ShardValueError(
-        f"{what} does not fit the {runtime.size} replicas that are running; pass {runtime.size}, "
-        "or a Group of some of them"
+    return ShardValueError(
+        f"{what} does not fit the {runtime.size} replicas that are running, since it needs {count}; {way_out}"
     )

@@ -25,7 +25,7 @@ from ..collectives.errors import (
 from ..collectives.gradient_routes import watch_crossings
 from ..collectives.group import ActiveGroup, Group
 from ..collectives.membership import PlannedGroup, Replicas, as_planned, resolve
-from ..collectives.running_groups import adopt, find, group_of_mesh
+from ..collectives.running_groups import adopt, find, group_of_mesh, misfit
 from ..collectives.runtime import HOW_TO_START, current, is_tracing, thread
 
 Axis = Union[int, str]
@@ -62,6 +62,10 @@ class Mesh:
         self._groups = tuple(PlannedGroup(lines(self, axis), self.device_type == "ipu") for axis in range(self.ndim))
         self._everyone = PlannedGroup((tuple(sorted(self.ranks)),)) if self.ndim > 1 else None
         if is_running(self):
+            if (last := max(self.ranks)) >= current().size:
+                what = f"a mesh of shape {self.shape} with rank {last}"
+                error = misfit(current(), what, last + 1, "start that many, or use a smaller mesh")
+                resolve(current().size).refuse("Mesh", error)
             for group in filter(None, (*self._groups, self._everyone)):
                 membership.new_group(*group.partition)
             if self.names and "data" in self.names and (data := find(self._groups[self.names.index("data")])):
@@ -291,7 +295,7 @@ def _flatten(nest: Any) -> tuple[list[int], list[int]]:
     if not shape or any(not isinstance(rank, int) or isinstance(rank, bool) or rank < 0 for rank in flat):
         raise refusal("needs a rectangular nest of ints from 0, such as [[0, 1], [2, 3]]")
     if len(set(flat)) != len(flat):
-        raise ShardValueError(f"a mesh must not repeat a rank, got {reprlib.repr(flat)}")
+        raise refusal("must not repeat a rank")
     return list(map(int, flat)), shape
 
 

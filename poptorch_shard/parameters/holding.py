@@ -136,5 +136,5 @@ def meet(group: ActiveGroup, what: str) -> None:
     try:
         group.meet(what)
     except (ReplicaMismatchError, ReplicaLostError) as error:
-        found = str(error).replace(what, "it")
+        found = str(error).replace(what, "this call")
         raise type(error)(f"only some replicas reached {what}: {found}") from None

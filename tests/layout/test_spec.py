@@ -137,6 +137,7 @@ SQUARE = Mesh.from_shape((2, 2))
     ("call", "words"),
     [
         (lambda: Mesh([0, 1, 1]), "repeat a rank"),
+        (lambda: Mesh((2, 2), ("data", "tensor")), "repeat a rank.*Mesh.from_shape"),
         (lambda: Mesh([[0, 1], [2]]), "nest of ints"),
         (lambda: Mesh([0, -1]), "ints from 0"),
         (lambda: Mesh(2), "from_shape"),
@@ -147,6 +148,10 @@ SQUARE = Mesh.from_shape((2, 2))
         (lambda: Mesh.from_shape((-1,), device_type="ipu"), "replace the -1"),
         (lambda: Mesh.from_shape((10**6, 10**6)), "at most 65536"),
         (lambda: run(lambda _: Mesh([0, 5]), 2), "rank 5 does not fit the 2 replicas"),
+        (lambda: run(lambda _: Mesh.from_shape((2, 2)), 3), r"shape \(2, 2\).*the 3 replicas.*needs 4; start"),
+        (lambda: run(lambda _: SQUARE.get_group(0), 3), "mesh or group.*the 3 replicas.*needs 4; start"),
+        (lambda: run(lambda group: Mesh([1 + group.rank, 0]), 2), "disagree(?s:.*)rank 2 does not fit"),
+        (lambda: Mesh([0, 1]).rank, "no replicas are running.*device_type='ipu'.*ps.training_model"),
         (lambda: SQUARE["z"], "no axis 'z'"),
         (lambda: SQUARE.rank, "needs an axis"),
         (lambda: ShardSpec(SQUARE, [Shard(0)]), "needs 2 placement"),
