@@ -51,7 +51,7 @@ def shift(dim: int | None, sizes: Shape, offset: int, wrap: bool) -> Collective:
     return Collective("shift", wanted, Cut(dim, sizes, (), starts))
 
 
-def pieces(blocks: Cut, windows: Cut, holder: int, reader: int) -> Iterator[Piece]:
+def rows_read(blocks: Cut, windows: Cut, holder: int, reader: int) -> Iterator[Piece]:
     """What the window of `reader` has of the block of `holder`: with `wrap`, a piece for each turn."""
     assert blocks.sizes is not None and windows.sizes is not None
     start, size, whole = blocks.starts[holder], blocks.sizes[holder], sum(blocks.sizes)

@@ -28,7 +28,7 @@ from ..compat_poptorch import is_training, shares_inputs, steps_per_call, tracin
 from ..cuts import Cut, Shape, dtype_name, join_shape, split_shape
 from ..errors import ShardTypeError, ShardValueError
 from ..pairs import Collective
-from ..windows import pieces
+from ..windows import rows_read
 
 _ADD, _MAX, _LOCAL = 0, 4, 8  # PopART's CollectiveOperator
 # PopTorch narrows the 64-bit types itself.
@@ -263,7 +263,7 @@ class Recipes:
         """Gather the rows that any member reads, lay out every member's window from them, and keep one's own."""
         assert windows.sizes is not None
         members, length, rest = range(self._n), windows.sizes[0], rows.shape[1:]
-        reads = [(r, h, piece) for r in members for h in members for piece in pieces(blocks, windows, h, r)]
+        reads = [(r, h, piece) for r in members for h in members for piece in rows_read(blocks, windows, h, r)]
         if not reads or not rows.numel():
             return torch.zeros(length, *rest, dtype=rows.dtype, device=rows.device)
         low = min(piece.in_block for *_, piece in reads)

@@ -24,7 +24,7 @@ from .. import cuts
 from ..cuts import Box, Cut, Shape, extents, join_shape, split_shape, with_extent
 from ..errors import ShardTypeError, ShardValueError
 from ..pairs import PAIRS, Collective
-from ..windows import Piece, pieces
+from ..windows import Piece, rows_read
 
 _STEPS: dict[str, Callable[..., Tensor]] = {
     "sum": torch.add,
@@ -223,7 +223,7 @@ class WindowTransfer(Transfer):
     def _pieces(self, sender: int, receiver: int) -> list[Piece]:
         key = (receiver, sender) if self._adds else (sender, receiver)
         if key not in self._known:
-            self._known[key] = list(pieces(self._blocks, self._windows, *key))
+            self._known[key] = list(rows_read(self._blocks, self._windows, *key))
         return self._known[key]
 
 

@@ -39,8 +39,8 @@ _HOMES: dict[str, tuple[Any, ...]] = {
 }
 
 
-class Rule(NamedTuple):
-    """`serve(func, *args, **kwargs)` computes a function's result."""
+class RuleEntry(NamedTuple):
+    """A function's row in the table. Its rule, `serve(func, *args, **kwargs)`, computes the result."""
 
     serve: Callable[..., Any]
     name: str  # as the table lists it
@@ -49,7 +49,7 @@ class Rule(NamedTuple):
     changes: Func | None = None  # for a function that works in place, the one that does not
 
 
-RULES: dict[Any, Rule] = {}
+RULES: dict[Any, RuleEntry] = {}
 
 
 def rule(names: str, *, wraps_plain: bool = True, traces: bool = False, in_place: bool = False) -> Callable[[F], F]:
@@ -61,9 +61,9 @@ def rule(names: str, *, wraps_plain: bool = True, traces: bool = False, in_place
             for home in _HOMES[prefix]:
                 func = getattr(home, attribute, None)  # an older torch lacks some
                 if callable(func) and not isinstance(func, type):
-                    RULES[func] = Rule(serve, name, wraps_plain, traces)
+                    RULES[func] = RuleEntry(serve, name, wraps_plain, traces)
                     if in_place and hasattr(home, f"{attribute}_"):
-                        RULES[getattr(home, f"{attribute}_")] = Rule(serve, name, wraps_plain, traces, func)
+                        RULES[getattr(home, f"{attribute}_")] = RuleEntry(serve, name, wraps_plain, traces, func)
         return serve
 
     return enter

@@ -14,7 +14,7 @@ from ...compat.torch import can_mask_be_nested, python_body
 from ...sharded.attention import ring_attention
 from ..blockwise import dims_by_label, map_blocks
 from ..dims import Dim, axes_of, chunked, dims_of, dims_without, from_block, local_of, relaid, whole_dim
-from ..dispatch import RULES, Func, Rule, rule
+from ..dispatch import RULES, Func, RuleEntry, rule
 from ..halos import holders_along
 from ..operands import check_replicated
 from ..shard_tensor import ShardTensor, as_replicated
@@ -97,4 +97,4 @@ def multi_head(func: Func, *args: Any, **kwargs: Any) -> Any:
     return python_body(func)(*args, **kwargs)
 
 
-RULES[can_mask_be_nested] = Rule(lambda *_: False, "F.multi_head_attention_forward", False, traces=False)
+RULES[can_mask_be_nested] = RuleEntry(lambda *_: False, "F.multi_head_attention_forward", False, traces=False)

@@ -14,7 +14,7 @@ from ...compat.torch import python_body
 from .. import ops
 from ..blockwise import map_blocks
 from ..dims import dims_of, from_block, local_of, settled, whole_dim
-from ..dispatch import RULES, Func, Rule, rule, unsupported, untyped_torch
+from ..dispatch import RULES, Func, RuleEntry, rule, unsupported, untyped_torch
 from ..shard_tensor import ShardTensor, fresh
 
 _ARITHMETIC = """add sub subtract mul multiply div divide true_divide floor_divide remainder fmod pow neg negative abs
@@ -157,7 +157,7 @@ def _overwritten(own: Tensor, value: Any) -> Tensor:
     return own.clone().copy_(value) if isinstance(value, Tensor) else own.clone().fill_(value)
 
 
-RULES[_overwritten] = Rule(elementwise, "Tensor.copy_", True, traces=True)
+RULES[_overwritten] = RuleEntry(elementwise, "Tensor.copy_", True, traces=True)
 
 
 @rule("torch.detach torch.transpose torch.sum torch.mean", traces=True)

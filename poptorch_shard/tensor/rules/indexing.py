@@ -10,7 +10,7 @@ import torch
 from ...collectives.cuts import check_dim
 from ...collectives.errors import ShardIndexError, ShardValueError, check_int
 from ..dims import Dim, dims_of, from_block, local_of, relaid, settled, whole_dim, with_dim
-from ..dispatch import RULES, Func, Rule, rule, unsupported, untyped_torch
+from ..dispatch import RULES, Func, RuleEntry, rule, unsupported, untyped_torch
 from ..shard_tensor import ShardTensor, as_replicated
 from .lookups import check_mask, from_front, rows_at, where_true
 from .shapes import dry_run
@@ -145,7 +145,7 @@ def _assigned(func: Func, x: ShardTensor, index: Any, value: Any) -> Any:
     return from_block(local, x.mesh, dims_of(x))
 
 
-RULES[_assigned] = Rule(_assigned, "Tensor.__setitem__", True, traces=False)
+RULES[_assigned] = RuleEntry(_assigned, "Tensor.__setitem__", True, traces=False)
 
 
 @rule("narrow")
