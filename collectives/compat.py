@@ -1,4 +1,7 @@
-"""Every private name of torch and Python that the collectives use, and what differs between their versions.
+"""The private names of torch's tensors and autograd, and of Python, and what differs between their versions.
+
+Those of torch.distributed are in `compat_distributed.py`. Those of the compiler are in `compile/compat.py`, apart from
+the few that eager code needs, since that file imports Dynamo, which is slow.
 
 Each was checked on torch 2.0, 2.13 and 2.14, unless it says otherwise.
 """
@@ -14,7 +17,6 @@ from operator import attrgetter
 from typing import Any, Callable, TypeVar, cast
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 from torch.autograd import forward_ad
 
@@ -185,24 +187,6 @@ def has_tangent(x: Tensor) -> bool:
     return forward_ad._current_level >= 0 and forward_ad.unpack_dual(x).tangent is not None
 
 
-def backend_for(process_group: Any, kind: str) -> Any:
-    """The part of a process group that moves "cpu" or "cuda" tensors, if any."""
-    try:
-        return process_group._get_backend(torch.device(kind))
-    except RuntimeError:
-        return None
-
-
-def timeout_of(process_group: Any) -> float | None:
-    """The seconds that a process group waits, if it says."""
-    for kind in ("cpu", "cuda"):
-        backend = backend_for(process_group, kind)
-        backend = getattr(backend, "wrapped_pg", backend)  # under TORCH_DISTRIBUTED_DEBUG=DETAIL
-        if timeout := getattr(getattr(backend, "options", None), "_timeout", None):
-            return float(timeout.total_seconds())
-    return None
-
-
 def gpu_identity(index: int) -> str:
     """A name of a visible GPU that is the same in all processes of the host. Read in torch's source, and never run."""
     if (uuid := getattr(torch.cuda.get_device_properties(index), "uuid", None)) is not None:
@@ -220,11 +204,6 @@ def run_backward_on_this_thread() -> None:
     """Keep autograd from handing this thread's backward passes to a device's. On torch 2.0 the switch must live on."""
     _switches.last = None
     _switches.last = torch.autograd.set_multithreading_enabled(False)
-
-
-def default_store() -> Any:
-    """The key-value store through which the default process group met."""
-    return dist.distributed_c10d._get_default_store()
 
 
 def start_no_daemons(thread: Any) -> None:

@@ -1,4 +1,7 @@
-"""The private names of torch.distributed for its process groups. Checked on torch 2.0 and 2.13."""
+"""The private names of torch.distributed: for looking into its process groups, and for writing one in Python.
+
+Each was checked on torch 2.0 and 2.13, unless it says otherwise.
+"""
 
 from __future__ import annotations
 
@@ -13,6 +16,56 @@ import torch.distributed as dist
 from .compat import count_dispatch_modes
 
 _DIST: Any = dist
+
+
+# Looking into process groups
+
+
+def default_store() -> Any:
+    """The key-value store through which the default process group met."""
+    return dist.distributed_c10d._get_default_store()
+
+
+def backend_for(process_group: Any, kind: str) -> Any:
+    """The part of a process group that moves "cpu" or "cuda" tensors, if any."""
+    try:
+        return process_group._get_backend(torch.device(kind))
+    except RuntimeError:
+        return None
+
+
+def timeout_of(process_group: Any) -> float | None:
+    """The seconds that a process group waits, if it says."""
+    for kind in ("cpu", "cuda"):
+        backend = backend_for(process_group, kind)
+        backend = getattr(backend, "wrapped_pg", backend)  # under TORCH_DISTRIBUTED_DEBUG=DETAIL
+        if timeout := getattr(getattr(backend, "options", None), "_timeout", None):
+            return float(timeout.total_seconds())
+    return None
+
+
+def process_group_named(name: str) -> Any:
+    """The process group with this `group_name`. Checked on torch 2.13 and 2.14."""
+    return _DIST.distributed_c10d._resolve_process_group(name)
+
+
+def torch_calls() -> dict[str, int]:
+    """How many process groups torch has made here, and how many calls gloo and NCCL have begun on each."""
+    world = _DIST.distributed_c10d._world
+    calls = {"the making of a process group": world.group_count}
+    for process_group, name in list(world.pg_names.items()):
+        for kind in () if isinstance(process_group, PythonProcessGroup) else ("cpu", "cuda"):
+            with contextlib.suppress(RuntimeError):  # it lacks that back end, or that keeps no count
+                backend = process_group._get_backend(torch.device(kind))
+                calls[f"{kind} of process group {name}"] = backend._get_sequence_number_for_group()
+    return calls
+
+
+# Writing one in Python
+
+# A build of torch without torch.distributed has neither class, and must still import this file.
+_Work: Any = getattr(dist, "Work", object)
+_ProcessGroup: Any = getattr(dist, "ProcessGroup", object)
 
 
 def options_with(timeout: float) -> Any:
@@ -33,25 +86,13 @@ def reduction_of(op: Any) -> tuple[str, Any]:
     return str(kind.name), factor
 
 
-def torch_calls() -> dict[str, int]:
-    """How many process groups torch has made here, and how many calls gloo and NCCL have begun on each."""
-    world = _DIST.distributed_c10d._world
-    calls = {"the making of a process group": world.group_count}
-    for process_group, name in list(world.pg_names.items()):
-        for kind in () if isinstance(process_group, PythonProcessGroup) else ("cpu", "cuda"):
-            with contextlib.suppress(RuntimeError):  # it lacks that back end, or that keeps no count
-                backend = process_group._get_backend(torch.device(kind))
-                calls[f"{kind} of process group {name}"] = backend._get_sequence_number_for_group()
-    return calls
-
-
 def show_to_dispatch_modes() -> None:
     """Run an operator of torch.distributed that does nothing. Modes see no call of a process group in Python."""
     if count_dispatch_modes() and hasattr(torch.ops._c10d_functional, "wait_tensor"):
         torch.ops._c10d_functional.wait_tensor(torch.empty(0, device="cpu"))
 
 
-class PythonWork(_DIST.Work):  # type: ignore[misc]
+class PythonWork(_Work):  # type: ignore[misc]
     """A `Work` that a subclass implements."""
 
     def source_rank(self) -> int:
@@ -61,7 +102,7 @@ class PythonWork(_DIST.Work):  # type: ignore[misc]
         return self.source_rank()
 
 
-class PythonProcessGroup(_DIST.ProcessGroup):  # type: ignore[misc]
+class PythonProcessGroup(_ProcessGroup):  # type: ignore[misc]
     """A process group that is its own back end. A subclass has the collectives, under their names of torch 2.13."""
 
     supports_coalescing = supports_splitting = False

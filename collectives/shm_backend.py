@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 
 from .backends.connect import Connector
+from .compat_distributed import options_with
 from .errors import ShardValueError
 from .runtime import process_runtime
 
@@ -26,8 +27,6 @@ def register() -> None:
 
 def for_device_mesh() -> tuple[str, Any]:
     """The back end and its options for one axis of a `DeviceMesh`, with the timeout of this replica's groups."""
-    from .compat_distributed import options_with
-
     runtime = process_runtime()
     assert runtime is not None and isinstance(runtime.connect, Connector)
     return NAME, options_with(runtime.connect.timeout)

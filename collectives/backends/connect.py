@@ -14,7 +14,7 @@ from typing import Any, Sequence
 import torch
 import torch.distributed as dist
 
-from ..compat import backend_for, default_store, timeout_of
+from ..compat_distributed import backend_for, default_store, timeout_of
 from ..errors import ShardValueError
 from .channel import Channel, exchange_values
 from .companion import CompanionChannel, try_gloo

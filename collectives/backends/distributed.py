@@ -22,7 +22,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ..compat import default_store
+from ..compat_distributed import default_store
 from ..cuts import Shape
 from ..errors import ReplicaLostError, ShardError, mismatch, name_replicas
 from .channel import (

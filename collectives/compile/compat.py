@@ -1,4 +1,7 @@
-"""The private names of torch's compiler that the package uses. Checked on torch 2.13 and 2.14."""
+"""The private names of torch's compiler that the package uses. Checked on torch 2.13 and 2.14.
+
+This file imports Dynamo and inductor, so only code that runs under `torch.compile` imports it.
+"""
 
 from __future__ import annotations
 
@@ -157,8 +160,3 @@ def break_graph_if_reading(why: str) -> None:
     """If Dynamo is trying a call on tensors without values, have it leave that call to eager code."""
     if CompileContext.try_get() is not None and get_proxy_mode() is None:
         raise NotImplementedError(why)
-
-
-def process_group_named(name: str) -> Any:
-    """The process group with this `group_name`."""
-    return cast(Any, torch.distributed.distributed_c10d)._resolve_process_group(name)

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from .. import runtime
 from ..compat import eager, is_compiling, onednn_linear
+from ..compat_distributed import process_group_named
 from ..cuts import Cut, join_shape, split_shape, with_extent
 from ..errors import ShardError, ShardValueError
 from ..group import ActiveGroup, Group, Pending, PlainGroup
@@ -250,7 +251,7 @@ def group_in_graph(replication_factor: Any) -> CompiledGroup:
 
 @constant
 def _adopted(_: tuple[int, ...], name: str) -> str:
-    return running_group(compat.process_group_named(name))._key
+    return running_group(process_group_named(name))._key
 
 
 def _who() -> str:

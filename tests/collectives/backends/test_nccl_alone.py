@@ -18,7 +18,7 @@ from poptorch_shard import collectives as C
 from poptorch_shard.collectives import runtime
 from poptorch_shard.collectives.backends import companion, connect, distributed
 from poptorch_shard.collectives.backends.nccl import NcclChannel
-from poptorch_shard.collectives.compat import timeout_of
+from poptorch_shard.collectives.compat_distributed import timeout_of
 
 LARGE = (1100, 513)  # above the size from which gloo's own collectives are used
 
