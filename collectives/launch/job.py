@@ -15,7 +15,7 @@ from ..errors import ReplicaLostError, ReplicaTimeoutError
 from ..group import Group, kept_on
 from ..runtime import Runtime
 
-CANNOT_GO_ON = {"the replica": -1}  # counts as a broken channel does
+CANNOT_GO_ON = {"the replica": -1}  # as the count of a broken channel, it puts the replicas out of step
 
 # Where the last job left the generators of a replica that keeps something, and the seed that it was given.
 _left_off: WeakKeyDictionary[Group, tuple[int, Globals]] = WeakKeyDictionary()
@@ -74,8 +74,8 @@ def how_it_ended(error: BaseException | None) -> str:
     return "returned" if error is None else f"raised {error!r:.200}"
 
 
-def standing_after(error: BaseException, runtime: Runtime) -> dict[str, int]:
-    """More counts like `Runtime.calls()`. Replicas that have all raised can run another job if these agree too."""
+def counts_after_error(error: BaseException, runtime: Runtime) -> dict[str, int]:
+    """What to add to `Runtime.calls()` when a job raises. If all raise and `are_in_step`, they can run another."""
     if not isinstance(error, Exception) or isinstance(error, ReplicaLostError):
         return CANNOT_GO_ON
     try:
@@ -85,14 +85,22 @@ def standing_after(error: BaseException, runtime: Runtime) -> dict[str, int]:
     return {f"failed steps on {channel.key}": channel.failed_steps for channel in runtime.channels if channel.size > 1}
 
 
-def compare_calls(replicas: Iterable[dict[str, int]]) -> tuple[list[str], bool]:
-    """From each replica's `Runtime.calls()`: the channels on which they differ, and whether any is broken."""
+def are_in_step(replicas: Iterable[dict[str, int]]) -> bool:
+    """From each replica's `Runtime.calls()`: whether they agree on every channel, and none is broken."""
+    return all(len(seen) == 1 and min(seen) >= 0 for seen in _by_channel(replicas).values())
+
+
+def uneven_channels(replicas: Iterable[dict[str, int]]) -> list[str]:
+    """From each replica's `Runtime.calls()`: the channels on which they differ, without the broken ones."""
+    return [key for key, seen in _by_channel(replicas).items() if len(seen) > 1 and min(seen) >= 0]
+
+
+def _by_channel(replicas: Iterable[dict[str, int]]) -> dict[str, set[int]]:
     counts: dict[str, set[int]] = {}
     for calls in replicas:
         for key, count in calls.items():
             counts.setdefault(key, set()).add(count)
-    uneven = [key for key, seen in counts.items() if len(seen) > 1 and min(seen) >= 0]
-    return uneven, any(min(seen) < 0 for seen in counts.values())
+    return counts
 
 
 def _steps_from_cause(failure: Failure) -> int:

@@ -23,7 +23,7 @@ from ..backends.channel import POLL_SECONDS
 from ..backends.departures import Departures
 from ..errors import ReplicaLostError, ReplicaMismatchError, name_replicas
 from .affinity import Affinity
-from .job import Failure, Job, compare_calls, raise_first_cause
+from .job import Failure, Job, are_in_step, raise_first_cause, uneven_channels
 from .pickling import dump_job, loads
 from .supervisor import Stop
 from .worker import Reply, Setup
@@ -133,13 +133,12 @@ class Processes:
             self._stop()
             raise
         calls = {rank: replies[rank].calls for rank in sorted(replies)}
-        uneven, broken = compare_calls(calls.values())
         all_raised = len(replies) == self._size and all(reply.trace for reply in replies.values())
-        if (failures and not all_raised) or uneven or broken:
+        if (failures and not all_raised) or not are_in_step(calls.values()):
             self._stop()
         if failures:
             raise_first_cause(failures)
-        if uneven:
+        if uneven := uneven_channels(calls.values()):
             made = {rank: counts.get(uneven[0]) for rank, counts in calls.items()}
             raise ReplicaMismatchError(
                 f"the replicas made different numbers of calls for {uneven[0]}: {made}. All must make the same."
@@ -181,7 +180,7 @@ class Processes:
 def _grace(replies: dict[int, Reply], failures: list[Failure]) -> float:
     """How long the other replicas may go on after the first failure."""
     all_raised = len(failures) == len(replies) and all(reply.trace for reply in replies.values())
-    may_stay = all_raised and not any(compare_calls(reply.calls for reply in replies.values()))
+    may_stay = all_raised and are_in_step(reply.calls for reply in replies.values())
     return _KEEPING_SECONDS if may_stay and any(reply.keeps for reply in replies.values()) else _GRACE_SECONDS
 
 

@@ -13,7 +13,7 @@ from ..compat import start_no_daemons
 from ..group import kept_on
 from ..membership import resolve
 from ..runtime import Channels, Ranks, Runtime, simulations, thread
-from .job import Failure, Job, compare_calls, how_it_ended, raise_first_cause, standing_after
+from .job import Failure, Job, are_in_step, counts_after_error, how_it_ended, raise_first_cause
 
 _numbers = itertools.count()
 
@@ -41,7 +41,7 @@ class Threads:
         simulation.scheduler = Scheduler(self._size, self._timeout, lambda rank: copies[rank].take_turn(self._size))
         results: list[Any] = [None] * self._size
         failures: list[Failure] = []
-        standings: list[dict[str, int]] = [{}] * self._size
+        after_error: list[dict[str, int]] = [{}] * self._size
 
         def main(rank: int) -> str:
             thread.runtime, how = runtimes[rank], how_it_ended(None)
@@ -52,7 +52,7 @@ class Threads:
                 raise
             except BaseException as error:
                 failures.append(Failure(rank, copies[rank].error_for_caller(error)))
-                how, standings[rank] = how_it_ended(error), standing_after(error, runtimes[rank])
+                how, after_error[rank] = how_it_ended(error), counts_after_error(error, runtimes[rank])
             simulation.leave(rank, how)
             return how
 
@@ -66,9 +66,9 @@ class Threads:
             give_names(pickler.named)
             for each in copies:
                 each.end_job()
-        wanted = any(kept_on(runtime.groups[self._size]) for runtime in runtimes if self._size in runtime.groups)
-        calls = [{**runtime.calls(), **standing} for runtime, standing in zip(runtimes, standings)]
-        if wanted and len(failures) in (0, self._size) and not any(compare_calls(calls)):
+        keeps = any(kept_on(runtime.groups[self._size]) for runtime in runtimes if self._size in runtime.groups)
+        calls = [{**runtime.calls(), **more} for runtime, more in zip(runtimes, after_error)]
+        if keeps and len(failures) in (0, self._size) and are_in_step(calls):
             self._kept = simulation, runtimes
         if failures:
             raise_first_cause(failures)

@@ -25,7 +25,7 @@ from ..group import Group, kept_on
 from ..membership import resolve
 from ..runtime import Runtime, install
 from .affinity import move_threads
-from .job import CANNOT_GO_ON, how_it_ended, standing_after
+from .job import CANNOT_GO_ON, counts_after_error, how_it_ended
 from .pickling import clear_globals, dumps, give_names, load_job, loads, serve_child_processes
 
 _STUCK_SECONDS = 1.5
@@ -132,13 +132,13 @@ class Worker:
             stream.flush()
         lines = traceback.format_exception(type(error), error, error.__traceback__) if error else []
         if error is not None:
-            calls = {**calls, **self._standing_after(error)}
+            calls = {**calls, **self._counts_after_error(error)}
         self.link.send(Reply(payload, "".join(lines), calls, stuck, bool(self._kept())))
 
-    def _standing_after(self, error: BaseException) -> dict[str, int]:
+    def _counts_after_error(self, error: BaseException) -> dict[str, int]:
         if self.runtime is None or self._group is None or not dist.is_initialized():
             return CANNOT_GO_ON
-        return {**torch_calls(), **standing_after(error, self.runtime)}
+        return {**torch_calls(), **counts_after_error(error, self.runtime)}
 
     def _kept(self) -> list[str]:
         return [] if self._group is None else kept_on(self._group)
