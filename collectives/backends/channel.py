@@ -64,7 +64,8 @@ class Channel:
         """The collective's result, in `out` or in new contiguous memory. Autograd is not recording.
 
         It must raise `mismatch(...)` on all members unless they have the same `_header(transfer)`.
-        `out` is contiguous. It shares no memory with `x`, except that it may be `x` in an all-reduce.
+        `out` is contiguous. It shares no memory with `x`, except that it may be `x` in an all-reduce. On shared memory,
+        torch's process groups also pass `x` itself to a broadcast, and to a gather an `out` that has `x` in its place.
         """
         return transfer.combine(transfer.outgoing(x, 0), x.new_empty(transfer.shape) if out is None else out)
 
