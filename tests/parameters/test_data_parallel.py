@@ -23,7 +23,8 @@ def test_ddp_over_the_tensor_axis_raises_before_it_overwrites_a_shard():
         by_hand = ps.nn.RowParallelLinear(6, 2, replication_factor=group)
         for module in (model, nn.Sequential(copy.deepcopy(model)), own, by_hand):
             with pytest.raises(
-                ps.ShardError, match="spans replicas 0, 1, 2, .*weight.*ps.hf.Trainer or ps.training_model.*data axis"
+                ps.ShardError,
+                match="spans replicas 0, 1, 2, .*weight.*ps.hf.Trainer, .* or ps.training_model.*data axis",
             ):
                 DistributedDataParallel(module)
         with pytest.raises(ps.ShardError, match="call ps.parallelize first"):
