@@ -1,6 +1,6 @@
 """Saving, loading and first values. `poptorch_shard` exports the public names.
 
-files.py                                   `save`, `load` and `full_state_dict`, from top to bottom
+files.py                                   `save`, `load_file` and `full_state_dict`, from top to bottom
 participants.py, shares.py                 the replicas that take part, and what each holds of a dense tensor
 state.py, optimizers.py, generators.py     what is stored of a model, an optimizer and the random state
 frozen.py                                  what is stored in the place of frozen weights

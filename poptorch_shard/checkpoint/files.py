@@ -10,6 +10,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from ..collectives.errors import ShardTypeError
 from ..parameters.device_copies import fetch_weights, weights_changed
 from .collect import collect
 from .format.atomic import replacing
@@ -41,6 +42,17 @@ def full_state_dict(model: nn.Module) -> dict[str, Any]:
     return {name: dense.get(id(value), value) for name, value in state.entries.items()}
 
 
+def check_order(function: str, model: object, path: object, optimizer: object) -> None:
+    """Raise unless the arguments of `ps.save` or `ps.load` are of the right kinds."""
+    is_optimizer = optimizer is None or hasattr(optimizer, "param_groups")
+    if not (isinstance(model, nn.Module) and isinstance(path, (str, bytes, os.PathLike)) and is_optimizer):
+        given = ", ".join(type(each).__name__ for each in (model, path, optimizer) if each is not None)
+        raise ShardTypeError(
+            f"{function} takes (model, path, optimizer=None) in that order, got ({given}); pass the module and the "
+            "optimizer themselves, not their state dicts"
+        )
+
+
 def save(
     model: nn.Module,
     path: str | os.PathLike[str],
@@ -56,6 +68,7 @@ def save(
     With an `optimizer`, the file also holds each replica's random state. `trainable_only` leaves out the
     parameters that are frozen.
     """
+    check_order("ps.save", model, path, optimizer)
     with Participants(model, f"cannot save {path}") as participants:
         participants.agree_on_target(path)
         fetch_weights(model)
@@ -81,13 +94,7 @@ def _write_file(participants: Participants, path: str, metadata: dict[str, str],
 def load_file(
     model: nn.Module, path: str | os.PathLike[str], optimizer: Optimizer | None = None, *, strict: bool = True
 ) -> Any:
-    """Load a checkpoint into `model`, sharded in any way or dense, and return its `extra`.
-
-    All replicas of the model's mesh must call this. Each reads its own slices, in place. A file that is damaged
-    or does not fit is refused, and the model and optimizer are left as they were. Unless `strict`, names that
-    only one side has are skipped, with a warning. With an `optimizer`, on the mesh that saved, the random state is
-    restored too. A model on the meta device gets its memory here; what the file lacks stays on it.
-    """
+    """`ps.load` for one safetensors file that has the model's own names. Returns its `extra`."""
     with ExitStack() as stack:
         participants = stack.enter_context(Participants(model, f"cannot load {path}"))
         opened = stack.enter_context(open_together(participants, os.fspath(path)))

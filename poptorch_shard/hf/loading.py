@@ -36,6 +36,7 @@ def load(
     `path` may also be a Hugging Face folder, its index or its one safetensors file, which hold only weights.
     For a model with peft's adapters, it may be a folder of those.
     """
+    files.check_order("ps.load", model, path, optimizer)
     with Participants(model, f"cannot load {path}") as participants, ExitStack() as stack:
         source = _source(model, os.fspath(path))
         seen = repr(list(source)) if isinstance(source, dict) else isinstance(source, Listing)

@@ -223,3 +223,19 @@ def test_a_compiled_model_saves_plain_names(tmp_path):
     model = build()
     ps.save(torch.compile(model), tmp_path / "file", adam(model), extra=1)
     assert ps.load(model, tmp_path / "file", adam(model)) == 1
+
+
+@pytest.mark.parametrize("function", [ps.save, ps.load])
+def test_arguments_of_the_wrong_kind_are_told_the_order(function, tmp_path):
+    model, path = torch.nn.Linear(2, 3), str(tmp_path / "model.safetensors")
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    mistakes = {
+        "Linear, SGD, str": (model, optimizer, path),
+        "OrderedDict, str": (model.state_dict(), path),
+        "str, Linear": (path, model),
+        "Linear, str, dict": (model, path, optimizer.state_dict()),
+    }
+    for kinds, args in mistakes.items():
+        with pytest.raises(ps.ShardError, match=rf"\(model, path, optimizer=None\) in that order, got \({kinds}\)"):
+            function(*args)
+    assert not list(tmp_path.iterdir())
