@@ -31,10 +31,9 @@ class _Holder(nn.Module):
         return self.state
 
 
-def _write(mesh: Mesh, state: Any, name: Any, write: Callable[[Any], object], scratch: Any) -> None:
+def _check_writer(mesh: Mesh) -> None:
     if mesh.ranks[0] != 0:
         raise ShardValueError(f"accelerate writes files only on replica 0, and {mesh} begins with another; use ps.save")
-    write_dense(mesh, state, str(name), write, scratch)
 
 
 def _weights_of(model: nn.Module) -> Any:
@@ -50,22 +49,25 @@ def save(accelerator: Any, mesh: Mesh, state: Any, file: Any, safe_serialization
     """Write one object."""
     from accelerate import utils  # type: ignore[import-untyped, unused-ignore]
 
+    _check_writer(mesh)
     write = partial(utils.save, f=file, safe_serialization=safe_serialization)
     if split_tensors_in(state):
-        _write(mesh, state, file, write, Path(file).parent if isinstance(file, (str, os.PathLike)) else None)
+        write_dense(mesh, state, str(file), write, Path(file).parent if isinstance(file, (str, os.PathLike)) else None)
     elif accelerator.is_main_process:
         write(state)
 
 
 def save_model(mesh: Mesh, model: nn.Module, folder: Any, write: Callable[[nn.Module], object]) -> None:
     """Call accelerate's `write` with a model that has the dense state dict."""
-    _write(mesh, _weights_of(model), folder, lambda dense: write(_Holder(dense)), folder)
+    _check_writer(mesh)
+    write_dense(mesh, _weights_of(model), str(folder), lambda dense: write(_Holder(dense)), folder)
 
 
 def save_state(accelerator: Any, mesh: Mesh, folder: Any, safe_serialization: bool) -> Path:
     """Write all that the accelerator has prepared, and each data replica's random state. Returns the folder."""
     from accelerate import checkpointing  # type: ignore[import-untyped, unused-ignore]
 
+    _check_writer(mesh)
     project, prepared = accelerator.project_configuration, compat.prepared_by(accelerator)
     if project.automatic_checkpoint_naming:
         folder = os.path.join(accelerator.project_dir, "checkpoints", f"checkpoint_{project.iteration}")
@@ -93,7 +95,7 @@ def save_state(accelerator: Any, mesh: Mesh, folder: Any, safe_serialization: bo
         for index, state in enumerate(dense["registered"]):
             checkpointing.save_custom_state(_Holder(state), folder, index)
 
-    _write(mesh, states, folder, write, folder)
+    write_dense(mesh, states, str(folder), write, folder)
     with Participants(mesh, f"cannot save {folder}") as participants:
         if not any(at for at, name in zip(participants.at, mesh.names or [None]) if name != "data"):
             write_files([], [], [], [])  # which leaves only the random state

@@ -335,6 +335,18 @@ def test_automatic_names_and_other_files(tmp_path):
     assert_close(torch.load(tmp_path / "weights.pt"), llama().state_dict(), rtol=0, atol=0)
 
 
+def test_no_file_is_silently_left_out_on_a_mesh_that_begins_with_another_replica(tmp_path):
+    def body(_):
+        accelerator = ps.hf.Accelerator(ps.Mesh([1, 0]))
+        calls = {"save": ({"step": 1},), "save_model": (nn.Linear(2, 3),), "save_state": ()}
+        for name, args in calls.items():
+            with pytest.raises(ps.ShardError, match="writes files only on replica 0"):
+                getattr(accelerator, name)(*args, tmp_path / name)
+
+    run(body, 2)
+    assert not os.listdir(tmp_path)
+
+
 def test_the_helpers_count_data_replicas_and_have_one_main_process(capsys):
     def body(group):
         tracked = []
