@@ -278,7 +278,7 @@ def as_loss_function(function: Callable[..., Any]) -> dict[str, Any]:
 
 
 # Trainer. Ours also overrides these private methods: _save_checkpoint, _save_optimizer_and_scheduler,
-# _load_from_checkpoint, _load_best_model, _load_optimizer_and_scheduler and _load_rng_state.
+# _load_from_checkpoint, _load_best_model, _load_optimizer_and_scheduler, _load_rng_state and _has_mixed_mesh_grads.
 
 
 def base_class(package: str, name: str) -> Any:

@@ -54,7 +54,7 @@ class Accelerator(MainProcessHelpers, base_class("accelerate", "Accelerator")): 
         self._place = Place(0, 1) if self._data is None else Place(self._data.rank, self._data.size())
         self._position = mesh.ranks.index(current().rank)
         self._unsynced: list[nn.Module] = []  # the models inside `no_sync`
-        self._rows: int | None = None  # of the last batch from a loader that we deal out; 0 for a stand-in
+        self.rows: int | None = None  # of the last batch from a loader that we deal out; 0 for a stand-in
         hosts = exchange_over(mesh, socket.gethostname())
         if device.type == "cuda" and device.index is None:
             device = torch.device("cuda", torch.cuda.current_device())
@@ -132,7 +132,7 @@ class Accelerator(MainProcessHelpers, base_class("accelerate", "Accelerator")): 
             use_stateful_dataloader=config.use_stateful_dataloader,
         )
         own.gradient_state = self.gradient_state
-        compat.prepared_by(self).loaders.append(batches := Batches(own, partial(setattr, self, "_rows")))
+        compat.prepared_by(self).loaders.append(batches := Batches(own, partial(setattr, self, "rows")))
         return batches
 
     def skip_first_batches(self, dataloader: Any, num_batches: int = 0) -> Any:
@@ -196,7 +196,7 @@ class Accelerator(MainProcessHelpers, base_class("accelerate", "Accelerator")): 
         count = state.remainder if state.end_of_dataloader and state.remainder > 0 else None
         is_stand_in = False
         if is_dealt(state.active_dataloader):
-            count, is_stand_in = None, self._rows == 0
+            count, is_stand_in = None, self.rows == 0
 
         def real_rows(x: Tensor) -> Tensor:
             rows = gathering.gather_rows(torch.atleast_1d(x)[:0] if is_stand_in else x, self._data)

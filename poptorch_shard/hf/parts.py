@@ -44,15 +44,6 @@ class TrainersAccelerator(Accelerator):
         accelerator._seed, accelerator._wrapped, accelerator.device_placement = seed, {}, False
         accelerator._model = uncompiled(model)
 
-    @property
-    def rows(self) -> int | None:
-        """Of the batch that this replica is working on, if its loader has said; 0 for a stand-in."""
-        return self._rows
-
-    @rows.setter
-    def rows(self, rows: int | None) -> None:
-        self._rows = rows
-
     def exchange(self, value: Any) -> list[Any]:
         """Every data replica's small JSON `value`."""
         return gathering.exchange(value, self._data)
@@ -81,10 +72,8 @@ class TrainersAccelerator(Accelerator):
         weight = 1.0 if self.weigh is None else self.weigh(loss) * self.num_processes
         if weight:
             super().backward(loss * weight, **kwargs)
-        elif fully_sharded_modules(
-            self._model
-        ):  # the others wait for this pass, whose loss may be NaN, as a mean over nothing
-            backward_for_nothing(loss)
+        elif fully_sharded_modules(self._model):  # the others wait for this pass
+            backward_for_nothing(loss)  # which may be NaN, as a mean over nothing
 
     def clip_grad_norm_(self, *args: Any, **kwargs: Any) -> Tensor:
         """Trainer calls this before every step, if only for the norm."""
@@ -129,7 +118,7 @@ class WeighedBatch:
         from transformers.trainer_pt_utils import find_batch_size
 
         self.rows, self.share, self._exchange = rows, share, weighing.exchange
-        self._is_settled, self._rows = share is not None and weighing.follows_labels, find_batch_size(batch) or 1
+        self._is_settled, self._size = share is not None and weighing.follows_labels, find_batch_size(batch) or 1
         self._weight = None if weighing.loss_weight is None or rows == 0 else weighing.loss_weight(**batch)
         self.watching: Any = nullcontext() if self._is_settled or weighing.loss_weight else Tape()
 
@@ -140,7 +129,7 @@ class WeighedBatch:
                 own = divisor_of(self.watching.node_of(loss))
             else:
                 own = None if self._weight is None else check_weight("loss_weight's result", self._weight)
-            mine = [0, 0, 0] if self.rows == 0 else [own, self.share, self.rows or self._rows]
+            mine = [0, 0, 0] if self.rows == 0 else [own, self.share, self.rows or self._size]
             amount, amounts = next(each for each in zip(mine, zip(*self._exchange(mine))) if None not in each[1])
             self.share, self._is_settled, self.watching = (amount or 0) / (sum(amounts) or 1), True, nullcontext()
         return self.share or 0.0

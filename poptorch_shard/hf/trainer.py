@@ -80,7 +80,7 @@ class Trainer(compat.base_class("transformers", "Trainer")):  # type: ignore[mis
         args = TrainingArguments("tmp_trainer") if args is None else args
         check_arguments(args, exchange_over(self._mesh, [args.seed, args.data_seed]))
         self._parts: deque[WeighedBatch] = deque()
-        self._rows: int | None = None  # of the last micro-batch
+        self._was_stand_in = False  # whether the last micro-batch was one
         self._loss_weight = loss_weight
         position = self._mesh.ranks.index(current().rank)
         args = compat.for_one_process(args, position, self._mesh.size(), device_of(model))
@@ -128,8 +128,8 @@ class Trainer(compat.base_class("transformers", "Trainer")):  # type: ignore[mis
     def training_step(self, model: nn.Module, inputs: Any, num_items_in_batch: Any = None) -> Tensor:
         """Run one micro-batch, and return its loss over all data replicas. The last one averages the gradients."""
         part = self._parts.popleft() if self._parts else self._parts_of([(inputs, None)])[0][0]
-        self._rows = self.accelerator.rows = part.rows
-        self.accelerator.weigh = part.weigh
+        self._was_stand_in = part.rows == 0
+        self.accelerator.rows, self.accelerator.weigh = part.rows, part.weigh
         model.train()
         # A model may divide by this count, or take its own mean. Times the share, either is this part's due.
         count = num_items_in_batch * part.share if num_items_in_batch and part.share else num_items_in_batch
@@ -182,7 +182,7 @@ class Trainer(compat.base_class("transformers", "Trainer")):  # type: ignore[mis
 
     def floating_point_ops(self, inputs: Any) -> int:
         """Trainer's estimate, without a stand-in batch."""
-        return 0 if self._rows == 0 else int(super().floating_point_ops(inputs))
+        return 0 if self._was_stand_in else int(super().floating_point_ops(inputs))
 
     def store_flos(self) -> None:
         """Add up the operations of the data replicas."""
