@@ -52,7 +52,8 @@ def save(accelerator: Any, mesh: Mesh, state: Any, file: Any, safe_serialization
     _check_writer(mesh)
     write = partial(utils.save, f=file, safe_serialization=safe_serialization)
     if split_tensors_in(state):
-        write_dense(mesh, state, str(file), write, Path(file).parent if isinstance(file, (str, os.PathLike)) else None)
+        is_path = isinstance(file, (str, os.PathLike))
+        write_dense(mesh, state, str(file), write, str(Path(file).parent) if is_path else None)
     elif accelerator.is_main_process:
         write(state)
 
