@@ -34,8 +34,6 @@ from lightning.fabric.utilities.seed import pl_worker_init_function
 from torchmetrics import Metric
 from torchmetrics.utilities.distributed import gather_all_tensors
 
-from .compat.torchmetrics import set_default_group
-
 __all__ = ["ShardStrategy"]
 
 
@@ -114,11 +112,11 @@ class ShardStrategy(compat.TrainerStrategy, compat.FabricStrategy):  # type: ign
             self._refuse_count(self.world_size)
         if self._mesh is None:
             self._mesh = Mesh.from_shape((-1, self._tensor), ("data", "tensor"), self.root_device.type)
-        set_default_group(_data_group(self._mesh))
+        compat.set_metrics_group(_data_group(self._mesh))
 
     def teardown(self) -> None:
         """Trainer calls this after each run. Fabric does not, since its run is the rest of the program."""
-        set_default_group(None)
+        compat.set_metrics_group(None)
         self._stop_watching()
         self._base.teardown(self)
 
