@@ -16,6 +16,10 @@ from ..group import Group, kept_on
 from ..runtime import Runtime
 
 CANNOT_GO_ON = {"the replica": -1}  # as the count of a broken channel, it puts the replicas out of step
+REPLACED = (
+    "\nThe replicas did not all stop at the same point, so what they kept on their group is lost. The pool's next run "
+    "gets fresh ones; set them up again"
+)
 
 # Where the last job left the generators of a replica that keeps something, and the seed that it was given.
 _left_off: WeakKeyDictionary[Group, tuple[int, Globals]] = WeakKeyDictionary()
@@ -110,16 +114,16 @@ def _steps_from_cause(failure: Failure) -> int:
     return 1 if isinstance(failure.error, ReplicaTimeoutError) or not failure.trace else 2
 
 
-def raise_first_cause(failures: Sequence[Failure]) -> NoReturn:
-    """Raise the earliest failure that is not just the result of another, naming its replica."""
+def raise_first_cause(failures: Sequence[Failure], note: str) -> NoReturn:
+    """Raise the earliest failure that is not just the result of another, with its replica and the `note`."""
     rank, error, trace = min(failures, key=_steps_from_cause)
     if isinstance(error, SystemExit):
-        raise ReplicaLostError(f"replica {rank} called sys.exit({error.code!r}); return instead") from error
+        raise ReplicaLostError(f"replica {rank} called sys.exit({error.code!r}); return instead{note}") from error
     named = len(error.args) == 1 and error.args[0] == str(error)
     if named:
-        error.args = (f"{error} (on replica {rank})",)
+        error.args = (f"{error} (on replica {rank}){note}",)
     if trace or not named:
-        origin = ReplicaTraceback(f"raised on replica {rank}\n{trace}".rstrip())
+        origin = ReplicaTraceback(f"raised on replica {rank}\n{trace}".rstrip() + ("" if named else note))
         origin.__cause__ = error.__cause__
         raise error from origin
     raise error

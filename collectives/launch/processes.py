@@ -23,7 +23,7 @@ from ..backends.channel import POLL_SECONDS
 from ..backends.departures import Departures
 from ..errors import ReplicaLostError, ReplicaMismatchError, name_replicas
 from .affinity import Affinity
-from .job import Failure, Job, are_in_step, raise_first_cause, uneven_channels
+from .job import REPLACED, Failure, Job, are_in_step, raise_first_cause, uneven_channels
 from .pickling import dump_job, loads
 from .supervisor import Stop
 from .worker import Reply, Setup
@@ -52,6 +52,7 @@ class Processes:
         self._folder = tempfile.mkdtemp(prefix="poptorch_shard-")
         self._links: list[Connection] = []
         self._busy: set[int] = set()  # the replicas that have not left their job
+        self._keeps: dict[int, bool] = {}  # by rank, as its last reply said
         self._run = 0
         self._control, theirs = Pipe()
         self._running = threading.Lock()
@@ -134,14 +135,17 @@ class Processes:
             raise
         calls = {rank: replies[rank].calls for rank in sorted(replies)}
         all_raised = len(replies) == self._size and all(reply.trace for reply in replies.values())
+        self._keeps.update({rank: reply.keeps for rank, reply in replies.items()})
+        note = ""
         if (failures and not all_raised) or not are_in_step(calls.values()):
+            note = REPLACED if any(self._keeps.values()) else ""
             self._stop()
         if failures:
-            raise_first_cause(failures)
+            raise_first_cause(failures, note)
         if uneven := uneven_channels(calls.values()):
             made = {rank: counts.get(uneven[0]) for rank, counts in calls.items()}
             raise ReplicaMismatchError(
-                f"the replicas made different numbers of calls for {uneven[0]}: {made}. All must make the same."
+                f"the replicas made different numbers of calls for {uneven[0]}: {made}. All must make the same.{note}"
             )
         return [self._load(replies[rank]) for rank in range(self._size)]
 

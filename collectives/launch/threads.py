@@ -13,7 +13,7 @@ from ..compat import start_no_daemons
 from ..group import kept_on
 from ..membership import resolve
 from ..runtime import Channels, Ranks, Runtime, simulations, thread
-from .job import Failure, Job, are_in_step, counts_after_error, how_it_ended, raise_first_cause
+from .job import REPLACED, Failure, Job, are_in_step, counts_after_error, how_it_ended, raise_first_cause
 
 _numbers = itertools.count()
 
@@ -71,7 +71,7 @@ class Threads:
         if keeps and len(failures) in (0, self._size) and are_in_step(calls):
             self._kept = simulation, runtimes
         if failures:
-            raise_first_cause(failures)
+            raise_first_cause(failures, REPLACED if keeps and self._kept is None else "")
         return [own.result_for_caller(result) for own, result in zip(copies, results)]
 
     def is_calling(self) -> bool:

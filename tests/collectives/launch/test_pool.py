@@ -112,6 +112,23 @@ def test_replicas_that_all_raise_but_are_out_of_step_are_replaced(backend, how):
     assert run(lambda group: (hasattr(group, "model"), total(group)), 2, backend=backend) == [(False, 2)] * 2
 
 
+@pytest.mark.parametrize("backend", ["simulator", SLOW_SHM])
+def test_an_error_says_when_what_the_replicas_kept_is_lost(backend):
+    def fail(group, ranks, error):
+        if group.rank in ranks:
+            raise error
+
+    def told(ranks, error):
+        with pytest.raises(type(error)) as caught:
+            replicas.run(fail, ranks, error)
+        return "kept on their group is lost" in f"{caught.value} {caught.value.__cause__}"
+
+    with ps.ReplicaPool(2, backend) as replicas:
+        for error in (IndexError("a bad id"), KeyError("whose text is not its argument")):
+            replicas.run(lambda group: setattr(group, "model", 1))
+            assert [told([0, 1], error), told([1], error), told([1], error)] == [False, True, False]
+
+
 @pytest.mark.parametrize("backend", ["simulator", SLOW_SHM, SLOW_GLOO])
 def test_a_replica_may_raise_later_than_the_others_or_after_a_disagreement(backend):
     def late(group):
