@@ -38,7 +38,8 @@ _TENSOR_CAUSES = (
     "started from different weights; or it is a shard of your own, which needs ps.nn.shard_parameter"
 )
 _DATA_CAUSES = (
-    "Call ps.reduce_gradients(model) between backward and the optimizer's step. If these replicas are meant to train "
+    "Call ps.reduce_gradients(model) between backward and the optimizer's step; with ps.hf.Accelerator, use "
+    "accelerator.backward(loss) in place of loss.backward(). If these replicas are meant to train "
     'apart, give their mesh axis another name than "data"'
 )
 _WEIGHT_CAUSES = (
