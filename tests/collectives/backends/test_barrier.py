@@ -94,7 +94,7 @@ def test_a_member_that_has_gone_is_named(kind):
         group = group_with(kind, world)
         assert total(group) == 3
         if world.rank == 1:
-            os.close(os.dup(group._host._barrier.arena._fd))  # drops its lock, as death does
+            os.close(os.dup(group._host._barrier.arena.fd))  # drops its lock, as death does
         else:
             with pytest.raises(ps.ReplicaLostError, match="replica 1 exited or was killed"):
                 total(group)

@@ -77,7 +77,7 @@ def test_another_user_is_not_given_the_arena():
                 link.connect(offer[0])
                 os.write(tell, b"c")
                 given = link.recvmsg(1, socket.CMSG_LEN(4))[1]
-            os._exit(int(bool(given) or os.access(f"/proc/{os.getppid()}/fd/{first.arena._fd}", os.R_OK)))
+            os._exit(int(bool(given) or os.access(f"/proc/{os.getppid()}/fd/{first.arena.fd}", os.R_OK)))
         finally:
             os._exit(2)
     os.close(tell)
