@@ -146,7 +146,7 @@ class ParallelLayer(nn.Module):
         if not self._splits_rows or not (self.training or torch.is_grad_enabled()):
             return None
         if is_compiling():
-            group.on_host(_warn_of_graph, torch.empty(0, device="cpu"))
+            group.on_host(warn_of_graph, torch.empty(0, device="cpu"))
             return None
         rows = math.prod(leading)
         return cut_of_rows(rows, group.size) if rows >= group.size > 1 else None
@@ -171,12 +171,18 @@ def give_siblings(layer: ParallelLayer, siblings: object) -> None:
     layer._siblings = siblings
 
 
-def leave_rows_split(layer: ParallelLayer) -> None:
-    """Have a row layer or an embedding return a `SplitActivation` while the model trains."""
-    layer._splits_rows = True
+def leave_rows_split(layer: ParallelLayer, is_split: bool = True) -> None:
+    """Set whether a row layer or an embedding returns a `SplitActivation` while the model trains."""
+    layer._splits_rows = is_split
 
 
-def _warn_of_graph(*_: object) -> None:
+def leaves_rows_split(module: nn.Module) -> bool:
+    """What `leave_rows_split` has set."""
+    return isinstance(module, ParallelLayer) and module._splits_rows
+
+
+def warn_of_graph(*_: object) -> None:
+    """Say that compiled code splits no activations."""
     message = "sequence_parallel=True saves no memory inside torch.compile, whose graphs keep their activations whole"
     warnings.warn(f"{message}; leave out one of the two", stacklevel=1)
 
