@@ -87,6 +87,7 @@ class Trainer(compat.base_class("transformers", "Trainer")):  # type: ignore[mis
         if args.data_seed is None:  # the sampler would take the generator's seed, in which our streams keep a count
             args.data_seed = args.seed
         compat.around_skipping(without_first)
+        self.prediction_step = self._evaluate_part  # around that of any subclass, which need not call `super()`
         super().__init__(model, args, *more, **options)
         if args.device.type == "cuda":  # without LOCAL_RANK, making TrainingArguments selects GPU 0
             torch.cuda.set_device(args.device)
@@ -166,12 +167,15 @@ class Trainer(compat.base_class("transformers", "Trainer")):  # type: ignore[mis
         """For such gradients, Trainer would clip without the accelerator."""
         return False
 
-    def _parts_of(self, fetched: list[tuple[Any, int | None]]) -> tuple[list[WeighedBatch], int | None]:
+    def _parts_of(
+        self, fetched: list[tuple[Any, int | None]], has_built_in_step: bool = True
+    ) -> tuple[list[WeighedBatch], int | None]:
         """A part for each batch and its rows, and the count of all labels if the loss takes that."""
         counts = [compat.count_labels(self, batch) for batch, _ in fetched]
         own = [None if count is None else int(count) * (rows != 0) for count, (_, rows) in zip(counts, fetched)]
         shares, total = shares_of(own, self.accelerator.exchange)
-        follows_labels = self._data is None or (self._loss_weight is None and self._has_built_in_loss())
+        is_built_in = has_built_in_step and self._has_built_in_loss()
+        follows_labels = self._data is None or (self._loss_weight is None and is_built_in)
         weighing = Weighing(self.accelerator.exchange, self._loss_weight, follows_labels)
         return [WeighedBatch(batch, rows, share, weighing) for (batch, rows), share in zip(fetched, shares)], total
 
@@ -197,13 +201,14 @@ class Trainer(compat.base_class("transformers", "Trainer")):  # type: ignore[mis
             self._refuse_own_loader("get_eval_dataloader or get_test_dataloader")
         return super().evaluation_loop(dataloader, *args, **kwargs)
 
-    def prediction_step(self, model: nn.Module, inputs: Any, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
-        """Evaluate this replica's part. The loss is the whole batch's."""
+    def _evaluate_part(self, model: nn.Module, inputs: Any, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+        """Run the class's `prediction_step` on this replica's part. The loss is the whole batch's."""
+        step = type(self).prediction_step
         self.accelerator.full_rows = self.args.eval_batch_size
         self.gather_function = self.accelerator.gather_for_metrics  # Seq2SeqTrainer's would miscount a short batch
-        (part,), _ = self._parts_of([(inputs, self.accelerator.rows)])
+        (part,), _ = self._parts_of([(inputs, self.accelerator.rows)], step.__module__.startswith("transformers."))
         with self._running(inputs, is_training=False), part.watching:
-            loss, *outputs = super().prediction_step(model, inputs, *args, **kwargs)
+            loss, *outputs = step(self, model, inputs, *args, **kwargs)
         return (None if loss is None else self._whole_loss(part, loss), *outputs)
 
     # Checkpoints

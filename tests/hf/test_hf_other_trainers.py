@@ -42,7 +42,7 @@ def losses_of(trainer):
 
 
 def trl_run(shape, method, how, folder):
-    """The losses and the weights. The whole batch is 4 rows."""
+    """The losses in training and evaluation, and the weights. The whole batch is 4 rows."""
     import trl
 
     kind, options = getattr(trl, f"{method}Trainer"), {}
@@ -60,15 +60,18 @@ def trl_run(shape, method, how, folder):
             ps.parallelize(each, mesh)
         kind = type("Sharded", (kind, ps.hf.Trainer), {})
     settings = {**SETTINGS, "per_device_train_batch_size": 4 // (shape or {}).get("data", 1), "save_strategy": "no"}
+    settings["per_device_eval_batch_size"] = settings["per_device_train_batch_size"]
     settings.update({"precompute_ref_log_probs": True} if how == "precomputed" else {})
     arguments = getattr(trl, f"{method}Config")(str(folder), **settings)
     data = texts("prompt", "chosen", "rejected") if method == "DPO" else texts("text")
     if how == "precomputed":  # which keeps its results beside the dataset's own files
         data = data.load_from_disk(folder / "data")
-    trainer = kind(model=model, args=arguments, train_dataset=data, processing_class=tokenizer(), **options)
+    trainer = kind(
+        model, args=arguments, train_dataset=data, eval_dataset=data, processing_class=tokenizer(), **options
+    )
     reference = getattr(trainer, "ref_model", None)
     assert reference is None or isinstance(reference.lm_head.weight, ps.SplitTensor) == bool(shape)
-    return losses_of(trainer), ps.full_state_dict(trainer.model)
+    return losses_of(trainer), trainer.evaluate()["eval_loss"], ps.full_state_dict(trainer.model)
 
 
 TENSOR, BOTH, CONTEXT = {"tensor": 3}, {"data": 2, "tensor": 2}, {"context": 2, "tensor": 2}
@@ -102,6 +105,30 @@ def test_trl(method, how, shape, tmp_path):
     expected = trl_run(None, method, how, tmp_path)
     assert len({loss for loss, _ in expected[0]}) == 3
     assert_close(results, [expected] * len(results), rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("has_own_loss", [False, True])
+def test_a_prediction_step_that_does_not_call_super_gives_the_whole_batchs_loss(has_own_loss, tmp_path):
+    """The rows have unequal numbers of labels, and the last batch leaves one data replica none."""
+    ids = torch.arange(3, 33).view(6, 5)
+    rows = [{"input_ids": x, "labels": x.masked_fill(torch.arange(5) <= i % 4, -100)} for i, x in enumerate(ids)]
+
+    class Own(transformers.Trainer):
+        @torch.no_grad()
+        def prediction_step(self, model, inputs, *_, **__):
+            out = model(**inputs)
+            return out.logits.square().mean() if has_own_loss else out.loss, None, None
+
+    def evaluated(group):
+        torch.manual_seed(0)
+        model, kind = tiny("llama"), Own
+        if group is not None:
+            ps.parallelize(model, ps.Mesh.from_shape((2, 1), ("data", "tensor")))
+            kind = type("Sharded", (Own, ps.hf.Trainer), {})
+        arguments = transformers.TrainingArguments(tmp_path, per_device_eval_batch_size=2 if group else 4, **SETTINGS)
+        return kind(model, arguments).evaluate(rows)["eval_loss"]
+
+    assert run(evaluated, 2) == pytest.approx([evaluated(None)] * 2, rel=1e-6)
 
 
 @pytest.mark.slow
