@@ -176,6 +176,20 @@ def is_inside_autograd_function() -> bool:
     return not torch._C._is_fwd_grad_enabled()
 
 
+def is_in_backward() -> bool:
+    """Whether autograd has called this code."""
+    return bool(torch._C._current_graph_task_id() != -1)
+
+
+def has_saving_hooks() -> bool:
+    """Whether hooks get what autograd saves, as in both runs of a checkpoint that is not reentrant."""
+    try:
+        with torch.autograd.graph.disable_saved_tensors_hooks("hooks are active"):
+            return False
+    except RuntimeError:
+        return True
+
+
 def is_compiled_node(node: Any) -> bool:
     """Whether `node` is the backward pass of a whole compiled graph."""
     return hasattr(getattr(node, "_forward_cls", None), "_aot_id")
