@@ -89,6 +89,7 @@ class Quantising:
         if isinstance(self._scheme, FourBit):
             for module in filter(is_pretrained, model.modules()):  # peft runs no hooks of the outermost
                 around_calls(module, before=self._scheme.note_mode)
+            override(model, "get_memory_footprint", partial(_four_bit_footprint, model))
         override(model, "dequantize", partial(_dequantize, model))
 
 
@@ -125,6 +126,13 @@ def _put_in(model: nn.Module, shares: Mapping[Tensor, Tensor]) -> None:
         new[old] = nn.Parameter(with_shard(old, share), requires_grad=False)
         compat.mark_loaded(new[old])
     replace_tensors(model, new)
+
+
+def _four_bit_footprint(model: Any, return_buffers: bool = True) -> int:
+    """That of the dense quantised model. transformers goes by the dtype, and a quantised weight's is a float."""
+    quantised = [x for x in model.parameters() if isinstance(to_local(x.detach()), QuantisedTensor)]
+    saved = sum(x.numel() * x.element_size() - (x.numel() + 1) // 2 for x in quantised)
+    return int(type(model).get_memory_footprint(model, return_buffers)) - saved
 
 
 def _dequantize(model: Any, dtype: torch.dtype | None = None) -> Any:

@@ -417,3 +417,13 @@ def test_torchaos_own_call_is_refused_before_and_after_parallelize(base):
         return model(IDS).logits.detach()
 
     assert_close(run(body, 2)[0], Causal.from_pretrained(base)(IDS).logits, **CLOSE)
+
+
+@both
+def test_the_memory_footprint_is_the_dense_quantised_models(make, base):
+    def footprints(_):
+        model = ps.hf.from_pretrained(Causal, base, line(), quantization_config=make())
+        return model.get_memory_footprint(), model.dequantize().get_memory_footprint()
+
+    expected = dense(base, make()).get_memory_footprint(), Causal.from_pretrained(base).get_memory_footprint()
+    assert run(footprints, 3) == [expected] * 3
