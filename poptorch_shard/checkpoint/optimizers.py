@@ -132,7 +132,8 @@ def _check_groups(saved: dict[str, Any], kind: str, ours: list[set[str]]) -> Non
     theirs = [set(group["params"]) for group in saved["groups"]]
     if theirs != ours:
         moved = sorted({name for a, b in zip(theirs, ours) for name in a ^ b})
-        raise ShardValueError(
-            f"its optimizer has {len(theirs)} parameter group(s) and this one {len(ours)}, differing in "
-            f"{moved[:5]}; build the optimizer as it was, or leave it out"
-        )
+        if len(theirs) == len(ours):
+            problem = f"holds other parameters than this one, or groups them otherwise, such as {moved[:5]}"
+        else:
+            problem = f"has {len(theirs)} parameter group(s) and this one {len(ours)}, differing in {moved[:5]}"
+        raise ShardValueError(f"its optimizer {problem}; build the optimizer as it was, or leave it out")

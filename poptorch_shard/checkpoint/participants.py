@@ -121,7 +121,7 @@ class Participants:
 
     def __enter__(self) -> Participants:
         for line in [self.mesh[axis] for axis in range(self.mesh.ndim)] if self.mesh else ():
-            meet(resolve(line), "ps.save, ps.load or the like (which all replicas of the model must call)")
+            meet(resolve(line), "ps.save, ps.load, save_state or the like (which all replicas of the model must call)")
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:

@@ -20,6 +20,7 @@ from ..collectives.runtime import current, thread
 from ..compat import accelerate as compat
 from ..compat.transformers import base_class, uncompiled
 from ..layout.mesh import Axis, Mesh, as_mesh, exchange_over
+from ..parameters.optimizers import is_replaced
 from ..parameters.record import record_of
 from ..training.other_loops import average_copies, clip_by_norm, line_of, shard_if_dense, start_together
 from . import accelerator_files, gathering
@@ -83,6 +84,11 @@ class Accelerator(MainProcessHelpers, base_class("accelerate", "Accelerator")): 
 
     def prepare_optimizer(self, optimizer: Any, device_placement: Any = None) -> Any:
         """Have it step only when the accumulation ends."""
+        if any(is_replaced(parameter) for group in optimizer.param_groups for parameter in group["params"]):
+            raise ShardValueError(
+                "the optimizer holds parameters that sharding has replaced, and would not train them; pass a dense "
+                "model and its optimizer to one call of prepare, or build the optimizer after the model is sharded"
+            )
         if not compat.is_prepared(optimizer) and optimizer.state:
             optimizer.load_state_dict(optimizer.state_dict())  # which moves the state to the parameters' device
         prepared = super().prepare_optimizer(optimizer, device_placement=False)

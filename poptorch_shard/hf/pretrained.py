@@ -128,6 +128,11 @@ def _check_arguments(auto_class: Any, name: object, kwargs: dict[str, Any]) -> N
         for key in keys:
             if (value := kwargs.pop(key, None)) is not None and value is not False:
                 raise ShardValueError(f"ps.hf.from_pretrained does not take {key}, since {why}; leave it out")
+    if "is_trainable" in kwargs:
+        raise ShardValueError(
+            "ps.hf.from_pretrained does not take is_trainable, since a saved adapter always trains; leave it out, "
+            "and to freeze the adapter call model.requires_grad_(False)"
+        )
     kwargs.setdefault("use_kernels", False)  # else a model on a GPU would need the hub to load, and again to train
     # With True, transformers would ask the hub to convert a model that has none.
     if kwargs.pop("use_safetensors", None) is False:

@@ -141,6 +141,9 @@ DAMAGE = {
     "saved without an optimizer": lambda path: ps.save(build(), path),
     "state of SGD, not AdamW": lambda path: ps.save(m := build(), path, torch.optim.SGD(m.parameters(), lr=1)),
     "1 parameter group": lambda path: ps.save(m := build(), path, torch.optim.AdamW(m.parameters())),
+    "groups them otherwise": lambda path: ps.save(
+        m := build(), path, torch.optim.AdamW([{"params": group["params"][1:]} for group in adam(m).param_groups])
+    ),
 }
 
 

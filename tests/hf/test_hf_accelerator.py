@@ -444,6 +444,10 @@ def test_what_cannot_work_is_refused():
             ps.hf.Accelerator(ps.Mesh.from_shape((2, 1), ("context", "tensor")))
         with pytest.raises(ps.ShardError, match="example_inputs"):
             ps.hf.Accelerator(mesh_of((1, 2))).prepare(nn.Sequential(nn.Linear(4, 6), nn.Linear(6, 4)))
+        accelerator, early = ps.hf.Accelerator(mesh_of((1, 2))), torch.optim.SGD((model := llama()).parameters(), 0.1)
+        accelerator.prepare(model)
+        with pytest.raises(ps.ShardError, match="to one call of prepare"):
+            accelerator.prepare(early)
         accelerator = ps.hf.Accelerator(mesh)
         with pytest.raises(ps.ShardError, match="join_uneven_inputs needs DDP"):
             accelerator.join_uneven_inputs([])

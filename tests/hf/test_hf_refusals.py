@@ -162,7 +162,7 @@ def test_files_of_two_saves_are_not_mixed(folder, monkeypatch):
 
 def test_bad_arguments_are_named(folder):
     def body(group):
-        refused = {"device_map": "auto", "tp_plan": "auto", "load_in_4bit": True}
+        refused = {"device_map": "auto", "tp_plan": "auto", "load_in_4bit": True, "is_trainable": False}
         for name, value in {**refused, "state_dict": {}, "gguf_file": "a", "use_safetensors": False}.items():
             with pytest.raises(ps.ShardError, match=name):
                 ps.hf.from_pretrained(Causal, folder, line(), **{name: value})
