@@ -193,14 +193,14 @@ def test_a_failed_save_leaves_the_previous_checkpoint(tmp_path, fault):
             resource.setrlimit(resource.RLIMIT_FSIZE, (2000, resource.getrlimit(resource.RLIMIT_FSIZE)[1]))
             with pytest.raises(ps.ShardError, match="cannot save.*previous file, if any, is unchanged"):
                 ps.save(model, path)
-            raise OverflowError  # so that these processes are not used again
+            raise OverflowError
         os.fsync = stop
         ps.save(model, path)
 
     with pytest.raises(
         {"disk full": OverflowError, "interrupted": KeyboardInterrupt, "killed": ps.ReplicaLostError}[fault]
     ):
-        run(body, 2, backend="shm")
+        ps.run_replicas(body, 2, backend="shm", timeout=60)  # processes of its own, since it spoils them
     model = build()
     assert ps.load(model, path) == "previous"
     assert_close(model.state_dict(), build(seed=1).state_dict())
