@@ -87,7 +87,7 @@ class Trainer(compat.base_class("transformers", "Trainer")):  # type: ignore[mis
         if args.data_seed is None:  # the sampler would take the generator's seed, in which our streams keep a count
             args.data_seed = args.seed
         compat.around_skipping(without_first)
-        vars(self)["prediction_step"] = self._evaluate_part  # around any subclass's, which need not call `super()`
+        self.__dict__["prediction_step"] = self._evaluate_part  # around a subclass's, which may skip `super()`
         super().__init__(model, args, *more, **options)
         if args.device.type == "cuda":  # without LOCAL_RANK, making TrainingArguments selects GPU 0
             torch.cuda.set_device(args.device)
