@@ -8,6 +8,7 @@ along its last dim, one for each position of each sample, and a replica stores a
 | works on each element, or along each row  | runs on this replica's rows, and sums the gradients of weights    |
 | is dropout                                | draws the dense tensor's mask, and keeps these rows of it         |
 | is a linear layer with a narrower output  | runs on these rows, and gathers the output, as for LoRA's A       |
+| detaches it, or copies it without a graph | gives a plain tensor, which the user may keep                     |
 | is any other                              | gathers what it reads, as for any `SplitTensor`                   |
 
 So code that mixes positions is right too. It only saves less memory.
@@ -25,9 +26,18 @@ from torch import Tensor
 
 from ..collectives.compat import eager, note_change, version_of
 from ..collectives.cuts import Cut
+from ..collectives.errors import ShardError
 from ..collectives.functions import apply
 from ..collectives.pairs import FAN_OUT, Collective
-from ..compat.torch import is_ordinary_tensor, map_nested, operator_name, without_torch_function, written_arguments
+from ..compat.torch import (
+    has_saving_hooks,
+    is_in_backward,
+    is_ordinary_tensor,
+    map_nested,
+    operator_name,
+    without_torch_function,
+    written_arguments,
+)
 from ..layout.mesh import Mesh
 from ..layout.parameter_spec import ParameterSpec
 from ..layout.placements import even_sizes
@@ -36,6 +46,8 @@ from ..parameters.operations import is_elementwise, rule_for
 from ..parameters.split import SplitTensor
 from ..parameters.wrapper import View
 from ..trees import tensors_in
+
+_WITNESSES = "_witnesses"  # an attribute of stored rows: for each detached copy, an empty tensor and its first version
 
 
 class SplitActivation(SplitTensor):
@@ -46,6 +58,7 @@ class SplitActivation(SplitTensor):
     @property
     def stored_rows(self) -> Tensor:
         """This replica's rows of the matrix, outside autograd's graph."""
+        _check_detached_copies(self)
         return self._local
 
     @property
@@ -64,6 +77,8 @@ class SplitActivation(SplitTensor):
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         with without_torch_function():
+            for x in tensors_in(args):
+                _check_detached_copies(x)
             out = _on_stored_rows(func, args, kwargs or {})
             return rule_for(func)(args, kwargs or {}) if out is None else out
 
@@ -236,6 +251,34 @@ def _dropout(func: Any, args: Any, kwargs: Any) -> Tensor | None:
     return from_rows(own_rows(x, mesh) * own_rows(is_kept, mesh) * (1 / (1 - p)), x.shape[:-1], mesh)
 
 
+def _copy(func: Any, args: Any, kwargs: Any) -> Tensor | None:
+    if not args or (args[0].requires_grad and torch.is_grad_enabled()):
+        return None
+    return func(gathered(args[0]), *args[1:], **kwargs)  # type: ignore[no-any-return]
+
+
+def _detach(func: Any, args: Any, kwargs: Any) -> Tensor | None:
+    """The copy cannot share the activation's memory, so a change to it is refused if the activation is read again."""
+    x = _argument(args, kwargs, 0, "input")
+    if x.requires_grad and is_in_backward() and not torch.is_grad_enabled() and not has_saving_hooks():
+        return None  # as a reentrant checkpoint detaches its inputs
+    whole: Tensor = gathered(func(x)).detach()
+    if not whole.is_inference():
+        witness = whole.detach()
+        witness.data = whole.new_empty(0)  # it still counts the changes
+        vars(x.stored_rows).setdefault(_WITNESSES, []).append((witness, version_of(witness)))
+    return whole
+
+
+def _check_detached_copies(x: Tensor) -> None:
+    witnesses = vars(x._local).get(_WITNESSES, ()) if isinstance(x, SplitActivation) else ()
+    if any(version_of(witness) != version for witness, version in witnesses):
+        raise ShardError(
+            "x.detach() was changed in place, but with sequence_parallel=True it is a gathered copy, so the activation "
+            "x missed the change. Change x itself under torch.no_grad(), or x.detach().clone() to leave x as it is"
+        )
+
+
 def _as_usual(func: Any, args: Any, kwargs: Any) -> Any:
     """If it writes a plain tensor into a split one, that one's gradient must come back plain."""
     tensors = tensors_in((args, kwargs)) if len(args) + len(kwargs) > 1 and torch.is_grad_enabled() else []
@@ -258,6 +301,8 @@ _NAMES = {
     _reduction: "mean sum var std amax",
     _norm: "layer_norm rms_norm",
     _linear: "linear",
+    _copy: "clone cpu",
+    _detach: "detach",
 }
 _RULES: dict[Any, Callable[..., Tensor | None]] = {
     getattr(home, name): rule

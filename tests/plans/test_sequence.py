@@ -1,6 +1,7 @@
 """`sequence_parallel=True` gives the dense model's values and gradients, and saves a share of its memory."""
 
 import copy
+import io
 from collections import Counter
 
 import pytest
@@ -212,8 +213,9 @@ def test_attention_that_reads_the_width_of_its_input(also):
     def body(group):
         model, saved = ps.parallelize(copy.deepcopy(dense), ps.Mesh([0, 1, 2]), plan, sequence_parallel=True), []
         assert_close(gradients(model, x, upstream), expected)
-        hidden = model[0](x)
         with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x.shape) or x, lambda x: x):
+            hidden = model[0](x)
+            saved.clear()
             model[1](hidden)
         assert type(hidden) is SplitActivation and x.shape not in saved and (14, 12) not in saved
 
@@ -256,6 +258,104 @@ def test_compiled_code_is_right_and_a_whole_graph_warns_that_it_saves_nothing(pa
 
     run(body, 3)
     assert path or any("saves no memory" in str(each.message) for each in recwarn)
+
+
+def compile_forward(blocks, i, **options):
+    blocks[i].forward = torch.compile(blocks[i].forward, **options)
+
+
+COMPILERS = {
+    "in place": lambda blocks, i, **options: blocks[i].compile(**options),
+    "wrapped": lambda blocks, i, **options: blocks.__setitem__(i, torch.compile(blocks[i], **options)),
+    "forward": compile_forward,
+}
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not CAN_COMPILE, reason="this torch has no ops with ordered effects")
+@pytest.mark.parametrize("how", COMPILERS)
+def test_each_block_compiles_to_one_graph_with_one_warning(how, recwarn):
+    dense, x, upstream = Model().double(), *torch.randn(2, 2, 7, 12, dtype=torch.float64)
+    y, d_x, grads = gradients(copy.deepcopy(dense), x, upstream)
+
+    def body(group):
+        model = sharded(dense)
+        COMPILERS[how](model.blocks, 1, backend="aot_eager", fullgraph=True)
+        found = gradients(model, x, upstream)
+        assert_close((*found[:2], list(found[2].values())), (y, d_x, list(grads.values())))
+        model(x.clone().requires_grad_())
+
+    run(body, 3)
+    assert 1 <= sum("saves no memory" in str(each.message) for each in recwarn) <= 3  # one for each replica
+
+
+KEPT = {
+    "detached": lambda x: x.detach(),
+    "on the host": lambda x: x.detach().cpu(),
+    "a part": lambda x: x[:, -1].detach(),
+    "a copy of its data": lambda x: x.data.clone(),
+    "a parameter": lambda x: nn.Parameter(x.detach().clone()),
+}
+
+
+@pytest.mark.parametrize("kept", KEPT)
+def test_what_a_hook_keeps_is_plain(kept):
+    dense, x = Model().double(), torch.randn(2, 7, 12, dtype=torch.float64)
+
+    def keep(model, saves=False):
+        found = []
+        model.blocks[0].register_forward_hook(lambda _, __, out: found.append(KEPT[kept](out)))
+        model(x)
+        if saves:
+            torch.save(found[0], io.BytesIO())
+        return found[0]
+
+    expected = keep(copy.deepcopy(dense))
+    for found in run(lambda group: keep(sharded(dense), group.rank == 0), 3):
+        assert type(found) is type(expected)
+        assert_close(found, expected)
+
+
+def test_a_change_through_a_detached_activation_is_refused():
+    def body(group):
+        model = sharded(Model(lambda _, x: (x.detach().mul_(2), x)[1]))
+        with pytest.raises(ps.ShardError, match="changed in place.*no_grad"):
+            model(torch.ones(2, 7, 12))
+
+    run(body, 3)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_model_that_detaches_inside_a_checkpoint(reentrant):
+    compare(Model(lambda m, x: x + m.scale * x.detach(), lambda *args: checkpoint(*args, use_reentrant=reentrant)))
+
+
+def test_a_reentrant_checkpoint_gathers_no_more_than_another():
+    def body(group, reentrant):
+        model = sharded(Model(call=lambda *args: checkpoint(*args, use_reentrant=reentrant)))
+        with record() as calls:
+            gradients(model, *torch.ones(2, 2, 7, 12))
+        return Counter(call.op for call in calls)["all_gather"]
+
+    assert run(body, 3, True) == run(body, 3, False)
+
+
+@pytest.mark.parametrize("reentrant", [None, False, True])
+def test_blocks_that_the_user_calls(reentrant):
+    dense, x, upstream = Model().double(), *torch.randn(2, 2, 7, 12, dtype=torch.float64)
+
+    def found(model):
+        def both(x):
+            return model.blocks[1](model.blocks[0](x))
+
+        assert type(model.blocks[0](x)) is type(model.blocks[0].down(model.blocks[0].up(x))) is torch.Tensor
+        start = x.clone().requires_grad_()
+        y = both(start) if reentrant is None else checkpoint(both, start, use_reentrant=reentrant)
+        (y * upstream).sum().backward()
+        return y, start.grad, [p.grad for p in model.blocks.parameters()]
+
+    expected = found(copy.deepcopy(dense))
+    run(lambda _: assert_close(found(sharded(dense)), expected), 3)
 
 
 @pytest.mark.slow

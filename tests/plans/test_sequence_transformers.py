@@ -100,20 +100,61 @@ def test_bfloat16_rounds_as_it_does_with_the_whole_sequence(autocast):
     run(body, 3)
 
 
-def test_generation_and_hidden_states_are_plain():
+def test_generation_and_its_hidden_states_are_plain():
     dense = tiny("llama").eval()
     options = {"max_new_tokens": 3, "do_sample": False}
     tokens, states = dense.generate(IDS, **options), dense.model(IDS, output_hidden_states=True).hidden_states
 
     def body(group):
         model = sharded(dense)
-        found = model.model(IDS, output_hidden_states=True).hidden_states
+        with torch.no_grad():
+            found = model.model(IDS, output_hidden_states=True).hidden_states
         assert {type(x) for x in found} == {torch.Tensor}
         assert_close(found, states)
         assert_close(model.generate(IDS, **options), tokens)
         assert_close(model.train().generate(IDS, **options), tokens)
 
     run(body, 3)
+
+
+@pytest.mark.parametrize("family", ["llama", pytest.param("bert", marks=pytest.mark.slow)])
+def test_hidden_states_get_the_gradients_of_the_loss(family):
+    def found(model):
+        output = model(**BATCH, output_hidden_states=True)
+        states = output.hidden_states
+        assert type(output.logits) is type(output.loss) is torch.Tensor
+        slopes = torch.autograd.grad(output.loss + states[1].square().mean(), states, retain_graph=True)
+        for state in states:
+            state.register_hook(lambda grad: grad * 2)
+            state.retain_grad()
+        output.loss.backward()
+        return states, slopes, [state.grad for state in states], [p.grad for p in model.parameters()]
+
+    dense = tiny(family).eval()
+    expected = found(copy.deepcopy(dense))
+    run(lambda _: assert_close(found(sharded(dense)), expected, atol=2e-5, rtol=1e-4), 3)
+
+
+def test_a_step_returns_the_hidden_states_of_the_whole_batch():
+    dense = tiny("llama")
+    expected = dense(**BATCH, output_hidden_states=True).hidden_states
+
+    def body(group):
+        mesh = ps.Mesh.from_shape((2, 2), ("data", "tensor"))
+        return ps.inference_model(sharded(dense, mesh), mesh)(**BATCH, output_hidden_states=True).hidden_states
+
+    assert_close(run(body, 4)[0], expected, atol=2e-5, rtol=1e-4)
+
+
+def test_a_prompt_made_from_the_embedding_is_an_ordinary_parameter():
+    dense = tiny("llama")
+
+    def body(group):
+        return torch.nn.Parameter(sharded(dense).get_input_embeddings()(IDS))
+
+    prompt = run(body, 3)[0]
+    assert type(prompt) is torch.nn.Parameter
+    assert_close(prompt, dense.get_input_embeddings()(IDS))
 
 
 @pytest.mark.parametrize("axis", ["data", pytest.param("context", marks=pytest.mark.slow)])
