@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from .transformers import uncompiled
+from .torch import uncompiled
 
 
 class Prepared(NamedTuple):

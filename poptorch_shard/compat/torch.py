@@ -210,6 +210,11 @@ _ORDINARY = {Tensor, nn.Parameter, *_IN_GRAPH}
 is_under_func = torch._C._are_functorch_transforms_active  # such as `torch.func.grad` and `vmap`
 
 
+def uncompiled(model: nn.Module) -> nn.Module:
+    """`model`, or what it holds if it is torch.compile's wrapper."""
+    return own_modules(model).get(COMPILED_PREFIX.rstrip("."), model)
+
+
 def is_compiled_in_place(module: nn.Module) -> bool:
     """Whether `module.compile()` has been called."""
     return getattr(module, COMPILED_CALL, None) is not None

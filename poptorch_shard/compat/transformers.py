@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from ..collectives.errors import ShardError
-from .torch import COMPILED_PREFIX, own_modules
+from .torch import uncompiled
 
 # Recognising models
 
@@ -27,11 +27,6 @@ def require_transformers() -> None:
         raise ShardError(f"this needs transformers 5.17 or later ({error}); pip install transformers") from error
     if tuple(map(int, transformers.__version__.split(".")[:2])) < (5, 17):
         raise ShardError(f"this needs transformers 5.17 or later, not {transformers.__version__}; upgrade it")
-
-
-def uncompiled(model: nn.Module) -> nn.Module:
-    """`model`, or what it holds if it is torch.compile's wrapper."""
-    return own_modules(model).get(COMPILED_PREFIX.rstrip("."), model)
 
 
 def as_pretrained(model: nn.Module) -> Any:

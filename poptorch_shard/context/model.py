@@ -20,8 +20,8 @@ from typing import Any, Callable
 
 from torch import Tensor, nn
 
-from ..collectives.compat import backward_pass_id
 from ..collectives.membership import resolve
+from ..compat.torch import is_in_backward
 from ..layout.mesh import Mesh
 from ..layout.placements import even_sizes
 from ..nn.streams import private_random
@@ -127,7 +127,7 @@ class SplitModel:
 
     def _sizes_in_backward(self, what: str, own: int) -> tuple[int, ...]:
         """Checkpointing runs layers again in backward, perhaps for an earlier call, whose sizes must be asked anew."""
-        if backward_pass_id() == -1:
+        if not is_in_backward():
             raise refusal(f"{what} is called from outside its model", "call the transformers model itself")
         return tuple(self._sequence.group.exchange(own))
 

@@ -18,7 +18,8 @@ from ..collectives.errors import ShardError, ShardValueError
 from ..collectives.membership import resolve
 from ..collectives.runtime import current, thread
 from ..compat import accelerate as compat
-from ..compat.transformers import base_class, uncompiled
+from ..compat.torch import uncompiled
+from ..compat.transformers import base_class
 from ..layout.mesh import Axis, Mesh, as_mesh, exchange_over
 from ..parameters.optimizers import is_replaced
 from ..parameters.record import record_of

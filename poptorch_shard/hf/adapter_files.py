@@ -18,7 +18,7 @@ from ..checkpoint.participants import Participants
 from ..checkpoint.restore import list_names, some
 from ..checkpoint.state import ModelState, plain_name
 from ..collectives.errors import ShardValueError
-from ..compat import transformers as compat
+from ..compat import torch as compat
 from ..parameters.adapters import adapter_configs, is_peft
 from ..parameters.device_copies import fetch_weights
 from ..plans.adapted import check_method

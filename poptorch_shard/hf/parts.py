@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from ..collectives.errors import ShardError, ShardValueError
 from ..compat.accelerate import forget_preparation
-from ..compat.transformers import uncompiled
+from ..compat.torch import uncompiled
 from ..layout.mesh import Axis, Mesh
 from ..parameters.fsdp import fully_sharded_modules
 from ..parameters.record import device_of

@@ -22,13 +22,13 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, nn
 
-from ..collectives.compat import backward_pass_id, compilable, eager, is_compiling, starts_no_graph
+from ..collectives.compat import compilable, eager, is_compiling, starts_no_graph
 from ..collectives.compile.graphs import must_break
 from ..collectives.errors import ShardError
 from ..collectives.group import ActiveGroup
 from ..collectives.membership import Replicas, resolve, world
 from ..collectives.runtime import current
-from ..compat.torch import is_any_training, is_under_func
+from ..compat.torch import is_any_training, is_in_backward, is_under_func
 from ..layout.mesh import Mesh, is_running
 from ..parameters.edits import around_calls
 from ..parameters.fsdp import local_part
@@ -82,7 +82,7 @@ def _use_after(layer: object, training: bool, device: torch.device) -> _Use | No
     last: _Use | None = uses.get(layer)
     if not _is_captured(device):
         # A checkpoint's recomputation may stop before the region ends, so it must not replace the note.
-        if last is None or last.training != training or (last.call != call and backward_pass_id() < 0):
+        if last is None or last.training != training or (last.call != call and not is_in_backward()):
             last = uses[layer] = _Use(call, training)
         return last
     if last is None or last.training != training:
