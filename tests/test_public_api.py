@@ -85,8 +85,9 @@ def differences(pinned, current):
 
 def test_the_public_surface_is_the_pinned_one():
     pinned = (FIXTURES / "public_api.txt").read_text()
-    if ps.hf.Trainer.__base__ is object:  # transformers is not installed
-        pinned = pinned.replace(", is a Trainer", "")
+    for kind in (ps.hf.Trainer, ps.hf.Accelerator):
+        if all(map(is_ours, kind.__mro__[:-1])):  # the library of its base class is not installed
+            pinned = pinned.replace(f", is a {kind.__name__}", "")
     found = differences(pinned.splitlines(), surface())
     assert not found, "\n" + "\n".join(found)
 
