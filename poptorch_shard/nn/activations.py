@@ -58,8 +58,17 @@ class SplitActivation(SplitTensor):
     @property
     def stored_rows(self) -> Tensor:
         """This replica's rows of the matrix, outside autograd's graph."""
-        _check_detached_copies(self)
+        self._check_detached_copies()
         return self._local
+
+    def _check_detached_copies(self) -> None:
+        witnesses = vars(self._local).get(_WITNESSES, ())
+        if any(version_of(witness) != version for witness, version in witnesses):
+            raise ShardError(
+                "x.detach() was changed in place, but with sequence_parallel=True it is a gathered copy, so the "
+                "activation x missed the change. Change x itself under torch.no_grad(), or x.detach().clone() to "
+                "leave x as it is"
+            )
 
     @property
     def __tensor_flatten__(self) -> Any:
@@ -78,7 +87,8 @@ class SplitActivation(SplitTensor):
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         with without_torch_function():
             for x in tensors_in(args):
-                _check_detached_copies(x)
+                if isinstance(x, SplitActivation):
+                    x._check_detached_copies()
             out = _on_stored_rows(func, args, kwargs or {})
             return rule_for(func)(args, kwargs or {}) if out is None else out
 
@@ -268,15 +278,6 @@ def _detach(func: Any, args: Any, kwargs: Any) -> Tensor | None:
         witness.data = whole.new_empty(0)  # it still counts the changes
         vars(x.stored_rows).setdefault(_WITNESSES, []).append((witness, version_of(witness)))
     return whole
-
-
-def _check_detached_copies(x: Tensor) -> None:
-    witnesses = vars(x._local).get(_WITNESSES, ()) if isinstance(x, SplitActivation) else ()
-    if any(version_of(witness) != version for witness, version in witnesses):
-        raise ShardError(
-            "x.detach() was changed in place, but with sequence_parallel=True it is a gathered copy, so the activation "
-            "x missed the change. Change x itself under torch.no_grad(), or x.detach().clone() to leave x as it is"
-        )
 
 
 def _as_usual(func: Any, args: Any, kwargs: Any) -> Any:
