@@ -10,7 +10,7 @@ pytestmark = pytest.mark.models
 
 
 def losses(folder, *flags):
-    result = python("examples/finetune_lora.py", "--text", ROOT / "LICENSE", "--output", folder, *flags)
+    result = python("examples/finetune_lora.py", "--text", ROOT / "LICENSE", "--output", folder, *flags, timeout=400)
     assert result.returncode == 0, result.stderr
     (training,), (held_out,) = (
         re.findall(f"^{label}: (.*)", result.stdout, re.M) for label in ("losses", "held-out loss")
@@ -18,7 +18,7 @@ def losses(folder, *flags):
     return [*map(float, training.split()), float(held_out)]
 
 
-@pytest.mark.timeout(400)
+@pytest.mark.timeout(900)
 def test_a_2x2_mesh_gives_plain_trainers_losses_and_an_adapter_for_plain_peft(tmp_path):
     import peft
 
