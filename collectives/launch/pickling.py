@@ -22,6 +22,7 @@ from typing import Any, Dict
 
 import cloudpickle
 import torch
+from torch.nn.utils import parametrize
 
 from ..compat import OPERATOR_TYPES, compiler_of, with_own_identity
 from ..errors import ShardTypeError
@@ -105,7 +106,7 @@ def _own_suffix() -> str:
 
 
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """Pickles what cloudpickle does, and all of torch's tensors, operators and settings."""
+    """Pickles what cloudpickle does, and all of torch's tensors, modules, operators and settings."""
 
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file)
@@ -145,6 +146,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return _load, value.__reduce__()[1]
         if isinstance(value, torch.Tensor) and hasattr(value, "__reduce_as_it_is__"):  # its `__reduce__` is for files
             return value.__reduce_as_it_is__()
+        if getattr(vars(type(value)).get("__getstate__"), "__module__", None) == parametrize.__name__:
+            return _reduce_parametrized(value)
         # Plain pickling drops `.grad`, fails for newer dtypes, and sends all the storage behind a view.
         if type(value) not in (torch.Tensor, torch.nn.Parameter):
             return NotImplemented
@@ -155,6 +158,12 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         grad = value.grad if value.is_leaf else None
         args = (file.getvalue(), type(value) is not torch.Tensor, value.requires_grad, grad)
         return _rebuild, args, value.__dict__ or None, None, None, _set_attributes
+
+
+def _reduce_parametrized(module: torch.nn.Module) -> tuple[Any, ...]:
+    """torch refuses to pickle a parametrized module because it has a class of its own, which we can copy."""
+    get_state = getattr(super(type(module), module), "__getstate__", None)
+    return object.__new__, (type(module),), get_state() if get_state else vars(module)
 
 
 def _is_definition(value: Any) -> bool:

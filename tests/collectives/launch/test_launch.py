@@ -14,6 +14,8 @@ import numpy
 import pytest
 import torch
 from harness import CPU_BACKENDS, eventually, is_running, pool, python, run, started, torchrun
+from torch.nn.utils import parametrize
+from torch.nn.utils.parametrizations import orthogonal
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
@@ -67,6 +69,24 @@ def test_captured_models_are_not_shared(backend):
     fn = functools.partial(body, weight=torch.ones(1, requires_grad=True))
     assert run(fn, 3, backend=backend) == [(1, 1, 1)] * 3
     assert layer.bias.grad is None and WEIGHT.grad is None
+
+
+@every_backend
+def test_parametrized_modules_reach_the_replicas_and_come_back(backend):
+    layer, recurrent, x = torch.nn.Linear(3, 4), torch.nn.GRU(4, 5), torch.randn(2, 3)
+    model = torch.nn.Sequential(orthogonal(layer), orthogonal(recurrent, "weight_hh_l0"))
+
+    def body(group, model):
+        with parametrize.cached():  # which goes by the module's id
+            model(x)[0].sum().backward()
+        return model, layer.bias.grad
+
+    results = run(body, 3, model, backend=backend)
+    assert layer.bias.grad is None
+    expected = body(None, model)[1]
+    for copy, gradient in results:
+        assert copy is not model and parametrize.is_parametrized(copy[1], "weight_hh_l0")
+        assert_close((copy(x), gradient), (model(x), expected))
 
 
 LAYER = torch.nn.Linear(1, 1)
