@@ -99,6 +99,8 @@ class ActiveGroup(Group):
             return out
         if has_tangent(x):
             self.refuse_call(collective.name, ShardTypeError(NO_FORWARD_MODE))
+        if collective.name in _MOVE_ONLY_IN_BACKWARD:
+            note_recomputation(self)
         return self.move(collective, x)
 
     @eager
@@ -276,9 +278,18 @@ def note_crossing(node: Any, group: ActiveGroup) -> None:
         crossings_in(group._runtime, group.ranks).note_backward(node)
 
 
+def note_recomputation(group: ActiveGroup) -> None:
+    """For a call that sends gradients in backward, if a reentrant checkpoint is running it again.
+
+    It must be noted without gradients too, which is how a checkpoint sees the calls of another inside it.
+    """
+    if type(group) is ActiveGroup and (node := current_node()) is not None and not hasattr(node, "replicated_inputs"):
+        note_crossing(node, group)
+
+
 def note_node(node: Any, group: ActiveGroup, replicated_inputs: Sequence[int]) -> None:
     """For the `forward` of a Function that communicates. See `gradient_routes.on_collective`."""
-    note_crossing(current_node(), group)  # that of a reentrant checkpoint, if one is running this again
+    note_recomputation(group)
     node.group, node.replicated_inputs = group, replicated_inputs  # backward may run on a thread that knows no replica
     for watcher in on_collective:
         watcher(node)

@@ -15,7 +15,7 @@ from ..collectives.compat import compilable, eager, is_compiling
 from ..collectives.cuts import Cut, Shape, check_dim
 from ..collectives.errors import ShardIndexError, ShardValueError, check_count
 from ..collectives.functions import apply, check_tensors
-from ..collectives.group import ActiveGroup
+from ..collectives.group import ActiveGroup, note_recomputation
 from ..collectives.membership import Replicas
 from ..collectives.pairs import ALL_REDUCE, FAN_OUT, summing
 from ..compat.torch import assert_on_device, autocast_dtype, carry_hooks
@@ -255,6 +255,7 @@ class ColumnParallelLinear(ParallelLayer):
             x, is_split = gathered(x), False
         (group, weight), bias = self._start(x, self.in_features), own_shard(self, "bias")
         if self.sequence_dim is None and not is_split and not group.needs_gradient(x):
+            note_recomputation(group)
             y = linear(x, weight, bias)
         elif self.num_chunks > 1:
             y = self._product(x, weight, Schedule(group, X, self._sequence_cut(x, group, held=True), self.num_chunks))

@@ -39,6 +39,7 @@ from ..collectives.group import (
     forward_thread,
     note_crossing,
     note_node,
+    note_recomputation,
 )
 from ..collectives.pairs import ALL_REDUCE, FAN_OUT, MOVE_IN_BACKWARD, Collective, entering, summing
 from ..compat.torch import autocast_dtype, is_any_autocast_enabled, is_in_graph, not_a_view
@@ -94,6 +95,7 @@ def product(x: Tensor, y: Tensor, schedule: Schedule, later: Later | None = None
         return _differentiable(x, y, None, schedule, OUT, later)
     if has_tangent(x) or has_tangent(y):  # a back end would drop it
         schedule.group.refuse("a sharded product", ShardTypeError(NO_FORWARD_MODE))
+    note_recomputation(schedule.group)
     return _finish(_contract((x, y, None), schedule, (OUT,))[OUT], schedule)
 
 

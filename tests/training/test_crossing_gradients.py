@@ -203,6 +203,25 @@ def test_late_weights_are_refused_however_far_the_model_is(how, axis):
     ps.run_replicas(replica, 3)
 
 
+@pytest.mark.parametrize("depth", [2, 3])
+@pytest.mark.parametrize("how", ["fan out", "repcolcol", "layer"])
+def test_late_weights_are_refused_if_nested_checkpoints_communicate_only_in_backward(how, depth):
+    def replica(group):
+        model, mesh = nn.Linear(2, 2), ps.Mesh([0, 1, 2], ("data",))
+        work = {
+            "fan out": lambda x: ps.collectives.all_reduce_cross_replica_sum(x, group, True),
+            "repcolcol": lambda x: ps.sharded.sharded_matmul(x, torch.ones(2, 2), group, how),
+            "layer": ps.nn.ColumnParallelLinear(2, 6, replication_factor=group),
+        }[how]
+        for _ in range(depth):
+            work = partial(checkpoint, lambda x, inner=work: inner(x * 2), use_reentrant=True)
+        work(model(torch.ones(1, 2))).square().sum().backward()
+        with pytest.raises(ps.ShardError, match="come too late"):
+            ps.reduce_gradients(model, mesh, weight=1 + group.rank)
+
+    run(replica, 3)
+
+
 @pytest.mark.parametrize("rows", [2, 7])
 @pytest.mark.parametrize("batch", ["global", "local"])
 def test_arguments_get_the_whole_batchs_gradients(batch, rows):
