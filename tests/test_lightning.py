@@ -424,7 +424,17 @@ def test_a_metric_outside_the_module_counts_each_tensor_group_once():
         fabric.strategy.teardown()
         return counting.totals, afterwards, under_fabric, total()
 
+    def after_fabric(_):
+        L.Fabric(accelerator="cpu", strategy=ShardStrategy(2)).launch()
+        L.Fabric(accelerator="cpu", strategy=ddp(L.fabric.strategies.DDPStrategy)).launch()
+        under_fabric = total()
+        L.Fabric(accelerator="cpu", strategy=ShardStrategy(2)).launch()
+        trainer = L.Trainer(strategy=ddp(L.pytorch.strategies.DDPStrategy), callbacks=[counting := Counting()], **QUIET)
+        trainer.validate(Regression(), loader(8, 2), verbose=False)
+        return under_fabric, counting.totals
+
     assert run(body, 4, backend="shm") == [((2, 4), (2, 4), 2, 4)] * 4
+    assert run(after_fabric, 4, backend="shm") == [(4, (4, 4))] * 4
 
 
 SCRIPT = """

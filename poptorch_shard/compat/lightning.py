@@ -1,7 +1,7 @@
 """The private names of Lightning that the package uses. Checked on Lightning 2.6.
 
-`ShardStrategy` also overrides the private method `_configure_launcher`. One method of torchmetrics, which has no
-setting for the group of all metrics, is patched here. Checked on torchmetrics 1.9.
+`ShardStrategy` also overrides the private method `_configure_launcher`. torchmetrics has no setting for the group of
+all metrics, and Fabric no end of its run, so `set_metrics_group` patches both. Checked on torchmetrics 1.9.
 """
 
 from __future__ import annotations
@@ -11,8 +11,10 @@ from typing import Any
 
 try:
     from lightning.fabric.strategies.parallel import ParallelStrategy
+    from lightning.fabric.strategies.strategy import Strategy as _FabricBase
     from lightning.fabric.strategies.strategy import _BackwardSyncControl
     from lightning.pytorch.strategies import DDPStrategy
+    from lightning.pytorch.strategies import Strategy as _TrainerBase
     from torchmetrics import Metric
 except ImportError as error:
     raise ImportError(f"ShardStrategy needs Lightning 2.6 or later ({error}); pip install lightning") from error
@@ -21,6 +23,7 @@ BackwardSyncControl: Any = _BackwardSyncControl  # the base of what `fabric.no_b
 TrainerStrategy: Any = DDPStrategy
 FabricStrategy: Any = ParallelStrategy
 _SYNC = Metric.sync
+_SETUPS: dict[Any, Any] = {base: base.setup_environment for base in (_FabricBase, _TrainerBase)}
 
 
 def set_backward_sync_control(strategy: Any, control: Any) -> None:
@@ -52,10 +55,19 @@ def has_forward(module: Any) -> bool:
 
 
 def set_metrics_group(group: Any) -> None:
-    """Have the metrics of this process that name no group gather over this one. None gives them back the world."""
+    """Have the metrics of this process that name no group gather over this one, until the next strategy starts.
+
+    None gives them back the world.
+    """
 
     @wraps(_SYNC)
     def sync(self: Metric, dist_sync_fn: Any = None, process_group: Any = None, *args: Any, **kwargs: Any) -> None:
         _SYNC(self, dist_sync_fn, process_group or self.process_group or group, *args, **kwargs)
 
+    def setup_environment(strategy: Any) -> None:
+        set_metrics_group(None)
+        _SETUPS[_TrainerBase if isinstance(strategy, _TrainerBase) else _FabricBase](strategy)
+
     Metric.sync = _SYNC if group is None else sync  # type: ignore[method-assign]
+    for base, own in _SETUPS.items():
+        base.setup_environment = own if group is None else setup_environment
