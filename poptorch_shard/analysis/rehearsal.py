@@ -91,6 +91,7 @@ class Rehearsal(compat.DispatchMode):
         """
         with ExitStack() as stack:
             stack.enter_context(compat.without_dispatch_modes())
+            stack.enter_context(compat.without_compiling())
             stack.enter_context(warnings.catch_warnings())
             warnings.simplefilter("ignore")  # the real call gives its own
             stack.enter_context(torch.inference_mode(False))

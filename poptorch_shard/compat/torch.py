@@ -6,9 +6,11 @@ Each was checked on torch 2.0 and 2.13, unless its section says otherwise. Nothi
 
 from __future__ import annotations
 
+import sys
 import types
+from contextlib import nullcontext
 from functools import lru_cache, partial
-from typing import Any, Callable, Iterable, Iterator, Sequence, cast
+from typing import Any, Callable, ContextManager, Iterable, Iterator, Sequence, cast
 
 import torch
 import torch.utils.checkpoint
@@ -86,6 +88,15 @@ class DispatchMode(_python_dispatch.TorchDispatchMode):
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False
+
+
+def without_compiling() -> ContextManager[Any]:
+    """Has compiled functions run as they are written, from torch 2.6.
+
+    Under a `DispatchMode`, Dynamo would else compile the mode's code in their place, and give them up for good.
+    """
+    set_stance = getattr(sys.modules.get("torch._dynamo"), "set_stance", None)
+    return nullcontext() if set_stance is None else set_stance("force_eager")
 
 
 def tensor_without_memory(kind: Any, device: torch.device, dtype: torch.dtype, *geometry: Any) -> Any:

@@ -472,3 +472,31 @@ def test_describe_says_that_a_vocabulary_is_too_small():
         return ps.describe(model, quiet=True)
 
     assert re.findall(r"(\d) stays whole: its weight is too small", run(body, 2)[0]) == ["0", "5"]
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not CAN_COMPILE, reason="needs torch 2.13")
+@pytest.mark.parametrize("plan", [None, {"up": Column(), "down": Row()}])
+def test_a_compiled_function_in_the_model_is_followed_and_still_compiles(plan):
+    def body(group):
+        graphs = []
+
+        @torch.compile(backend=lambda graph, _: graphs.append(graph) or graph.forward, fullgraph=True)
+        def activation(x):
+            return x.relu().square()
+
+        class Net(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.up, self.down = nn.Linear(5, 9), nn.Linear(9, 5)
+
+            def forward(self, x):
+                return self.down(activation(self.up(x)))
+
+        dense = seeded(Net)
+        model = ps.parallelize(copy.deepcopy(dense), line(), plan, example_inputs=(x := noise(2, 5)))
+        assert not graphs and share(model) < 0.5
+        assert_close(model(x), dense.down(dense.up(x).relu().square()))
+        assert len(graphs) == 1
+
+    run(body, 3, backend="shm")
