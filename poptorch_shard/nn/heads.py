@@ -19,11 +19,13 @@ from ..layout.placements import even_sizes
 from ..parameters.edits import around_calls, override
 from ..parameters.notes import add_to_note, note_of
 from .activations import SplitActivation
+from .forwards import wrap_forward
 from .layers import ColumnParallelLinear, RowParallelLinear
 from .multihead import ParallelMultiheadAttention
 
 _Shares = Sequence[Fraction]  # each replica's part of the heads
 _SHARED = "_shared_object"
+_WIDTHS = "_input_widths"  # an attribute of a module: the dense width and its own, or None in a rehearsal as dense
 _is_compiling = getattr(getattr(torch, "compiler", None), "is_compiling", bool)  # from torch 2.3
 
 
@@ -198,15 +200,15 @@ def _no_features(layer: nn.Module, inputs: tuple[Tensor, ...]) -> Any:
 
 
 def narrow_input(module: nn.Module, dense: int, own: int) -> None:
-    """Have the module's own code read `own` as the width of a first argument that has `dense` features."""
-    module.register_forward_pre_hook(starts_no_graph(partial(_narrow_input, dense, own)), with_kwargs=True)
+    """Have the module's own code read `own` as the width of a first argument that has `dense` features.
+
+    That is done inside its call, so that all its hooks get the plain tensor.
+    """
+    add_to_note(module, dense_attributes={**note_of(module).dense_attributes, _WIDTHS: None})
+    override(module, _WIDTHS, (dense, own))
+    wrap_forward(module, _with_narrow_input, vars(module).get("forward"))
     for part in list(module.modules())[1:]:
         part.register_forward_pre_hook(starts_no_graph(whole_input), with_kwargs=True)
-
-
-def narrows(hook: object) -> bool:
-    """Whether it is the hook that `narrow_input` has put on its module."""
-    return getattr(hook, "func", None) is _narrow_input
 
 
 class _Narrowed:
@@ -257,14 +259,14 @@ class _NarrowedForDynamo(_Narrowed):
         return self.whole[index]
 
 
-def _narrow_input(dense: int, own: int, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    name = None if args else next(iter(kwargs), None)
+def _with_narrow_input(module: nn.Module, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+    name, widths = None if args else next(iter(kwargs), None), getattr(module, _WIDTHS)
     x = args[0] if args else kwargs.get(name or "")
-    if not isinstance(x, Tensor) or x.shape[-1:] != (dense,):
-        return None
-    narrowed = _NarrowedForDynamo() if _is_compiling() else _as_narrowed(x)
-    narrowed.whole, narrowed.width = x, own
-    return ((narrowed, *args[1:]), kwargs) if name is None else (args, {**kwargs, name: narrowed})
+    if widths is not None and isinstance(x, Tensor) and x.shape[-1:] == widths[:1]:
+        narrowed = _NarrowedForDynamo() if _is_compiling() else _as_narrowed(x)
+        narrowed.whole, narrowed.width = x, widths[1]
+        args, kwargs = ((narrowed, *args[1:]), kwargs) if name is None else (args, {**kwargs, name: narrowed})
+    return type(module).forward(module, *args, **kwargs) if forward is None else forward(*args, **kwargs)
 
 
 def _as_narrowed(x: Tensor) -> Any:

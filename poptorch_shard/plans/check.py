@@ -116,7 +116,6 @@ class PlanCheck:
     def __call__(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if self._is_on_ipu:
             return
-        args, kwargs = heads.whole_input(model, args, kwargs)
         if not is_compiling():
             given = [(name, _kind_of(x)) for name, x in (*enumerate(args), *kwargs.items()) if x is not None]
             self._check_once(model, ModelCall(args, kwargs), (model.training, torch.is_grad_enabled(), *given))

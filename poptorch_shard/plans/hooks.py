@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from itertools import chain
-from typing import Any, Callable, Container, Mapping, NamedTuple
+from typing import Any, Callable, Container, Mapping
 
 from torch import Tensor, nn
 
@@ -11,7 +11,7 @@ from ..collectives.compat import eager, version_of
 from ..collectives.errors import ShardValueError
 from ..collectives.membership import resolve
 from ..compat.torch import FORWARD_PRE_HOOKS, HOOK_TABLES, hooks_of, hooks_take_kwargs
-from ..nn.heads import blank_head, narrows, whole_input
+from ..nn.heads import blank_head
 from ..nn.key_heads import output_shares
 from ..nn.layers import ParallelLayer
 from ..parameters.holding import meet
@@ -27,8 +27,7 @@ def settle_hooks(model: nn.Module, in_graph: bool, plans_own: Container[int]) ->
     """
 
     def users(table: Mapping[int, Any]) -> list[int]:
-        hooks = {key: hook.hook if isinstance(hook, _OnWholeInput) else hook for key, hook in table.items()}
-        return [key for key, hook in hooks.items() if key not in plans_own and is_users_hook(hook)]
+        return [key for key, hook in table.items() if key not in plans_own and is_users_hook(hook)]
 
     found = []
     for name, (path, *_) in places_of(model).items():
@@ -43,11 +42,6 @@ def settle_hooks(model: nn.Module, in_graph: bool, plans_own: Container[int]) ->
                         "model once after you add it and before you compile, so that it gets all features"
                     )
                 table.update({key: _OnAllFeatures(table[key], name, kind) for key in users(table)})
-        for key in [key for key, hook in hooks_of(module, "forward_pre").items() if narrows(hook)]:
-            hooks_of(module, "forward_pre")[key] = hooks_of(module, "forward_pre").pop(key)  # after the user's
-            table = hooks_of(module, "forward")
-            bare = [key for key in users(table) if not isinstance(table[key], _OnWholeInput)]
-            table.update({key: _OnWholeInput(table[key]) for key in bare})
         keys = {table: own for table in HOOK_TABLES if (own := users(vars(module)[table]))}
         if keys and name:
             found.append((name, list(keys) != [FORWARD_PRE_HOOKS], hooks_take_kwargs(module, chain(*keys.values()))))
@@ -56,16 +50,6 @@ def settle_hooks(model: nn.Module, in_graph: bool, plans_own: Container[int]) ->
 
 def _sees_share(layer: Any, is_before: bool) -> bool:
     return bool(getattr(layer, "input_is_sharded", False) or (not is_before and layer.output_is_split))
-
-
-class _OnWholeInput(NamedTuple):
-    """A forward hook on a module whose own code reads its input's width as this replica's share."""
-
-    hook: Callable[..., Any]
-
-    def __call__(self, module: nn.Module, args: tuple[Any, ...], *rest: Any) -> Any:
-        args, kwargs = whole_input(module, args, rest[0] if len(rest) > 1 else {})
-        return self.hook(module, args, *[kwargs][: len(rest) - 1], rest[-1])
 
 
 class _OnAllFeatures:

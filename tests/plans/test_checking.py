@@ -325,14 +325,17 @@ def test_a_loss_of_split_features_that_is_kept_on_the_module():
         run(lambda _: ps.parallelize(Between(lambda m, h: setattr(m, "aux", h.mean()) or h), line(), PAIR)(X), 2)
 
 
-def test_hooks_around_attention_that_reads_its_inputs_width():
+@pytest.mark.parametrize("sequence_parallel", [False, True])
+def test_hooks_around_attention_that_reads_its_inputs_width(sequence_parallel):
     def body(group):
-        model, seen = seeded(lambda: nn.Sequential(CausalAttention(12, 3))).eval(), []
+        model, seen = seeded(lambda: nn.Sequential(CausalAttention(12, 3), CausalAttention(12, 3))).eval(), []
         if group:
-            ps.parallelize(model, line(), example_inputs=X)
+            ps.parallelize(model, line(), example_inputs=X, sequence_parallel=sequence_parallel)
+        model[1].register_full_backward_hook(lambda _, *grads: seen.append([each[0].clone() for each in grads]))
         model[0].register_forward_pre_hook(lambda _, args: args[0] * args[0].shape[-1])
         model[0].register_forward_hook(lambda _, args, out: seen.append(args[0].shape[-1]))
-        return model(X).detach(), seen
+        (out := model(X)).square().sum().backward()
+        return out.detach(), model[0].forward(X).detach(), seen
 
     assert_close(run(body, 2), [body(None)] * 2, rtol=1e-4, atol=1e-4)
 

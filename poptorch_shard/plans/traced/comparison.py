@@ -18,7 +18,6 @@ from ...analysis.values import made_up_weight
 from ...collectives.cuts import Range, Shape
 from ...collectives.errors import ShardError
 from ...compat.torch import is_reentrant_checkpoint, own_tensors, without_dispatch_modes
-from ...nn.heads import whole_input
 from ..paths import named_values
 from .calls import ModelCall, activations_in
 from .layers import Layer
@@ -187,7 +186,7 @@ class Comparison:
         return outputs, {name: _Seen.of(name, x) for name, x in kept.items()}
 
     def _at_hook(self, path: str, is_local: bool, sees: list[bool], _: nn.Module, *call: Any) -> None:
-        (args, kwargs), output = whole_input(None, *call[:2]), call[2]
+        args, kwargs, output = call
         named = [("input", x) for x in activations_in((args, kwargs if sees[1] else ()))]
         named += [("output", x) for x in activations_in(output) if sees[0]]
         with without_dispatch_modes():
