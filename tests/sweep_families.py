@@ -13,6 +13,7 @@ import sys
 import textwrap
 import time
 import warnings
+from functools import partial
 from pathlib import Path
 
 os.environ["HF_HUB_OFFLINE"] = "1"  # some default configs name a published backbone
@@ -23,7 +24,9 @@ from small_models import architectures, possible_inputs, small_model
 from tqdm import tqdm
 
 import poptorch_shard as ps
+from poptorch_shard.collectives.group import ActiveGroup
 from poptorch_shard.parameters.record import record_of
+from poptorch_shard.sharded import overlap
 
 MATCHES, WARNS, REFUSED, UNBUILT, WRONG = "matches", "matches, with a warning", "refused", "not buildable", "wrong"
 SECONDS_TO_BUILD = 20
@@ -108,11 +111,17 @@ def main():
     parser.add_argument("--results", type=Path, default=Path("build/families.jsonl"), help="delete it to start anew")
     parser.add_argument("--seconds", type=float, default=float("inf"), help="start no architecture after this time")
     parser.add_argument("--part", type=int, help=f"check one part of {PARTS}; any number will do, such as the day's")
+    parser.add_argument("--overlap", action="store_true", help="hide transfers in chunks, as on gloo and NCCL")
+    parser.add_argument("--sequence-parallel", action="store_true", help="split the activations between blocks")
     options, start = parser.parse_args(), time.monotonic()
     if options.part is not None:
         options.kinds = sorted(architectures())[options.part % PARTS :: PARTS]
     if unknown := set(options.kinds) - set(architectures()):
         parser.error(f"transformers has no model type {', '.join(sorted(unknown))}")
+    if options.overlap:
+        ActiveGroup.can_overlap, overlap.LEAST_ON_CPU = lambda *_: True, (3, 1)
+    if options.sequence_parallel:
+        ps.parallelize = ps.testing.parallelize = partial(ps.parallelize, sequence_parallel=True)
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
