@@ -128,7 +128,7 @@ def measure() -> tuple[Results, Results]:
             llama(sizes, "cpu").bfloat16().save_pretrained(folder / name)
         ours, theirs = (ps.run_replicas(load, 4, folder, each, backend="shm") for each in (True, False))
         saving = most(save, 4, folder)
-    with mock.patch.dict(os.environ, MALLOC_MMAP_THRESHOLD_=str(2**20)):  # as the manual advises
+    with mock.patch.dict(os.environ, MALLOC_MMAP_THRESHOLD_=str(2**17)):  # as the manual advises
         training = most(train, 4)
     (peak, seconds, share), (their_peak, their_seconds, _) = (map(max, zip(*each)) for each in (ours, theirs))
     peaks: Results = {
