@@ -6,6 +6,7 @@ device, and an operator that reads one gives made-up values of the right shape.
 
 from __future__ import annotations
 
+import copy
 import functools
 import random
 import warnings
@@ -28,6 +29,7 @@ from ..compat.torch import (
     own_modules,
     written_arguments,
 )
+from ..compat.torch_eager import without_compiling
 from ..parameters.edits import drop_disguises, is_our_attribute
 from ..trees import tensors_in
 from .values import Copier, made_up
@@ -64,6 +66,7 @@ class Rehearsal(compat.DispatchMode):
     Attributes:
         factors: the Python floats that each operator got, if it got any.
         guesses: the shapes of the results that were made up for want of a weight.
+        higher_order: the names of the operators, such as "cond", whose branches or bodies are running.
         on_step: is called with each operator, its arguments by name, and its result.
         keeps_hook: says which hooks run all the same.
     """
@@ -74,6 +77,7 @@ class Rehearsal(compat.DispatchMode):
         self.model, self.device, self.copy = model, device, Copier(device, self._met.append)
         self.factors: list[tuple[Operation, list[float]]] = []
         self.guesses: list[Any] = []
+        self.higher_order: list[str] = []
         self.on_step: Callable[[Any, dict[str, Any], Any], None] | None = None
         self.keeps_hook: Callable[[Any], bool] = lambda _: False
         self._paths = [""]
@@ -91,7 +95,7 @@ class Rehearsal(compat.DispatchMode):
         """
         with ExitStack() as stack:
             stack.enter_context(compat.without_dispatch_modes())
-            stack.enter_context(compat.without_compiling())
+            stack.enter_context(without_compiling(self.higher_order))
             stack.enter_context(warnings.catch_warnings())
             warnings.simplefilter("ignore")  # the real call gives its own
             stack.enter_context(torch.inference_mode(False))
@@ -110,16 +114,21 @@ class Rehearsal(compat.DispatchMode):
                     object.__setattr__(module, "__dict__", self._attributes_for(module))
                     drop_disguises(module)
             for path, module in self.model.named_modules():
-                module.register_forward_pre_hook(functools.partial(self._enter, path))
-                module.register_forward_hook(self._leave)
+                nn.Module.register_forward_pre_hook(module, functools.partial(self._enter, path))  # for TorchScript
+                nn.Module.register_forward_hook(module, self._leave)
             yield inputs
 
     def _attributes_for(self, module: nn.Module) -> dict[str, Any]:
+        if isinstance(module, compat.Scripted):  # whose state is not in its attributes
+            twin = copy.deepcopy(module)
+            for parameter in twin.parameters():
+                parameter.detach_()
+            return vars(twin)
         own = {
             name: x for name, x in vars(module).items() if not is_our_attribute(name) and name != compat.COMPILED_CALL
         }
         new = {name: self._kept(x) if name in compat.HOOK_TABLES else self.copy(x) for name, x in own.items()}
-        for x in (x for table in (new, new[TENSOR_TABLES[1]]) for x in table.values() if isinstance(x, Tensor)):
+        for x in (x for table in (new, new.get(TENSOR_TABLES[1], {})) for x in table.values() if isinstance(x, Tensor)):
             x.requires_grad_(False)
         if (compiled := own_modules(module).get(COMPILED_PREFIX.rstrip("."))) is not None:
             new["forward"] = compiled.__call__

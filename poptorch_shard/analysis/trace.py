@@ -68,6 +68,8 @@ class Trace:
     def note_layer(self, path: str, first_output: int) -> None:
         """Note the call of a layer, whose operators are not followed."""
         self.step = Operation("the input", path)
+        for name in self._rehearsal.higher_order:
+            self.readers.setdefault(f"{path}.weight", set()).add(name)
         self.events.append(Event(first_output, self.step, False))
         self._layer_is_in_function = compat.is_inside_autograd_function()  # as in a reentrant checkpoint
 
@@ -81,6 +83,8 @@ class Trace:
 
     def _on_step(self, op: Any, named: dict[str, Any], out: Any) -> None:
         self.step, rule = Operation(operator_name(op)[1].strip("_"), self._rehearsal.path), rule_for(op)
+        if self._rehearsal.higher_order:  # which the real call compiles, perhaps for other branches or counts
+            self.step, rule = self.step._replace(name=self._rehearsal.higher_order[0]), without_rule
         inputs = tensors_in(list(named.values()))
         outs = tensors_in([out, *(named.get(name) for _, name in written_arguments(op) if out is None)])
         keys = list(map(compat.memory_of, inputs))

@@ -6,11 +6,9 @@ Each was checked on torch 2.0 and 2.13, unless its section says otherwise. Nothi
 
 from __future__ import annotations
 
-import sys
 import types
-from contextlib import nullcontext
 from functools import lru_cache, partial
-from typing import Any, Callable, ContextManager, Iterable, Iterator, Sequence, cast
+from typing import Any, Callable, Iterable, Iterator, Sequence, cast
 
 import torch
 import torch.utils.checkpoint
@@ -88,15 +86,6 @@ class DispatchMode(_python_dispatch.TorchDispatchMode):
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False
-
-
-def without_compiling() -> ContextManager[Any]:
-    """Has compiled functions run as they are written, from torch 2.6.
-
-    Under a `DispatchMode`, Dynamo would else compile the mode's code in their place, and give them up for good.
-    """
-    set_stance = getattr(sys.modules.get("torch._dynamo"), "set_stance", None)
-    return nullcontext() if set_stance is None else set_stance("force_eager")
 
 
 def tensor_without_memory(kind: Any, device: torch.device, dtype: torch.dtype, *geometry: Any) -> Any:
@@ -438,6 +427,7 @@ def load_own_state(
 
 # torch's layers
 
+Scripted = torch.jit._script.RecursiveScriptModule  # what `torch.jit.script` makes, and a traced module holds
 AnyDropout = nn.modules.dropout._DropoutNd
 AnyBatchNorm = nn.modules.batchnorm._BatchNorm
 CONVOLVE = "_conv_forward"  # the method that a convolution's `forward` calls

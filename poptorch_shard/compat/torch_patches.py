@@ -16,7 +16,8 @@
 |                          | two methods of each unit            | replicas that run other experts would mix weights  |
 | a `ShardTensor` is made  | `Function.apply`, backward hooks    | they would drop its gradient                       |
 
-All but the one of `F.l1_loss`, which mends torch's own result, leave a dense model's results as they were.
+All but the one of `F.l1_loss`, which mends torch's own result, leave a dense model's results as they were. The changes
+that last only as long as a rehearsal are in `torch_eager.py`.
 """
 
 from __future__ import annotations

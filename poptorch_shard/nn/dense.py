@@ -42,8 +42,9 @@ def features(module: nn.Module) -> tuple[int, int, bool]:
     transposed = _is_plain_by_name(module, "Conv1D")
     if not transposed and not is_plain(module, nn.Linear) and not _is_plain_by_name(module, "FalconLinear"):
         _refuse_quantised(module, stores_integers=_stores_integers(module))
+        _refuse_own_forward(module, (nn.Linear,))
         raise ShardTypeError(
-            f"a {class_name(module)} is no nn.Linear or Conv1D, or has its own forward; "
+            f"a {class_name(module)} is no nn.Linear or Conv1D; "
             "match the layers inside it, or give it a function of (module, mesh)"
         )
     rows, columns = _weight(module).shape
@@ -53,12 +54,20 @@ def features(module: nn.Module) -> tuple[int, int, bool]:
 def channels(module: Any) -> tuple[int, int]:
     """A convolution's input and output channels."""
     kind = next((kind for kind in CONVOLUTIONS if is_plain(module, kind)), None)
-    if kind is None or module.groups != 1 or getattr(type(module), CONVOLVE) is not getattr(kind, CONVOLVE):
-        raise ShardTypeError(
-            f"this {class_name(module)} has groups or its own forward, and cannot be split; leave it out of the plan"
-        )
+    if kind is None or getattr(type(module), CONVOLVE) is not getattr(kind, CONVOLVE):
+        _refuse_own_forward(module, CONVOLUTIONS)
+    if kind is None or module.groups != 1:
+        raise ShardTypeError(f"this {class_name(module)} has groups, and cannot be split; leave it out of the plan")
     outputs, inputs = _weight(module).shape[:2]
     return inputs, outputs
+
+
+def _refuse_own_forward(module: nn.Module, kinds: tuple[type[nn.Module], ...]) -> None:
+    for kind in (kind for kind in kinds if isinstance(module, kind)):
+        raise ShardTypeError(
+            f"this {class_name(module)} has its own forward, which its sharded form would lose; use a plain "
+            f"nn.{kind.__name__}, and leave the rest to the module that calls it, or casts to torch.autocast"
+        )
 
 
 def can_split(embedding: nn.Embedding) -> bool:

@@ -35,7 +35,7 @@ from .paths import ancestors
 from .plain_torch import LAYERS
 from .splittable import qualified_name
 from .traced.calls import ModelCall, activations_in
-from .traced.comparison import Hooked
+from .traced.comparison import Comparison, Hooked
 from .traced.layers import layers_of
 from .traced.sharded import Ints, as_dense, difference_from_dense, int_attributes, sharded_form
 from .transformers.code import family_of
@@ -103,6 +103,7 @@ class PlanCheck:
         self._names = tuple(inspect.signature(type(core_of(model)).forward).parameters)[1:]
         self._number = zlib.crc32(repr([type(model), list(styles), self._dense]).encode())  # equal on all replicas
         self._is_proven, self._has_functions = found.source == "tables", found.has_functions
+        self._unseen_modes = set(found.unseen_modes)
         self._passed: set[object] = set()  # kinds of calls, and sets of hooks
         self._hooked: tuple[int, Hooked] = (-1, ())  # with the count of all hooks at that time
 
@@ -149,6 +150,7 @@ class PlanCheck:
         problems = resolve(self._line).exchange(problem) if is_running(self._line) else [problem]
         if problem := next(filter(None, problems), None):
             raise ShardValueError(problem)
+        self._unseen_modes.discard(model.training)
 
     def _check_hooks(self, model: nn.Module, call: ModelCall, hooked: Hooked) -> None:
         core = bare(model)
@@ -169,6 +171,16 @@ class PlanCheck:
             columns = [each.module for each in layers.values() if getattr(each.module, "output_is_split", False)]
             position = min((s.count(s[0]) - 1 for column in columns for s in column.shares.sections), default=0)
         form = sharded_form(model, layers, position, self._by_request)
+        if model.training in self._unseen_modes:
+            try:
+                with as_dense(model, {}):
+                    Comparison(model, layers, call, form)
+            except Exception as error:
+                return (
+                    f"the plan that was found cannot be checked in {'training' if model.training else 'eval'} mode, "
+                    f"where {type(model).__name__} raises {error!r:.200} on made-up weights. If the call is right, "
+                    "pass the plan from ps.find_plan as your own, and test it with ps.testing.assert_matches_dense"
+                )
         found = difference_from_dense(model, layers, call, form)
         if found is None:
             return None

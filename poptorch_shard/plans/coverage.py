@@ -42,7 +42,7 @@ def warn_if_mostly_whole(model: nn.Module) -> None:
         warnings.warn(
             f"the plan that was found for {type(model).__name__} leaves {share:.0%} of its weights whole on every "
             f"replica. The largest are {', '.join(f'{name} {tuple(whole[name].shape)}' for name in largest)}. "
-            "Results are right, but those save no memory or time. Pass example_inputs that reach them, or a plan; "
-            "ps.describe(model) shows what is sharded",
+            "Results are right, but those save no memory or time. The search splits plain linear layers, convolutions "
+            "and embeddings that example_inputs reach. ps.describe(model) shows what is sharded, and the reasons",
             stacklevel=4,
         )

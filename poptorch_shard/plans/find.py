@@ -5,7 +5,7 @@ from __future__ import annotations
 import warnings
 import zlib
 from contextlib import suppress
-from typing import Any, Literal, Mapping, NamedTuple
+from typing import Any, Collection, Literal, Mapping, NamedTuple
 
 from torch import nn
 
@@ -26,6 +26,7 @@ from .plain_torch import torch_plan
 from .splittable import qualified_name
 from .start import require_same
 from .traced.calls import ModelCall
+from .traced.layers import layers_of
 from .traced.search import Limits, Traced, traced_plan
 from .transformers.models import dummy_inputs
 from .transformers.pretrained import is_pretrained, refuse_quantised
@@ -42,6 +43,7 @@ class Found(NamedTuple):
     reasons: dict[str, str]  # why layers stay whole
     source: Literal["user", "tables", "rehearsal"]  # the last if any style comes from one
     example_inputs: Any
+    unseen_modes: Collection[bool] = ()  # the values of `training` with which no rehearsal has proved the styles
 
     @property
     def has_functions(self) -> bool:
@@ -64,7 +66,8 @@ def find_styles(
         digest = zlib.crc32(repr(PrintedPlan(styles)).encode())
         require_same(line, f"example_inputs whose plan of {len(styles)} styles hashes to {digest:08x}")
     source: Literal["tables", "rehearsal"] = "rehearsal" if traced.styles else "tables"
-    return Found(mesh, line, in_places(model, styles), in_places(model, traced.reasons), source, example_inputs)
+    reasons = in_places(model, traced.reasons)
+    return Found(mesh, line, in_places(model, styles), reasons, source, example_inputs, traced.unseen_modes)
 
 
 def find_plan(model: nn.Module, example_inputs: Any = None) -> dict[str, Style]:
@@ -158,7 +161,5 @@ def _no_plan(model: nn.Module, has_run: bool, whole_blocks: str, reasons: dict[s
         return f"{start}: {blocks}. Pass example_inputs=, the arguments of one call, or {by_hand}"
     firsts = {reason: f"{path or 'the model'}: {reason}" for path, reason in reversed(reasons.items())}
     why = "; ".join(list(firsts.values())[::-1][:4]) or "it has none"
-    return (
-        f"{start}: no pair of its linear layers or convolutions can be split ({why}). To save a layer's memory all the "
-        "same, give it ps.nn.Column(gather_output=True) in a plan"
-    )
+    lone = ". To save a plain layer's memory all the same, give it ps.nn.Column(gather_output=True) in a plan"
+    return f"{start}: no pair of its linear layers or convolutions can be split ({why}){lone * bool(layers_of(model))}"

@@ -45,7 +45,11 @@ def inside(module: nn.Module, path: str) -> list[str]:
 
 def core_of(model: nn.Module) -> nn.Module:
     """The model without the wrappers of peft and torch.compile around it."""
-    return model.get_submodule(inside(model, "")[0])
+    return _part(model, inside(model, "")[0])
+
+
+def _part(module: nn.Module, path: str) -> nn.Module:
+    return nn.Module.get_submodule(module, path)  # which TorchScript's modules lack
 
 
 def places_of(model: nn.Module) -> dict[str, list[str]]:
@@ -53,7 +57,7 @@ def places_of(model: nn.Module) -> dict[str, list[str]]:
 
     def walk(module: nn.Module, path: str, name: str) -> Iterator[tuple[str, str]]:
         for inner in inside(module, ""):
-            real, own = full_name(path, inner).rstrip("."), module.get_submodule(inner)
+            real, own = full_name(path, inner).rstrip("."), _part(module, inner)
             yield name, real
             for key, child in () if is_peft(own, "layer") else own_modules(own).items():
                 yield from walk(child, full_name(real, key), full_name(name, key))

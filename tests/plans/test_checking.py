@@ -1,5 +1,6 @@
 """A plan that changes the result raises at the first call in each mode, and a right one never does."""
 
+import contextlib
 import copy
 import itertools
 
@@ -416,3 +417,25 @@ def test_a_plan_with_an_embedding_is_checked_on_the_ipu(poptorch):
     step = ps.training_model(model, poptorch.optim.SGD(model.parameters(), lr=0.1), mesh, loss_fn=torch.sum)
     with pytest.raises(ps.ShardError, match="the input of 1.down has other values"):
         step(torch.tensor([[1, 6]]))
+
+
+@pytest.mark.filterwarnings("ignore:.*deprecated")
+@pytest.mark.parametrize("kind", [nn.Linear, nn.Conv1d])
+@pytest.mark.parametrize("norm", [nn.utils.weight_norm, nn.utils.parametrizations.spectral_norm])
+@pytest.mark.parametrize("is_right", [False, True])
+def test_a_weight_that_is_computed_after_the_plan(kind, norm, is_right):
+    def make():
+        size, between = (1,) * (kind is nn.Conv1d), nn.ReLU() if is_right else nn.Softmax(1)
+        return nn.Sequential(kind(4, 7, *size), between, kind(7, 4, *size))
+
+    def body(_):
+        dense, x = seeded(make), noise(2, 4, 3) if kind is nn.Conv1d else noise(2, 4)
+        model = ps.parallelize(seeded(make), line(), {"0": Column(), "2": Row()})
+        for each in (dense, model):
+            torch.manual_seed(0)
+            norm(each[0])
+            norm(each[2])
+        assert_close(model(x), dense(x))
+
+    with contextlib.nullcontext() if is_right else pytest.raises(ps.ShardError, match="softmax in 1 joins"):
+        run(body, 3)

@@ -1,5 +1,6 @@
 """Plans that are found by running the unchanged model."""
 
+import contextlib
 import copy
 import itertools
 import pickle
@@ -500,3 +501,70 @@ def test_a_compiled_function_in_the_model_is_followed_and_still_compiles(plan):
         assert len(graphs) == 1
 
     run(body, 3, backend="shm")
+
+
+@pytest.mark.filterwarnings("ignore:the plan that was found")
+@pytest.mark.parametrize("can_be_rehearsed", [False, True])
+def test_a_mode_that_the_search_could_not_run_is_checked_or_refused(can_be_rehearsed):
+    class Net(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.up, self.down, self.table = nn.Linear(4, 6), nn.Linear(6, 4), nn.Parameter(torch.ones(300, 300))
+
+        def forward(self, x, scale=None):
+            y = self.up(x)
+            if not self.training:  # a large weight has no values in a rehearsal
+                y = y * scale if can_be_rehearsed else (y * self.table.detach().numpy()[0, 0]).softmax(-1)
+            return self.down(y)
+
+    def body(_):
+        dense = seeded(Net)
+        model = ps.parallelize(copy.deepcopy(dense), line(), example_inputs=(x := noise(2, 4)))
+        assert_close(model(x), dense(x))
+        assert_close(model.eval()(x, 2.0), dense.eval()(x, 2.0))
+
+    with contextlib.nullcontext() if can_be_rehearsed else pytest.raises(ps.ShardError, match="checked in eval mode"):
+        run(body, 2)
+
+
+@pytest.mark.filterwarnings("ignore:.*(deprecated|plan that was found)")
+@pytest.mark.parametrize("is_traced", [False, True])
+def test_torchscript_children_stay_whole_and_keep_their_state(is_traced):
+    def make():
+        first, between = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4)), nn.PReLU(6)
+        first = torch.jit.trace(first, noise(3, 4)) if is_traced else torch.jit.script(first)
+        pairs = [
+            (nn.Linear(4, 6), each, nn.Linear(6, 4), nn.Softmax(1)) for each in (torch.jit.script(between), nn.GELU())
+        ]
+        return nn.Sequential(first, *pairs[0], *pairs[1])
+
+    def body(_):
+        dense, x = seeded(make), noise(5, 4)
+        model = ps.parallelize(seeded(make), line(), example_inputs=x)
+        for each in (model, dense):
+            each(x).square().sum().backward()
+        assert_close(ps.full_state_dict(model), dense.state_dict())
+        assert_close([p.grad + 0 for p in model.parameters()], [p.grad for p in dense.parameters()])
+        assert_close(model.eval()(x), dense.eval()(x))
+        assert isinstance(model[5].weight, ps.SplitTensor) and "2 is TorchScript" in ps.describe(model, quiet=True)
+
+    run(body, 2)
+
+
+def test_a_layer_with_its_own_forward_is_named_as_the_reason():
+    class Casted(nn.Linear):
+        def forward(self, x):
+            return F.linear(x, self.weight.type_as(x))
+
+    reason, x = "Casted has its own forward.*use a plain nn.Linear", noise(2, 4)
+    with pytest.raises(ps.ShardError, match=reason) as caught:
+        ps.find_plan(nn.Sequential(Casted(4, 6), Casted(6, 4)), x)
+    assert "gather_output" not in str(caught.value)
+
+    def body(_):
+        dense = seeded(lambda: nn.Sequential(Casted(4, 4), nn.Linear(4, 6), nn.Linear(6, 4)))
+        model = ps.parallelize(copy.deepcopy(dense), line(), example_inputs=x)
+        assert_close(model(x), dense(x))
+        return ps.describe(model, quiet=True)
+
+    assert re.search(f"0 stays whole: .*{reason}", run(body, 2)[0])

@@ -125,7 +125,7 @@ def with_two_tensors():
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        (lambda: Linear(2, 2), "a test_wrappers.Linear is no nn.Linear"),
+        (lambda: Linear(2, 2), "this test_wrappers.Linear has its own forward"),
         (Packed, "this Packed is quantised"),
         (with_two_tensors, "this Linear is quantised, or its weight is no plain tensor"),
     ],

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any, Callable, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -11,7 +10,7 @@ from torch import Tensor, nn
 from ...collectives.cuts import Shape, with_extent
 from ...collectives.errors import ShardError
 from ...compat.torch import convolve, own_parameters
-from ...nn.dense import CONVOLUTIONS, channels, features
+from ...nn.dense import CONVOLUTIONS, channels, features, is_plain
 from ...nn.layers import ParallelLayer, VocabParallelEmbedding
 from ..splittable import check_parameters
 from ..transformers.styles import experts_style
@@ -25,6 +24,11 @@ class Layer(NamedTuple):
     outputs: int
     dim: int
 
+    @property
+    def weight(self) -> Tensor | None:
+        """None if it is computed, which for a sharded layer may take a collective."""
+        return own_parameters(self.module).get("weight")
+
     def output_shape(self, x: Tensor) -> Shape:
         """For the dense input `x`."""
         if x.ndim < -self.dim or x.shape[self.dim] != self.inputs:
@@ -37,13 +41,17 @@ class Layer(NamedTuple):
         return (*x.shape[: self.dim], self.outputs, *convolve(self.module, image, kernel, None).shape[2:])
 
 
-def layers_of(model: nn.Module) -> dict[str, Layer]:
-    """By path, those that are sharded or could be."""
+def layers_of(model: nn.Module, on_refusal: Callable[[str, str], None] = lambda *_: None) -> dict[str, Layer]:
+    """By path, those that are sharded or could be. `on_refusal` gets the path of each other, and the reason."""
     layers, inner = {}, sealed_parts(model)
     for path, module in model.named_modules():
-        if module not in inner and getattr(own_parameters(module).get("weight"), "ndim", 0) > 1:
-            with suppress(ShardError):
+        is_layer = isinstance(module, (nn.Linear, ParallelLayer, *CONVOLUTIONS))  # whose weight may be computed
+        if module not in inner and getattr(own_parameters(module).get("weight"), "ndim", 2 * is_layer) > 1:
+            try:
                 layers[path] = _layer_of(module)
+            except ShardError as error:
+                if is_layer:
+                    on_refusal(path, str(error))
     return layers
 
 
@@ -66,4 +74,4 @@ def sealed_parts(model: nn.Module) -> set[nn.Module]:
 def is_sealed(module: nn.Module) -> bool:
     """Whether the module is split as a whole, if at all, and takes and gives replicated tensors."""
     is_torchs = isinstance(module, nn.MultiheadAttention) and isinstance(module, ParallelLayer)
-    return is_torchs or type(module).forward is nn.MultiheadAttention.forward or experts_style(module) is not None
+    return is_torchs or is_plain(module, nn.MultiheadAttention) or experts_style(module) is not None

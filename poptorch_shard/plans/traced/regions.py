@@ -85,12 +85,15 @@ class Survey:
     def follow(self, call: ModelCall) -> None:
         """Rehearse one call. Raises whatever the model does."""
         model, trace, rehearsal = self._model, self.trace, Rehearsal(self._model, call.device)
-        hooked = {path: each for path, each in model.named_modules() if any(vars(each)[table] for table in HOOK_TABLES)}
+        hooked = {path for path, each in model.named_modules() if any(vars(each)[table] for table in HOOK_TABLES)}
         with staged(
             rehearsal, call, {path: partial(self._layer, path) for path in self._layers}, self._on_sealed
         ) as call:
-            for path, module in hooked.items():
-                module.register_forward_hook(partial(self._on_hook, path), with_kwargs=True)
+            for path, module in model.named_modules():
+                if path in hooked or isinstance(module, torch.jit.ScriptModule):
+                    why = "has a hook, which would see only a share of them" if path in hooked else "is TorchScript"
+                    block = partial(self._block_call, f"{path or 'the model'} {why}")
+                    nn.Module.register_forward_hook(module, block, with_kwargs=True)
             before = named_values(model)
             trace.follow(rehearsal, before)
             trace.add_source((x for x in activations_in((call.args, call.kwargs)) if x.requires_grad), INPUT)
@@ -116,10 +119,8 @@ class Survey:
         self._need_whole(inputs, f"{path} takes them whole")
         self.trace.add_source([output], INPUT)
 
-    def _on_hook(self, path: str, _: nn.Module, *values: Any) -> None:
-        self.trace.block(
-            activations_in(values), f"{path or 'the model'} has a hook, which would see only a share of them"
-        )
+    def _block_call(self, reason: str, _: nn.Module, *values: Any) -> None:
+        self.trace.block(activations_in(values), reason)
 
     def _layer(self, path: str, x: Tensor) -> Tensor:
         layer, trace = self._layers[path], self.trace

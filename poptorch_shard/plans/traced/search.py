@@ -31,6 +31,7 @@ class Traced(NamedTuple):
 
     styles: dict[str, Style]
     reasons: dict[str, str]
+    unseen_modes: Collection[bool] = ()  # the values of `training` with which the model could not be rehearsed
 
 
 class Limits(NamedTuple):
@@ -43,7 +44,8 @@ class Limits(NamedTuple):
 
 def traced_plan(model: nn.Module, call: ModelCall, limits: Limits) -> Traced:
     """The plan for `model`, which is rehearsed in training mode and in eval mode."""
-    layers = layers_of(model)
+    reasons: dict[str, str] = {}
+    layers = layers_of(model, reasons.__setitem__)
     survey, calls = _survey(model, layers, call)
     learned = {name for name, x in named_values(model).items() if isinstance(x, nn.Parameter)}
     regions = survey.regions(learned)
@@ -66,7 +68,7 @@ def traced_plan(model: nn.Module, call: ModelCall, limits: Limits) -> Traced:
         )
     large, small = _lone_layers(model, layers, survey, chosen, {*styles, *limits.taken})
     styles.update(large)
-    reasons = dict.fromkeys(layers, "it did not run")
+    reasons.update(dict.fromkeys(layers, "it did not run"))
     for region in sorted(
         regions, key=lambda each: (bool(each.columns and each.rows), -len(each.layers))
     ):  # most telling last
@@ -74,9 +76,8 @@ def traced_plan(model: nn.Module, call: ModelCall, limits: Limits) -> Traced:
         reasons.update(dict.fromkeys(region.rows, f"its input features cannot be split, since {reason}"))
         reasons.update(dict.fromkeys(region.columns, f"its output features cannot be split, since {reason}"))
     reasons.update({path: f"{_SMALL}, and {reasons[path]}" if path in reasons else _SMALL for path in small})
-    return Traced(
-        styles, {path: why for path, why in reasons.items() if path not in styles and path not in limits.taken}
-    )
+    reasons = {path: why for path, why in reasons.items() if path not in styles and path not in limits.taken}
+    return Traced(styles, reasons, {False, True} - {each.training for each in calls})
 
 
 def _survey(model: nn.Module, layers: Mapping[str, Layer], call: ModelCall) -> tuple[Survey, list[ModelCall]]:
@@ -131,9 +132,11 @@ class _Chooser:
     ) -> None:
         self._model, self._limits = model, limits
         self._idle = {path.rpartition(".")[0]: path for path in sorted(idle)}  # by parent
-        counts = Counter(parameter for parameter, _ in {(p, module) for _, module, _, p in holders(model)})
+        counts: Counter[object] = Counter(
+            parameter for parameter, _ in {(p, module) for _, module, _, p in holders(model)}
+        )
         for region in regions:
-            for path in (path for path in region.layers if counts[layers[path].module.weight] > 1):
+            for path in (path for path in region.layers if counts[layers[path].weight] > 1):
                 region.reason = f"the weight of {path} is tied to another"
         regions = sorted(regions, key=lambda each: (len(each.rows), -sum(_size(layers[path]) for path in each.layers)))
         self._fitters = {region: Fitter(model, layers, region) for region in regions if not region.reason}
@@ -169,7 +172,7 @@ class _Chooser:
 
 
 def _size(layer: Layer) -> int:
-    return math.prod(layer.module.weight.shape)
+    return layer.inputs * layer.outputs * math.prod(layer.module.kernel_size if layer.dim < -1 else ())
 
 
 def _streams(survey: Survey, chosen: Container[Region]) -> Iterator[tuple[Any, Region | None, Region | None]]:
