@@ -9,6 +9,7 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any, Mapping
 
+import torch
 from torch import Tensor, nn
 
 from ..checkpoint.collect import collect
@@ -54,13 +55,16 @@ def _names(model: Any, state: ModelState, adapter: str, embeddings: Any) -> dict
     """For each key of the adapter's file, the name in the model. `embeddings` is peft's `save_embedding_layers`."""
     from peft import get_peft_model_state_dict
 
-    tensors = {state.own_names[name]: x for name, x in state.entries.items()}
+    # peft would gather the weights of `fully_shard`, and one replica alone may be here.
+    blanks = {id(x): torch.empty(x.shape, device="meta") for x in state.entries.values() if isinstance(x, Tensor)}
+    entries = {name: blanks.get(id(x), x) for name, x in state.entries.items()}
+    tensors = {state.own_names[name]: x for name, x in entries.items()}
     stored = get_peft_model_state_dict(model, tensors, adapter, save_embedding_layers=embeddings)
     for path, module in model.named_modules() if embeddings else ():
         # peft stores the base of an adapted embedding too, but does not know it once it is sharded.
         if is_peft(module, "lora") and path.rpartition(".")[2] in _EMBEDDINGS and adapter in module.r:
             stored.update({key: x for key, x in tensors.items() if key.startswith(f"{path}.base_layer.")})
-    names = {id(x): name for name, x in state.entries.items()}
+    names = {id(x): name for name, x in entries.items()}
     prefix = "" if is_peft(model, "model") else _PREFIX
     return {prefix + plain_name(key): names[id(x)] for key, x in stored.items()}
 
