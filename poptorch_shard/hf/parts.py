@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import warnings
 from contextlib import nullcontext
 from functools import partial
@@ -18,7 +19,7 @@ from ..parameters.fsdp import fully_sharded_modules
 from ..parameters.record import device_of
 from ..plans.parallelize import parallelize
 from ..training.other_loops import shard_if_dense
-from ..training.weighting import Tape, backward_for_nothing, check_weight, divisor_of
+from ..training.weighting import Tape, Terms, check_weight, terms_of, without_gradient
 from . import gathering
 from .accelerator import Accelerator
 
@@ -30,10 +31,10 @@ class TrainersAccelerator(Accelerator):
 
     Attributes:
         full_rows: of an evaluation batch that is not the last.
-        weigh: gives this replica's share of the batch, from its loss. `Trainer.training_step` sets it.
+        weigh: that of this replica's `WeighedBatch`. `Trainer.training_step` sets it.
     """
 
-    weigh: Callable[[Tensor], float] | None = None
+    weigh: Callable[[Tensor], Tensor | None] | None = None
     full_rows = 0
 
     @classmethod
@@ -69,11 +70,12 @@ class TrainersAccelerator(Accelerator):
 
     def backward(self, loss: Tensor, **kwargs: Any) -> None:
         """Run backward from the loss times its weight, which is 1 if all data replicas have equal shares."""
-        weight = 1.0 if self.weigh is None else self.weigh(loss) * self.num_processes
-        if weight:
-            super().backward(loss * weight, **kwargs)
+        if self.weigh is None:
+            super().backward(loss, **kwargs)
+        elif (due := self.weigh(loss)) is not None:
+            super().backward(due * self.num_processes, **kwargs)
         elif fully_sharded_modules(self._model):  # the others wait for this pass
-            backward_for_nothing(loss)  # which may be NaN, as a mean over nothing
+            torch.autograd.backward(without_gradient(loss))
 
     def clip_grad_norm_(self, *args: Any, **kwargs: Any) -> Tensor:
         """Trainer calls this before every step, if only for the norm."""
@@ -102,7 +104,7 @@ class Weighing(NamedTuple):
 
     exchange: Exchange
     loss_weight: Callable[..., Any] | None
-    follows_labels: bool  # whether the loss is known to be a mean over the labels that Trainer counts
+    is_alone: bool  # whether there is no other data replica
 
 
 class WeighedBatch:
@@ -110,29 +112,62 @@ class WeighedBatch:
 
     Attributes:
         rows: 0 for a stand-in, and None if its loader does not say.
-        share: of the count that the round's loss is a mean over. Until `weigh`, that of the labels, or None.
+        share: the weight of its loss. Until `weigh`, its share of the labels, or None.
         watching: the block in which the loss must be computed.
+        computed: the loss before Trainer has divided it by the number of micro-batches.
     """
 
     def __init__(self, batch: Any, rows: int | None, share: float | None, weighing: Weighing) -> None:
         from transformers.trainer_pt_utils import find_batch_size
 
         self.rows, self.share, self._exchange = rows, share, weighing.exchange
-        self._is_settled, self._size = share is not None and weighing.follows_labels, find_batch_size(batch) or 1
+        self._is_settled, self._size = weighing.is_alone, find_batch_size(batch) or 1
         self._weight = None if weighing.loss_weight is None or rows == 0 else weighing.loss_weight(**batch)
         self.watching: Any = nullcontext() if self._is_settled or weighing.loss_weight else Tape()
+        self.computed: Tensor | None = None
+        self._rest: list[Tensor] = []  # what terms with weights of their own add to the loss times `share`
 
-    def weigh(self, loss: Tensor) -> float:
-        """The share: by `loss_weight`, the loss's own divisor, the labels or the rows. All data replicas call this."""
+    def compute(self, compute_loss: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Call Trainer's method, and note its result."""
+        self.computed = compute_loss(*args, **kwargs)
+        return self.computed
+
+    def weigh(self, loss: Tensor) -> Tensor | None:
+        """What this part adds to the round's loss, or None if it counts for nothing. All data replicas call this."""
         if not self._is_settled:
-            if isinstance(self.watching, Tape):
-                own = divisor_of(self.watching.node_of(loss))
+            self._settle(loss)
+            self._is_settled, self.watching, self.computed = True, nullcontext(), None
+        rest, self._rest = self._rest, [x.detach() for x in self._rest]
+        if self.share:
+            return sum(rest, loss * self.share)
+        return sum(rest, without_gradient(loss)) if rest else None
+
+    def _settle(self, loss: Tensor) -> None:
+        """Each term goes by what it is divided by. All else goes by `loss_weight`, the labels or the rows."""
+        terms = Terms()
+        if isinstance(tape := self.watching, Tape) and self.rows != 0:
+            terms = terms_of(tape.node_of(loss), tape.node_of(loss if self.computed is None else self.computed))
+        # A part without labels may have divided by another count than 0.
+        divisors = [0 if self.share == 0 and x == 0 else each for x, each in zip(terms.values, terms.divisors)]
+        weight = None if self._weight is None else check_weight("loss_weight's result", self._weight)
+        counts: list[Any] = [weight, self.share, self.rows or self._size]
+        told = self._exchange(None if self.rows == 0 else [terms.add_up, terms.rest, divisors, counts])
+        if self.rows == 0:
+            self.share = 0.0
+            return
+        add_up, rests, all_divisors, all_counts = zip(*filter(None, told))
+        self.share = next(x / (sum(each) or 1) for x, each in zip(counts, zip(*all_counts)) if None not in each)
+        if all(add_up):
+            self.share = 1.0
+        elif divisors and len(set(map(len, all_divisors))) == 1:
+            shares = [x / (sum(each) or 1) for x, each in zip(divisors, zip(*all_divisors))]
+            has_equal_rests = len({x for x in rests if not math.isnan(x)}) < 2  # as with a penalty on the weights
+            if has_equal_rests and all(math.isclose(x, shares[0], rel_tol=1e-6) for x in shares):
+                self.share = shares[0]
             else:
-                own = None if self._weight is None else check_weight("loss_weight's result", self._weight)
-            mine = [0, 0, 0] if self.rows == 0 else [own, self.share, self.rows or self._size]
-            amount, amounts = next(each for each in zip(mine, zip(*self._exchange(mine))) if None not in each[1])
-            self.share, self._is_settled, self.watching = (amount or 0) / (sum(amounts) or 1), True, nullcontext()
-        return self.share or 0.0
+                self.share *= all(terms.divisors)  # else the loss is NaN
+                rows = zip(terms.values, shares, terms.divisors)
+                self._rest = [x * (share - self.share) for x, share, divisor in rows if divisor]
 
 
 def shares_of(counts: list[int | None], exchange: Exchange) -> tuple[list[float | None], int | None]:

@@ -14,6 +14,7 @@ from functools import partial
 from itertools import islice
 from tempfile import TemporaryDirectory
 from typing import Any, Iterator
+from unittest.mock import patch
 
 import numpy
 import torch
@@ -57,8 +58,8 @@ class Trainer(compat.base_class("transformers", "Trainer")):  # type: ignore[mis
     `Trainer` does in one process with `n` times the `per_device_train_batch_size`. It works on a copy of `args`.
 
     Args:
-        loss_weight: given the items of one data replica's batch, returns its weight. By default that is what its loss
-            is a mean over.
+        loss_weight: given the items of one data replica's batch, returns its weight. By default each term of its
+            loss is weighted by what it is a mean over.
         context_axis: the mesh axis over which each sequence is split. By default, the one named "context", if any.
     """
 
@@ -134,7 +135,8 @@ class Trainer(compat.base_class("transformers", "Trainer")):  # type: ignore[mis
         model.train()
         # A model may divide by this count, or take its own mean. Times the share, either is this part's due.
         count = num_items_in_batch * part.share if num_items_in_batch and part.share else num_items_in_batch
-        with self._running(inputs, is_training=True), self.accelerator.no_sync(self.model), part.watching:
+        noting = patch.object(self, "compute_loss", partial(part.compute, self.compute_loss))
+        with self._running(inputs, is_training=True), self.accelerator.no_sync(self.model), part.watching, noting:
             loss = super().training_step(model, inputs, count)  # a stand-in too, since `compute_loss` may gather
         if self.accelerator.sync_gradients:
             average_copies(self.model, self._data)
@@ -159,24 +161,20 @@ class Trainer(compat.base_class("transformers", "Trainer")):  # type: ignore[mis
 
     def _whole_loss(self, part: WeighedBatch, loss: Tensor) -> Tensor:
         """The loss of all data replicas' batches. One that counts for nothing may be NaN."""
-        share = part.weigh(loss)
-        total: Tensor = self.accelerator.reduce(loss * share if share else torch.zeros_like(loss))
+        due = part.weigh(loss)
+        total: Tensor = self.accelerator.reduce(torch.zeros_like(loss) if due is None else due.to(loss.dtype))
         return total
 
     def _has_mixed_mesh_grads(self, model: nn.Module) -> bool:
         """For such gradients, Trainer would clip without the accelerator."""
         return False
 
-    def _parts_of(
-        self, fetched: list[tuple[Any, int | None]], has_built_in_step: bool = True
-    ) -> tuple[list[WeighedBatch], int | None]:
+    def _parts_of(self, fetched: list[tuple[Any, int | None]]) -> tuple[list[WeighedBatch], int | None]:
         """A part for each batch and its rows, and the count of all labels if the loss takes that."""
         counts = [compat.count_labels(self, batch) for batch, _ in fetched]
         own = [None if count is None else int(count) * (rows != 0) for count, (_, rows) in zip(counts, fetched)]
         shares, total = shares_of(own, self.accelerator.exchange)
-        is_built_in = has_built_in_step and self._has_built_in_loss()
-        follows_labels = self._data is None or (self._loss_weight is None and is_built_in)
-        weighing = Weighing(self.accelerator.exchange, self._loss_weight, follows_labels)
+        weighing = Weighing(self.accelerator.exchange, self._loss_weight, is_alone=self._data is None)
         return [WeighedBatch(batch, rows, share, weighing) for (batch, rows), share in zip(fetched, shares)], total
 
     def _has_built_in_loss(self) -> bool:
@@ -206,7 +204,7 @@ class Trainer(compat.base_class("transformers", "Trainer")):  # type: ignore[mis
         step = type(self).prediction_step
         self.accelerator.full_rows = self.args.eval_batch_size
         self.gather_function = self.accelerator.gather_for_metrics  # Seq2SeqTrainer's would miscount a short batch
-        (part,), _ = self._parts_of([(inputs, self.accelerator.rows)], step.__module__.startswith("transformers."))
+        (part,), _ = self._parts_of([(inputs, self.accelerator.rows)])
         with self._running(inputs, is_training=False), part.watching:
             loss, *outputs = step(self, model, inputs, *args, **kwargs)
         return (None if loss is None else self._whole_loss(part, loss), *outputs)

@@ -119,6 +119,17 @@ def test_a_context_axis(shape, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("backend", ["simulator", "shm", "gloo"])
+def test_a_context_axis_under_a_model_that_takes_no_count_of_labels(backend, tmp_path):
+    def trained(_, shape):
+        trainer = build(lambda: seeded("llama"), shape, tmp_path)
+        trainer.model_accepts_loss_kwargs = False
+        return outcome(trainer)
+
+    assert_agree(run(trained, 4, (2, 2, 1), backend=backend), trained(None, None))
+
+
+@pytest.mark.slow
 def test_a_context_axis_of_another_name_splits_the_layers_and_the_logits(tmp_path):
     def body(group):
         torch.manual_seed(group.rank)  # `parallelize` leaves the weights along such an axis as they are
@@ -136,19 +147,18 @@ def test_a_context_axis_of_another_name_splits_the_layers_and_the_logits(tmp_pat
 def fully_sharded(model, mesh):
     if mesh.size("tensor") > 1:
         ps.parallelize(model, mesh)
-    ps.fully_shard(model.model.layers[0], mesh)
+    ps.fully_shard(model.get_decoder().layers[0], mesh)
     ps.fully_shard(model, mesh)
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("make", [lambda: seeded("llama"), adapted], ids=["all weights", "LoRA"])
 @pytest.mark.parametrize("shape", [(2, 2), (2, 1)])
-def test_fully_shard_trains_and_resumes(shape, tmp_path):
+def test_fully_shard_trains_and_resumes(shape, make, tmp_path):
     """A data replica that has no rows in the last batch must still take part in backward."""
 
     def trained(_, shape, folder, resume=None):
-        trainer = build(
-            lambda: seeded("llama"), shape, tmp_path / folder, shard=fully_sharded, **SAVING, adam_epsilon=1e-4
-        )
+        trainer = build(make, shape, tmp_path / folder, shard=fully_sharded, **SAVING, adam_epsilon=1e-4)
         trainer.evaluate()  # which prepares the model
         return outcome(trainer, resume_from_checkpoint=resume and str(tmp_path / resume / "checkpoint-2"))
 
@@ -247,6 +257,40 @@ def largest(self, logits, labels):  # whose count cannot be seen
     return logits.new_ones(len(logits), 1).div(len(logits)).T.mm(logits[:, 0].amax(1, keepdim=True))[0, 0]
 
 
+def summed(self, logits, labels):
+    return logits[:, :3].square().sum()
+
+
+def over_length(self, logits, labels):
+    return logits[:, :3].square().sum() / len(logits)
+
+
+def divided_first(self, logits, labels):
+    return (logits[:, :3].square() / len(logits)).sum()
+
+
+class FusedMean(torch.autograd.Function):
+    """Its division is unseen, as in a kernel."""
+
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(weights := torch.full_like(x, 1 / len(x)))
+        return (x * weights).sum()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * ctx.saved_tensors[0]
+
+
+def fused(self, logits, labels):
+    return FusedMean.apply(logits[:, 0].square())
+
+
+def two_means(self, logits, labels):
+    tokens = (nn.functional.cross_entropy(logits.mT, labels, reduction="none") * (labels >= 0)).sum()
+    return tokens / (labels >= 0).sum() - 3 * logits[:, 0].mean()
+
+
 def with_loss(loss, base, **options):
     class Mine(base):
         def __init__(self, *args, **kwargs):
@@ -260,7 +304,9 @@ def with_loss(loss, base, **options):
     return Mine
 
 
-@pytest.mark.parametrize("loss", [by_class, slow(by_sequence), slow(squares), slow(largest)])
+@pytest.mark.parametrize(
+    "loss", [by_class, *map(slow, (by_sequence, squares, largest, summed, over_length, divided_first))]
+)
 def test_a_loss_that_is_no_mean_over_the_labels(loss, tmp_path):
     make, settings = CASES["classes"] if loss is by_class else (adapted, {})
     told = {"loss_weight": lambda input_ids, **_: len(input_ids)} if loss is largest else {}
@@ -269,6 +315,67 @@ def test_a_loss_that_is_no_mean_over_the_labels(loss, tmp_path):
         return outcome(build(make, shape, tmp_path, with_loss(loss, base, **options), **settings))
 
     assert_agree(run(lambda _: trained((2, 2), ps.hf.Trainer, **told), 4), trained(None, transformers.Trainer))
+
+
+def speech(reduction):
+    sizes = {"vocab_size": 13, "hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "conv_dim": (4,)}
+    sizes.update(intermediate_size=5, conv_stride=(5,), conv_kernel=(10,), num_conv_pos_embedding_groups=2)
+    zeros = [f"{name}_dropout" for name in ("hidden", "activation", "attention", "final")]
+    sizes.update(layerdrop=0.0, mask_time_prob=0.0)
+    config = transformers.Wav2Vec2Config(**sizes, **dict.fromkeys(zeros, 0.0), ctc_loss_reduction=reduction)
+    torch.manual_seed(0)
+    rows = [
+        {"input_values": torch.randn(90), "labels": torch.tensor([3, 4, 5, *[-100] * 3][i % 3 :][:3])}
+        for i in range(11)
+    ]
+    return transformers.Wav2Vec2ForCTC(config), rows
+
+
+def pretraining(_):
+    """Few rows have masked words, so some parts have none."""
+    model = seeded("bert", transformers.AutoModelForPreTraining, **NO_DROPOUT)
+    ids = torch.randint(3, 37, (11, 4))
+    labels = ids.masked_fill(torch.arange(4) >= torch.tensor([0, 0, 0, 3, 1, 4, 2, 0, 1, 0, 2])[:, None], -100)
+    return model, [{"input_ids": x, "labels": y, "next_sentence_label": x[0] % 2} for x, y in zip(ids, labels)]
+
+
+def few_labels(_):
+    rows = pretraining(None)[1]
+    return seeded("llama"), [{"input_ids": row["input_ids"], "labels": row["labels"]} for row in rows]
+
+
+def whole_in_a_unit(model, mesh):
+    ps.fully_shard(model, mesh)
+
+
+@pytest.mark.parametrize(
+    ("make", "how"),
+    [
+        (speech, "sum"),
+        (pretraining, "two terms"),
+        *(pytest.param(*each, marks=pytest.mark.slow) for each in [(speech, "mean"), (pretraining, "fully_shard")]),
+        *(
+            pytest.param(few_labels, how, marks=pytest.mark.slow)
+            for how in ("counted", "smoothed", "two_means", "fused")
+        ),
+    ],
+)
+def test_each_term_is_weighed_by_what_it_is_a_mean_over(make, how, tmp_path):
+    settings = {"gradient_accumulation_steps": 2, "train_sampling_strategy": "sequential"}
+    settings.update(label_smoothing_factor=0.1 * (how == "smoothed"), prediction_loss_only=True)
+    settings["shard"] = whole_in_a_unit if how == "fully_shard" else ps.parallelize
+
+    def trained(_, shape):
+        (model, rows), kind = make(how), ps.hf.Trainer if shape else transformers.Trainer
+        if loss := {"two_means": two_means, "fused": fused}.get(how):
+            kind, rows = with_loss(loss, kind), [{**row, "attention_mask": torch.ones(4)} for row in rows]
+        if how == "fused":  # it goes by the labels, of which each row then has as many
+            rows = [{**row, "labels": row["input_ids"]} for row in rows]
+        stack = torch.utils.data.default_collate
+        return outcome(build(lambda: model, shape, tmp_path, kind, rows, rows[:7], stack, **settings))
+
+    backend = {"backend": "shm"} if how == "fully_shard" else {}
+    assert_agree(run(trained, 2, (2, 1), **backend), trained(None, None))
 
 
 def test_a_loader_that_is_not_dealt_out_is_refused(tmp_path):

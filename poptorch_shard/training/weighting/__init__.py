@@ -14,13 +14,14 @@ The files, in the order in which to read them:
     rehearsals.py     makes those two results, on made-up weights
     trials.py         says when to do that, and on which rows
     assumed.py        stands in for a trial, where there can be none
+    terms.py          does that for `Trainer`, which needs a weight for each term of a loss
     totals.py         adds up the parts' sums
     accumulation.py   runs each part's backward pass, so that the gradients add up to the whole batch's
 """
 
-from .accumulation import backward_for_nothing
-from .assumed import divisor_of
+from .accumulation import without_gradient
 from .tape import Tape
+from .terms import Terms, terms_of
 from .totals import check_weight
 
-__all__ = ["Tape", "backward_for_nothing", "check_weight", "divisor_of"]
+__all__ = ["Tape", "Terms", "check_weight", "terms_of", "without_gradient"]

@@ -142,9 +142,11 @@ class Accumulation:
         return loss, share
 
 
-def backward_for_nothing(loss: Tensor) -> None:
-    """Run a pass that adds no gradient, for a part without rows whose replica the others wait for."""
-    _run_backward(ForwardPass(loss, None, None, is_in_lockstep=True, fraction=0.0), {}, is_wrapped=True)
+def without_gradient(loss: Tensor) -> Tensor:
+    """A zero from which backward passes through `loss`, as `fully_shard` needs. `loss` may be a mean over nothing."""
+    if loss.requires_grad and not loss.isfinite():
+        _drop_nans_in_backward(loss)
+    return loss.nan_to_num(0, 0, 0) * 0
 
 
 def _run_backward(forward: ForwardPass, slopes: Slopes, is_wrapped: bool) -> None:
