@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+from functools import wraps
 from typing import Any, TypeVar
 
 from torch import Tensor, nn
 
+from ..collectives.compat import starts_no_graph
 from ..collectives.errors import ShardTypeError
 from ..compat.torch import own_parameters, own_tensors
 from ..layout.mesh import Axis, Mesh, as_mesh
 from . import fsdp
 from .classes import Lender, extend
 from .data_parallel import check_copies
+from .edits import override
 from .notes import add_to_note, note_of
 from .optimizers import mark_replaced
 from .quantised import is_quantised
@@ -67,7 +70,24 @@ def fully_shard(module: M, mesh: Mesh, *, axis: Axis = "data", **options: Any) -
                 own_tensors(holder)[0][name] = split
     for root in roots:
         keep_in_step(root, line)
+        if callable(generate := getattr(root, "generate", None)) and not isinstance(generate, nn.Module):
+            _gather_for_generate(root)
     return module
+
+
+def _gather_for_generate(root: Any) -> None:
+    """That method may call the module's children itself, before, between and after calls of the module."""
+    from torch.distributed.fsdp import register_fsdp_forward_method
+
+    generate = root.generate
+
+    @wraps(generate)
+    def gathered(*args: Any, **kwargs: Any) -> Any:
+        with root.register_forward_hook(starts_no_graph(lambda *_: root.unshard())):
+            return generate(*args, **kwargs)
+
+    override(root, "generate", gathered)
+    register_fsdp_forward_method(root, "generate")
 
 
 def _plain(split: SplitTensor) -> Any:
