@@ -15,7 +15,8 @@ from .batches import Batch
 
 _ONE_BATCH = (
     "The step takes its own part of one whole batch, and would drop the other samples. If each data replica loads its "
-    'own, as with a DistributedSampler, pass batch="local"'
+    'own, as with a DistributedSampler, pass batch="local". If the model has changed its rows of this batch in place, '
+    "as SpecAugment does, pass a copy at each step"
 )
 _WHOLE_SEQUENCES = (
     "Along the context axis all pass the same, whole sequences, and the step splits them. Give a sampler "

@@ -216,3 +216,18 @@ def test_other_adapters_are_refused(tmp_path):
     kind, folder, adapter = base("all-linear", tmp_path)
     plain(kind, folder, adapter).save_pretrained(tmp_path / "adapter")
     run(body, 2)
+
+
+def test_methods_that_replace_weights_name_a_way_out(tmp_path):
+    kind, folder, adapter = base("all-linear", tmp_path)
+    (dense := trained(plain(kind, folder, adapter))).save_pretrained(saved := str(tmp_path / "adapter"))
+
+    def body(_):
+        model = ps.hf.from_pretrained(kind, folder, line())
+        with pytest.raises(ps.ShardError, match="resize the dense model.*ps.hf.from_pretrained"):
+            model.resize_token_embeddings(40, mean_resizing=False)
+        with pytest.raises(ps.ShardError, match="adapter= .*PeftModel.from_pretrained"):
+            model.load_adapter(saved)
+        return peft.PeftModel.from_pretrained(ps.hf.from_pretrained(kind, folder, line()), saved)(IDS).logits.detach()
+
+    assert_close(run(body, 2), [dense(IDS).logits] * 2)

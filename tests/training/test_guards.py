@@ -192,3 +192,20 @@ def test_arguments_with_rows_that_cannot_be_split_are_refused(other, words):
     with pytest.raises(ps.ShardError, match=words):
         step(X, other)
     assert step(X, {"all": (0.5,) * 8, "short": [1, 2], "name": "8 letter", "rows": [X] * 8}).isfinite()
+
+
+def test_a_model_that_changes_its_input_is_told_to_get_a_copy():
+    def losses(group):
+        torch.manual_seed(0)
+        model, x = torch.nn.Sequential(torch.nn.ReLU(inplace=True), torch.nn.Linear(3, 2)), torch.randn(4, 3)
+        if group is None:
+            return model(x).mean().item()
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.0)
+        step = ps.training_model(model, optimizer, ps.Mesh([0, 1], ("data",)), loss_fn=torch.mean)
+        original = x.clone()
+        step(x)
+        with pytest.raises(ps.ShardError, match="in place.*pass a copy"):
+            step(x)
+        return step(original.clone()).item()
+
+    assert run(losses, 2) == pytest.approx([losses(None)] * 2)

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from ...collectives.errors import ShardValueError
 from ...compat.torch import own_parameters
-from ...compat.transformers import CACHE_SHAPE, NEED_ALL_HEADS
+from ...compat.transformers import CACHE_SHAPE, NEED_ALL_HEADS, as_pretrained
 from ...layout.mesh import Mesh, is_running
 from ...nn.dense import can_split, check_methods, is_plain
 from ...nn.styles import Style, Vocab
@@ -22,6 +22,11 @@ from .attention_weights import gather_attention_weights
 from .code import family_of
 from .pretrained import save_if_dense
 from .stopping import stop_together
+
+_WAYS_OUT = {  # for the methods that put dense tensors in the place of weights
+    "load_adapter": "pass the folder as adapter= to ps.hf.from_pretrained, or call peft.PeftModel.from_pretrained",
+    "resize_token_embeddings": "resize the dense model, and then shard it, or save it for ps.hf.from_pretrained",
+}
 
 
 def dummy_inputs(model: Any) -> dict[str, Any]:
@@ -77,11 +82,20 @@ def adapt_methods(model: nn.Module, line: Mesh) -> None:
     for method, option in NEED_ALL_HEADS.items():
         if hasattr(model, method) and line.size() > 1:
             override(model, method, partial(_refuse_all_heads, option))
+    for method in _WAYS_OUT if as_pretrained(model) is model else ():
+        override(model, method, partial(_with_way_out, model, method))
     if hasattr(model, "can_generate") and is_running(line):
         gather_attention_weights(model, line)
         stop_together(model, line)
         if hasattr(model, CACHE_SHAPE):  # the cache then takes its shape from the first keys
             override(model, CACHE_SHAPE, type(None))
+
+
+def _with_way_out(model: nn.Module, method: str, *args: Any, **kwargs: Any) -> Any:
+    try:
+        return getattr(type(model), method)(model, *args, **kwargs)
+    except ShardValueError as error:
+        raise ShardValueError(f"{method} cannot change this model's split weights; {_WAYS_OUT[method]}") from error
 
 
 def _refuse_all_heads(option: str, *args: object, **kwargs: object) -> NoReturn:
