@@ -26,6 +26,7 @@ from ..nn.layers import (
     leaves_rows_split,
     warn_of_graph,
 )
+from ..parameters.classes import own_class
 from ..parameters.edits import around_calls
 from ..parameters.notes import note_of
 from ..trees import map_tensors, tensors_in
@@ -80,12 +81,16 @@ class _OutermostCall:
 def _stop_splitting_if_compiled(model: nn.Module) -> None:
     """A graph cannot take a split activation, and no hook of a compiled module runs early enough to gather it."""
     modules = list(model.modules())
-    if any(is_compiled(m) or is_compiled_in_place(m) or compiler_of(vars(m).get("forward")) for m in modules):
+    if any(is_compiled(m) or is_compiled_in_place(m) or _has_compiled_forward(m) for m in modules):
         layers = [m for m in modules if isinstance(m, ParallelLayer) and leaves_rows_split(m)]
         for layer in layers:
             leave_rows_split(layer, False)
         if layers:
             warn_of_graph()
+
+
+def _has_compiled_forward(module: nn.Module) -> bool:
+    return any(compiler_of(each) for each in (vars(module).get("forward"), own_class(module).forward))  # type: ignore[attr-defined]
 
 
 def _check(model: nn.Module, line: Mesh) -> None:

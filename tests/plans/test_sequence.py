@@ -264,7 +264,13 @@ def compile_forward(blocks, i, **options):
     blocks[i].forward = torch.compile(blocks[i].forward, **options)
 
 
+def compile_method(blocks, i, **options):
+    kind = type(blocks[i])
+    blocks[i].__class__ = type("Compiled", (kind,), {"forward": torch.compile(kind.forward, **options)})
+
+
 COMPILERS = {
+    "decorated": compile_method,
     "in place": lambda blocks, i, **options: blocks[i].compile(**options),
     "wrapped": lambda blocks, i, **options: blocks.__setitem__(i, torch.compile(blocks[i], **options)),
     "forward": compile_forward,
