@@ -23,7 +23,8 @@ def link_siblings(parent: nn.Module) -> None:
     count = sum(isinstance(layer, ColumnParallelLinear) for layer in layers)
     if count and len(layers) > 1 and len({layer.mesh for layer in layers}) == 1:
         siblings = Siblings(count)
-        around_calls(parent, before=siblings.begin, after=siblings.forget, after_errors=True)
+        # Not `after_errors`: Dynamo would guard on that hook's key, and compile each of the model's blocks anew.
+        around_calls(parent, before=siblings.begin, after=siblings.forget)
         for layer in layers:
             give_siblings(layer, siblings)
 
@@ -49,7 +50,8 @@ class Siblings:
         self._weights: dict[ParallelLayer, tuple[Tensor, Tensor, Later]] = {}  # with the parameter of each
 
     def begin(self, parent: nn.Module, *_: object) -> None:
-        """Note that its call begins."""
+        """Note that its call begins. The last one may have ended in an error."""
+        self.forget()
         if not is_compiling():
             self._parent = parent
 
