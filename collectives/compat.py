@@ -65,14 +65,13 @@ def compilable(fn: F) -> F:
     return fn if CAN_COMPILE else eager(fn)
 
 
-def starts_no_graph(fn: F) -> F:
+def starts_no_graph(fn: F, callees_may: bool = False) -> F:
     """Have Dynamo read `fn` only inside a caller's graph. A hook would else become a graph of its own."""
     code = getattr(fn, "__code__", None) or getattr(type(fn).__call__, "__code__", None)
     if CAN_COMPILE and code is not None:
         frames = torch._C._dynamo.eval_frame
-        frames.set_code_exec_strategy(
-            code, frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
-        )
+        skip, default = frames._FrameAction.SKIP, frames._FrameAction.DEFAULT
+        frames.set_code_exec_strategy(code, frames._FrameExecStrategy(skip, default if callees_may else skip))
     return fn
 
 

@@ -19,7 +19,7 @@ from ..layout.placements import even_sizes
 from ..parameters.edits import around_calls, override
 from ..parameters.notes import add_to_note, note_of
 from .activations import SplitActivation
-from .forwards import wrap_forward
+from .forwards import around_forward, inner_forward
 from .layers import ColumnParallelLinear, RowParallelLinear
 from .multihead import ParallelMultiheadAttention
 
@@ -206,7 +206,7 @@ def narrow_input(module: nn.Module, dense: int, own: int) -> None:
     """
     add_to_note(module, dense_attributes={**note_of(module).dense_attributes, _WIDTHS: None})
     override(module, _WIDTHS, (dense, own))
-    wrap_forward(module, _with_narrow_input, vars(module).get("forward"))
+    around_forward(module, _with_narrow_input)
     for part in list(module.modules())[1:]:
         part.register_forward_pre_hook(starts_no_graph(whole_input), with_kwargs=True)
 
@@ -266,7 +266,7 @@ def _with_narrow_input(module: nn.Module, forward: Any, /, *args: Any, **kwargs:
         narrowed = _NarrowedForDynamo() if _is_compiling() else _as_narrowed(x)
         narrowed.whole, narrowed.width = x, widths[1]
         args, kwargs = ((narrowed, *args[1:]), kwargs) if name is None else (args, {**kwargs, name: narrowed})
-    return type(module).forward(module, *args, **kwargs) if forward is None else forward(*args, **kwargs)
+    return inner_forward(module, forward, args, kwargs)
 
 
 def _as_narrowed(x: Tensor) -> Any:

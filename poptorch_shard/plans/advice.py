@@ -36,7 +36,7 @@ def first_crossing(model: nn.Module, layers: Mapping[str, Layer], call: ModelCal
 
 def better_styles(model: nn.Module, layers: Mapping[str, Layer], call: ModelCall, path: str) -> str:
     """The styles that a rehearsal finds for the layer at `path` and for those beside it."""
-    styles, reasons, _ = traced_plan(model, call, Limits())
+    styles, reasons, *_ = traced_plan(model, call, Limits())
     if not path:
         return f". Use this instead, from ps.find_plan: {as_globs(model, styles)}" if styles else ""
     if path not in styles:

@@ -27,7 +27,7 @@ from .splittable import qualified_name
 from .start import require_same
 from .traced.calls import ModelCall
 from .traced.layers import layers_of
-from .traced.search import Limits, Traced, traced_plan
+from .traced.search import Limits, Pair, Traced, traced_plan
 from .transformers.models import dummy_inputs
 from .transformers.pretrained import is_pretrained, refuse_quantised
 from .transformers.tables import TablePlan, table_plan
@@ -43,6 +43,7 @@ class Found(NamedTuple):
     reasons: dict[str, str]  # why layers stay whole
     source: Literal["user", "tables", "rehearsal"]  # the last if any style comes from one
     example_inputs: Any
+    pairs: dict[str, Pair]  # for the layers that a rehearsal has paired, by bare name
     unseen_modes: Collection[bool] = ()  # the values of `training` with which no rehearsal has proved the styles
 
     @property
@@ -58,7 +59,7 @@ def find_styles(
     _check_dense(model, "parallelize")
     refuse_emptied_buffers(model)
     if plan is not None:
-        return Found(mesh, line, match_globs(model, plan), {}, "user", example_inputs)
+        return Found(mesh, line, match_globs(model, plan), {}, "user", example_inputs, {})
     limits = Limits(replicas=line.size(), is_on_ipu=holds_every_shard(mesh))
     known, traced = _search(model, example_inputs, limits, stacklevel=4)
     styles = {**known, **traced.styles}
@@ -67,7 +68,9 @@ def find_styles(
         require_same(line, f"example_inputs whose plan of {len(styles)} styles hashes to {digest:08x}")
     source: Literal["tables", "rehearsal"] = "rehearsal" if traced.styles else "tables"
     reasons = in_places(model, traced.reasons)
-    return Found(mesh, line, in_places(model, styles), reasons, source, example_inputs, traced.unseen_modes)
+    return Found(
+        mesh, line, in_places(model, styles), reasons, source, example_inputs, traced.pairs, traced.unseen_modes
+    )
 
 
 def find_plan(model: nn.Module, example_inputs: Any = None) -> dict[str, Style]:
@@ -113,7 +116,7 @@ def _search(model: nn.Module, example_inputs: Any, limits: Limits, stacklevel: i
         tables, refusal = TablePlan({}, {}, {}), error
     styles, whole = torch_plan(core)
     styles, whole = {**styles, **tables.styles}, {**whole, **tables.whole}
-    limits, traced = limits._replace(taken={*styles, *_unsplittable_adapters(model)}), Traced({}, {})
+    limits, traced = limits._replace(taken={*styles, *_unsplittable_adapters(model)}), Traced({}, {}, {})
     if example_inputs is not None:
         traced = traced_plan(core, ModelCall.of(example_inputs), limits)
     elif is_pretrained(core) and (whole or is_mostly_whole(core, styles)):

@@ -5,7 +5,8 @@
 - `check.py` compares the result with the dense model.
 - `record.py` notes on the model how it is sharded, and adds the hooks that its calls need.
 
-With `sequence_parallel`, `sequence.py` comes after the check. The code calls the 1-D mesh of the chosen axis `line`.
+After the check come `parts.py` for a found plan, and `sequence.py` with `sequence_parallel`. The code calls the 1-D
+mesh of the chosen axis `line`.
 """
 
 from __future__ import annotations
@@ -16,12 +17,14 @@ from torch import nn
 
 from ..collectives.errors import ShardIndexError
 from ..layout.mesh import Axis, Mesh, as_mesh, torch_device
+from ..layout.parameter_spec import holds_every_shard
 from ..nn.styles import Style
 from ..parameters.edits import undone_on_error
 from .check import check_model
 from .cut import cut_model
 from .find import find_styles
 from .meta import has_meta
+from .parts import keep_shares_inside
 from .record import record_model
 from .sequence import split_sequence
 
@@ -69,6 +72,8 @@ def parallelize(
     with undone_on_error(model) as old_values:
         changes = cut_model(model, found, old_values)
         plan_check = check_model(model, found, changes)
+        if found.pairs and line.size() > 1 and not holds_every_shard(line):
+            keep_shares_inside(model, found.pairs)
         if sequence_parallel:
             split_sequence(model, line)
         if torch_device(mesh) is not None and not has_meta(model):

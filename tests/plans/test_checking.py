@@ -336,7 +336,7 @@ def test_hooks_around_attention_that_reads_its_inputs_width(sequence_parallel):
         model[0].register_forward_pre_hook(lambda _, args: args[0] * args[0].shape[-1])
         model[0].register_forward_hook(lambda _, args, out: seen.append(args[0].shape[-1]))
         (out := model(X)).square().sum().backward()
-        return out.detach(), model[0].forward(X).detach(), seen
+        return out.detach(), seen
 
     assert_close(run(body, 2), [body(None)] * 2, rtol=1e-4, atol=1e-4)
 

@@ -26,11 +26,19 @@ Chosen = Dict[Region, Tuple[Fitter, Fit]]
 _SMALL = "its weight is too small to be worth splitting by itself"
 
 
+class Pair(NamedTuple):
+    """Column layers and the row layers to which they pass shares."""
+
+    block: str  # the innermost module that holds them all
+    works_whole: bool  # whether the plan leaves all between them as it is
+
+
 class Traced(NamedTuple):
-    """Styles by exact path, and for the layers that stay whole, why."""
+    """By exact path: styles, why layers stay whole, and the pair that each other layer is in."""
 
     styles: dict[str, Style]
     reasons: dict[str, str]
+    pairs: dict[str, Pair]
     unseen_modes: Collection[bool] = ()  # the values of `training` with which the model could not be rehearsed
 
 
@@ -57,15 +65,14 @@ def traced_plan(model: nn.Module, call: ModelCall, limits: Limits) -> Traced:
     while _drop_for_draws(survey, chosen := chooser.choose()) or _drop_for_difference(model, layers, calls, chosen):
         pass
     styles: dict[str, Style] = {}
+    pairs: dict[str, Pair] = {}
     for region, (fitter, fit) in chosen.items():
         styles.update({path: _layer_style(Column, sections) for path, sections in region.columns.items()})
         styles.update({path: _layer_style(Row, sections) for path, sections in region.rows.items()})
-        styles.update(
-            {
-                **dict.fromkeys(sorted(learned & region.tensors.keys()), sum_gradients),
-                **fit.styles(fitter.block, fitter.has_heads),
-            }
-        )
+        between: dict[str, Style] = dict.fromkeys(sorted(learned & region.tensors.keys()), sum_gradients)
+        between.update(fit.styles(fitter.block, fitter.has_heads))
+        styles.update(between)
+        pairs.update(dict.fromkeys(region.layers, Pair(fitter.block, not between)))
     large, small = _lone_layers(model, layers, survey, chosen, {*styles, *limits.taken})
     styles.update(large)
     reasons.update(dict.fromkeys(layers, "it did not run"))
@@ -77,7 +84,7 @@ def traced_plan(model: nn.Module, call: ModelCall, limits: Limits) -> Traced:
         reasons.update(dict.fromkeys(region.columns, f"its output features cannot be split, since {reason}"))
     reasons.update({path: f"{_SMALL}, and {reasons[path]}" if path in reasons else _SMALL for path in small})
     reasons = {path: why for path, why in reasons.items() if path not in styles and path not in limits.taken}
-    return Traced(styles, reasons, {False, True} - {each.training for each in calls})
+    return Traced(styles, reasons, pairs, {False, True} - {each.training for each in calls})
 
 
 def _survey(model: nn.Module, layers: Mapping[str, Layer], call: ModelCall) -> tuple[Survey, list[ModelCall]]:

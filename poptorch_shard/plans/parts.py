@@ -1,0 +1,100 @@
+"""Keeps the shares of a found plan inside the calls that it was found for.
+
+A found plan may pair an encoder's last layer with a decoder's first, and nobody has asked for the encoder to return a
+share. So the model and each *block*, the innermost module that holds a pair, note when they are called. At other
+times the pair's layers take and give all features, or raise if the code between them works only on a share.
+"""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any, Mapping
+
+from torch import Tensor, nn
+
+from ..collectives.compat import is_compiling, starts_no_graph
+from ..collectives.errors import ShardValueError
+from ..collectives.membership import resolve
+from ..compat.torch import is_in_backward
+from ..nn.activations import gathered
+from ..nn.forwards import around_forward, inner_forward
+from ..nn.lora import AdaptedColumn, AdaptedRow
+from ..parameters.edits import around_calls
+from ..parameters.notes import add_to_note, note_of
+from .traced.search import Pair
+from .wrappers import places_of
+
+
+def keep_shares_inside(model: nn.Module, pairs: Mapping[str, Pair]) -> None:
+    """For the layers that have these bare names, and are sharded already."""
+    places = {name: list(map(model.get_submodule, paths)) for name, paths in places_of(model).items()}
+    around_forward(places[""][0], _run_model, model_calls := _ModelCalls())
+    calls = {pair.block: _BlockCalls(model_calls) for pair in pairs.values()}
+    for block, own in calls.items():
+        for module in places[block] if block else ():  # with a `forward` of its own, each would be compiled anew
+            around_calls(module, before=own.begin, after=own.end)
+    for name, pair in pairs.items():
+        for layer in (getattr(module, "base_layer", module) for module in places[name]):
+            layer.block = _Block(name, pair, calls[pair.block])
+            add_to_note(layer, dense_attributes={**note_of(layer).dense_attributes, "block": None})
+
+
+class _ModelCalls:
+    running = 0
+
+
+class _BlockCalls:
+    """Notes only the calls outside the model's, so that an error in one of the model's leaves nothing behind."""
+
+    def __init__(self, model: _ModelCalls) -> None:
+        self.model, self.is_running = model, False
+
+    def begin(self, *_: object) -> None:
+        if not is_compiling():
+            self.is_running = not self.model.running
+
+    def end(self, *_: object) -> None:
+        if not is_compiling():
+            self.is_running = False
+
+
+@partial(starts_no_graph, callees_may=True)
+def _run_model(model: nn.Module, forward: Any, calls: _ModelCalls, /, *args: Any, **kwargs: Any) -> Any:
+    """Dynamo reads this only together with all of the model, whose layers then know that they are inside."""
+    if is_compiling():
+        return inner_forward(model, forward, args, kwargs)
+    calls.running += 1
+    try:
+        return inner_forward(model, forward, args, kwargs)
+    finally:
+        calls.running -= 1
+
+
+class _Block:
+    """What one layer knows of its block."""
+
+    def __init__(self, name: str, pair: Pair, calls: _BlockCalls) -> None:
+        self._name, self._pair, self._calls, self._was_skipped = name, pair, calls, False
+
+    def is_skipped(self) -> bool:
+        """Whether the layer is called outside the model and its block. A recomputation goes by its last call."""
+        if is_compiling():
+            return False
+        is_outside = not (self._calls.model.running or self._calls.is_running)
+        if not is_in_backward():
+            self._was_skipped = is_outside
+        return self._was_skipped and is_outside
+
+    def run_whole(self, layer: Any, x: Tensor) -> Tensor:
+        """The layer's call, on and to all features."""
+        if not self._pair.works_whole or isinstance(layer, (AdaptedColumn, AdaptedRow)):
+            raise ShardValueError(
+                f"{self._name} was called outside the forward of {self._pair.block or 'the model'}, for which its plan "
+                "was found, and works on only this replica's share of the features. Pass plan=ps.find_plan(...) "
+                "without the styles of this layer and its partners, or with them if your code takes the share from a "
+                "column layer to its row layer"
+            )
+        group, dim = resolve(layer.mesh), getattr(layer, "channel_dim", -1)
+        if layer.output_is_split:
+            return layer.shares.gather(layer._forward(x), dim, group)  # type: ignore[no-any-return]
+        return layer._forward(layer.shares.slice(gathered(x), dim, group))  # type: ignore[no-any-return]
