@@ -108,7 +108,7 @@ def report(results):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("kinds", nargs="*", help="model types to check, even if they have a result; by default, all")
-    parser.add_argument("--results", type=Path, default=Path("build/families.jsonl"), help="delete it to start anew")
+    parser.add_argument("--results", type=Path, help="by default in build/; delete it to start anew")
     parser.add_argument("--seconds", type=float, default=float("inf"), help="start no architecture after this time")
     parser.add_argument("--part", type=int, help=f"check one part of {PARTS}; any number will do, such as the day's")
     parser.add_argument("--overlap", action="store_true", help="hide transfers in chunks, as on gloo and NCCL")
@@ -118,6 +118,8 @@ def main():
         options.kinds = sorted(architectures())[options.part % PARTS :: PARTS]
     if unknown := set(options.kinds) - set(architectures()):
         parser.error(f"transformers has no model type {', '.join(sorted(unknown))}")
+    name = "families" + "-overlap" * options.overlap + "-sequence" * options.sequence_parallel
+    options.results = options.results or Path("build", f"{name}.jsonl")
     if options.overlap:
         ActiveGroup.can_overlap, overlap.LEAST_ON_CPU = lambda *_: True, (3, 1)
     if options.sequence_parallel:

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import math
 import warnings
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from functools import partial
-from typing import Any, Callable, NamedTuple, Sequence
+from typing import Any, Callable, Iterator, NamedTuple, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -114,7 +114,6 @@ class WeighedBatch:
         rows: 0 for a stand-in, and None if its loader does not say.
         share: the weight of its loss. Until `weigh`, its share of the labels, or None.
         watching: the block in which the loss must be computed.
-        computed: the loss before Trainer has divided it by the number of micro-batches.
     """
 
     def __init__(self, batch: Any, rows: int | None, share: float | None, weighing: Weighing) -> None:
@@ -124,29 +123,41 @@ class WeighedBatch:
         self._is_settled, self._size = weighing.is_alone, find_batch_size(batch) or 1
         self._weight = None if weighing.loss_weight is None or rows == 0 else weighing.loss_weight(**batch)
         self.watching: Any = nullcontext() if self._is_settled or weighing.loss_weight else Tape()
-        self.computed: Tensor | None = None
-        self._rest: list[Tensor] = []  # what terms with weights of their own add to the loss times `share`
+        self._computed: Tensor | None = None  # the loss before Trainer divides it among micro-batches
+        self._corrections: list[Tensor] = []  # what terms with weights of their own add to the loss times `share`
 
-    def compute(self, compute_loss: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """Call Trainer's method, and note its result."""
-        self.computed = compute_loss(*args, **kwargs)
-        return self.computed
+    @contextmanager
+    def noting_loss(self, trainer: Any) -> Iterator[None]:
+        """In this block, note what the trainer's `compute_loss` returns."""
+        compute_loss, is_its_own = trainer.compute_loss, "compute_loss" in vars(trainer)
+
+        def noting(*args: Any, **kwargs: Any) -> Any:
+            self._computed = compute_loss(*args, **kwargs)
+            return self._computed
+
+        trainer.compute_loss = noting
+        try:
+            yield
+        finally:
+            trainer.compute_loss = compute_loss
+            if not is_its_own:
+                del trainer.compute_loss
 
     def weigh(self, loss: Tensor) -> Tensor | None:
         """What this part adds to the round's loss, or None if it counts for nothing. All data replicas call this."""
         if not self._is_settled:
             self._settle(loss)
-            self._is_settled, self.watching, self.computed = True, nullcontext(), None
-        rest, self._rest = self._rest, [x.detach() for x in self._rest]
+            self._is_settled, self.watching, self._computed = True, nullcontext(), None
+        corrections, self._corrections = self._corrections, [x.detach() for x in self._corrections]
         if self.share:
-            return sum(rest, loss * self.share)
-        return sum(rest, without_gradient(loss)) if rest else None
+            return sum(corrections, loss * self.share)
+        return sum(corrections, without_gradient(loss)) if corrections else None
 
     def _settle(self, loss: Tensor) -> None:
         """Each term goes by what it is divided by. All else goes by `loss_weight`, the labels or the rows."""
         terms = Terms()
         if isinstance(tape := self.watching, Tape) and self.rows != 0:
-            terms = terms_of(tape.node_of(loss), tape.node_of(loss if self.computed is None else self.computed))
+            terms = terms_of(tape.node_of(loss), tape.node_of(loss if self._computed is None else self._computed))
         # A part without labels may have divided by another count than 0.
         divisors = [0 if self.share == 0 and x == 0 else each for x, each in zip(terms.values, terms.divisors)]
         weight = None if self._weight is None else check_weight("loss_weight's result", self._weight)
@@ -166,8 +177,8 @@ class WeighedBatch:
                 self.share = shares[0]
             else:
                 self.share *= all(terms.divisors)  # else the loss is NaN
-                rows = zip(terms.values, shares, terms.divisors)
-                self._rest = [x * (share - self.share) for x, share, divisor in rows if divisor]
+                each_term = zip(terms.values, shares, terms.divisors)
+                self._corrections = [x * (share - self.share) for x, share, divisor in each_term if divisor]
 
 
 def shares_of(counts: list[int | None], exchange: Exchange) -> tuple[list[float | None], int | None]:

@@ -14,7 +14,6 @@ from functools import partial
 from itertools import islice
 from tempfile import TemporaryDirectory
 from typing import Any, Iterator
-from unittest.mock import patch
 
 import numpy
 import torch
@@ -135,9 +134,9 @@ class Trainer(compat.base_class("transformers", "Trainer")):  # type: ignore[mis
         model.train()
         # A model may divide by this count, or take its own mean. Times the share, either is this part's due.
         count = num_items_in_batch * part.share if num_items_in_batch and part.share else num_items_in_batch
-        noting = patch.object(self, "compute_loss", partial(part.compute, self.compute_loss))
-        with self._running(inputs, is_training=True), self.accelerator.no_sync(self.model), part.watching, noting:
-            loss = super().training_step(model, inputs, count)  # a stand-in too, since `compute_loss` may gather
+        with self._running(inputs, is_training=True), self.accelerator.no_sync(self.model), part.watching:  # noqa: SIM117
+            with part.noting_loss(self):
+                loss = super().training_step(model, inputs, count)  # a stand-in too, since `compute_loss` may gather
         if self.accelerator.sync_gradients:
             average_copies(self.model, self._data)
             average_copies(self.model, self._context_line)

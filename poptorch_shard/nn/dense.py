@@ -63,10 +63,10 @@ def channels(module: Any) -> tuple[int, int]:
 
 
 def _refuse_own_forward(module: nn.Module, kinds: tuple[type[nn.Module], ...]) -> None:
-    for kind in (kind for kind in kinds if isinstance(module, kind)):
+    if (kind := next((kind for kind in kinds if isinstance(module, kind)), None)) is not None:
         raise ShardTypeError(
             f"this {class_name(module)} has its own forward, which its sharded form would lose; use a plain "
-            f"nn.{kind.__name__}, and leave the rest to the module that calls it, or casts to torch.autocast"
+            f"nn.{kind.__name__}. Move the extra code to its caller, or use torch.autocast for casts"
         )
 
 

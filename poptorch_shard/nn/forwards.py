@@ -9,7 +9,7 @@ from torch import nn
 
 from ..collectives.compat import is_compiling, starts_no_graph
 from ..parameters.edits import override
-from ..parameters.notes import add_to_note, note_of
+from ..parameters.notes import note_dense_value
 
 
 class _Forward(partial):  # type: ignore[type-arg]
@@ -34,16 +34,28 @@ def wrap_forward(module: nn.Module, function: Callable[..., Any], *settings: obj
     override(module, "forward", _Forward(function, module, *settings))
 
 
+class _Around(_Forward):
+    """One whose first setting is the `forward` that was set on the module before, or None."""
+
+
 def around_forward(module: nn.Module, function: Callable[..., Any], *settings: object) -> None:
-    """The same, but the first setting is what `inner_forward` needs to call the `forward` that the module had."""
+    """Make `function(module, own, *settings, *args, **kwargs)` the `forward`. It passes `own` to `inner_forward`."""
     if (own := vars(module).get("forward")) is not None and not is_wrapped(module):
-        add_to_note(module, dense_attributes={"forward": own, **note_of(module).dense_attributes})
-    wrap_forward(module, function, own, *settings)
+        note_dense_value(module, "forward", own)
+    override(module, "forward", _Around(function, module, own, *settings))
+
+
+def forward_set_on(module: nn.Module) -> Any:
+    """The `forward` that replaces that of the module's class, if any. Those of `around_forward` replace none."""
+    forward = vars(module).get("forward")
+    while isinstance(forward, _Around):
+        forward = forward.args[1]
+    return forward
 
 
 @partial(starts_no_graph, callees_may=True)
 def inner_forward(module: nn.Module, own: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """See `around_forward`."""
+    """Call `own`, or else the `forward` of the module's class."""
     if own is not None:
         return own(*args, **kwargs)
     if not is_compiling() and type(module).forward.__module__.startswith("torch."):

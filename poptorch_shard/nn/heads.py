@@ -17,7 +17,7 @@ from ..compat.torch import map_nested, on_wrapper_itself
 from ..layout.mesh import Mesh, is_running
 from ..layout.placements import even_sizes
 from ..parameters.edits import around_calls, override
-from ..parameters.notes import add_to_note, note_of
+from ..parameters.notes import add_to_note, note_dense_value
 from .activations import SplitActivation
 from .forwards import around_forward, inner_forward
 from .layers import ColumnParallelLinear, RowParallelLinear
@@ -105,7 +105,7 @@ def set_count(module: nn.Module, name: str, value: object) -> None:
     """Change one of `ints_of(module)`, for this module alone. Its note keeps the dense value."""
     holder, _, field = name.partition(".")
     if not field and type(dense := vars(module).get(name)) is int:
-        add_to_note(module, dense_attributes={name: dense, **note_of(module).dense_attributes})
+        note_dense_value(module, name, dense)
     override(module, holder, _OwnCounts(vars(module)[holder], field, value) if field else value)
 
 
@@ -204,7 +204,7 @@ def narrow_input(module: nn.Module, dense: int, own: int) -> None:
 
     That is done inside its call, so that all its hooks get the plain tensor.
     """
-    add_to_note(module, dense_attributes={**note_of(module).dense_attributes, _WIDTHS: None})
+    note_dense_value(module, _WIDTHS, None)
     override(module, _WIDTHS, (dense, own))
     around_forward(module, _with_narrow_input)
     for part in list(module.modules())[1:]:

@@ -61,7 +61,7 @@ class ParallelLayer(nn.Module):
     # Not a forward hook, which a direct call of `forward` would skip, and a subclass's would run before.
     on_output: Listener | None = None
     _siblings: Any = None  # keeps what the linear layers of one block share during its call; see `plans/siblings.py`
-    block: Any = None  # under a found plan, knows whether the layer may pass on a share; see `plans/parts.py`
+    pairing: Any = None  # under a found plan, knows whether the layer may pass on a share; see `plans/parts.py`
     num_chunks = 0  # 0 where the layer chooses
     _splits_rows = False  # whether an output that is a sum becomes a `SplitActivation`, while the model trains
     __repr__ = nn.Module.__repr__  # and not that of the dense class, of which each is an instance too
@@ -88,8 +88,8 @@ class ParallelLayer(nn.Module):
     def forward(self, input: Tensor) -> Tensor:
         if is_compiling() and self.on_output is not None and self.on_output.breaks_graph(self):
             return _forward_eagerly(self, input)
-        if self.block is not None and self.block.is_skipped():
-            return self.block.run_whole(self, input)  # type: ignore[no-any-return]
+        if self.pairing is not None and self.pairing.is_called_outside():
+            return self.pairing.run_whole(self, input)  # type: ignore[no-any-return]
         out = self._forward(input)
         if self.on_output is not None:
             self.on_output(self)

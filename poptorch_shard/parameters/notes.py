@@ -44,3 +44,8 @@ def note_of(module: nn.Module) -> Note:
 def add_to_note(module: nn.Module, **fields: Any) -> None:
     """Change fields of the module's `Note`."""
     module.__dict__[NOTE] = note_of(module)._replace(**fields)
+
+
+def note_dense_value(module: nn.Module, name: str, value: object) -> None:
+    """Note what an attribute of the module is in a rehearsal of the dense model. An earlier note stays."""
+    add_to_note(module, dense_attributes={name: value, **note_of(module).dense_attributes})

@@ -61,7 +61,7 @@ class _OnAllFeatures:
         """`rest` has the keyword arguments, if the hook asked for them, and after a call, the output."""
         layer = getattr(module, "base_layer", module)
         is_row = getattr(layer, "input_is_sharded", False)
-        is_whole = layer.block is not None and layer.block.is_skipped()
+        is_whole = layer.pairing is not None and layer.pairing.is_called_outside()
         if is_whole or not _sees_share(layer, self._is_before) or (is_row and not args):
             return self.hook(module, args, *rest)
         group, dim, own = resolve(layer.mesh), getattr(layer, "channel_dim", -1), args[0] if is_row else rest[-1]

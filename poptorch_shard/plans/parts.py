@@ -20,7 +20,7 @@ from ..nn.activations import gathered
 from ..nn.forwards import around_forward, inner_forward
 from ..nn.lora import AdaptedColumn, AdaptedRow
 from ..parameters.edits import around_calls
-from ..parameters.notes import add_to_note, note_of
+from ..parameters.notes import note_dense_value
 from .traced.search import Pair
 from .wrappers import places_of
 
@@ -35,8 +35,8 @@ def keep_shares_inside(model: nn.Module, pairs: Mapping[str, Pair]) -> None:
             around_calls(module, before=own.begin, after=own.end)
     for name, pair in pairs.items():
         for layer in (getattr(module, "base_layer", module) for module in places[name]):
-            layer.block = _Block(name, pair, calls[pair.block])
-            add_to_note(layer, dense_attributes={**note_of(layer).dense_attributes, "block": None})
+            layer.pairing = _Pairing(name, pair, calls[pair.block])
+            note_dense_value(layer, "pairing", None)
 
 
 class _ModelCalls:
@@ -44,7 +44,10 @@ class _ModelCalls:
 
 
 class _BlockCalls:
-    """Notes only the calls outside the model's, so that an error in one of the model's leaves nothing behind."""
+    """Notes only the calls outside the model's, so that an error in one of the model's leaves nothing behind.
+
+    After an error in its own call, the block counts as running until its next one.
+    """
 
     def __init__(self, model: _ModelCalls) -> None:
         self.model, self.is_running = model, False
@@ -70,20 +73,20 @@ def _run_model(model: nn.Module, forward: Any, calls: _ModelCalls, /, *args: Any
         calls.running -= 1
 
 
-class _Block:
-    """What one layer knows of its block."""
+class _Pairing:
+    """What one layer knows of its pair, and of the calls around it."""
 
     def __init__(self, name: str, pair: Pair, calls: _BlockCalls) -> None:
-        self._name, self._pair, self._calls, self._was_skipped = name, pair, calls, False
+        self._name, self._pair, self._calls, self._was_outside = name, pair, calls, False
 
-    def is_skipped(self) -> bool:
-        """Whether the layer is called outside the model and its block. A recomputation goes by its last call."""
+    def is_called_outside(self) -> bool:
+        """Whether neither the model nor the block is running. That is noted, for a checkpoint's recomputation."""
         if is_compiling():
             return False
         is_outside = not (self._calls.model.running or self._calls.is_running)
         if not is_in_backward():
-            self._was_skipped = is_outside
-        return self._was_skipped and is_outside
+            self._was_outside = is_outside
+        return self._was_outside and is_outside
 
     def run_whole(self, layer: Any, x: Tensor) -> Tensor:
         """The layer's call, on and to all features."""

@@ -16,6 +16,7 @@ from ..compat.torch import has_saving_hooks, is_compiled_in_place, is_in_backwar
 from ..layout.mesh import Mesh
 from ..layout.parameter_spec import holds_every_shard
 from ..nn.activations import SplitActivation, gathered
+from ..nn.forwards import forward_set_on
 from ..nn.heads import whole_input
 from ..nn.layers import (
     ColumnParallelLinear,
@@ -90,7 +91,7 @@ def _stop_splitting_if_compiled(model: nn.Module) -> None:
 
 
 def _has_compiled_forward(module: nn.Module) -> bool:
-    return any(compiler_of(each) for each in (vars(module).get("forward"), own_class(module).forward))  # type: ignore[attr-defined]
+    return any(compiler_of(each) for each in (forward_set_on(module), getattr(own_class(module), "forward", None)))
 
 
 def _check(model: nn.Module, line: Mesh) -> None:

@@ -540,7 +540,7 @@ def test_torchscript_children_stay_whole_and_keep_their_state(is_traced):
 
     def body(_):
         dense, x = seeded(make), noise(5, 4)
-        model = ps.parallelize(seeded(make), line(), example_inputs=x)
+        model = ps.parallelize(seeded(make), line(), example_inputs=x, sequence_parallel=is_traced)
         for each in (model, dense):
             each(x).square().sum().backward()
         assert_close(ps.full_state_dict(model), dense.state_dict())

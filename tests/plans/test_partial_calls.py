@@ -15,6 +15,7 @@ from torch.utils.checkpoint import checkpoint
 import poptorch_shard as ps
 from poptorch_shard.collectives import record
 from poptorch_shard.collectives.compat import CAN_COMPILE
+from poptorch_shard.nn.forwards import forward_set_on
 
 X = noise(2, 4, 4).double()
 
@@ -107,6 +108,18 @@ def test_a_block_that_the_model_calls_by_another_method_keeps_its_shares():
         return [call.op for call in calls if call.op != "broadcast"]
 
     assert run(body, 3) == [["all_reduce"] * 3] * 3
+
+
+def test_only_a_forward_of_the_users_counts_as_a_replacement():
+    def body(_):
+        dense = seeded(Autoencoder)
+        assert forward_set_on(shard(dense)) is None
+        dense.forward = partial(lambda model, x: Autoencoder.forward(model, x) + 1, dense)
+        model = shard(dense)
+        assert forward_set_on(model).args == (model,)
+        assert_close(model(X), dense(X))
+
+    run(body, 3)
 
 
 def test_a_part_whose_own_tensors_are_split_is_refused():

@@ -17,6 +17,7 @@ from torch.overrides import resolve_name
 from ...collectives.errors import ShardError
 from ...compat.torch import hooks_of, is_compiled_in_place, map_nested
 from ...compat.transformers import LOSS_FUNCTION
+from ...nn.forwards import forward_set_on
 from ...nn.layers import ColumnParallelLinear
 from ...parameters.classes import own_class
 from ...parameters.edits import disguised
@@ -63,7 +64,7 @@ def hides_logits(model: Any) -> bool:
     head = model.get_output_embeddings()
     if head is None:
         return False
-    own_code = type(model).forward.__module__.startswith("transformers.") and "forward" not in vars(model)
+    own_code = type(model).forward.__module__.startswith("transformers.") and forward_set_on(model) is None
     hooked = any(hooks_of(head, kind) for kind in ("forward", "forward_pre", "backward"))
     return own_code and not is_watched(model) and not hooked and not is_compiled_in_place(model)
 
