@@ -23,7 +23,7 @@ from ..layout.mesh import as_line, group_of
 from ..layout.parameter_spec import ParameterSpec
 from ..layout.placements import chunk_sizes, even_sizes
 from ..parameters.classes import extend, takes_own_shards
-from ..parameters.notes import add_to_note
+from ..parameters.notes import add_to_note, note_dense_value
 from ..parameters.shards import own_shard, set_shard, shard_of
 from ..sharded.chunks import OUT, X
 from ..sharded.kernel import linear
@@ -61,7 +61,7 @@ class ParallelLayer(nn.Module):
     # Not a forward hook, which a direct call of `forward` would skip, and a subclass's would run before.
     on_output: Listener | None = None
     _siblings: Any = None  # keeps what the linear layers of one block share during its call; see `plans/siblings.py`
-    pairing: Any = None  # under a found plan, knows whether the layer may pass on a share; see `plans/parts.py`
+    _pairing: Any = None  # under a found plan, knows whether the layer may pass on a share; see `plans/parts.py`
     num_chunks = 0  # 0 where the layer chooses
     _splits_rows = False  # whether an output that is a sum becomes a `SplitActivation`, while the model trains
     __repr__ = nn.Module.__repr__  # and not that of the dense class, of which each is an instance too
@@ -88,8 +88,8 @@ class ParallelLayer(nn.Module):
     def forward(self, input: Tensor) -> Tensor:
         if is_compiling() and self.on_output is not None and self.on_output.breaks_graph(self):
             return _forward_eagerly(self, input)
-        if self.pairing is not None and self.pairing.is_called_outside():
-            return self.pairing.run_whole(self, input)  # type: ignore[no-any-return]
+        if self._pairing is not None and self._pairing.is_called_outside():
+            return self._forward_whole(input)
         out = self._forward(input)
         if self.on_output is not None:
             self.on_output(self)
@@ -97,6 +97,14 @@ class ParallelLayer(nn.Module):
 
     def _forward(self, input: Tensor, /) -> Tensor:
         raise NotImplementedError
+
+    def _forward_whole(self, x: Tensor) -> Tensor:
+        """The call of a column or a row layer, on and to all features."""
+        self._pairing.check_whole(self)
+        group, dim = group_of(self.mesh), getattr(self, "channel_dim", -1)
+        if self.output_is_split:
+            return self.shares.gather(self._forward(x), dim, group)
+        return self._forward(self.shares.slice(gathered(x), dim, group))
 
     def _hold(self, layer: Any, name: str, dim: int, sections: _Sizes, transposed: bool = False) -> None:
         if (dense := getattr(layer, name)).is_meta:
@@ -172,6 +180,17 @@ class ParallelLayer(nn.Module):
 def give_siblings(layer: ParallelLayer, siblings: object) -> None:
     """Give `layer` what it shares with the other linear layers of its block."""
     layer._siblings = siblings
+
+
+def give_pairing(layer: ParallelLayer, pairing: object) -> None:
+    """Give a layer of a found plan what tells it when to take and give all features."""
+    layer._pairing = pairing
+    note_dense_value(layer, "_pairing", None)
+
+
+def runs_whole(layer: ParallelLayer) -> bool:
+    """Whether it does so in the present call."""
+    return layer._pairing is not None and layer._pairing.is_called_outside()
 
 
 def leave_rows_split(layer: ParallelLayer, is_split: bool = True) -> None:

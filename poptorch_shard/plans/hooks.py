@@ -13,7 +13,7 @@ from ..collectives.membership import resolve
 from ..compat.torch import FORWARD_PRE_HOOKS, HOOK_TABLES, hooks_of, hooks_take_kwargs
 from ..nn.heads import blank_head
 from ..nn.key_heads import output_shares
-from ..nn.layers import ParallelLayer
+from ..nn.layers import ParallelLayer, runs_whole
 from ..parameters.holding import meet
 from .dense_rehearsal import is_users_hook
 from .traced.comparison import Hooked
@@ -61,8 +61,7 @@ class _OnAllFeatures:
         """`rest` has the keyword arguments, if the hook asked for them, and after a call, the output."""
         layer = getattr(module, "base_layer", module)
         is_row = getattr(layer, "input_is_sharded", False)
-        is_whole = layer.pairing is not None and layer.pairing.is_called_outside()
-        if is_whole or not _sees_share(layer, self._is_before) or (is_row and not args):
+        if runs_whole(layer) or not _sees_share(layer, self._is_before) or (is_row and not args):
             return self.hook(module, args, *rest)
         group, dim, own = resolve(layer.mesh), getattr(layer, "channel_dim", -1), args[0] if is_row else rest[-1]
         meet(group, f"the hook on {self._path} (which gathers all features; register it on all replicas)")

@@ -10,24 +10,22 @@ from __future__ import annotations
 from functools import partial
 from typing import Any, Mapping
 
-from torch import Tensor, nn
+from torch import nn
 
 from ..collectives.compat import is_compiling, starts_no_graph
 from ..collectives.errors import ShardValueError
-from ..collectives.membership import resolve
 from ..compat.torch import is_in_backward
-from ..nn.activations import gathered
 from ..nn.forwards import around_forward, inner_forward
+from ..nn.layers import give_pairing
 from ..nn.lora import AdaptedColumn, AdaptedRow
 from ..parameters.edits import around_calls
-from ..parameters.notes import note_dense_value
 from .traced.search import Pair
 from .wrappers import places_of
 
 
 def keep_shares_inside(model: nn.Module, pairs: Mapping[str, Pair]) -> None:
     """For the layers that have these bare names, and are sharded already."""
-    places = {name: list(map(model.get_submodule, paths)) for name, paths in places_of(model).items()}
+    places: dict[str, list[Any]] = {name: [*map(model.get_submodule, at)] for name, at in places_of(model).items()}
     around_forward(places[""][0], _run_model, model_calls := _ModelCalls())
     calls = {pair.block: _BlockCalls(model_calls) for pair in pairs.values()}
     for block, own in calls.items():
@@ -35,8 +33,7 @@ def keep_shares_inside(model: nn.Module, pairs: Mapping[str, Pair]) -> None:
             around_calls(module, before=own.begin, after=own.end)
     for name, pair in pairs.items():
         for layer in (getattr(module, "base_layer", module) for module in places[name]):
-            layer.pairing = _Pairing(name, pair, calls[pair.block])
-            note_dense_value(layer, "pairing", None)
+            give_pairing(layer, _Pairing(name, pair, calls[pair.block]))
 
 
 class _ModelCalls:
@@ -88,8 +85,8 @@ class _Pairing:
             self._was_outside = is_outside
         return self._was_outside and is_outside
 
-    def run_whole(self, layer: Any, x: Tensor) -> Tensor:
-        """The layer's call, on and to all features."""
+    def check_whole(self, layer: nn.Module) -> None:
+        """Raise unless the layer and the code beside it can work on all features."""
         if not self._pair.works_whole or isinstance(layer, (AdaptedColumn, AdaptedRow)):
             raise ShardValueError(
                 f"{self._name} was called outside the forward of {self._pair.block or 'the model'}, for which its plan "
@@ -97,7 +94,3 @@ class _Pairing:
                 "without the styles of this layer and its partners, or with them if your code takes the share from a "
                 "column layer to its row layer"
             )
-        group, dim = resolve(layer.mesh), getattr(layer, "channel_dim", -1)
-        if layer.output_is_split:
-            return layer.shares.gather(layer._forward(x), dim, group)  # type: ignore[no-any-return]
-        return layer._forward(layer.shares.slice(gathered(x), dim, group))  # type: ignore[no-any-return]

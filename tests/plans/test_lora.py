@@ -415,7 +415,7 @@ def test_a_second_adapter_that_cannot_follow_is_refused(second):
 
 
 def test_resizing_the_embeddings_after_sharding_is_refused():
-    with pytest.raises(ps.ShardError, match="embed_tokens.weight is split.*Resize it before ps.parallelize"):
+    with pytest.raises(ps.ShardError, match="resize_token_embeddings cannot change.*resize the dense model"):
         run(lambda _: ps.parallelize(tiny("llama"), line()).resize_token_embeddings(50, mean_resizing=False), 2)
 
 
