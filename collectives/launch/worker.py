@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import socket
 import sys
@@ -73,6 +74,7 @@ class Worker:
 
     def let_go(self) -> None:
         """Drop what jobs have left on the group and in their globals, which closes the files among that."""
+        gc.collect()  # as at a script's end. It orders a cycle's files so that each buffer closes before its descriptor
         for name in self._kept():
             delattr(self._group, name)
         clear_globals(f"replica{self.rank}")

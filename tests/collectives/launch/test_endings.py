@@ -2,6 +2,7 @@
 
 import atexit
 import ctypes
+import gc
 import gzip
 import logging.handlers
 import multiprocessing
@@ -28,6 +29,7 @@ def leave_work(group, folder):
     """Start one of each kind of work that a script would finish, and hold on to all of it."""
     path = {kind: folder / f"{kind}{group.rank}" for kind in [*KINDS, "gzip", "zip"]}
     held = group.held = [open(path["file"], "w"), gzip.open(path["gzip"], "wt"), zipfile.ZipFile(path["zip"], "w")]  # noqa: SIM115
+    gc.set_threshold(10**9)  # so that no collection happens to come before the end
     cycle = [open(path["cycle"], "w")]  # noqa: SIM115
     held.append(cycle)
     cycle.append(cycle)
